@@ -1,0 +1,192 @@
+"""`ParallelWrapper.Builder`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from paralleltrain import checks, environment
+from paralleltrain.engine import pickling
+from paralleltrain.engine.job import Job, check_memory, check_model, check_optimizers
+from paralleltrain.engine.trainer import Plan
+from paralleltrain.listeners.base import check_listeners
+from paralleltrain.optimizers import Scheduling, make_optimizer
+from paralleltrain.settings import CHECKS, Settings, WorkspaceMode
+from paralleltrain.sync.averaging import Averaging
+
+if TYPE_CHECKING:
+    from paralleltrain.wrapper import ParallelWrapper
+
+
+class Builder:
+    """Collects the settings of a ParallelWrapper. Each method returns the Builder.
+
+    A wrong setting raises ValueError or TypeError, in `build` at the latest.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        if not isinstance(model, nn.Module):
+            got = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
+            raise TypeError(
+                f"The model must be an instance of torch.nn.Module, not {got}. "
+                "To train several modules, put them in an nn.ModuleDict."
+            )
+        self._model = model
+        self._optimizer: Any = None
+        self._scheduler: tuple[Any, str, str | None] | None = None
+        self._functions: dict[str, Callable[..., Any]] = {}
+        self._settings: dict[str, Any] = {}
+        self._variables: dict[str, str] = {}
+        self._listeners: tuple[Any, ...] = ()
+
+    def optimizer(self, optimizer: Any) -> Builder:
+        """An optimizer, a factory `f(model)`, or a dict of either by name. Required."""
+        self._optimizer = optimizer
+        return self
+
+    def loss(self, loss: Callable[[Any, Any], torch.Tensor]) -> Builder:
+        """`loss(output, target)`, a mean over the batch. Unset, the output's own loss is used."""
+        return self._function("loss", loss, "f(output, target)")
+
+    def train_step(self, step: Callable[[Any, Any, Any], Any]) -> Builder:
+        """`step(model, batch, optimizer)` does a whole step, and returns a loss or StepResult."""
+        return self._function("train_step", step, "f(model, batch, optimizer)")
+
+    def eval_step(self, step: Callable[[Any, Any], Any]) -> Builder:
+        """`step(model, batch)` scores a batch for `evaluate`, as a loss or StepResult."""
+        return self._function("eval_step", step, "f(model, batch)")
+
+    def predict_step(self, step: Callable[[Any, Any], Any]) -> Builder:
+        """`step(model, batch)` gives a batch's output for `predict`."""
+        return self._function("predict_step", step, "f(model, batch)")
+
+    def batch_weight(self, weight: Callable[[Any], Any]) -> Builder:
+        """`weight(batch)`, such as its tokens, is what it counts for. Default: its samples."""
+        return self._function("batch_weight", weight, "f(batch)")
+
+    def scheduler(
+        self, scheduler: Any, interval: str = "step", monitor: str | None = None
+    ) -> Builder:
+        """A scheduler, a factory `f(optimizer)`, or a dict of either.
+
+        Args:
+            interval: "step" steps it once per batch, whichever worker trains that; or "epoch".
+            monitor: The figure for ReduceLROnPlateau, which always steps per epoch. By default
+                "val_loss", or "loss" in a fit without validation.
+        """
+        if monitor is not None and not isinstance(monitor, str):
+            raise TypeError(f"monitor takes a name such as 'val_loss', not {monitor!r}.")
+        self._scheduler = scheduler, checks.choice("interval", interval, ["step", "epoch"]), monitor
+        return self
+
+    def workers(self, count: int) -> Builder:
+        """The number of worker processes. Default: one per GPU, else as many as the cores hold."""
+        return self._set("workers", count)
+
+    def devices(self, devices: Iterable[str | int | torch.device]) -> Builder:
+        """Worker i runs on `devices[i % len(devices)]`."""
+        return self._set("devices", devices)
+
+    def threads_per_worker(self, count: int) -> Builder:
+        """Default: the usable cores, divided among the workers."""
+        return self._set("threads_per_worker", count)
+
+    def prefetch_buffer(self, batches: int) -> Builder:
+        """Batches read ahead of those being trained, for all workers together. 0 is off."""
+        return self._set("prefetch_buffer", batches)
+
+    def averaging_frequency(self, steps: int) -> Builder:
+        """Steps that each worker takes between averagings. Default: 1."""
+        return self._set("averaging_frequency", steps)
+
+    def average_updaters(self, average: bool) -> Builder:
+        """Whether optimizer state is averaged with the weights. Default: True."""
+        return self._set("average_updaters", average)
+
+    def report_score_after_averaging(self, report: bool) -> Builder:
+        """Whether each round's loss is logged, at level INFO. Default: False."""
+        return self._set("report_score_after_averaging", report)
+
+    def workspace_mode(self, mode: WorkspaceMode) -> Builder:
+        """Whether buffers are kept between calls (SINGLE, the default) or given back (NONE)."""
+        return self._set("workspace_mode", mode)
+
+    def lr_scaling(self, scaling: str) -> Builder:
+        """Multiply learning rates by 1 ("none", the default), √W ("sqrt") or W ("linear")."""
+        return self._set("lr_scaling", scaling)
+
+    def transport(self, transport: str) -> Builder:
+        """How replicas are exchanged: "shm", "zmq", or "auto" (the default), which is "shm"."""
+        return self._set("transport", transport)
+
+    def listeners(self, *listeners: Any) -> Builder:
+        """Add listeners, which are called in the order given."""
+        self._listeners += check_listeners(listeners)
+        return self
+
+    def progress(self, show: bool) -> Builder:
+        """Whether `fit` shows its progress. Default: True."""
+        return self._set("progress", show)
+
+    def seed(self, seed: int) -> Builder:
+        """Fixes shuffling and every worker's random draws. Unset, `torch.manual_seed` decides."""
+        return self._set("seed", seed)
+
+    def timeout(self, seconds: float) -> Builder:
+        """The longest that one step, or the reading of one batch, may take. Default: 600."""
+        return self._set("timeout", seconds)
+
+    def from_env(self) -> Builder:
+        """Read PARALLELTRAIN_WORKERS and the like. Explicit calls outrank them, in any order."""
+        self._variables = {
+            name: value
+            for name, value in os.environ.items()
+            if name.upper().startswith(environment.PREFIX)
+        }
+        return self
+
+    def build(self) -> ParallelWrapper:
+        """Check the settings, and start the workers in the background."""
+        from paralleltrain.wrapper import ParallelWrapper  # It has this class as an attribute.
+
+        from_variables = environment.settings_from(self._variables, outranked=self._settings)
+        settings = Settings(**from_variables, **self._settings)
+        placement = settings.placement()
+        job = Job(self._model, **self._functions)
+        check_model(job)
+        if self._optimizer is None:
+            raise ValueError(
+                "No optimizer is set. Add .optimizer(torch.optim.Adam(model.parameters())), or "
+                "another, before build()."
+            )
+        optimizer = make_optimizer(self._optimizer, self._model)
+        check_optimizers(job, optimizer)
+        check_memory(job, optimizer, placement.devices.count("cpu"), placement.workers)
+        with job.naming_what_fails_to_pickle(optimizer=optimizer):
+            pickling.fingerprint((job, optimizer))
+        scheduling = Scheduling()
+        if self._scheduler is not None:
+            scheduling = Scheduling.make(*self._scheduler, optimizer)
+        plan = Plan(
+            job=job,
+            optimizer=optimizer,
+            step_schedulers=scheduling.per_step,
+            rule=Averaging(),
+            steps_per_round=settings.averaging_frequency,
+            private_optimizer=not settings.average_updaters and placement.workers > 1,
+            lr_factor=settings.lr_factor(placement.workers),
+            prefetch=settings.prefetch_buffer,
+        )
+        return ParallelWrapper._create(plan, placement, settings, scheduling, self._listeners)
+
+    def _set(self, name: str, value: Any) -> Builder:
+        self._settings[name] = CHECKS[name](name, value)
+        return self
+
+    def _function(self, name: str, value: Any, form: str) -> Builder:
+        self._functions[name] = checks.function(name, value, form)
+        return self

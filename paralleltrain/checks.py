@@ -1,0 +1,40 @@
+"""Checks of arguments, each raising an error that names the argument and what it takes."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+
+def whole_number(name: str, value: Any, minimum: int, maximum: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} takes a whole number, not {value!r}.")
+    number = int(value)
+    if number < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, not {number}.")
+    if maximum is not None and number > maximum:
+        raise ValueError(f"{name} must be at most {maximum}, not {number}.")
+    return number
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} takes True or False, not {value!r}.")
+    return value
+
+
+def choice(name: str, value: Any, options: Sequence[str]) -> str:
+    if isinstance(value, str) and value.lower() in options:
+        return value.lower()
+    error = ValueError if isinstance(value, str) else TypeError
+    raise error(f"{name} takes one of {', '.join(map(repr, options))}, not {value!r}.")
+
+
+def function(name: str, value: Any, form: str) -> Any:
+    if isinstance(value, type):
+        raise TypeError(
+            f"{name} takes a function {form}, not the class {value.__name__}. "
+            f"Pass an instance, as in {name}({value.__name__}())."
+        )
+    if not callable(value):
+        raise TypeError(f"{name} takes a function {form}, not a {type(value).__name__}.")
+    return value

@@ -1,0 +1,152 @@
+"""The forms that a batch takes: counting, cutting and moving any of them."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from paralleltrain.errors import DataError
+from paralleltrain.transport.wire import record_fields
+
+_ARRAYS = (torch.Tensor, np.ndarray)
+
+
+def parts_of(value: Any) -> Mapping[Any, Any] | None:
+    """A container's parts by key or position; None for anything else."""
+    if isinstance(value, (*_ARRAYS, PackedSequence)):
+        return None
+    if isinstance(value, Mapping):
+        return value
+    if (fields := record_fields(value)) is not None:
+        return fields
+    return dict(enumerate(value)) if isinstance(value, list | tuple) else None
+
+
+def rebuild(like: Any, parts: dict[Any, Any]) -> Any:
+    """A container of the same type as `like`, holding `parts`."""
+    if record_fields(like) is not None:
+        return type(like)(**parts)
+    if isinstance(like, MutableMapping):
+        rebuilt = copy.copy(like)
+        rebuilt.update(parts)
+        return rebuilt
+    return parts if isinstance(like, Mapping) else type(like)(parts.values())
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    parts = parts_of(value)
+    if parts is None:
+        return function(value)
+    mapped = {key: map_leaves(function, part) for key, part in parts.items()}
+    return value if all(mapped[key] is parts[key] for key in mapped) else rebuild(value, mapped)
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    def move(leaf: Any) -> Any:
+        movable = isinstance(leaf, torch.Tensor | PackedSequence)
+        return leaf.to(device=device) if movable else leaf
+
+    return batch if device.type == "cpu" else map_leaves(move, batch)
+
+
+def count_samples(batch: Any, indices: int | None = None) -> int:
+    """The first dimension of the batch's first tensor, as a rule.
+
+    `indices` is how many data set items were collated into it, if that is known. It settles the
+    matter whenever the batch bears it out; a collate_fn may also drop or multiply samples.
+    """
+    shapes = _shapes(batch)
+    first = next(shapes, None)
+    if first is None:
+        return indices or (len(batch) if isinstance(batch, list) else 1)
+    if first[0] == indices:
+        return first[0]
+    others = [shape[0] for shape in shapes]
+    if indices is not None:
+        return indices if indices in (*first[1:2], *others, *_list_lengths(batch)) else first[0]
+    # Time-major input, as recurrent layers take by default, beside one label for each sequence.
+    if len(first) > 1 and first[1] in others and first[0] not in others:
+        return first[1]
+    return first[0]
+
+
+def split_batch(batch: Any, count: int) -> tuple[Any, Any]:
+    """The first `count` samples and the rest. What has no row per sample goes whole to both."""
+    samples = count_samples(batch)
+
+    def cut(value: Any, rows: slice, outermost: bool = False) -> Any:
+        if isinstance(value, _ARRAYS):
+            return value[rows] if value.shape[:1] == (samples,) else value
+        is_list = isinstance(value, list | tuple) and len(value) == samples
+        if is_list and not any(_shapes(value)) and (not outermost or isinstance(value, list)):
+            return value[rows] if record_fields(value) is None else value
+        parts = parts_of(value)
+        if parts is None:
+            return value
+        return rebuild(value, {key: cut(part, rows) for key, part in parts.items()})
+
+    head, tail = cut(batch, slice(count), True), cut(batch, slice(count, None), True)
+    if (count_samples(head), count_samples(tail)) != (count, samples - count):
+        raise DataError(
+            f"max_samples falls inside a batch of {samples} samples that cannot be cut along its "
+            "first dimension. Make max_samples a multiple of the batch size, or use max_batches."
+        )
+    return head, tail
+
+
+def join_outputs(outputs: Sequence[Any], samples: Sequence[int]) -> Any:
+    """Join the batches' outputs, part by part, so that row i belongs to sample i."""
+    first = outputs[0]
+    if first is None:
+        return None
+    if all(isinstance(output, _ARRAYS) for output in outputs):
+        library: Any = torch if isinstance(first, torch.Tensor) else np
+        if all(output.ndim == 0 for output in outputs):
+            return library.stack(outputs)
+        if len({output.shape[1:] for output in outputs}) == 1:
+            return library.concatenate(outputs)
+        return [row for output in outputs for row in output]
+    if all(_lists_samples(output, count) for output, count in zip(outputs, samples, strict=True)):
+        return [item for output in outputs for item in output]
+    keys = (parts_of(first) or {}).keys()
+    parts = [parts_of(output) or {} for output in outputs]
+    if not keys or any(each.keys() != keys for each in parts):
+        return list(outputs)
+    return rebuild(first, {key: join_outputs([p[key] for p in parts], samples) for key in keys})
+
+
+def describe(value: Any) -> str:
+    """A short account of a value's form, for error messages."""
+    if isinstance(value, _ARRAYS):
+        return f"a {type(value).__name__} of shape {tuple(value.shape)}"
+    if isinstance(value, Mapping):
+        return f"a mapping with keys {list(value)[:10]}"
+    if isinstance(value, list | tuple):
+        return f"a {type(value).__name__} of {len(value)} items"
+    return "None" if value is None else f"a value of type {type(value).__name__}"
+
+
+def _lists_samples(output: Any, samples: int) -> bool:
+    return isinstance(output, list) and len(output) == samples
+
+
+def _list_lengths(batch: Any) -> list[int]:
+    parts = (parts_of(batch) or {}).values()
+    return [len(part) for part in parts if isinstance(part, list | tuple)]
+
+
+def _shapes(value: Any) -> Iterator[tuple[int, ...]]:
+    if isinstance(value, _ARRAYS):
+        if value.ndim:
+            yield value.shape
+    elif isinstance(value, PackedSequence):
+        yield (int(value.batch_sizes[0]),)
+    elif type(value) in (list, tuple):
+        for part in value:
+            yield from _shapes(part)
+    else:
+        for part in (parts_of(value) or {}).values():
+            yield from _shapes(part)

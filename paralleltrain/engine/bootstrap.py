@@ -1,0 +1,45 @@
+"""A worker's entry point. It is run as a file, to watch the caller before torch has loaded."""
+
+import fcntl
+import json
+import os
+import select
+import shutil
+import signal
+import sys
+import threading
+from typing import Any
+
+
+def _die_with_caller(launch: dict[str, Any], caller: int) -> None:
+    poller = select.poll()
+    poller.register(launch["lifeline"], select.POLLIN)
+    # A fork of the caller may keep the pipe open, so the parent's id is watched as well.
+    while not poller.poll(500) and os.getppid() == caller:
+        pass
+    shutil.rmtree(launch["folder"], ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)
+
+
+def _let_the_kernel_watch(lifeline: int) -> None:
+    """Unlike a thread, this also ends a worker that is stopped, or stuck holding the GIL."""
+    if hasattr(fcntl, "F_SETSIG"):
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
+
+
+def main() -> None:
+    caller, launch = int(sys.argv[1]), json.loads(sys.argv[2])
+    del sys.argv[1:]
+    threading.Thread(target=_die_with_caller, args=(launch, caller), daemon=True).start()
+    sys.path[:] = launch["search_path"]
+
+    from paralleltrain.engine.messages import Launch
+    from paralleltrain.engine.worker import Worker
+
+    Worker(Launch(**launch)).serve(on_connected=lambda: _let_the_kernel_watch(launch["lifeline"]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,196 @@
+"""The engine's front: it keeps workers warm, and runs training and tasks on them."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from paralleltrain.engine import messages, pickling
+from paralleltrain.engine.agreed import AgreedState
+from paralleltrain.engine.dealer import Dealer
+from paralleltrain.engine.feed import Cursor
+from paralleltrain.engine.parcel import Parcel
+from paralleltrain.engine.passes import UnfinishedPasses
+from paralleltrain.engine.pool import Placement, Pool
+from paralleltrain.engine.seeds import derive_seed
+from paralleltrain.engine.stretch import Orders
+from paralleltrain.engine.tasks import Collector
+from paralleltrain.engine.tickets import fetcher_for
+from paralleltrain.engine.trainer import Plan, Trainer
+from paralleltrain.errors import DataError
+from paralleltrain.transport import wire
+
+logger = logging.getLogger("paralleltrain")
+
+
+class Coordinator:
+    """What must outlive a worker is kept here: the position in the data, and each slot's state.
+
+    A failure ends the whole generation of workers, and the next call starts another.
+    """
+
+    def __init__(self, plan: Plan, placement: Placement) -> None:
+        self._plan = plan
+        self._placement = placement
+        private_slots = placement.workers if plan.private_optimizer else 0
+        self._agreed = AgreedState(plan.job, plan.optimizer, private_slots)
+        self._unfinished = UnfinishedPasses()
+        self._passes_begun = 0
+        self._tasks_begun = 0
+        self._start(generation=1)
+
+    def _start(self, generation: int) -> None:
+        self._pool = Pool(self._placement, generation)
+        self._trainer = Trainer(self._plan, self._pool, self._agreed)
+        self._shared_loader: Any = None
+        self._unsent_dataset: Parcel | None = None
+        logger.debug("Started generation %d of workers: %s", generation, self._pool.pids)
+
+    @property
+    def worker_pids(self) -> list[int]:
+        return self._pool.pids if self._pool.is_open else []
+
+    def begin_call(self) -> None:
+        """Before a call from the user, who may have changed anything since the last one."""
+        if self._pool.is_open and self._pool.has_lost_a_worker():
+            logger.warning("A worker died while idle. Starting the workers again.")
+            self._pool.kill()
+            self._close_pool()
+        self._ensure_workers()
+        self._trainer.forget_replicas()
+        self.forget_dataset()
+
+    def forget_dataset(self) -> None:
+        self._shared_loader = self._unsent_dataset = None
+
+    def noticing_changes(self) -> contextlib.AbstractContextManager[None]:
+        return self._trainer.noticing_changes()
+
+    def pass_over(self, data: Any, seed: int) -> Cursor:
+        """The unfinished pass over `data`, or a new one."""
+        cursor = self._unfinished.find(data)
+        if cursor is None:
+            with self._ending_workers_on_failure():
+                tickets = self._share_for_training(data)
+            cursor = self._open(data, derive_seed(seed, "pass", self._passes_begun), tickets)
+            self._passes_begun += 1
+            self._unfinished.add(cursor)
+        return cursor
+
+    def end_pass(self, cursor: Cursor) -> None:
+        self._unfinished.discard(cursor)
+        if cursor.position == 0:
+            self._passes_begun -= 1
+
+    def train(self, cursor: Cursor, orders: Orders) -> None:
+        with self._ending_workers_on_failure():
+            self._trainer.load()
+            if cursor.tickets and not self._share_for_training(cursor.data):
+                self._unfinished.discard(cursor)
+                raise DataError(
+                    "The data set can no longer be sent to the workers, so its unfinished pass "
+                    "has been dropped. Call fit again to begin a new one."
+                )
+            if cursor.tickets and self._unsent_dataset is not None:
+                self._pool.post_to_all(messages.LoadDataset(self._unsent_dataset))
+                self._unsent_dataset = None
+            try:
+                self._trainer.train(cursor, orders)
+            except BaseException:
+                if self._pool.failed_position is not None or cursor.has_failed:
+                    self._unfinished.after_failure(cursor, self._pool.failed_position)
+                raise
+
+    def run_task(self, data: Any, seed: int, collector: Collector) -> None:
+        """Give `collector` the result of each batch, computed with the caller's own weights."""
+        job = self._plan.job
+        with job.naming_what_fails_to_pickle(metrics=collector.task):
+            packed = pickling.dump_shared((job, collector.task))
+        self._tasks_begun += 1
+        with self._ending_workers_on_failure():
+            pool = self._pool
+            dataset = self._share(data, "evaluation data")
+            pool.post_to_all(messages.BeginTask(pool.shelf.put("weights", *packed), dataset))
+            cursor = self._open(data, derive_seed(seed, "task", self._tasks_begun), bool(dataset))
+            with contextlib.closing(cursor), Dealer(pool, cursor, self._plan.prefetch) as dealer:
+                pool.wait_until_ready()
+                _collect_in_order(pool, cursor, dealer, collector)
+            pool.call_all(messages.EndTask())
+        if cursor.position == 0:
+            raise no_batches(cursor)
+
+    def free_memory(self) -> None:
+        if self._pool.is_open:
+            with self._ending_workers_on_failure():
+                self._pool.call_all(messages.Unload())
+                self._trainer.free_memory()
+                self._pool.shelf.clear()
+                self.forget_dataset()
+
+    def close(self) -> None:
+        self._close_pool()
+        self._unfinished.clear()
+
+    def _close_pool(self) -> None:
+        self._trainer.close()
+        self._pool.close()
+
+    def _ensure_workers(self) -> None:
+        if not self._pool.is_open:
+            self._start(self._pool.generation + 1)
+
+    @contextlib.contextmanager
+    def _ending_workers_on_failure(self) -> Iterator[None]:
+        self._ensure_workers()
+        try:
+            yield
+        except BaseException:
+            self._pool.kill()
+            self._close_pool()
+            raise
+
+    def _open(self, data: Any, seed: int, tickets: bool) -> Cursor:
+        return Cursor(data, seed, tickets=tickets, background=self._plan.prefetch != 0)
+
+    def _share_for_training(self, data: Any) -> bool:
+        if self._shared_loader is not data:
+            self._unsent_dataset = self._share(data, "training data")
+            self._shared_loader = None if self._unsent_dataset is None else data
+        return self._shared_loader is data
+
+    def _share(self, data: Any, name: str) -> Parcel | None:
+        """Share a DataLoader's data set, if workers can load its batches from tickets."""
+        fetcher = fetcher_for(data)
+        if fetcher is None:
+            return None
+        try:
+            return self._pool.shelf.put(name, *pickling.dump_shared(fetcher))
+        except Exception as error:
+            logger.info("The %s will be loaded in this process, not by workers: %s", name, error)
+            return None
+
+
+def _collect_in_order(pool: Pool, cursor: Cursor, dealer: Dealer, collector: Collector) -> None:
+    arrived: dict[int, bytes] = {}
+    collected = 0
+    while True:
+        for batch in dealer.all_batches():
+            dealer.post(batch)
+        if cursor.finished and collected == cursor.position:
+            return
+        for _, (_, steps, results) in pool.exchange():
+            dealer.note_done(steps)
+            arrived.update(results)
+        while collected in arrived:
+            collector.add(wire.decode(arrived.pop(collected)))
+            collected += 1
+
+
+def no_batches(cursor: Cursor) -> DataError:
+    if cursor.is_one_shot:
+        fix = "An iterator or generator can be read only once; pass a DataLoader or a list."
+    elif getattr(cursor.data, "drop_last", False):
+        fix = "drop_last=True drops a data set that is smaller than batch_size; lower batch_size."
+    else:
+        fix = "Check that the data set holds samples, and that its iterator starts afresh."
+    return DataError(f"The data is empty: it gave no batches. {fix}")

@@ -1,0 +1,229 @@
+"""The prefetch buffer: one pass over the data, read a bounded way ahead."""
+
+import contextlib
+import math
+import pickle
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, IterableDataset
+
+from paralleltrain.engine import pickling
+from paralleltrain.engine.batches import count_samples, describe, split_batch
+from paralleltrain.engine.seeds import PrivateRandom, derive_seed
+from paralleltrain.engine.tally import Tally
+from paralleltrain.engine.tickets import index_lists
+from paralleltrain.errors import DataError
+
+_PAUSE_SECONDS = 2.0
+
+
+class Batch(NamedTuple):
+    """A batch on its way to a worker: its indices in the data set, or the pickled batch itself."""
+
+    samples: int
+    content: list[Any] | bytes
+
+    @classmethod
+    def of(cls, batch: Any) -> "Batch":
+        # Copied at once, as an iterable may fill the same tensor again for its next batch.
+        try:
+            return cls(count_samples(batch), pickling.dump_copy(batch))
+        except (TypeError, pickle.PicklingError) as error:
+            raise DataError(
+                f"A batch, {describe(batch)}, cannot be sent to a worker ({error}). "
+                "Make batches of tensors, arrays and plain values."
+            ) from error
+
+    def split(self, count: int) -> tuple["Batch", "Batch"]:
+        if isinstance(self.content, list):
+            head, tail = self.content[:count], self.content[count:]
+            return Batch(len(head), head), Batch(len(tail), tail)
+        head, tail = split_batch(pickle.loads(self.content), count)
+        return Batch.of(head), Batch.of(tail)
+
+
+def check_batches(data: Any, name: str = "data") -> None:
+    """Refuse what can be iterated, but does not yield batches."""
+    if isinstance(data, Dataset) and not isinstance(data, IterableDataset):
+        fix = "Wrap it: DataLoader(dataset, batch_size=64), or batch_size=None if it holds batches."
+    elif isinstance(data, torch.Tensor | np.ndarray | Mapping):
+        fix = "Pass a DataLoader, or a list of batches such as [(inputs, targets)] or [inputs]."
+    elif isinstance(data, str | bytes) or not (
+        hasattr(data, "__iter__") or hasattr(data, "__getitem__")
+    ):
+        fix = "Pass a DataLoader, a list or a generator." + " Call the function." * callable(data)
+    else:
+        return
+    raise TypeError(f"{name} must be an iterable of batches, not {describe(data)}. {fix}")
+
+
+class Cursor:
+    """A position in one pass over the data, with the batches that have been read beyond it.
+
+    Args:
+        tickets: Read indices from a DataLoader's sampler, not batches.
+        background: Read in a thread, so that a slow iterable never holds up the coordinator.
+    """
+
+    def __init__(self, data: Any, seed: int, *, tickets: bool, background: bool) -> None:
+        self.data = data
+        self.tickets = tickets
+        self.position = 0
+        #: What the pass has trained so far, over all the fits that shared it.
+        self.trained = Tally()
+        self.length: int | None = None
+        with contextlib.suppress(TypeError, NotImplementedError):
+            self.length = len(data)
+        self._seed = seed
+        self._background = background and not tickets
+        self._random = PrivateRandom(derive_seed(seed, "reader"))
+        with self._random, self._blaming_the_data():
+            self._iterator: Iterator[Any] = index_lists(data) if tickets else iter(data)
+        self.is_one_shot = self._iterator is data
+        #: Reading has raised, after which most iterators yield nothing more.
+        self.has_failed = False
+        self._batches_read = 0
+
+        # The rest is shared with the reading thread.
+        self._changed = threading.Condition()
+        self._ready: deque[Batch] = deque()
+        self._wanted = 0
+        self._exhausted = False
+        self._error: BaseException | None = None
+        self._on_ready: Callable[[], None] | None = None
+        self._thread: threading.Thread | None = None
+        self._reading_since = math.inf
+
+    @property
+    def finished(self) -> bool:
+        with self._changed:
+            return self._exhausted and not self._ready
+
+    @property
+    def stalled_seconds(self) -> float:
+        """For how long the current read has kept the buffer empty."""
+        return 0.0 if self._ready else time.monotonic() - self._reading_since
+
+    def seed_at(self, position: int) -> int:
+        # An odd stride gives every position of a pass a different seed.
+        return (self._seed + position * 0x9E3779B1) % 2**32
+
+    def read_ahead(self, count: int, on_ready: Callable[[], None]) -> None:
+        """Fill the buffer to `count` batches. A thread calls `on_ready` as each one arrives."""
+        with self._changed:
+            self._wanted = count
+            if self._background:
+                self._on_ready = on_ready
+                self._changed.notify()
+                if self._thread is None and self._should_read():
+                    self._thread = threading.Thread(
+                        target=self._read_in_background, name="paralleltrain-prefetch", daemon=True
+                    )
+                    self._thread.start()
+                return
+        if self._should_read():
+            with self._random:
+                while self._should_read():
+                    self._read()
+
+    def take(self, max_samples: float = math.inf) -> Batch | None:
+        """The next batch if it is ready, cut to `max_samples`. The rest stays in the buffer."""
+        with self._changed:
+            if not self._ready:
+                if self._error is not None:
+                    error, self._error, self.has_failed = self._error, None, True
+                    raise error
+                return None
+            if self._ready[0].samples > max_samples:
+                batch, self._ready[0] = self._ready[0].split(int(max_samples))
+            else:
+                batch = self._ready.popleft()
+            self._wanted -= 1
+            self.position += 1
+            return batch
+
+    def give_back(self, batches: Sequence[Batch]) -> None:
+        """Return the batches taken last, untrained."""
+        with self._changed:
+            self._ready.extendleft(reversed(batches))
+            self.position -= len(batches)
+
+    def drop(self, position: int) -> None:
+        """Forget the buffered batch at `position`."""
+        with self._changed:
+            if 0 <= position - self.position < len(self._ready):
+                del self._ready[position - self.position]
+
+    def pause(self) -> None:
+        """Stop reading. A read that outlasts a short wait adds its batch whenever it ends."""
+        with self._changed:
+            self._wanted, self._on_ready, thread = 0, None, self._thread
+            self._changed.notify()
+        if thread is not None and self._reading_since > time.monotonic() - _PAUSE_SECONDS:
+            thread.join(_PAUSE_SECONDS)
+        self._random.leave()
+
+    def close(self) -> None:
+        """Let go of the iterator, which ends a DataLoader's processes."""
+        self.pause()
+        self._iterator = iter(())
+
+    def _should_read(self) -> bool:
+        return len(self._ready) < self._wanted and not self._exhausted and self._error is None
+
+    def _read_in_background(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._should_read() or self._on_ready is None)
+                if not self._should_read():
+                    self._thread = None
+                    return
+                self._reading_since = time.monotonic()
+            with self._random:
+                self._read()
+            with self._changed:
+                self._reading_since = math.inf
+                if self._on_ready is not None:
+                    self._on_ready()
+
+    def _read(self) -> None:
+        batches: list[Batch] = []
+        exhausted, failure = False, None
+        try:
+            with self._blaming_the_data():
+                # After the last batch by `len`, read on: a fit that stops there ends its epoch.
+                while not batches or self._batches_read == self.length:
+                    batches.append(self._pack(next(self._iterator)))
+                    self._batches_read += 1
+        except StopIteration:
+            exhausted = True
+        except BaseException as error:
+            failure = error
+        with self._changed:
+            self._ready.extend(batches)
+            self._exhausted, self._error = exhausted, failure
+            if failure is not None and not isinstance(failure, Exception) and not self._background:
+                self._error, self.has_failed = None, True
+                raise failure
+
+    def _pack(self, item: Any) -> Batch:
+        if not self.tickets:
+            return Batch.of(item)
+        indices = item.tolist() if isinstance(item, torch.Tensor) else list(item)
+        return Batch(len(indices), indices)
+
+    @staticmethod
+    @contextlib.contextmanager
+    def _blaming_the_data() -> Iterator[None]:
+        try:
+            yield
+        except (StopIteration, DataError):
+            raise
+        except Exception as error:
+            raise DataError(f"Reading the data raised {type(error).__name__}: {error}") from error

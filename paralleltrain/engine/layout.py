@@ -1,0 +1,133 @@
+"""Where each piece of state lies in the flat arenas. The caller decides, for all workers."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from paralleltrain.engine.parcel import ALIGNMENT
+from paralleltrain.engine.pickling import dense_strides
+from paralleltrain.engine.state import NUMBERS, OPTIMIZER, Key
+from paralleltrain.sync.rule import Kind
+from paralleltrain.transport.memory import Block, map_block, round_up
+from paralleltrain.transport.wire import dtype_name, named_dtype
+
+_COUNTER_TYPES = (torch.float32, torch.float64, torch.int64)
+_CONTINUOUS_TYPES = (
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.complex64, torch.complex128),
+)
+
+
+class Entry(NamedTuple):
+    """One tensor, or one Python number, of the trained state."""
+
+    key: Key
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    is_number: bool
+
+    @classmethod
+    def of(cls, key: Key, value: Any) -> "Entry":
+        if isinstance(value, torch.Tensor):
+            return cls(key, value.dtype, tuple(value.shape), dense_strides(value), False)
+        dtype = {bool: torch.bool, int: torch.int64}.get(type(value), torch.float64)
+        return cls(key, dtype, (), (), True)
+
+    def to_wire(self) -> list[Any]:
+        return [self.key, dtype_name(self.dtype), *self[2:]]
+
+    @classmethod
+    def from_wire(cls, fields: Sequence[Any]) -> "Entry":
+        return cls(fields[0], named_dtype(fields[1]), *fields[2:])
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def kind(self, private_optimizer: bool) -> Kind:
+        if self.key[0] == OPTIMIZER:
+            if private_optimizer:
+                return Kind.PRIVATE
+            if self.key[3] == "step" and self.dtype in _COUNTER_TYPES:
+                return Kind.COUNTER
+        return Kind.CONTINUOUS if self.dtype in _CONTINUOUS_TYPES else Kind.DISCRETE
+
+    def fits(self, value: Any) -> bool:
+        if isinstance(value, torch.Tensor):
+            return not self.is_number and value.shape == self.shape and value.dtype == self.dtype
+        return isinstance(value, NUMBERS) and self == Entry.of(self.key, value)
+
+    def view(self, arena: np.ndarray, offset: int) -> torch.Tensor:
+        """The tensor at `offset`. Its storage is its own bytes only, as torch.save would copy."""
+        if not self.size:
+            return torch.empty(self.shape, dtype=self.dtype)
+        flat = torch.from_numpy(arena[offset : offset + self.size]).view(self.dtype)
+        return flat.as_strided(self.shape, self.stride)
+
+
+class Segment(NamedTuple):
+    """Entries of one kind, dtype and owner, end to end."""
+
+    kind: Kind
+    entries: tuple[Entry, ...]
+    #: Every worker's values, where the transport reads them from shared memory.
+    replicas: Block | None
+    #: Two copies of the agreed values: rounds alternate, so the last committed one stays whole.
+    stage: Block
+
+    def placed(self) -> Iterator[tuple[Entry, int]]:
+        offset = 0
+        for entry in self.entries:
+            yield entry, offset
+            offset += round_up(entry.size, ALIGNMENT)
+
+    def map_stage(self, fd: int, workers: int) -> np.ndarray:
+        """Indexed by the round's parity, then by slot for private state or else 0, then byte."""
+        shape = stage_shape(self.kind, self.entries, workers)
+        return map_block(fd, self.stage)[: math.prod(shape)].reshape(shape)
+
+
+class Layout(NamedTuple):
+    segments: tuple[Segment, ...]
+    #: For each entry that some workers lack, the workers that have it.
+    holders: Mapping[Key, tuple[int, ...]]
+
+
+def arena_size(entries: Sequence[Entry]) -> int:
+    return max(sum(round_up(entry.size, ALIGNMENT) for entry in entries), ALIGNMENT)
+
+
+def stage_shape(kind: Kind, entries: Sequence[Entry], workers: int) -> tuple[int, int, int]:
+    return 2, workers if kind is Kind.PRIVATE else 1, arena_size(entries)
+
+
+def merge_manifests(
+    manifests: Sequence[Sequence[Any]], previous: Sequence[Entry]
+) -> tuple[list[Entry], dict[Key, tuple[int, ...]]]:
+    """The entries that any worker trains, and the holders of those that not all have.
+
+    A manifest lists a worker's entries, each with whether it is trained or still frozen. Where
+    shapes differ, the lowest rank with a new shape decides, and the others count as lacking it.
+    """
+    offers: dict[Key, dict[int, Entry]] = {}
+    trained = set()
+    for rank, manifest in enumerate(manifests):
+        for fields, is_trained in manifest:
+            entry = Entry.from_wire(fields)
+            offers.setdefault(entry.key, {})[rank] = entry
+            if is_trained:
+                trained.add(entry.key)
+    known = set(previous)
+    entries, holders = [], {}
+    for key, offered in offers.items():
+        if key in trained:
+            entry = min(offered.values(), key=known.__contains__)
+            ranks = tuple(rank for rank, each in offered.items() if each[:3] == entry[:3])
+            entries.append(entry)
+            if len(ranks) < len(manifests):
+                holders[key] = ranks
+    return entries, holders

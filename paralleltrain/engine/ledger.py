@@ -1,0 +1,65 @@
+"""Which batches have been dealt, and which of them a committed round holds."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from paralleltrain.engine.feed import Batch
+from paralleltrain.engine.tally import Tally
+
+
+@dataclass
+class _Round:
+    batches: list[Batch]
+    reports: dict[int, Tally] = field(default_factory=dict)
+
+
+class Ledger:
+    """Keeps each batch from its dealing until its round commits, so that it can be dealt again."""
+
+    def __init__(self, workers: int) -> None:
+        self._workers = workers
+        self._open: list[Batch] = []
+        self._sealed: deque[_Round] = deque()
+        #: The last committed round. Rounds are numbered from 1.
+        self.committed = 0
+
+    @property
+    def open_batches(self) -> int:
+        return len(self._open)
+
+    def deal(self, batch: Batch) -> None:
+        self._open.append(batch)
+
+    def seal(self) -> int:
+        """End the open round, and return its number."""
+        self._sealed.append(_Round(self._open))
+        self._open = []
+        return self.committed + len(self._sealed)
+
+    def report(self, slot: int, number: int, tally: Tally) -> Tally | None:
+        """Note a worker's part in a round. The last one commits it, and gets the round's total."""
+        reports = self._sealed[number - self.committed - 1].reports
+        reports[slot] = tally
+        if len(reports) < self._workers:
+            return None
+        self._sealed.popleft()
+        self.committed += 1
+        total = Tally()
+        for rank in range(self._workers):
+            total.add(reports[rank])
+        return total
+
+    def commit_through(self, number: int) -> int:
+        """Commit rounds whose reports were lost with their workers; return their batch count."""
+        batches = 0
+        while self.committed < number:
+            batches += len(self._sealed.popleft().batches)
+            self.committed += 1
+        return batches
+
+    def withdraw(self) -> list[Batch]:
+        """Forget the uncommitted batches, and return them in the order of the data."""
+        batches = [batch for each in self._sealed for batch in each.batches] + self._open
+        self._sealed.clear()
+        self._open = []
+        return batches

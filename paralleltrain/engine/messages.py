@@ -1,0 +1,99 @@
+"""What the caller and a worker say to each other.
+
+Commands go to a worker as a pickled list, and are carried out in order. Replies come back in the
+wire format as `[kind, *fields]`: the caller unpickles nothing.
+"""
+
+from typing import Any, NamedTuple
+
+from paralleltrain.engine.layout import Layout
+from paralleltrain.engine.parcel import Parcel
+
+
+class Launch(NamedTuple):
+    """A worker's command line, as JSON."""
+
+    slot: int
+    workers: int
+    device: str
+    threads: int
+    search_path: list[str]
+    #: A private folder for the sockets' names, which goes once all are connected.
+    folder: str
+    #: Inherited descriptors: a pipe that ends with the caller, and the shared file.
+    lifeline: int
+    file: int
+    board: tuple[int, int]
+    #: For the shared-memory transport; otherwise there are no doorbells.
+    mailboxes: tuple[int, int]
+    doorbells: list[tuple[int, int]]
+    spin_seconds: float
+
+
+def endpoint(folder: str, name: object = "caller") -> str:
+    return f"ipc://{folder}/{name}"
+
+
+class LoadTraining(NamedTuple):
+    parcel: Parcel
+
+
+class LoadDataset(NamedTuple):
+    """The Fetcher for the tickets of training steps."""
+
+    parcel: Parcel
+
+
+class Step(NamedTuple):
+    position: int
+    seed: int
+    content: list[Any] | bytes
+    #: Hyperparameters to set first, by (optimizer, group, name).
+    settings: dict[tuple[int, int, str], Any] | None
+
+
+class EndRound(NamedTuple):
+    number: int
+
+
+class Relayout(NamedTuple):
+    """Answers MANIFEST, ahead of the commands that are waiting."""
+
+    layout: Layout
+
+
+class Settle(NamedTuple):
+    """Ends a stretch of training. A worker that has stopped skips everything up to this."""
+
+    audit: bool
+
+
+class BeginTask(NamedTuple):
+    """Steps now go to an evaluation or a prediction, which leaves the replica alone."""
+
+    parcel: Parcel
+    dataset: Parcel | None
+
+
+class EndTask(NamedTuple):
+    pass
+
+
+class Unload(NamedTuple):
+    pass
+
+
+class Exit(NamedTuple):
+    pass
+
+
+#: []
+READY = "ready"
+#: [steps done since the last report, [[round number or batch position, its result], ...]]
+PROGRESS = "progress"
+#: [round number, the worker's entries]
+MANIFEST = "manifest"
+#: [what the command has to tell]; answers Settle, EndTask and Unload
+DONE = "done"
+#: [summary, traceback, whether the data is to blame, the batch's position or None]
+FAILED = "failed"

@@ -1,0 +1,122 @@
+"""The metrics that `evaluate` takes: names, functions and TorchMetrics objects."""
+
+import copy
+import difflib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from paralleltrain.engine.batches import describe
+from paralleltrain.engine.steps import check_metric_name
+from paralleltrain.errors import DataError
+
+# The label that cross_entropy skips by default.
+_IGNORED_LABEL = -100
+
+
+def scores_in(output: Any) -> Any:
+    """A record's logits, as Transformers models return them; any other output as it is."""
+    if isinstance(output, Mapping):
+        return output.get("logits", output)
+    return getattr(output, "logits", output)
+
+
+def _accuracy(output: torch.Tensor, target: torch.Tensor, loss: Any) -> torch.Tensor:
+    functional = nn.functional
+    if output.numel() == target.numel():
+        output = output.reshape(target.shape)
+        if loss is functional.binary_cross_entropy or isinstance(loss, nn.BCELoss):
+            return (output > 0.5) == (target > 0.5)
+        if loss is functional.binary_cross_entropy_with_logits or isinstance(
+            loss, nn.BCEWithLogitsLoss
+        ):
+            return (output > 0) == (target > 0.5)
+        if output.dim() > 1 and output.shape[1] > 1:
+            return output.argmax(1) == target.argmax(1)
+    elif output.dim() > 1:
+        counted = target != getattr(loss, "ignore_index", _IGNORED_LABEL)
+        for classes in (1, output.dim() - 1):
+            if output.shape[:classes] + output.shape[classes + 1 :] == target.shape:
+                return (output.argmax(classes) == target)[counted]
+    raise DataError(
+        f"'accuracy' cannot tell how to compare the output, {describe(output)}, with the target, "
+        f"{describe(target)}. Pass a function f(output, target) as the metric."
+    )
+
+
+def _errors(output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    if output.numel() != target.numel():
+        raise DataError(
+            f"The output, {describe(output)}, and the target, {describe(target)}, differ in size. "
+            "Pass a function f(output, target) as the metric."
+        )
+    return output.double().flatten() - target.double().flatten()
+
+
+#: Each gives one value per prediction, so that their mean over all batches is exact.
+NAMED_METRICS: dict[str, Callable[[torch.Tensor, torch.Tensor, Any], torch.Tensor]] = {
+    "accuracy": _accuracy,
+    "mae": lambda output, target, _: _errors(output, target).abs(),
+    "mse": lambda output, target, _: _errors(output, target).square(),
+}
+
+
+def measure(name: str, output: Any, target: Any, loss: Any) -> torch.Tensor:
+    output = scores_in(output)
+    if not isinstance(output, torch.Tensor) or not isinstance(target, torch.Tensor):
+        raise DataError(
+            f"{name!r} compares two tensors, but the output is {describe(output)} and the target "
+            f"is {describe(target)}. Pass a function f(output, target) as the metric."
+        )
+    return NAMED_METRICS[name](output, target, loss)
+
+
+def is_stateful(metric: Any) -> bool:
+    """Whether it has the TorchMetrics interface."""
+    return all(callable(getattr(metric, name, None)) for name in ("update", "compute", "reset"))
+
+
+def name_metrics(metrics: Any, any_name: bool) -> dict[str, Any]:
+    """The metrics by the key each has in the result, with fresh copies of stateful ones.
+
+    `any_name` admits names that only an eval_step could supply.
+    """
+    if isinstance(metrics, str) or callable(metrics):
+        metrics = [metrics]
+    if not isinstance(metrics, Iterable):
+        raise TypeError(f"metrics takes a list or a dict, not {describe(metrics)}.")
+    pairs = metrics.items() if isinstance(metrics, Mapping) else ((_key(m), m) for m in metrics)
+    named: dict[str, Any] = {}
+    for key, metric in pairs:
+        if key == "loss" and isinstance(metric, str):
+            continue
+        _check(metric, any_name)
+        check_metric_name(key)
+        if key in named:
+            raise ValueError(f"Two metrics are named {key!r}. Pass a dict to name them yourself.")
+        named[key] = copy.deepcopy(metric) if is_stateful(metric) else metric
+        if is_stateful(metric):
+            named[key].reset()
+    return named
+
+
+def _key(metric: Any) -> str:
+    return metric if isinstance(metric, str) else getattr(metric, "__name__", type(metric).__name__)
+
+
+def _check(metric: Any, any_name: bool) -> None:
+    if isinstance(metric, str):
+        if metric not in NAMED_METRICS and not any_name:
+            close = difflib.get_close_matches(metric.lower(), NAMED_METRICS, 1, 0.5)
+            hint = f" Did you mean {close[0]!r}?" if close else ""
+            raise ValueError(
+                f"Unknown metric {metric!r}.{hint} Use one of {sorted(NAMED_METRICS)}, "
+                "a function f(output, target) or a TorchMetrics object."
+            )
+    elif isinstance(metric, type) or not (callable(metric) or is_stateful(metric)):
+        raise TypeError(
+            "A metric is a name, a function f(output, target) or a TorchMetrics object, "
+            f"not {metric!r}."
+        )

@@ -1,0 +1,247 @@
+"""Pickling for workers: code by value where needed, and large tensors outside the stream."""
+
+import contextlib
+import copyreg
+import functools
+import io
+import pickle
+import sys
+import threading
+import types
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+from torch import nn
+
+from paralleltrain.transport.wire import tensor_bytes, tensor_from_bytes
+
+#: Smaller buffers travel inside the stream; larger ones are shared.
+SHARED_BUFFER_BYTES = 1 << 16
+
+_TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_by_value_lock = threading.RLock()
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether it is ordinary numbers in ordinary memory."""
+    return tensor.layout is torch.strided and not (
+        tensor.is_quantized or tensor.is_nested or tensor.is_meta
+    )
+
+
+def dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Strides without gaps that keep the tensor's memory format."""
+    if tensor.is_contiguous() or 0 in tensor.stride():
+        return torch.empty(tensor.shape, device="meta").stride()
+    return torch.empty_like(tensor, device="meta").stride()
+
+
+def dump_shared(value: Any) -> tuple[bytes, list[memoryview]]:
+    """A pickle, and the large buffers that belong to it, uncopied."""
+    buffers: list[memoryview] = []
+
+    def keep_inside(buffer: pickle.PickleBuffer) -> bool:
+        raw = buffer.raw()
+        if raw.nbytes >= SHARED_BUFFER_BYTES:
+            buffers.append(raw)
+        return raw.nbytes < SHARED_BUFFER_BYTES
+
+    pickler = _SharingPickler(keep_inside)
+    return pickler.dumps((value, pickler.aliases)), buffers
+
+
+def load_shared(stream: Any, buffers: Iterable[np.ndarray]) -> tuple[Any, list[torch.Tensor]]:
+    """The value, and those of its tensors that share memory with another."""
+    return pickle.loads(stream, buffers=buffers)
+
+
+def dump_copy(value: Any) -> bytes:
+    """A self-contained pickle, which holds only the visible part of each tensor."""
+    return _CopyingPickler().dumps(value)
+
+
+def fingerprint(value: Any) -> bytes:
+    """Bytes that change when `value` does. Tensors count by identity and version, not content."""
+    return _FingerprintPickler(lambda buffer: buffer.raw().nbytes < SHARED_BUFFER_BYTES).dumps(
+        value
+    )
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, buffer_callback: Callable[[Any], bool] | None = None) -> None:
+        self._stream = io.BytesIO()
+        self._registered: list[types.ModuleType] = []
+        super().__init__(self._stream, protocol=5, buffer_callback=buffer_callback)
+
+    def dumps(self, value: Any) -> bytes:
+        with _by_value_lock:
+            try:
+                self.dump(value)
+            finally:
+                for module in self._registered:
+                    cloudpickle.unregister_pickle_by_value(module)
+        return self._stream.getvalue()
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) in (torch.Tensor, nn.Parameter) and is_dense(value):
+            return self._reduce_tensor(value)
+        if isinstance(value, torch.optim.Optimizer):
+            return _reduce_optimizer(value)
+        if isinstance(value, nn.Module) and nn.utils.parametrize.is_parametrized(value):
+            # These refuse pickling only because their class is made at run time.
+            return copyreg.__newobj__, (type(value),), vars(value)  # type: ignore[attr-defined]
+        if isinstance(value, type | types.FunctionType):
+            self._send_by_value_if_needed(value.__module__)
+        return super().reducer_override(value)
+
+    def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
+        raise NotImplementedError
+
+    def _send_by_value_if_needed(self, name: Any) -> None:
+        module = sys.modules.get(name) if isinstance(name, str) else None
+        if (
+            module is not None
+            and not _is_importable(name.partition(".")[0], tuple(sys.path))
+            and module.__name__ == name
+            and name not in cloudpickle.list_registry_pickle_by_value()
+        ):
+            cloudpickle.register_pickle_by_value(module)
+            self._registered.append(module)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_importable(package: str, _search_path: tuple[str, ...]) -> bool:
+    """False for a module loaded straight from a file, which a worker would not find by name."""
+    if package == "__main__":  # cloudpickle sends this one by value itself.
+        return True
+    for finder in sys.meta_path:
+        with contextlib.suppress(AttributeError, ImportError, ValueError):
+            spec = finder.find_spec(package, None)
+            if spec is not None:
+                return True
+    return False
+
+
+def _reduce_optimizer(optimizer: torch.optim.Optimizer) -> Any:
+    if type(optimizer).__getstate__ is not torch.optim.Optimizer.__getstate__:
+        return NotImplemented
+    # The inherited __getstate__ drops hooks and a subclass's own attributes. `step` is the
+    # wrapper that a scheduler installs, and schedulers stay with the caller.
+    state = {name: value for name, value in vars(optimizer).items() if name != "step"}
+    return copyreg.__newobj__, (type(optimizer),), state  # type: ignore[attr-defined]
+
+
+class _Storage:
+    """Stands for one storage, so that the pickle's memo keeps its views together."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        whole = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+        self._bytes = whole.set_(tensor.untyped_storage())
+
+    def __reduce__(self) -> Any:
+        data = pickle.PickleBuffer(self._bytes.cpu().numpy().data)
+        return _build_storage, (data, self._bytes.is_cuda)
+
+
+class _Aliases:
+    """Pickled last, when every view of every storage has been met."""
+
+    def __init__(self) -> None:
+        self.views: dict[_Storage, list[torch.Tensor]] = defaultdict(list)
+
+    def __reduce__(self) -> Any:
+        return list, ([view for views in self.views.values() if len(views) > 1 for view in views],)
+
+
+class _SharingPickler(_Pickler):
+    def __init__(self, buffer_callback: Callable[[Any], bool]) -> None:
+        super().__init__(buffer_callback)
+        self._storages: dict[tuple[Any, ...], _Storage] = {}
+        self.aliases = _Aliases()
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, np.memmap):
+            raise TypeError("a memory-mapped array would have to be copied whole")
+        return super().reducer_override(value)
+
+    def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
+        plain = tensor.resolve_conj().resolve_neg()
+        memory = plain.untyped_storage()
+        key = (plain.device, memory.data_ptr() or id(tensor), memory.nbytes())
+        if key not in self._storages:
+            self._storages[key] = _Storage(plain)
+        storage = self._storages[key]
+        self.aliases.views[storage].append(tensor)
+        view = (plain.dtype, plain.storage_offset(), tuple(plain.shape), plain.stride())
+        is_parameter = isinstance(tensor, nn.Parameter)
+        arguments = (storage, *view, tensor.requires_grad and tensor.is_leaf, is_parameter)
+        hooks = [list((getattr(tensor, name) or {}).values()) for name in _TENSOR_HOOKS]
+        state = (vars(tensor), *hooks) if vars(tensor) or any(hooks) else None
+        return _build_view, arguments, state, None, None, _set_tensor_state
+
+
+class _CopyingPickler(_Pickler):
+    def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
+        order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+        if tensor.is_contiguous() or 0 in tensor.stride():
+            order.sort()
+        laid_out = tensor.permute(order)
+        data = pickle.PickleBuffer(tensor_bytes(laid_out).data)
+        requires_grad = tensor.requires_grad and tensor.is_leaf
+        return _build_copy, (data, tensor.dtype, tuple(laid_out.shape), order, requires_grad)
+
+
+class _FingerprintPickler(_Pickler):
+    def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
+        version = 0 if tensor.is_inference() else tensor._version
+        hooks = [getattr(tensor, name) for name in _TENSOR_HOOKS]
+        identity = (id(tensor), tensor.data_ptr(), version, tensor.requires_grad)
+        return OrderedDict, (), {"identity": identity, "state": vars(tensor), "hooks": hooks}
+
+
+def _build_storage(data: Any, was_on_gpu: bool) -> torch.Tensor:
+    if isinstance(data, np.ndarray):
+        storage = torch.from_numpy(data)
+    else:
+        storage = tensor_from_bytes(data, torch.uint8, (len(data),))
+    # A worker's current CUDA device is its own, whichever one the caller used.
+    return storage.cuda() if was_on_gpu and torch.cuda.is_initialized() else storage
+
+
+def _build_view(
+    storage: torch.Tensor,
+    dtype: torch.dtype,
+    offset: int,
+    shape: tuple[int, ...],
+    stride: tuple[int, ...],
+    requires_grad: bool,
+    is_parameter: bool,
+) -> torch.Tensor:
+    tensor = torch.empty(0, dtype=dtype, device=storage.device)
+    tensor.set_(storage.untyped_storage(), offset, shape, stride)
+    if is_parameter:
+        return nn.Parameter(tensor, requires_grad)
+    return tensor.requires_grad_(requires_grad)
+
+
+def _set_tensor_state(tensor: torch.Tensor, state: tuple[Any, ...]) -> None:
+    attributes, backward_hooks, accumulate_hooks = state
+    vars(tensor).update(attributes)
+    if tensor.requires_grad:
+        for hook in backward_hooks:
+            tensor.register_hook(hook)
+        for hook in accumulate_hooks:
+            tensor.register_post_accumulate_grad_hook(hook)
+
+
+def _build_copy(
+    data: Any, dtype: torch.dtype, shape: tuple[int, ...], order: list[int], requires_grad: bool
+) -> torch.Tensor:
+    tensor = tensor_from_bytes(data, dtype, shape)
+    if order != sorted(order):
+        tensor = tensor.permute([order.index(dimension) for dimension in range(len(order))])
+    return tensor.requires_grad_(requires_grad)

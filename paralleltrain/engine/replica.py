@@ -1,0 +1,246 @@
+"""A worker's copy of the trained state, laid out in flat arenas."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from paralleltrain.engine.frozen import FrozenTensors
+from paralleltrain.engine.layout import Entry, Layout, Segment, arena_size
+from paralleltrain.engine.state import BUFFER, Key, TrainedState
+from paralleltrain.sync.rule import Arena, Kind, Span
+from paralleltrain.transport.memory import map_block
+from paralleltrain.transport.wire import tensor_bytes
+
+
+class _Memory(NamedTuple):
+    values: np.ndarray
+    rows: np.ndarray | None
+    stage: np.ndarray
+
+
+class Workspace:
+    """A worker's mappings of the arenas, kept from one fit to the next."""
+
+    def __init__(self, fd: int, rank: int, workers: int) -> None:
+        self.rank = rank
+        self.workers = workers
+        self._fd = fd
+        self.memory: dict[Segment, _Memory] = {}
+
+    def use(self, segments: Iterable[Segment]) -> None:
+        self.memory = {each: self.memory.get(each) or self._map(each) for each in segments}
+
+    def _map(self, segment: Segment) -> _Memory:
+        size = arena_size(segment.entries)
+        stage = segment.map_stage(self._fd, self.workers)
+        if segment.replicas is None:
+            return _Memory(torch.zeros(size, dtype=torch.uint8).numpy(), None, stage)
+        rows = map_block(self._fd, segment.replicas)[: self.workers * size].reshape(-1, size)
+        return _Memory(rows[self.rank], rows, stage)
+
+
+@dataclass(slots=True)
+class _Binding:
+    """An entry's place in its arena.
+
+    A trained tensor on the CPU is made `resident`: it lives there, and is never copied. Any
+    other value is copied in before an exchange and out after it.
+    """
+
+    entry: Entry
+    offset: int
+    view: torch.Tensor
+    resident: torch.Tensor | None = None
+    address: int = 0
+
+
+class _Bound(NamedTuple):
+    """A segment, its memory, and the bindings of the entries that this worker has in it."""
+
+    segment: Segment
+    memory: _Memory
+    bindings: list[_Binding]
+
+
+class Replica:
+    """Keeps the model and optimizers in step with the arenas that the sync rule works on.
+
+    Each round calls `needs_layout`, `adopt` if any worker said yes, then `collect`, `arenas`
+    and, after the exchange, `publish`.
+    """
+
+    def __init__(
+        self, state: TrainedState, aliased: Iterable[torch.Tensor], workspace: Workspace
+    ) -> None:
+        self._state = state
+        self._workspace = workspace
+        self._aliased = {id(tensor): tensor for tensor in aliased}
+        self._found = self._previous = state.scan()
+        self._frozen = FrozenTensors(self._found)
+        self._bound: list[_Bound] = []
+        self._bindings: list[_Binding] = []
+        self._loose: list[_Binding] = []
+        self._holders: dict[Key, tuple[int, ...]] = {}
+        self._outdated = True
+        self._agreed: dict[Key, bytes] = {}
+        for key, value in self._found.items():
+            if key in self._frozen:
+                continue
+            if Entry.of(key, value).kind(private_optimizer=False) is Kind.DISCRETE:
+                self._agreed[key] = _bytes_of(value)
+            if self._can_reside(key, value):
+                # Out of the parcel, whose written pages would stay with this worker for good.
+                value.data = value.data.clone()
+
+    def audit(self) -> bool:
+        """Read the frozen tensors for unannounced writes, and return whether there were any."""
+        thawed = self._frozen.thaw_changed(self._state.scan(), thorough=True)
+        self._outdated |= thawed
+        return thawed
+
+    def needs_layout(self) -> bool:
+        """Look at the state again, and return whether something has come, gone or changed shape."""
+        found = self._found = self._state.scan()
+        outdated = self._frozen.thaw_changed(found, thorough=False)
+        outdated |= len(found) != len(self._bindings) + len(self._frozen)
+        self._loose = []
+        for binding in self._bindings:
+            value = found.get(binding.entry.key)
+            if binding.resident is not None:
+                if _is_at(binding.resident, binding) and value is binding.resident:
+                    continue
+                self._evict(binding, value)
+            outdated |= not binding.entry.fits(value)
+            self._loose.append(binding)
+        self._outdated |= outdated
+        return self._outdated
+
+    def manifest(self) -> list[Any]:
+        return [
+            [Entry.of(key, value).to_wire(), key not in self._frozen]
+            for key, value in self._found.items()
+        ]
+
+    def adopt(self, layout: Layout) -> None:
+        """Bind the state to a new layout, and make room for what only other workers have."""
+        self._workspace.use(layout.segments)
+        self._holders = dict(layout.holders)
+        self._bound = []
+        for segment, memory in self._workspace.memory.items():
+            bindings = []
+            for entry, offset in segment.placed():
+                binding = _Binding(entry, offset, entry.view(memory.values, offset))
+                self._frozen.thaw(entry.key)
+                if entry.key in self._holders:
+                    self._agreed.pop(entry.key, None)
+                if not self._holds(entry.key):
+                    if segment.kind is Kind.PRIVATE:
+                        continue
+                    self._make_room(binding)
+                bindings.append(binding)
+            self._bound.append(_Bound(segment, memory, bindings))
+        self._found = self._state.scan()
+        self._loose = self._bindings = [b for each in self._bound for b in each.bindings]
+        self._outdated = False
+
+    def collect(self) -> None:
+        """Bring into the arenas whatever does not live there."""
+        for binding in self._loose:
+            value = self._found[binding.entry.key]
+            if binding.entry.is_number:
+                binding.view.fill_(value)
+                continue
+            if value.data_ptr() != binding.view.data_ptr():
+                binding.view.copy_(value.detach())
+            if self._can_reside(binding.entry.key, value):
+                value.data = binding.view
+                binding.resident, binding.address = value, binding.view.data_ptr()
+        self._loose = [binding for binding in self._loose if binding.resident is None]
+
+    def arenas(self, parity: int) -> list[Arena]:
+        """Stage the private state, and return the rest for the sync rule."""
+        arenas = []
+        for each in self._bound:
+            kind, (values, rows, stage) = each.segment.kind, each.memory
+            if kind is Kind.PRIVATE:
+                stage[parity, self._workspace.rank] = values
+            else:
+                dtype = each.segment.entries[0].dtype
+                arenas.append(Arena(kind, dtype, values, rows, stage[parity, 0], self._spans(each)))
+        return arenas
+
+    def publish(self) -> None:
+        """Give the agreed values to whatever does not live in the arenas."""
+        for binding in self._loose:
+            key = binding.entry.key
+            current = self._found[key]
+            # A buffer that was assigned anew may be part of a batch, which must not be written to.
+            if key[0] == BUFFER and current is not self._previous.get(key):
+                current = self._found[key] = current.detach().clone()
+                self._state.put(key, current)
+            value = binding.view.item() if binding.entry.is_number else binding.view
+            self._state.write(key, current, value)
+        for segment, _, bindings in self._bound:
+            if segment.kind is Kind.DISCRETE:
+                self._agreed |= {each.entry.key: _bytes_of(each.view) for each in bindings}
+        self._previous = self._found
+        self._holders = {}
+
+    def _spans(self, bound: _Bound) -> list[Span]:
+        rank, everyone = self._workspace.rank, tuple(range(self._workspace.workers))
+        if bound.segment.kind is Kind.DISCRETE:
+            return [
+                Span(each.offset, each.offset + each.entry.size, (rank,))
+                for each in bound.bindings
+                if self._holds(each.entry.key)
+                and _bytes_of(each.view) != self._agreed.get(each.entry.key)
+            ]
+        if not self._holders:
+            return [Span(0, len(bound.memory.values), everyone)]
+        spans = []
+        for holders, run in itertools.groupby(
+            bound.bindings, lambda each: self._holders.get(each.entry.key, everyone)
+        ):
+            members = list(run)
+            stop = members[-1].offset + members[-1].entry.size
+            spans.append(Span(members[0].offset, stop, holders))
+        return spans
+
+    def _holds(self, key: Key) -> bool:
+        return key not in self._holders or self._workspace.rank in self._holders[key]
+
+    def _make_room(self, binding: _Binding) -> None:
+        key, zeros = binding.entry.key, torch.zeros_like(binding.view)
+        self._state.write(
+            key, self._found.get(key), zeros.item() if binding.entry.is_number else zeros
+        )
+
+    def _can_reside(self, key: Key, value: Any) -> bool:
+        # Buffers stay outside, as modules reassign and resize them; so do views of other tensors.
+        return (
+            key[0] != BUFFER
+            and type(value) in (torch.Tensor, nn.Parameter)
+            and value.is_cpu
+            and value._base is None
+            and id(value) not in self._aliased
+        )
+
+    def _evict(self, binding: _Binding, successor: Any) -> None:
+        """The user re-pointed a resident. Neither tensor may see the arena being refilled."""
+        for tensor in (binding.resident, successor):
+            if isinstance(tensor, torch.Tensor):
+                tensor.data = tensor.data.clone()
+        binding.resident = None
+
+
+def _is_at(tensor: torch.Tensor, binding: _Binding) -> bool:
+    return tensor.data_ptr() == binding.address and tensor.shape == binding.entry.shape
+
+
+def _bytes_of(value: Any) -> bytes:
+    return tensor_bytes(torch.as_tensor(value)).tobytes()

@@ -1,0 +1,124 @@
+"""Hyperparameters. Schedulers run in the caller alone, and each step carries what they set."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim import Optimizer
+
+from paralleltrain.engine.state import same_value, snapshot
+from paralleltrain.errors import ParallelTrainError
+
+#: (optimizer number, group number, name)
+Setting = tuple[int, int, str]
+
+_STEPS_BETWEEN_MARKS = 1024
+_MISSING = object()
+
+
+def read_settings(optimizers: Sequence[Optimizer]) -> dict[Setting, Any]:
+    return {
+        (number, position, name): snapshot(value)
+        for number, optimizer in enumerate(optimizers)
+        for position, group in enumerate(optimizer.param_groups)
+        for name, value in group.items()
+        if name not in ("params", "param_names")
+    }
+
+
+def write_settings(optimizers: Sequence[Optimizer], settings: Mapping[Setting, Any]) -> None:
+    for (number, position, name), value in settings.items():
+        group = optimizers[number].param_groups[position]
+        current = group.get(name)
+        if isinstance(current, torch.Tensor) and isinstance(value, torch.Tensor):
+            group[name] = value.to(current.device, copy=True)
+        else:
+            group[name] = snapshot(value)
+
+
+def changes(before: Mapping[Any, Any], after: Mapping[Any, Any]) -> dict[Any, Any]:
+    return {
+        k: value for k, value in after.items() if not same_value(before.get(k, _MISSING), value)
+    }
+
+
+def step_scheduler(scheduler: Any, *metric: float) -> None:
+    # The optimizer has stepped, but on the workers, where torch's check for that cannot see it.
+    scheduler.optimizer._opt_called = True
+    try:
+        scheduler.step(*metric)
+    except Exception as error:
+        raise ParallelTrainError(
+            f"{type(scheduler).__name__}.step() raised {type(error).__name__}: {error}. Size a "
+            "schedule as for a plain loop: by the batches of all workers together, over all fits."
+        ) from error
+
+
+class _Mark(NamedTuple):
+    steps: int
+    states: list[Any]
+    settings: dict[Setting, Any]
+
+
+class Schedule:
+    """Steps the per-step schedulers as batches are dealt, and back if those are not trained."""
+
+    def __init__(self, optimizers: Sequence[Optimizer], schedulers: Sequence[Any]) -> None:
+        self._optimizers = optimizers
+        self._schedulers = schedulers
+        self._known: list[dict[Setting, Any]] = []
+        self._current: dict[Setting, Any] = {}
+        self._marks: deque[_Mark] = deque()
+        self._dealt = 0
+        self._committed = 0
+
+    def note_loaded(self, workers: int) -> None:
+        """Every worker now has the caller's settings."""
+        self._known = [read_settings(self._optimizers)] * workers
+
+    def begin(self) -> None:
+        self._dealt = self._committed = 0
+        self._marks.clear()
+        self._current = read_settings(self._optimizers)
+
+    def deal(self, slot: int) -> dict[Setting, Any] | None:
+        """What `slot` must change for the next step of the data."""
+        current, known = self._current, self._known[slot]
+        self._known[slot] = current
+        if self._schedulers:
+            if self._dealt % _STEPS_BETWEEN_MARKS == 0:
+                states = [snapshot(scheduler.state_dict()) for scheduler in self._schedulers]
+                self._marks.append(_Mark(self._dealt, states, current))
+            self._dealt += 1
+            self._step()
+            self._current = read_settings(self._optimizers)
+        return None if current is known else changes(known, current)
+
+    def commit(self, steps: int) -> None:
+        self._committed += steps
+        while len(self._marks) > 1 and self._marks[1].steps <= self._committed:
+            self._marks.popleft()
+
+    def rewind(self) -> None:
+        """Leave the schedulers where a plain loop over the committed steps would have."""
+        if self._dealt <= self._committed:
+            return
+        mark = self._marks[0]
+        for scheduler, state in zip(self._schedulers, mark.states, strict=True):
+            scheduler.load_state_dict(snapshot(state))
+        write_settings(self._optimizers, mark.settings)
+        for _ in range(self._committed - mark.steps):
+            self._step()
+        self._dealt = self._committed
+        # Workers skipped steps, and with them changes that were taken as known.
+        self._known = [{} for _ in self._known]
+
+    def accept(self, settings: Mapping[Setting, Any]) -> None:
+        """Take over what a train_step or the optimizer itself changed on worker 0."""
+        write_settings(self._optimizers, settings)
+        self._known[0] = {**self._known[0], **settings}
+
+    def _step(self) -> None:
+        for scheduler in self._schedulers:
+            step_scheduler(scheduler)

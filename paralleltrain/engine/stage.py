@@ -1,0 +1,97 @@
+"""The caller's side of the arenas: it lays them out, and reads committed rounds from them."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from paralleltrain.engine.layout import (
+    Entry,
+    Layout,
+    Segment,
+    arena_size,
+    merge_manifests,
+    stage_shape,
+)
+from paralleltrain.engine.resources import require_memory
+from paralleltrain.engine.state import Key
+from paralleltrain.sync.rule import Kind
+from paralleltrain.transport.memory import SharedFile
+
+
+class Stage:
+    def __init__(
+        self, file: SharedFile, workers: int, share_replicas: bool, private_optimizer: bool
+    ) -> None:
+        self._file = file
+        self._workers = workers
+        self._share_replicas = share_replicas
+        self._private_optimizer = private_optimizer
+        #: Layouts by their first round. The last but one stays until the last has a commit.
+        self._layouts: dict[int, Layout] = {}
+        self._mappings: dict[Segment, np.ndarray] = {}
+
+    def lay_out(self, manifests: Sequence[Any], first_round: int) -> Layout:
+        """Place the workers' state. Segments that have not changed keep their memory."""
+        self.retire_before(first_round - 1)
+        existing = {(s.kind, s.entries): s for s in self._segments()}
+        previous = [entry for segment in existing.values() for entry in segment.entries]
+        entries, holders = merge_manifests(manifests, previous)
+        groups: dict[tuple[Any, ...], list[Entry]] = {}
+        for entry in entries:
+            kind = entry.kind(self._private_optimizer)
+            groups.setdefault((kind, entry.dtype, entry.key[0]), []).append(entry)
+        segments = tuple(
+            existing.get((kind, tuple(members))) or self._allocate(kind, tuple(members))
+            for (kind, _, _), members in groups.items()
+        )
+        layout = self._layouts[first_round] = Layout(segments, holders)
+        return layout
+
+    def read(self, round_number: int, slot: int = 0) -> Iterator[tuple[Key, Any]]:
+        """One slot's state as of the last committed round. The tensors are views."""
+        layout = self._layouts[self._first_round(round_number)]
+        for segment in layout.segments:
+            if segment not in self._mappings:
+                self._mappings[segment] = segment.map_stage(self._file.fd, self._workers)
+            private = segment.kind is Kind.PRIVATE
+            arena = self._mappings[segment][round_number % 2, slot if private else 0]
+            for entry, offset in segment.placed():
+                if not private or slot in layout.holders.get(entry.key, (slot,)):
+                    view = entry.view(arena, offset)
+                    yield entry.key, view.item() if entry.is_number else view
+
+    def retire_before(self, round_number: int) -> None:
+        """Free what only rounds before this committed one used."""
+        current = self._first_round(round_number)
+        self._keep({first: each for first, each in self._layouts.items() if first >= current})
+
+    def clear(self) -> None:
+        self._keep({})
+
+    def unmap(self) -> None:
+        self._mappings.clear()
+
+    def _first_round(self, round_number: int) -> int:
+        return max((first for first in self._layouts if first <= round_number), default=0)
+
+    def _segments(self) -> set[Segment]:
+        return {segment for layout in self._layouts.values() for segment in layout.segments}
+
+    def _keep(self, layouts: dict[int, Layout]) -> None:
+        if len(layouts) == len(self._layouts):
+            return
+        before, self._layouts = self._segments(), layouts
+        for segment in before - self._segments():
+            self._mappings.pop(segment, None)
+            for block in filter(None, (segment.replicas, segment.stage)):
+                self._file.release(block)
+
+    def _allocate(self, kind: Kind, entries: tuple[Entry, ...]) -> Segment:
+        replica_bytes = self._workers * arena_size(entries)
+        stage_bytes = math.prod(stage_shape(kind, entries, self._workers))
+        require_memory(replica_bytes + stage_bytes, f"The {entries[0].key[0]} state")
+        shared = self._share_replicas and kind is not Kind.PRIVATE
+        replicas = self._file.allocate(replica_bytes) if shared else None
+        return Segment(kind, entries, replicas, self._file.allocate(stage_bytes))

@@ -1,0 +1,185 @@
+"""The state that training changes, addressed alike in the caller's objects and in a replica."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from paralleltrain.engine.batches import map_leaves
+from paralleltrain.engine.pickling import is_dense
+
+#: (PARAMETER or BUFFER, module number, name), or (OPTIMIZER, its number, parameter number, name).
+Key = tuple[Any, ...]
+PARAMETER, BUFFER, OPTIMIZER = "parameter", "buffer", "optimizer"
+
+NUMBERS = (bool, int, float)
+
+
+def same_value(first: Any, second: Any) -> bool:
+    """Equality for hyperparameters and state, under which NaN equals itself."""
+    if first is second:
+        return True
+    if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
+        if (first.shape, first.dtype) != (second.shape, second.dtype):
+            return False
+        second = second.to(first.device)
+        return torch.equal(first, second) or torch.allclose(first, second, 0, 0, equal_nan=True)
+    if type(first) is not type(second):
+        return False
+    if isinstance(first, tuple | list):
+        return len(first) == len(second) and all(map(same_value, first, second))
+    if isinstance(first, dict):
+        return first.keys() == second.keys() and all(same_value(first[k], second[k]) for k in first)
+    equal = first == second
+    return bool(equal.all() if hasattr(equal, "all") else equal)
+
+
+def snapshot(value: Any) -> Any:
+    """A copy of tensors and plain containers. Other objects are taken to be constant."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone()
+    if type(value) is dict:
+        return {key: snapshot(part) for key, part in value.items()}
+    return type(value)(map(snapshot, value)) if type(value) in (list, tuple) else value
+
+
+class TrainedState:
+    """Reads and writes the tensors of some modules and optimizers by `Key`."""
+
+    def __init__(
+        self, roots: Sequence[nn.Module], optimizers: Sequence[Optimizer], device: torch.device
+    ) -> None:
+        self.modules = list(nn.ModuleList(roots).modules())[1:]
+        self.optimizers = optimizers
+        self._device = device
+
+    def scan(self) -> dict[Key, Any]:
+        """Every dense tensor, and every number in an optimizer's state, as it is now."""
+        found: dict[Key, Any] = {}
+        seen = set()
+        for number, module in enumerate(self.modules):
+            for name, parameter in module._parameters.items():
+                if parameter is not None and id(parameter) not in seen and is_dense(parameter):
+                    seen.add(id(parameter))
+                    found[PARAMETER, number, name] = parameter
+            for name, buffer in module._buffers.items():
+                if buffer is not None and is_dense(buffer):
+                    found[BUFFER, number, name] = buffer
+        for number, position, state in self._parameter_states():
+            if _is_flat(state):
+                for name, value in state.items():
+                    found[OPTIMIZER, number, position, name] = value
+        return found
+
+    def write(self, key: Key, current: Any, value: Any) -> None:
+        """Give `key`, which holds `current` or nothing, a copy of `value`; in place if it can."""
+        if not isinstance(value, torch.Tensor):
+            self.put(key, value)
+        elif _can_overwrite(current, value):
+            current.detach().copy_(value)
+        elif key[0] == PARAMETER and current is not None:
+            current.data = value.to(current.device, copy=True)
+        elif not same_value(current, value):
+            self.put(key, value.to(self.device_of(key), copy=True))
+
+    def put(self, key: Key, value: Any) -> None:
+        """Make `value` itself what `key` holds."""
+        if key[0] == OPTIMIZER:
+            optimizer = self.optimizers[key[1]]
+            optimizer.state[self._owner(key)[1]][key[3]] = value
+        elif key[0] == BUFFER:
+            self.modules[key[1]]._buffers[key[2]] = value
+        else:
+            setattr(self.modules[key[1]], key[2], nn.Parameter(value, value.is_floating_point()))
+
+    def remove(self, key: Key) -> None:
+        if key[0] == OPTIMIZER:
+            states, parameter = self.optimizers[key[1]].state, self._owner(key)[1]
+            states[parameter].pop(key[3], None)
+            if not states[parameter]:
+                del states[parameter]
+        else:
+            setattr(self.modules[key[1]], key[2], None)
+
+    def device_of(self, key: Key) -> torch.device:
+        if key[0] != OPTIMIZER:
+            return self._device
+        group, parameter = self._owner(key)
+        # torch.optim keeps step counts on the CPU, unless its kernels read them on the device.
+        on_host = key[3] == "step" and not (group.get("fused") or group.get("capturable"))
+        return torch.device("cpu") if on_host else parameter.device
+
+    def attributes(self) -> dict[Key, Any]:
+        """Plain values on the modules, such as a count of calls, and their extra state."""
+        found = {
+            (number, name): value
+            for number, module in enumerate(self.modules)
+            for name, value in vars(module).items()
+            if type(value) in (*NUMBERS, str) and name != "training"
+        }
+        for number, module in enumerate(self.modules):
+            if type(module).get_extra_state is not nn.Module.get_extra_state:
+                found[number, ""] = snapshot(module.get_extra_state())
+        return found
+
+    def set_attributes(self, values: Mapping[Key, Any]) -> None:
+        for (number, name), value in values.items():
+            if name:
+                setattr(self.modules[number], name, value)
+            else:
+                self.modules[number].set_extra_state(value)
+
+    def irregular_state(self) -> dict[Key, Any]:
+        """The optimizer state that `scan` leaves out, as it holds lists, sparse tensors or such."""
+        found: dict[Key, Any] = {
+            (number, position): state
+            for number, position, state in self._parameter_states()
+            if not _is_flat(state)
+        }
+        for number, optimizer in enumerate(self.optimizers):
+            states: Mapping[Any, Any] = optimizer.state
+            found |= {(number, key): state for key, state in states.items() if isinstance(key, str)}
+        return found
+
+    def set_irregular_state(self, states: Mapping[Key, Any]) -> None:
+        def move(leaf: Any) -> Any:
+            return leaf.to(self._device) if isinstance(leaf, torch.Tensor) else leaf
+
+        for (number, key), state in states.items():
+            owner: Any = key if isinstance(key, str) else self._owner((OPTIMIZER, number, key))[1]
+            self.optimizers[number].state[owner] = map_leaves(move, state)
+
+    def _parameter_states(self) -> Iterator[tuple[int, int, dict[str, Any]]]:
+        for number, optimizer in enumerate(self.optimizers):
+            parameters = (p for group in optimizer.param_groups for p in group["params"])
+            for position, parameter in enumerate(parameters):
+                if state := optimizer.state.get(parameter):
+                    yield number, position, state
+
+    def _owner(self, key: Key) -> tuple[dict[str, Any], torch.Tensor]:
+        position = key[2]
+        for group in self.optimizers[key[1]].param_groups:
+            if position < len(group["params"]):
+                return group, group["params"][position]
+            position -= len(group["params"])
+        raise KeyError(f"A worker's optimizer has a parameter that this one lacks: {key}")
+
+
+def _is_flat(state: Mapping[str, Any]) -> bool:
+    return all(
+        is_dense(value) if isinstance(value, torch.Tensor) else isinstance(value, NUMBERS)
+        for value in state.values()
+    )
+
+
+def _can_overwrite(current: Any, value: torch.Tensor) -> bool:
+    return (
+        isinstance(current, torch.Tensor)
+        and current.shape == value.shape
+        and current.dtype == value.dtype
+        # An expanded tensor has several elements at one address.
+        and (current.is_contiguous() or 0 not in current.stride())
+        and not current.is_inference()
+    )

@@ -1,0 +1,170 @@
+"""What a worker does with one batch."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from paralleltrain.engine.batches import describe, map_leaves
+from paralleltrain.engine.job import Job, optimizers_in
+from paralleltrain.engine.tally import Tally
+from paralleltrain.errors import DataError
+
+_FORMS = "(inputs, target), ((input1, input2), target) or a mapping"
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """What a `train_step` or `eval_step` reports about its batch.
+
+    Attributes:
+        loss: The batch's mean loss.
+        weight: What the batch counts for in averages. By default, its `batch_weight`.
+        metrics: Other means over the batch, by name.
+    """
+
+    loss: torch.Tensor | float
+    weight: torch.Tensor | float | None = None
+    metrics: Mapping[str, torch.Tensor | float] | None = None
+
+
+def train_on(job: Job, optimizer: Any, batch: Any, samples: int, tally: Tally) -> None:
+    weight = weight_of(job, batch, samples)
+    tally.batches += 1
+    tally.samples += samples
+    if job.train_step is not None:
+        record(job.train_step(job.model, batch, optimizer), "train_step", weight, tally)
+    elif weight > 0:
+        optimizers = optimizers_in(optimizer)
+        for each in optimizers:
+            each.zero_grad()
+        loss = loss_of(job, *forward(job, batch, "train_step"), "train_step")
+        value = as_number(loss, "The loss")
+        loss.backward()
+        for each in optimizers:
+            each.step()
+        tally.record("loss", value * weight, weight)
+
+
+def predict_on(job: Job, batch: Any) -> Any:
+    if job.predict_step is not None:
+        return job.predict_step(job.model, batch)
+    if isinstance(batch, Mapping):
+        return forward(job, batch, "predict_step", needs_target=False)[0]
+    if isinstance(batch, list | tuple) and not isinstance(batch, PackedSequence):
+        if len(batch) not in (1, 2):
+            raise _wrong_form(batch, "predict_step")
+        batch = batch[0]
+    return _call(job, batch)
+
+
+def forward(job: Job, batch: Any, step: str, needs_target: bool = True) -> tuple[Any, Any]:
+    """The model's output and the batch's target. `step` names the way out of a wrong form."""
+    if isinstance(batch, Mapping):
+        inputs = {name: _tensors(value) for name, value in batch.items()}
+        if job.loss is None:
+            return job.model(**inputs), inputs.get("labels")
+        if needs_target and "labels" not in inputs:
+            raise DataError(
+                f"The batch is {describe(batch)}, with no 'labels' entry to give to the loss. "
+                f"Name the target 'labels', or set {step}(f) to handle this form."
+            )
+        target = inputs.pop("labels", None)
+        return job.model(**inputs), target
+    if not isinstance(batch, list | tuple) or len(batch) != 2:
+        raise _wrong_form(batch, step)
+    return _call(job, batch[0]), _tensors(batch[1])
+
+
+def loss_of(job: Job, output: Any, target: Any, step: str) -> Any:
+    loss = own_loss(output) if job.loss is None else job.loss(output, target)
+    if loss is None and job.loss is None:
+        raise DataError(
+            f"No loss is set, and the model's output, {describe(output)}, has no 'loss' of its "
+            f"own. Set loss(f) or {step}(f) on the Builder."
+        )
+    return loss
+
+
+def own_loss(output: Any) -> Any:
+    """The loss that a model computed itself, or None."""
+    if isinstance(output, Mapping):
+        return output.get("loss")
+    if type(output) in (tuple, list) and output:
+        output = output[0]
+    if isinstance(output, torch.Tensor):
+        return output if output.dim() == 0 else None
+    return getattr(output, "loss", None)
+
+
+def weight_of(job: Job, batch: Any, samples: int) -> float:
+    if job.batch_weight is None:
+        return samples
+    return _as_weight(job.batch_weight(batch), "batch_weight's result")
+
+
+def record(result: Any, step: str, weight: float, tally: Tally) -> float:
+    """Add what a user's step returned to the tally, and return the weight that it had."""
+    if not isinstance(result, StepResult):
+        result = StepResult(as_number(result, f"{step}'s result, unless it is a StepResult,"))
+    if result.weight is not None:
+        weight = _as_weight(result.weight, "StepResult.weight")
+    metrics = result.metrics or {}
+    for name in metrics:
+        check_metric_name(name)
+    means = {name: as_number(value, f"The metric {name!r}") for name, value in metrics.items()}
+    tally.record_means({"loss": as_number(result.loss, "StepResult.loss"), **means}, weight)
+    return weight
+
+
+def check_metric_name(name: Any) -> None:
+    if not isinstance(name, str) or name in ("loss", "samples", "batches", "epoch", "seconds"):
+        raise ValueError(
+            f"A metric cannot be named {name!r}. Use a string other than loss, samples, batches, "
+            "epoch and seconds, which results hold already."
+        )
+
+
+def as_number(value: Any, what: str) -> float:
+    if isinstance(value, torch.Tensor | np.ndarray) and math.prod(value.shape) == 1:
+        return float(value.item())
+    if isinstance(value, int | float | np.number):
+        return float(value)
+    raise TypeError(f"{what} must be one number, but is {describe(value)}.")
+
+
+def _as_weight(value: Any, what: str) -> float:
+    weight = as_number(value, what)
+    if not 0 <= weight < math.inf:
+        raise ValueError(f"{what} must be finite and not negative, but is {weight}.")
+    return weight
+
+
+def _call(job: Job, inputs: Any) -> Any:
+    inputs = _tensors(inputs)
+    if isinstance(inputs, list | tuple) and not isinstance(inputs, PackedSequence):
+        return job.model(*inputs)
+    return job.model(inputs)
+
+
+def _tensors(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value
+
+    def convert(leaf: Any) -> Any:
+        is_numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
+        device = "cuda" if torch.cuda.is_initialized() else "cpu"
+        return torch.as_tensor(leaf, device=device) if is_numeric else leaf
+
+    return map_leaves(convert, value)
+
+
+def _wrong_form(batch: Any, step: str) -> DataError:
+    return DataError(
+        f"A batch must be {_FORMS}, but this one is {describe(batch)}. "
+        f"Change what the data yields, or set {step}(f) to handle this form."
+    )

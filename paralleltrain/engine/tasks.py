@@ -1,0 +1,113 @@
+"""Evaluation and prediction: what a worker makes of a batch, and how the caller joins it up."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from paralleltrain.engine import metrics, steps
+from paralleltrain.engine.batches import describe, join_outputs, to_device
+from paralleltrain.engine.job import Job
+from paralleltrain.engine.tally import Tally
+from paralleltrain.errors import DataError
+
+
+class Task(Protocol):
+    def __call__(self, job: Job, batch: Any, samples: int) -> Any:
+        """Runs on a worker, without gradients. The result must fit the wire format."""
+
+
+class Collector(Protocol):
+    """The caller's side of a task."""
+
+    @property
+    def task(self) -> Task: ...
+
+    def add(self, result: Any) -> None:
+        """Takes each batch's result, in input order."""
+
+
+@dataclass(frozen=True)
+class _Score:
+    #: Names and functions, which workers compute.
+    measures: dict[str, Any]
+    #: Whether the caller needs the outputs and targets themselves.
+    send_outputs: bool
+
+    def __call__(self, job: Job, batch: Any, samples: int) -> Any:
+        tally = Tally(1, samples)
+        weight = steps.weight_of(job, batch, samples)
+        if job.eval_step is not None:
+            weight = steps.record(job.eval_step(job.model, batch), "eval_step", weight, tally)
+        wanted = {key: each for key, each in self.measures.items() if key not in tally.sums}
+        for each in wanted.values():
+            if isinstance(each, str) and each not in metrics.NAMED_METRICS:
+                raise DataError(
+                    f"The metric {each!r} is neither built in nor among eval_step's metrics. "
+                    f"Use one of {sorted({*metrics.NAMED_METRICS, *tally.sums})}."
+                )
+        if job.eval_step is not None and not wanted and not self.send_outputs:
+            return [tally.to_wire(), None]
+
+        output, target = steps.forward(job, batch, "eval_step")
+        only_metrics = (wanted or self.send_outputs) and job.loss is None
+        if job.eval_step is None and not (only_metrics and steps.own_loss(output) is None):
+            loss = steps.as_number(steps.loss_of(job, output, target, "eval_step"), "The loss")
+            tally.record("loss", loss * weight, weight)
+        for key, each in wanted.items():
+            if isinstance(each, str):
+                values = metrics.measure(each, output, target, job.loss)
+                tally.record(key, values.double().sum().item(), values.numel())
+            else:
+                tally.record(key, _mean(each(output, target), key) * weight, weight)
+        return [tally.to_wire(), [metrics.scores_in(output), target] if self.send_outputs else None]
+
+
+def _mean(value: Any, key: str) -> float:
+    try:
+        return torch.as_tensor(value, dtype=torch.float64).mean().item()
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"The metric {key!r} returned {describe(value)}, not a number.") from error
+
+
+class Evaluation:
+    def __init__(self, requested: Any, job: Job) -> None:
+        named = metrics.name_metrics(requested, any_name=job.eval_step is not None)
+        # These see every output in order, which is exact for any metric, AUC included.
+        self._stateful = {key: each for key, each in named.items() if metrics.is_stateful(each)}
+        measures = {key: each for key, each in named.items() if key not in self._stateful}
+        self.task = _Score(measures, bool(self._stateful))
+        self._tally = Tally()
+
+    def add(self, result: Any) -> None:
+        tally, outputs = result
+        self._tally.add(Tally(*tally))
+        for metric in self._stateful.values():
+            metric.update(*to_device(outputs, getattr(metric, "device", torch.device("cpu"))))
+
+    def result(self) -> dict[str, Any]:
+        result: dict[str, Any] = {**self._tally.means(), "samples": self._tally.samples}
+        for key, metric in self._stateful.items():
+            value = metric.compute()
+            for name, part in value.items() if isinstance(value, dict) else [(key, value)]:
+                is_number = isinstance(part, torch.Tensor) and part.dim() == 0
+                result[name] = part.item() if is_number else part
+        return result
+
+
+def _predict(job: Job, batch: Any, samples: int) -> Any:
+    return [samples, steps.predict_on(job, batch)]
+
+
+class Prediction:
+    def __init__(self) -> None:
+        self.task: Task = _predict
+        self._samples: list[int] = []
+        self._outputs: list[Any] = []
+
+    def add(self, result: Any) -> None:
+        self._samples.append(result[0])
+        self._outputs.append(result[1])
+
+    def result(self) -> Any:
+        return join_outputs(self._outputs, self._samples)

@@ -1,0 +1,140 @@
+"""Training on one generation of workers, seen from the caller."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from paralleltrain.engine import messages, pickling
+from paralleltrain.engine.agreed import AgreedState
+from paralleltrain.engine.dealer import Dealer
+from paralleltrain.engine.feed import Cursor
+from paralleltrain.engine.job import Job, check_model, check_optimizers, optimizers_in
+from paralleltrain.engine.learner import Assignment
+from paralleltrain.engine.ledger import Ledger
+from paralleltrain.engine.pool import Pool
+from paralleltrain.engine.schedule import Schedule
+from paralleltrain.engine.stage import Stage
+from paralleltrain.engine.stretch import Orders, Stretch
+from paralleltrain.sync.rule import SyncRule
+
+logger = logging.getLogger("paralleltrain")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What to train, and how the replicas stay in step."""
+
+    job: Job
+    optimizer: Any
+    step_schedulers: Sequence[Any]
+    rule: SyncRule
+    steps_per_round: int
+    private_optimizer: bool
+    lr_factor: float
+    prefetch: int | None
+
+
+class Trainer:
+    def __init__(self, plan: Plan, pool: Pool, agreed: AgreedState) -> None:
+        self._plan = plan
+        self._pool = pool
+        self._agreed = agreed
+        placement = pool.placement
+        self._workers = placement.workers
+        self._stage = Stage(
+            pool.file, self._workers, placement.shared_memory, plan.private_optimizer
+        )
+        self._ledger = Ledger(self._workers)
+        self._schedule = Schedule(optimizers_in(plan.optimizer), plan.step_schedulers)
+        self._received_round = 0
+        #: The last round before the workers were given the caller's objects; None if they must be.
+        self._loaded_after: int | None = None
+        self._has_warned = False
+
+    def forget_replicas(self) -> None:
+        """Send the caller's objects again before the next stretch."""
+        self._loaded_after = None
+
+    def load(self) -> None:
+        if self._loaded_after is not None:
+            return
+        plan = self._plan
+        check_model(plan.job)
+        check_optimizers(plan.job, plan.optimizer)
+        self._agreed.rebind()
+        assignment = Assignment(
+            plan.job, plan.optimizer, plan.rule, plan.lr_factor, self._agreed.slot_states()
+        )
+        with plan.job.naming_what_fails_to_pickle(optimizer=plan.optimizer):
+            packed = pickling.dump_shared(assignment)
+        self._pool.post_to_all(messages.LoadTraining(self._pool.shelf.put("model", *packed)))
+        self._schedule.note_loaded(self._workers)
+        self._loaded_after = self._ledger.committed
+
+    def train(self, cursor: Cursor, orders: Orders) -> None:
+        """Train one stretch.
+
+        However it ends, the caller's objects hold the last committed round, and the batches
+        beyond it are back in the cursor. After an exception the workers are dead.
+        """
+        plan = self._plan
+        round_batches = plan.steps_per_round * self._workers
+        stretch = Stretch(
+            self._pool, self._stage, self._ledger, self._schedule, cursor, orders, round_batches
+        )
+        with Dealer(self._pool, cursor, plan.prefetch) as dealer:
+            try:
+                self._pool.wait_until_ready()
+                settings, attributes, irregular = stretch.run(dealer)
+                self._take_back(cursor)
+                stretch.run_empty_round(dealer)
+                self._receive()
+            except BaseException:
+                self._pool.kill()
+                self._schedule.commit(self._ledger.commit_through(self._pool.board.committed_round))
+                self._receive()
+                self._take_back(cursor)
+                raise
+        self._schedule.accept(settings)
+        self._agreed.state.set_attributes(attributes)
+        self._agreed.state.set_irregular_state(irregular)
+        if irregular and self._workers > 1 and not (self._has_warned or plan.private_optimizer):
+            self._has_warned = True
+            logger.warning(
+                "Optimizer state that holds more than dense tensors and numbers is not averaged. "
+                "Each worker keeps its own during a fit, and the caller gets worker 0's."
+            )
+
+    @contextlib.contextmanager
+    def noticing_changes(self) -> Iterator[None]:
+        """Around user code that runs between stretches: what it changes reaches the workers."""
+        if self._loaded_after in (None, self._received_round):
+            self.forget_replicas()
+            yield
+            return
+        before = self._agreed.fingerprint()
+        yield
+        if self._pool.is_open and (
+            self._agreed.fingerprint() != before
+            or not self._agreed.matches(self._stage, self._received_round)
+        ):
+            self.forget_replicas()
+
+    def free_memory(self) -> None:
+        """The workers must have unloaded."""
+        self.forget_replicas()
+        self._stage.clear()
+
+    def close(self) -> None:
+        self._stage.unmap()
+
+    def _take_back(self, cursor: Cursor) -> None:
+        cursor.give_back(self._ledger.withdraw())
+        self._schedule.rewind()
+
+    def _receive(self) -> None:
+        if self._received_round < self._ledger.committed:
+            self._agreed.receive(self._stage, self._ledger.committed)
+            self._received_round = self._ledger.committed

@@ -1,0 +1,197 @@
+"""A worker process: it carries out the caller's commands, in order, until told to exit."""
+
+import contextlib
+import ctypes
+import gc
+import importlib
+import os
+import pickle
+import shutil
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import zmq
+
+from paralleltrain.engine import messages
+from paralleltrain.engine.batches import count_samples, to_device
+from paralleltrain.engine.board import Board
+from paralleltrain.engine.job import Job
+from paralleltrain.engine.learner import Learner
+from paralleltrain.engine.link import Link
+from paralleltrain.engine.parcel import Parcel
+from paralleltrain.engine.replica import Workspace
+from paralleltrain.engine.seeds import seed_generators
+from paralleltrain.engine.tasks import Task
+from paralleltrain.engine.tickets import Fetcher
+from paralleltrain.errors import DataError
+from paralleltrain.transport.collective import Collective
+from paralleltrain.transport.memory import Block, map_block
+from paralleltrain.transport.shm import SharedMemoryCollective
+from paralleltrain.transport.zeromq import ZeroMQCollective
+
+# The caller kills a failed worker as soon as it has the report.
+_REPORT_SECONDS = 60
+
+
+class _RunningTask(NamedTuple):
+    job: Job
+    task: Task
+    fetcher: Fetcher | None
+
+
+class Worker:
+    def __init__(self, launch: messages.Launch) -> None:
+        self._launch = launch
+        for fd in (launch.lifeline, launch.file, *(fd for bell in launch.doorbells for fd in bell)):
+            os.set_inheritable(fd, False)
+        self._device = torch.device(launch.device)
+        self._board = Board(launch.file, Block(*launch.board), launch.workers)
+        self._beat = partial(self._board.beat, launch.slot)
+        self._context = zmq.Context()
+        self._link = Link(self._context, launch, self._beat)
+        self._workspace = Workspace(launch.file, launch.slot, launch.workers)
+        self._learner: Learner | None = None
+        self._fetcher: Fetcher | None = None
+        self._task: _RunningTask | None = None
+
+    def serve(self, on_connected: Callable[[], None]) -> None:
+        command = None
+        try:
+            self._start()
+            on_connected()
+            self._link.send(messages.READY)
+            handlers: dict[type, Callable[[Any], None]] = {
+                messages.Step: self._step,
+                messages.EndRound: self._end_round,
+                messages.Settle: self._settle,
+                messages.LoadTraining: self._load_training,
+                messages.LoadDataset: self._load_dataset,
+                messages.BeginTask: self._begin_task,
+                messages.EndTask: self._end_task,
+                messages.Unload: self._unload,
+            }
+            while type(command := self._link.next_command()) is not messages.Exit:
+                self._beat()
+                handlers[type(command)](command)
+        except BaseException as error:
+            summary = "".join(traceback.format_exception_only(error)).strip()
+            is_data = isinstance(error, DataError)
+            report = (str(error) if is_data else summary, traceback.format_exc())
+            printable = (text.encode(errors="replace").decode() for text in report)
+            position = command.position if isinstance(command, messages.Step) else None
+            self._link.send(messages.FAILED, *printable, is_data, position)
+            time.sleep(_REPORT_SECONDS)
+        finally:
+            self._context.destroy()
+
+    def _start(self) -> None:
+        launch = self._launch
+        torch.set_num_threads(launch.threads)
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+            torch.cuda.init()
+        # The first optimizer step imports this, which takes seconds and would count as silence.
+        importlib.import_module("torch._dynamo")
+        # The imports' objects live for good; a full collection of them would stall every worker.
+        gc.freeze()
+        self._collective = self._connect()
+        self._collective.all_gather(b"")
+        if launch.slot == 0:
+            shutil.rmtree(launch.folder, ignore_errors=True)
+        self._collective.all_gather(b"")
+
+    def _connect(self) -> Collective:
+        launch = self._launch
+        if launch.doorbells:
+            mailboxes = map_block(launch.file, Block(*launch.mailboxes))
+            return SharedMemoryCollective(
+                launch.slot, mailboxes, launch.doorbells, self._beat, launch.spin_seconds
+            )
+        endpoints = [messages.endpoint(launch.folder, slot) for slot in range(launch.workers)]
+        return ZeroMQCollective(launch.slot, self._context, endpoints, self._beat)
+
+    @contextlib.contextmanager
+    def _loading(self) -> Iterator[None]:
+        """Unpickling may import large libraries, so it gets the deadline of a start."""
+        self._board.set_loading(self._launch.slot, True)
+        importlib.invalidate_caches()
+        yield
+        self._board.set_loading(self._launch.slot, False)
+
+    def _open(self, parcel: Parcel) -> Any:
+        return parcel.open(self._launch.file)[0]
+
+    def _load_training(self, command: messages.LoadTraining) -> None:
+        with self._loading():
+            self._learner = None
+            assignment, aliased = command.parcel.open(self._launch.file)
+            self._learner = Learner(
+                assignment,
+                aliased,
+                self._device,
+                self._workspace,
+                self._collective,
+                self._link,
+                self._board,
+            )
+
+    def _load_dataset(self, command: messages.LoadDataset) -> None:
+        with self._loading():
+            self._fetcher = None
+            self._fetcher = self._open(command.parcel)
+
+    def _step(self, step: messages.Step) -> None:
+        if self._task is not None:
+            job, task, fetcher = self._task
+            batch, samples = self._batch(step, fetcher)
+            with torch.no_grad():
+                self._link.add_result(step.position, task(job, batch, samples))
+        elif self._learner is not None and not self._learner.stopped:
+            if step.settings:
+                self._learner.apply_settings(step.settings)
+            self._learner.train_on(*self._batch(step, self._fetcher))
+
+    def _batch(self, step: messages.Step, fetcher: Fetcher | None) -> tuple[Any, int]:
+        seed_generators(step.seed)
+        if self._device.type == "cuda":
+            torch.cuda.manual_seed(step.seed)
+        if isinstance(step.content, bytes):
+            batch, indices = pickle.loads(step.content), None
+        elif fetcher is None:
+            raise RuntimeError("A ticket arrived before its data set.")
+        else:
+            batch, indices = fetcher(step.content), len(step.content)
+        return to_device(batch, self._device), count_samples(batch, indices)
+
+    def _end_round(self, command: messages.EndRound) -> None:
+        if self._learner is not None and not self._learner.stopped:
+            self._learner.end_round(command.number)
+
+    def _settle(self, command: messages.Settle) -> None:
+        self._link.send(messages.DONE, self._learner and self._learner.settle(command.audit))
+
+    def _begin_task(self, command: messages.BeginTask) -> None:
+        with self._loading():
+            job, task = self._open(command.parcel)
+            for module in job.modules():
+                module.to(self._device).eval()
+            fetcher = self._open(command.dataset) if command.dataset else None
+            self._task = _RunningTask(job, task, fetcher)
+
+    def _end_task(self, _: messages.EndTask) -> None:
+        self._task = None
+        self._link.send(messages.DONE, None)
+
+    def _unload(self, _: messages.Unload) -> None:
+        self._learner = self._fetcher = None
+        self._workspace.use(())
+        gc.collect()
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+        with contextlib.suppress(AttributeError, OSError):  # Only glibc has it.
+            ctypes.CDLL(None).malloc_trim(0)
+        self._link.send(messages.DONE, None)

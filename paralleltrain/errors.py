@@ -1,0 +1,34 @@
+"""What can go wrong at run time. Wrong settings raise ValueError or TypeError instead."""
+
+
+class ParallelTrainError(RuntimeError):
+    """Base of every failure at run time."""
+
+
+class WorkerError(ParallelTrainError):
+    """A worker raised an exception, died, or stayed silent past the timeout.
+
+    Attributes:
+        rank: The worker's number, from 0.
+        traceback: The worker's traceback as text; None if it died or went silent.
+    """
+
+    def __init__(self, message: str, rank: int, traceback: str | None = None) -> None:
+        super().__init__(message, rank, traceback)
+        self.rank = rank
+        self.traceback = traceback
+
+    def __str__(self) -> str:
+        return self.args[0] if self.traceback is None else f"{self.args[0]}\n\n{self.traceback}"
+
+
+class DataError(ParallelTrainError, ValueError):
+    """The data is empty, has the wrong form, or failed while it was read."""
+
+
+class NotPicklableError(ParallelTrainError, TypeError):
+    """Something that the workers need cannot be sent to them."""
+
+
+class NotEnoughMemoryError(ParallelTrainError, MemoryError):
+    """The replicas or the data do not fit in this machine's memory."""

@@ -1,0 +1,122 @@
+"""The Builder's plain settings: their defaults, their checks, and what follows from them."""
+
+import enum
+import math
+import numbers
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from paralleltrain import checks
+from paralleltrain.engine.pool import Placement
+from paralleltrain.engine.resources import usable_cores
+
+_MOST_WORKERS = 256
+_MOST_THREADS = 1024
+_MOST_PREFETCHED = 1_000_000
+_RATE_EXPONENTS = {"none": 0.0, "sqrt": 0.5, "linear": 1.0}
+
+
+class WorkspaceMode(enum.Enum):
+    """What happens to the workers' buffers between calls."""
+
+    #: They are kept, so that the next call starts sooner.
+    SINGLE = "single"
+    #: They are given back to the system.
+    NONE = "none"
+
+
+@dataclass(frozen=True)
+class Settings:
+    workers: int | None = None
+    devices: tuple[str, ...] | None = None
+    threads_per_worker: int | None = None
+    prefetch_buffer: int | None = None
+    averaging_frequency: int = 1
+    average_updaters: bool = True
+    report_score_after_averaging: bool = False
+    workspace_mode: WorkspaceMode = WorkspaceMode.SINGLE
+    lr_scaling: str = "none"
+    transport: str = "auto"
+    progress: bool = True
+    seed: int | None = None
+    timeout: float = 600.0
+
+    def placement(self) -> Placement:
+        gpus = tuple(f"cuda:{index}" for index in range(torch.cuda.device_count()))
+        devices = self.devices or gpus
+        cores = usable_cores()
+        by_cores = min(max(cores // (self.threads_per_worker or 1), 1), _MOST_WORKERS)
+        workers = self.workers or len(devices) or by_cores
+        if self.devices and workers < len(self.devices):
+            raise ValueError(
+                f"workers is {workers}, which leaves some of the {len(self.devices)} devices "
+                "unused. Name fewer devices, or leave workers unset."
+            )
+        return Placement(
+            devices=tuple(devices[i % len(devices)] if devices else "cpu" for i in range(workers)),
+            threads=self.threads_per_worker or max(cores // workers, 1),
+            shared_memory=self.transport != "zmq",
+            timeout_seconds=self.timeout,
+        )
+
+    def lr_factor(self, workers: int) -> float:
+        return workers ** _RATE_EXPONENTS[self.lr_scaling]
+
+
+def _devices(name: str, value: Any) -> tuple[str, ...]:
+    example = "such as ['cpu', 'cpu'] or ['cuda:0', 'cuda:1']"
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        raise TypeError(f"{name} takes a list, {example}, not {value!r}.")
+    devices = []
+    for each in value:
+        try:
+            device = torch.device("cuda", each) if type(each) is int else torch.device(each)
+        except (RuntimeError, TypeError):
+            raise ValueError(f"{name} takes devices {example}; {each!r} is not one.") from None
+        if device.type not in ("cpu", "cuda"):
+            raise ValueError(f"{name} takes 'cpu' and 'cuda' devices, not {each!r}.")
+        if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+            raise ValueError(
+                f"{name} names {device}, but torch sees {torch.cuda.device_count()} CUDA "
+                "device(s) here. Name one that exists, or 'cpu'."
+            )
+        devices.append("cpu" if device.type == "cpu" else f"cuda:{device.index or 0}")
+    if not 0 < len(devices) <= _MOST_WORKERS:
+        raise ValueError(f"{name} takes 1 to {_MOST_WORKERS} devices, not {len(devices)}.")
+    return tuple(devices)
+
+
+def _workspace_mode(name: str, value: Any) -> WorkspaceMode:
+    if isinstance(value, WorkspaceMode):
+        return value
+    return WorkspaceMode(checks.choice(name, value, [mode.value for mode in WorkspaceMode]))
+
+
+def _seconds(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} takes a number of seconds, not {value!r}.")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be a positive, finite number of seconds, not {value}.")
+    return float(value)
+
+
+#: For each setting, a function of (name to blame, value) that returns the value to keep.
+CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "workers": partial(checks.whole_number, minimum=1, maximum=_MOST_WORKERS),
+    "devices": _devices,
+    "threads_per_worker": partial(checks.whole_number, minimum=1, maximum=_MOST_THREADS),
+    "prefetch_buffer": partial(checks.whole_number, minimum=0, maximum=_MOST_PREFETCHED),
+    "averaging_frequency": partial(checks.whole_number, minimum=1),
+    "average_updaters": checks.flag,
+    "report_score_after_averaging": checks.flag,
+    "workspace_mode": _workspace_mode,
+    "lr_scaling": partial(checks.choice, options=list(_RATE_EXPONENTS)),
+    "transport": partial(checks.choice, options=["auto", "shm", "zmq"]),
+    "progress": checks.flag,
+    "seed": partial(checks.whole_number, minimum=0),
+    "timeout": _seconds,
+}

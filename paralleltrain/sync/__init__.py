@@ -1,0 +1,1 @@
+"""The mathematics of staying in step. Nothing here knows about sockets or processes."""

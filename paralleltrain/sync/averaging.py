@@ -1,0 +1,130 @@
+"""Parameter averaging: replicas become their mean, weighted by what each trained on."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+
+from paralleltrain.sync.mean import weighted_mean
+from paralleltrain.sync.rule import Arena, Contribution, Kind, Span
+from paralleltrain.transport import wire
+from paralleltrain.transport.collective import Collective, Combine, Reduction
+
+# NumPy has no bfloat16, so 16-bit floats travel as their bits. Complex numbers are pairs.
+_ELEMENT_TYPES: dict[torch.dtype, np.dtype] = {
+    torch.float16: np.dtype(np.int16),
+    torch.bfloat16: np.dtype(np.int16),
+    torch.float32: np.dtype(np.float32),
+    torch.float64: np.dtype(np.float64),
+    torch.complex64: np.dtype(np.float32),
+    torch.complex128: np.dtype(np.float64),
+    torch.int64: np.dtype(np.int64),
+}
+_HALF_BLOCK = 1 << 16
+
+
+class Averaging:
+    """Continuous state is averaged, counters take the largest, discrete tensors are copied."""
+
+    def prepare(self, workers: int) -> None:
+        if workers > 1:
+            rows = np.zeros((2, 1), np.float32)
+            mean_of([0.5, 0.5], torch.float32)(rows, 0, 1, np.zeros(1, np.float32))
+
+    def exchange(
+        self,
+        arenas: Sequence[Arena],
+        contributions: Sequence[Contribution],
+        collective: Collective,
+    ) -> None:
+        discrete = [arena for arena in arenas if arena.kind is Kind.DISCRETE]
+        if discrete:
+            _agree_on_discrete(discrete, contributions, collective)
+        collective.all_reduce(
+            [
+                _reduction(arena, span, contributions)
+                for arena in arenas
+                if arena.kind is not Kind.DISCRETE
+                for span in arena.spans
+            ]
+        )
+
+
+def mean_of(weights: Sequence[float], dtype: torch.dtype) -> Combine:
+    """The fastest way to take `weighted_mean` of rows that hold `dtype`."""
+    if len(weights) == 1:
+        return _copy
+    if dtype.itemsize == 2:
+        return partial(_mean_of_halves, weights, dtype)
+    # Imported late: numba is slow to load, and neither the caller nor a lone worker needs it.
+    from paralleltrain.sync.kernels import mean_in_place
+
+    typed = np.array(weights, _ELEMENT_TYPES[dtype])
+    return lambda rows, start, stop, out: mean_in_place(rows, typed, start, stop, out)
+
+
+def _reduction(arena: Arena, span: Span, contributions: Sequence[Contribution]) -> Reduction:
+    element = _ELEMENT_TYPES[arena.dtype]
+    if arena.kind is Kind.COUNTER:
+        combine: Combine = partial(_largest, list(span.holders))
+    else:
+        combine = mean_of(_weights(contributions, span.holders), arena.dtype)
+    return Reduction(
+        arena.values.view(element),
+        None if arena.rows is None else arena.rows.view(element),
+        arena.staged.view(element),
+        span.start // element.itemsize,
+        span.stop // element.itemsize,
+        combine,
+    )
+
+
+def _weights(contributions: Sequence[Contribution], holders: Sequence[int]) -> list[float]:
+    """Each worker's part of the mean. If no holder has any weight, those that stepped share it."""
+    held = {rank: contributions[rank].weight for rank in holders}
+    if not any(held.values()):
+        held = dict.fromkeys([r for r in holders if contributions[r].steps] or holders, 1.0)
+    total = sum(held.values())
+    return [held.get(rank, 0.0) / total for rank in range(len(contributions))]
+
+
+def _copy(rows: np.ndarray, start: int, stop: int, out: np.ndarray) -> None:
+    out[:] = rows[0, start:stop]
+
+
+def _largest(holders: list[int], rows: np.ndarray, start: int, stop: int, out: np.ndarray) -> None:
+    rows[:, start:stop] = out[:] = rows[holders, start:stop].max(axis=0)
+
+
+def _mean_of_halves(
+    weights: Sequence[float],
+    dtype: torch.dtype,
+    rows: np.ndarray,
+    start: int,
+    stop: int,
+    out: np.ndarray,
+) -> None:
+    for low in range(start, stop, _HALF_BLOCK):
+        high = min(low + _HALF_BLOCK, stop)
+        mean = weighted_mean(torch.from_numpy(rows[:, low:high]).view(dtype), weights)
+        rows[:, low:high] = out[low - start : high - start] = mean.view(torch.int16).numpy()
+
+
+def _agree_on_discrete(
+    arenas: Sequence[Arena], contributions: Sequence[Contribution], collective: Collective
+) -> None:
+    """Each tensor is taken whole from the worker with most steps, among those that changed it."""
+    changes = [
+        [index, span.start, arena.values[span.start : span.stop].tobytes()]
+        for index, arena in enumerate(arenas)
+        for span in arena.spans
+    ]
+    gathered = collective.all_gather(wire.encode(changes))
+    # The winner writes last; the lowest rank wins a tie.
+    for rank in sorted(range(collective.size), key=lambda r: (contributions[r].steps, -r)):
+        for index, start, data in wire.decode(gathered[rank]):
+            arenas[index].values.data[start : start + len(data)] = data
+    if collective.rank == 0:
+        for arena in arenas:
+            arena.staged[:] = arena.values

@@ -1,0 +1,96 @@
+"""Shared memory: one nameless file, which the kernel frees with its last user."""
+
+import contextlib
+import mmap
+import os
+import tempfile
+from typing import NamedTuple
+
+import numpy as np
+
+from paralleltrain.errors import NotEnoughMemoryError
+
+_CHUNK_BYTES = 1 << 26
+
+
+class Block(NamedTuple):
+    """A page-aligned range of the shared file."""
+
+    offset: int
+    size: int
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def format_bytes(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
+
+
+def map_block(fd: int, block: Block, *, copy_on_write: bool = False) -> np.ndarray:
+    """The block's bytes. The mapping lasts as long as the array or any view of it."""
+    access = mmap.ACCESS_COPY if copy_on_write else mmap.ACCESS_WRITE
+    return np.frombuffer(mmap.mmap(fd, block.size, access=access, offset=block.offset), np.uint8)
+
+
+class SharedFile:
+    """Hands out blocks of a file whose descriptor the workers inherit."""
+
+    def __init__(self) -> None:
+        try:
+            # Unlike /dev/shm, which containers cap at 64 MB, a memfd has no limit of its own.
+            self.fd = os.memfd_create("paralleltrain")
+        except (AttributeError, OSError):
+            with tempfile.TemporaryFile(prefix="paralleltrain-") as file:
+                self.fd = os.dup(file.fileno())
+        self._used: list[Block] = []
+
+    def allocate(self, size: int) -> Block:
+        """Reserve a block now, so that a shortage is an exception and not a bus error later."""
+        size = round_up(max(size, 1), mmap.ALLOCATIONGRANULARITY)
+        offset = 0
+        for used in sorted(self._used):
+            if used.offset - offset >= size:
+                break
+            offset = used.offset + used.size
+        block = Block(offset, size)
+        try:
+            self._reserve(block)
+        except OSError as error:
+            held = sum(used.size for used in self._used)
+            raise NotEnoughMemoryError(
+                f"Could not reserve {format_bytes(size)} of shared memory beside the "
+                f"{format_bytes(held)} in use ({error.strerror or error}). Use fewer workers or a "
+                "smaller model, or raise this process's memory limit."
+            ) from error
+        self._used.append(block)
+        return block
+
+    def _reserve(self, block: Block) -> None:
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(self.fd, block.offset, block.size)
+            return
+        for start in range(0, block.size, _CHUNK_BYTES):
+            zeros = bytes(min(_CHUNK_BYTES, block.size - start))
+            self.write(block.offset + start, memoryview(zeros))
+
+    def write(self, offset: int, data: memoryview) -> None:
+        written = 0
+        while written < len(data):
+            written += os.pwrite(self.fd, data[written : written + _CHUNK_BYTES], offset + written)
+
+    def release(self, block: Block) -> None:
+        """Free the block for reuse, and give its pages back where the system can."""
+        self._used.remove(block)
+        with (
+            contextlib.suppress(AttributeError, OSError),
+            mmap.mmap(self.fd, block.size, offset=block.offset) as mapping,
+        ):
+            mapping.madvise(mmap.MADV_REMOVE)
+
+    def close(self) -> None:
+        # A forked child of the caller, or a stored traceback, may hold the file for longer.
+        for block in list(self._used):
+            self.release(block)
+        os.close(self.fd)

@@ -1,0 +1,101 @@
+"""The collective for workers on one host: data stays in shared memory, pipes carry signals."""
+
+import os
+import select
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from paralleltrain.transport.collective import Collective, Reduction
+
+_LENGTH_BYTES = 8
+_MAILBOX_BYTES = 1 << 16
+_WAIT_MS = 100
+
+
+def mailbox_bytes(size: int) -> int:
+    """The shared memory that a group of `size` workers needs for `all_gather`."""
+    return 2 * size * _MAILBOX_BYTES
+
+
+class SharedMemoryCollective(Collective):
+    """Each worker reduces its share of all replicas in place.
+
+    Args:
+        mailboxes: `mailbox_bytes(size)` bytes that the whole group has mapped.
+        doorbells: A pipe for each worker, as (read, write) descriptors.
+        spin_seconds: How long to poll before sleeping. Waking a sleeping core costs more than a
+            small exchange, but polling only pays when every worker has a core of its own.
+    """
+
+    shares_memory = True
+
+    def __init__(
+        self,
+        rank: int,
+        mailboxes: np.ndarray,
+        doorbells: Sequence[Sequence[int]],
+        on_wait: Callable[[], None],
+        spin_seconds: float = 0.0,
+    ) -> None:
+        super().__init__(rank, len(doorbells), on_wait)
+        memory = mailboxes.data
+        boxes = [
+            memory[start : start + _MAILBOX_BYTES]
+            for start in range(0, mailbox_bytes(self.size), _MAILBOX_BYTES)
+        ]
+        # Two sets take turns, so that a fast worker never overwrites what a slow one is reading.
+        self._boxes, self._next_boxes = boxes[: self.size], boxes[self.size :]
+        self._own_bell = doorbells[rank][0]
+        self._peer_bells = [doorbells[peer][1] for peer in self._peers]
+        self._spin_seconds = spin_seconds
+        self._poller = select.poll()
+        self._poller.register(self._own_bell, select.POLLIN)
+
+    def all_gather(self, payload: bytes) -> list[bytes]:
+        self.bytes_sent += len(payload) * len(self._peers)
+        capacity = _MAILBOX_BYTES - _LENGTH_BYTES
+        chunks: list[list[bytes]] = [[] for _ in range(self.size)]
+        sent, more = 0, True
+        while more:
+            boxes = self._boxes
+            self._boxes, self._next_boxes = self._next_boxes, boxes
+            unsent = max(len(payload) - sent, 0).to_bytes(_LENGTH_BYTES, "little")
+            letter = unsent + payload[sent : sent + capacity]
+            boxes[self.rank][: len(letter)] = letter
+            self._barrier()
+            sent, more = sent + capacity, False
+            for box, received in zip(boxes, chunks, strict=True):
+                length = int.from_bytes(box[:_LENGTH_BYTES], "little")
+                received.append(bytes(box[_LENGTH_BYTES : _LENGTH_BYTES + length]))
+                more |= length > capacity
+        return [b"".join(received) for received in chunks]
+
+    def all_reduce(self, reductions: Sequence[Reduction]) -> None:
+        for reduction in reductions:
+            if reduction.rows is None:
+                raise ValueError("A reduction over shared memory needs every worker's row.")
+            start, stop = reduction.share(self.rank, self.size)
+            reduction.combine(reduction.rows, start, stop, reduction.staged[start:stop])
+            # Peers read their shares of this row, and this worker wrote its share to theirs.
+            own = stop - start
+            elements = reduction.stop - reduction.start - own + own * len(self._peers)
+            self.bytes_sent += elements * reduction.values.itemsize
+        self._barrier()
+
+    def _barrier(self) -> None:
+        # Counting rings is enough: a peer rings for the next barrier only once all have reached
+        # this one. The system calls also order the writes to shared memory on any processor.
+        for bell in self._peer_bells:
+            os.write(bell, b"\0")
+        missing = len(self._peers)
+        sleep_at = time.perf_counter() + self._spin_seconds
+        while missing:
+            spinning = time.perf_counter() < sleep_at
+            if self._poller.poll(0 if spinning else _WAIT_MS):
+                missing -= len(os.read(self._own_bell, missing))
+            elif spinning:
+                os.sched_yield()
+            else:
+                self._on_wait()

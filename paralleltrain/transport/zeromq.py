@@ -1,0 +1,96 @@
+"""The collective over ZeroMQ: a reduce-scatter, then an all-gather, between all pairs."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import zmq
+
+from paralleltrain.transport.collective import Collective, Reduction
+
+_WAIT_MS = 100
+
+
+def open_socket(context: zmq.Context, kind: int, rank: int | None = None) -> zmq.Socket:
+    """A socket that never drops a message and never delays closing.
+
+    Its queues are unbounded, because every protocol here limits what it has in flight.
+    """
+    socket = context.socket(kind)
+    socket.linger = socket.sndhwm = socket.rcvhwm = 0
+    if rank is not None:
+        socket.routing_id = routing_id(rank)
+    return socket
+
+
+def routing_id(rank: int) -> bytes:
+    return b"%d" % rank
+
+
+class ZeroMQCollective(Collective):
+    """Worker `rank` listens on `endpoints[rank]` and connects to all the others."""
+
+    shares_memory = False
+
+    def __init__(
+        self, rank: int, context: zmq.Context, endpoints: Sequence[str], on_wait: Callable[[], None]
+    ) -> None:
+        super().__init__(rank, len(endpoints), on_wait)
+        self._inbox = open_socket(context, zmq.ROUTER)
+        self._inbox.bind(endpoints[rank])
+        self._outboxes = {peer: open_socket(context, zmq.DEALER, rank) for peer in self._peers}
+        for peer, socket in self._outboxes.items():
+            socket.connect(endpoints[peer])
+        self._arrived: dict[int, deque[list[zmq.Frame]]] = {peer: deque() for peer in self._peers}
+
+    def all_gather(self, payload: bytes) -> list[bytes]:
+        for peer in self._peers:
+            self._send(peer, [payload])
+        return [
+            payload if rank == self.rank else self._receive(rank)[0].bytes
+            for rank in range(self.size)
+        ]
+
+    def all_reduce(self, reductions: Sequence[Reduction]) -> None:
+        # These go out uncopied. They are overwritten only by the peer's answer to them.
+        for peer in self._peers:
+            self._send(peer, self._shares(reductions, peer))
+
+        own_shares = self._shares(reductions, self.rank)
+        tables = [np.empty((self.size, len(share)), share.dtype) for share in own_shares]
+        for table, share in zip(tables, own_shares, strict=True):
+            table[self.rank] = share
+        for peer in self._peers:
+            self._receive_into(peer, [table[peer] for table in tables])
+        for reduction, table, share in zip(reductions, tables, own_shares, strict=True):
+            start, stop = reduction.share(self.rank, self.size)
+            reduction.combine(table, 0, stop - start, reduction.staged[start:stop])
+            share[:] = table[self.rank]
+
+        # Sent from the tables, since training changes the values while ZeroMQ is still sending.
+        for peer in self._peers:
+            self._send(peer, [table[self.rank] for table in tables])
+        for peer in self._peers:
+            self._receive_into(peer, self._shares(reductions, peer))
+
+    def _shares(self, reductions: Sequence[Reduction], rank: int) -> list[np.ndarray]:
+        return [each.values[slice(*each.share(rank, self.size))] for each in reductions]
+
+    def _send(self, peer: int, frames: Sequence[Any]) -> None:
+        # The empty frame makes a message even of no frames, so that every call is a barrier.
+        self._outboxes[peer].send_multipart([b"", *frames], copy=False)
+        self.bytes_sent += sum(memoryview(frame).nbytes for frame in frames)
+
+    def _receive(self, peer: int) -> list[zmq.Frame]:
+        while not self._arrived[peer]:
+            if self._inbox.poll(_WAIT_MS):
+                sender, _, *frames = self._inbox.recv_multipart(copy=False)
+                self._arrived[int(sender.bytes)].append(frames)
+            else:
+                self._on_wait()
+        return self._arrived[peer].popleft()
+
+    def _receive_into(self, peer: int, targets: Sequence[np.ndarray]) -> None:
+        for target, frame in zip(targets, self._receive(peer), strict=True):
+            target.view(np.uint8).data[:] = frame.buffer

@@ -1,0 +1,252 @@
+"""`ParallelWrapper`, the public face of the engine."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import math
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from paralleltrain import builder, checks
+from paralleltrain.engine.coordinator import Coordinator
+from paralleltrain.engine.feed import check_batches
+from paralleltrain.engine.pool import Placement
+from paralleltrain.engine.seeds import ambient_seed
+from paralleltrain.engine.tasks import Collector, Evaluation, Prediction
+from paralleltrain.engine.trainer import Plan
+from paralleltrain.errors import DataError, ParallelTrainError
+from paralleltrain.fitting import Fit, FitResult, Limits
+from paralleltrain.listeners.base import check_listeners
+from paralleltrain.optimizers import Scheduling
+from paralleltrain.settings import Settings, WorkspaceMode
+
+
+class ParallelWrapper:
+    """Trains the caller's own model on worker processes. Make one with `ParallelWrapper.Builder`.
+
+    The workers stay warm between calls. They end with `close`, at the end of a `with` block,
+    when the wrapper is garbage-collected, or with this process.
+    """
+
+    Builder = builder.Builder
+
+    _plan: Plan
+    _settings: Settings
+    _scheduling: Scheduling
+    _listeners: tuple[Any, ...]
+    _coordinator: Coordinator
+    _lock: threading.RLock
+    _fit: Fit | None = None
+    _in_call = False
+    _close_after_call = False
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        raise TypeError("Use ParallelWrapper.Builder(model).optimizer(...).loss(...).build().")
+
+    @classmethod
+    def _create(
+        cls,
+        plan: Plan,
+        placement: Placement,
+        settings: Settings,
+        scheduling: Scheduling,
+        listeners: tuple[Any, ...],
+    ) -> ParallelWrapper:
+        wrapper = cls.__new__(cls)
+        wrapper._plan, wrapper._settings = plan, settings
+        wrapper._scheduling, wrapper._listeners = scheduling, listeners
+        wrapper._lock = threading.RLock()
+        wrapper._coordinator = Coordinator(plan, placement)
+        return wrapper
+
+    @property
+    def model(self) -> nn.Module:
+        """The model given to the Builder."""
+        return self._plan.job.model
+
+    @property
+    def optimizer(self) -> Any:
+        """The optimizer, or dict of them, with any factory called."""
+        return self._plan.optimizer
+
+    @property
+    def scheduler(self) -> Any:
+        """The scheduler, or dict of them, with any factory called; None if there is none."""
+        return self._scheduling.scheduler
+
+    @property
+    def worker_pids(self) -> list[int]:
+        """The workers' process ids by rank; empty after `close` or a failure."""
+        return self._coordinator.worker_pids
+
+    def fit(
+        self,
+        data: Iterable[Any],
+        epochs: int | None = 1,
+        *,
+        validation: Iterable[Any] | None = None,
+        max_batches: int | None = None,
+        max_samples: int | None = None,
+    ) -> FitResult:
+        """Train until the first limit is reached, or until `stop_fit`.
+
+        If that is in the middle of a pass, the next fit on the same `data` object goes on from
+        there, and counts the rest of the pass as its first epoch.
+
+        Args:
+            data: Any iterable of batches, even an endless one.
+            epochs: Passes over the data; None for no bound.
+            validation: Batches to evaluate after each epoch.
+            max_batches: Stop after exactly this many batches.
+            max_samples: Stop after exactly this many samples, cutting the last batch if need be.
+
+        Raises:
+            ParallelTrainError: The model, optimizer and scheduler hold the last completed round.
+        """
+        given = {"epochs": epochs, "max_batches": max_batches, "max_samples": max_samples}
+        limits = Limits(
+            *(
+                math.inf if n is None else checks.whole_number(name, n, 1)
+                for name, n in given.items()
+            )
+        )
+        _check_data(data, validation, limits)
+        fit = Fit(
+            self, self._settings, self._scheduling, lambda: self._listeners, limits, validation
+        )
+        with self._call(may_nest=False):
+            self._fit = fit
+            try:
+                return fit.run(self._coordinator, data, self._seed())
+            finally:
+                self._fit = None
+
+    def evaluate(self, data: Iterable[Any], metrics: Any = ()) -> dict[str, Any]:
+        """Score every sample once, in evaluation mode.
+
+        Args:
+            metrics: Each is a name ("accuracy", "mae", "mse"), a function `f(output, target)`
+                or a TorchMetrics object. A dict of them gives the keys of the result.
+
+        Returns:
+            `loss`, `samples`, and each metric.
+        """
+        evaluation = Evaluation(metrics, self._plan.job)
+        self._run_task(data, evaluation)
+        return evaluation.result()
+
+    def predict(self, data: Iterable[Any]) -> Any:
+        """The model's outputs on the CPU, joined so that row i belongs to input sample i.
+
+        A tuple or dict is joined part by part. Tensors whose other dimensions differ between
+        batches give a list, with one tensor per sample.
+        """
+        prediction = Prediction()
+        self._run_task(data, prediction)
+        return prediction.result()
+
+    def set_listeners(self, *listeners: Any) -> None:
+        """Replace the listeners."""
+        self._listeners = check_listeners(listeners)
+
+    def stop_fit(self) -> None:
+        """End the running fit, if any, after its current round. Safe from any thread."""
+        if (fit := self._fit) is not None:
+            fit.stop_requested = True
+
+    def close(self) -> None:
+        """Stop any running fit, end the workers, and forget unfinished passes.
+
+        It can be called again. A later call to `fit`, `evaluate` or `predict` starts new workers.
+        """
+        self._close_after_call = True
+        self.stop_fit()
+        if not self._lock.acquire(timeout=self._settings.timeout):
+            raise ParallelTrainError(
+                "Another thread is still using this wrapper. It will close when that call ends."
+            )
+        try:
+            if not self._in_call:
+                self._close_after_call = False
+                self._coordinator.close()
+        finally:
+            self._lock.release()
+
+    def __enter__(self) -> ParallelWrapper:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a ParallelWrapper belongs to its own process; use its model instead")
+
+    def _seed(self) -> int:
+        return ambient_seed() if self._settings.seed is None else self._settings.seed
+
+    def _run_task(self, data: Iterable[Any], collector: Collector) -> None:
+        check_batches(data)
+        with self._call(may_nest=True):
+            self._coordinator.run_task(data, self._seed(), collector)
+
+    @contextlib.contextmanager
+    def _call(self, may_nest: bool) -> Iterator[None]:
+        if not self._lock.acquire(blocking=False):
+            raise ParallelTrainError(
+                "Another thread is using this wrapper. Wait for it, or build one for each thread."
+            )
+        try:
+            # Tensors made in inference mode could not be trained afterwards.
+            with torch.inference_mode(False):
+                if not self._in_call:
+                    with self._outermost_call():
+                        yield
+                elif may_nest and self._fit is not None and not self._fit.workers_busy:
+                    yield
+                else:
+                    raise ParallelTrainError(
+                        "This wrapper is in the middle of another call. A listener may call "
+                        "evaluate and predict, unless it sets needs_weights = False, but not fit."
+                    )
+        finally:
+            self._lock.release()
+
+    @contextlib.contextmanager
+    def _outermost_call(self) -> Iterator[None]:
+        self._in_call = True
+        try:
+            self._coordinator.begin_call()
+            yield
+        finally:
+            self._in_call = False
+            if self._close_after_call:
+                self.close()
+            elif self._settings.workspace_mode is WorkspaceMode.NONE:
+                self._coordinator.free_memory()
+
+
+def _check_data(data: Any, validation: Any, limits: Limits) -> None:
+    check_batches(data)
+    if validation is not None:
+        check_batches(validation, "validation")
+        with contextlib.suppress(TypeError, NotImplementedError):
+            if len(validation) == 0:
+                raise DataError("The validation data is empty. Give it batches, or leave it out.")
+    if limits.epochs == 1 or min(limits.batches, limits.samples) < math.inf:
+        return
+    # With no bound on epochs, the fit simply ends with a generator of training batches.
+    if inspect.isgenerator(data) and limits.epochs < math.inf:
+        name = "data"
+    elif inspect.isgenerator(validation) and not inspect.isgenerator(data):
+        name = "validation"
+    else:
+        return
+    raise DataError(
+        f"{name} is a generator, which can be read only once, but every epoch reads it. "
+        "Pass a DataLoader, a list, or an object whose __iter__ starts afresh."
+    )
