@@ -1,0 +1,64 @@
+"""The models, data and optimizer that every contender trains."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from examples import fashion_mnist
+
+BATCH_SIZE = 64
+AVERAGING_FREQUENCY = 3
+
+
+class RowLSTM(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lstm = nn.LSTM(28, 128, num_layers=2, batch_first=True)
+        self.head = nn.Linear(128, 10)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return self.head(self.lstm(images.squeeze(1))[0][:, -1])
+
+
+def _perceptron(*hidden: int) -> nn.Module:
+    layers: list[nn.Module] = [nn.Flatten()]
+    for inputs, outputs in zip((784, *hidden), hidden, strict=False):
+        layers += [nn.Linear(inputs, outputs), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Linear(hidden[-1], 10))
+
+
+def _lenet() -> nn.Module:
+    return nn.Sequential(
+        *(nn.Conv2d(1, 20, 5), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(20, 50, 5), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Linear(800, 500), nn.ReLU(), nn.Linear(500, 10)),
+    )
+
+
+WORKLOADS: dict[str, Callable[[], nn.Module]] = {
+    "small": lambda: _perceptron(128),
+    "mlp": lambda: _perceptron(1024, 1024),
+    "cnn": _lenet,
+    "lstm": RowLSTM,
+}
+
+
+def make_model(workload: str) -> nn.Module:
+    torch.manual_seed(0)
+    return WORKLOADS[workload]()
+
+
+def make_optimizer(model: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+
+
+def load_data(quick: bool) -> tuple[str, TensorDataset]:
+    folder = None if quick else fashion_mnist.local_folder()
+    if folder is not None:
+        return "Fashion-MNIST", fashion_mnist.read_folder(folder)[0]
+    count, generator = 1024 if quick else 60_000, torch.Generator().manual_seed(0)
+    images = torch.randn(count, 1, 28, 28, generator=generator)
+    labels = torch.randint(10, (count,), generator=generator)
+    return "random images of Fashion-MNIST's shape", TensorDataset(images, labels)

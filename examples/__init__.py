@@ -1,0 +1,1 @@
+"""Runnable examples, as `python -m examples.<name>` from a clone."""
