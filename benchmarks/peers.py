@@ -1,6 +1,7 @@
 """The peers, in processes that stay warm between trials as our workers do.
 
-They get our workers' allocator settings, and gather each batch from tensors as our workers do.
+All get our workers' allocator settings, and gather each batch from tensors as our workers do.
+The limit takes our workers' very step; the others take torch's fastest, with fused SGD.
 """
 
 import contextlib
@@ -19,6 +20,7 @@ from torch.distributed.algorithms.model_averaging.averagers import PeriodicModel
 
 from benchmarks import workloads
 from paralleltrain.engine.processes import worker_environment
+from paralleltrain.sync.momentum import fastest_step
 
 _TRIAL_LIMIT_SECONDS = 600
 _WARM_UP_STEPS = 3
@@ -27,7 +29,8 @@ _WARM_UP_STEPS = 3
 def _trial(peer: str, workload: str, steps: int, batch_size: int, data: tuple) -> float:
     images, labels = data
     model = workloads.make_model(workload)
-    optimizer = workloads.make_optimizer(model)
+    optimizer = workloads.make_optimizer(model, fused=peer != "limit")
+    update = fastest_step(optimizer) if peer == "limit" else optimizer.step
     averager = None
     if peer == "ddp":
         model = nn.parallel.DistributedDataParallel(
@@ -47,7 +50,7 @@ def _trial(peer: str, workload: str, steps: int, batch_size: int, data: tuple) -
         loss = nn.functional.cross_entropy(model(inputs), targets)
         loss.item()
         loss.backward()
-        optimizer.step()
+        update()
         if averager is not None:
             averager.average_parameters(model.parameters())
     return time.perf_counter() - began

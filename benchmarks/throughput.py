@@ -79,7 +79,7 @@ def run(
             ours = partial(_our_rate, wrapper, loader, workloads.make_model(name).state_dict())
             contenders = {
                 OURS: lambda steps, ours=ours: ours(steps * workers),
-                LIMIT: partial(peer_rate, group, "plain", name, BATCH_SIZE),
+                LIMIT: partial(peer_rate, group, "limit", name, BATCH_SIZE),
                 "DDP on gloo": partial(peer_rate, group, "ddp", name, BATCH_SIZE),
                 "PeriodicModelAverager": partial(peer_rate, group, "averager", name, BATCH_SIZE),
                 "one process, all threads": partial(peer_rate, single, "plain", name, joined_batch),

@@ -50,8 +50,8 @@ def make_model(workload: str) -> nn.Module:
     return WORKLOADS[workload]()
 
 
-def make_optimizer(model: nn.Module) -> torch.optim.Optimizer:
-    return torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+def make_optimizer(model: nn.Module, fused: bool = False) -> torch.optim.Optimizer:
+    return torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, fused=fused or None)
 
 
 def load_data(quick: bool) -> tuple[str, TensorDataset]:

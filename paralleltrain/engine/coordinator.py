@@ -43,7 +43,8 @@ class Coordinator:
         self._pool = Pool(self._placement, generation)
         self._trainer = Trainer(self._plan, self._pool, self._agreed)
         self._shared_loader: Any = None
-        self._unsent_dataset: Parcel | None = None
+        self._shared_dataset: Parcel | None = None
+        self._loaded_dataset: Parcel | None = None
         logger.debug("Started generation %d of workers: %s", generation, self._pool.pids)
 
     @property
@@ -61,7 +62,8 @@ class Coordinator:
         self.forget_dataset()
 
     def forget_dataset(self) -> None:
-        self._shared_loader = self._unsent_dataset = None
+        """Look at the data set again before its next batch, as user code may have changed it."""
+        self._shared_loader = None
 
     def noticing_changes(self) -> contextlib.AbstractContextManager[None]:
         return self._trainer.noticing_changes()
@@ -91,9 +93,10 @@ class Coordinator:
                     "The data set can no longer be sent to the workers, so its unfinished pass "
                     "has been dropped. Call fit again to begin a new one."
                 )
-            if cursor.tickets and self._unsent_dataset is not None:
-                self._pool.post_to_all(messages.LoadDataset(self._unsent_dataset))
-                self._unsent_dataset = None
+            dataset = self._shared_dataset
+            if cursor.tickets and dataset is not None and dataset is not self._loaded_dataset:
+                self._pool.post_to_all(messages.LoadDataset(dataset))
+                self._loaded_dataset = dataset
             try:
                 self._trainer.train(cursor, orders)
             except BaseException:
@@ -154,8 +157,8 @@ class Coordinator:
 
     def _share_for_training(self, data: Any) -> bool:
         if self._shared_loader is not data:
-            self._unsent_dataset = self._share(data, "training data")
-            self._shared_loader = None if self._unsent_dataset is None else data
+            self._shared_dataset = self._share(data, "training data")
+            self._shared_loader = None if self._shared_dataset is None else data
         return self._shared_loader is data
 
     def _share(self, data: Any, name: str) -> Parcel | None:
@@ -164,7 +167,7 @@ class Coordinator:
         if fetcher is None:
             return None
         try:
-            return self._pool.shelf.put(name, *pickling.dump_shared(fetcher))
+            return self._pool.shelf.put_if_changed(name, *pickling.dump_shared(fetcher))
         except Exception as error:
             logger.info("The %s will be loaded in this process, not by workers: %s", name, error)
             return None

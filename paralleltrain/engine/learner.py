@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from paralleltrain.engine import steps
 from paralleltrain.engine.board import Board
 from paralleltrain.engine.job import Job, optimizers_in
 from paralleltrain.engine.link import Link
 from paralleltrain.engine.replica import Replica, Workspace
 from paralleltrain.engine.schedule import Setting, changes, read_settings, write_settings
 from paralleltrain.engine.state import OPTIMIZER, Key, TrainedState
+from paralleltrain.engine.steps import TrainingStep
 from paralleltrain.engine.tally import Tally
 from paralleltrain.sync.rule import Contribution, SyncRule
 from paralleltrain.transport import wire
@@ -57,6 +57,7 @@ class Learner:
         self._optimizers = optimizers_in(assignment.optimizer)
         self._state = TrainedState(assignment.job.modules(), self._optimizers, device)
         self._prepare(device)
+        self._step = TrainingStep(assignment.job, assignment.optimizer)
         self._replica = Replica(self._state, aliased, workspace)
         self._attributes = self._state.attributes()
         self._settings: dict[Setting, Any] = {}
@@ -93,9 +94,7 @@ class Learner:
 
     def train_on(self, batch: Any, samples: int) -> None:
         self._round_began = self._round_began or time.perf_counter()
-        steps.train_on(
-            self._assignment.job, self._assignment.optimizer, batch, samples, self._tally
-        )
+        self._step(batch, samples, self._tally)
 
     def end_round(self, number: int) -> None:
         replica, collective, tally = self._replica, self._collective, self._tally

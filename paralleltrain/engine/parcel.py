@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from paralleltrain.engine import pickling
@@ -13,6 +14,7 @@ from paralleltrain.transport.memory import Block, SharedFile, map_block, round_u
 
 #: As torch aligns its own tensors: kernels may round differently on other alignments.
 ALIGNMENT = 64
+_CHUNK_BYTES = 1 << 20
 
 
 class Ambience(NamedTuple):
@@ -89,7 +91,8 @@ class Shelf:
 
     def __init__(self, file: SharedFile) -> None:
         self._file = file
-        self._blocks: dict[str, Block] = {}
+        self._parcels: dict[str, Parcel] = {}
+        self._mappings: dict[str, np.ndarray] = {}
 
     def put(self, name: str, stream: bytes, buffers: list[memoryview]) -> Parcel:
         """Store what `pickling.dump_shared` returned. No worker may still use the old parcel."""
@@ -98,16 +101,43 @@ class Shelf:
         for piece in pieces:
             extents.append((size, size + piece.nbytes))
             size = round_up(size + piece.nbytes, ALIGNMENT)
-        block = self._blocks.get(name)
-        if block is None or not size <= block.size <= 2 * size + (1 << 20):
-            if block is not None:
-                self._file.release(self._blocks.pop(name))
+        old = self._parcels.get(name)
+        if old is not None and size <= old.block.size <= 2 * size + _CHUNK_BYTES:
+            block = old.block
+        else:
+            self._remove(name)
             require_memory(size, f"Sharing the {name} with the workers")
-            block = self._blocks[name] = self._file.allocate(size)
+            block = self._file.allocate(size)
+        parcel = self._parcels[name] = Parcel(block, extents, Ambience.capture())
         for piece, (start, _) in zip(pieces, extents, strict=True):
             self._file.write(block.offset + start, piece)
-        return Parcel(block, extents, Ambience.capture())
+        return parcel
+
+    def put_if_changed(self, name: str, stream: bytes, buffers: list[memoryview]) -> Parcel:
+        """Like `put`, but returns the old parcel itself if that holds the same bytes.
+
+        Comparing is cheaper than copying, and workers that have the parcel open can keep it.
+        """
+        old, pieces = self._parcels.get(name), [memoryview(stream), *buffers]
+        if old is not None and len(old.extents) == len(pieces):
+            if name not in self._mappings:
+                self._mappings[name] = map_block(self._file.fd, old.block)
+            stored = (self._mappings[name][start:stop] for start, stop in old.extents)
+            if all(map(_same_bytes, stored, pieces)):
+                return old
+        return self.put(name, stream, buffers)
 
     def clear(self) -> None:
-        while self._blocks:
-            self._file.release(self._blocks.popitem()[1])
+        for name in list(self._parcels):
+            self._remove(name)
+
+    def _remove(self, name: str) -> None:
+        self._mappings.pop(name, None)
+        if name in self._parcels:
+            self._file.release(self._parcels.pop(name).block)
+
+
+def _same_bytes(stored: np.ndarray, piece: memoryview) -> bool:
+    fresh = np.frombuffer(piece, np.uint8)
+    chunks = (slice(start, start + _CHUNK_BYTES) for start in range(0, len(fresh), _CHUNK_BYTES))
+    return len(stored) == len(fresh) and all((stored[c] == fresh[c]).all() for c in chunks)

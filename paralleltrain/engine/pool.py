@@ -76,6 +76,7 @@ class Pool:
         placement, resources = self.placement, self._resources
         self.file = resources.enter_context(contextlib.closing(SharedFile()))
         self.shelf = Shelf(self.file)
+        resources.callback(self.shelf.clear)
         board = self.file.allocate(board_bytes(placement.workers))
         mailboxes = self.file.allocate(mailbox_bytes(placement.workers))
         self.board = Board(self.file.fd, board, placement.workers)

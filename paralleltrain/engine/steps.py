@@ -13,6 +13,7 @@ from paralleltrain.engine.batches import describe, map_leaves
 from paralleltrain.engine.job import Job, optimizers_in
 from paralleltrain.engine.tally import Tally
 from paralleltrain.errors import DataError
+from paralleltrain.sync.momentum import fastest_step
 
 _FORMS = "(inputs, target), ((input1, input2), target) or a mapping"
 
@@ -32,22 +33,31 @@ class StepResult:
     metrics: Mapping[str, torch.Tensor | float] | None = None
 
 
-def train_on(job: Job, optimizer: Any, batch: Any, samples: int, tally: Tally) -> None:
-    weight = weight_of(job, batch, samples)
-    tally.batches += 1
-    tally.samples += samples
-    if job.train_step is not None:
-        record(job.train_step(job.model, batch, optimizer), "train_step", weight, tally)
-    elif weight > 0:
-        optimizers = optimizers_in(optimizer)
-        for each in optimizers:
-            each.zero_grad()
-        loss = loss_of(job, *forward(job, batch, "train_step"), "train_step")
-        value = as_number(loss, "The loss")
-        loss.backward()
-        for each in optimizers:
-            each.step()
-        tally.record("loss", value * weight, weight)
+class TrainingStep:
+    """The user's train_step, or the step of a plain loop."""
+
+    def __init__(self, job: Job, optimizer: Any) -> None:
+        self._job = job
+        self._optimizer = optimizer
+        self._optimizers = [] if job.train_step else optimizers_in(optimizer)
+        self._updates = [fastest_step(each) for each in self._optimizers]
+
+    def __call__(self, batch: Any, samples: int, tally: Tally) -> None:
+        job = self._job
+        weight = weight_of(job, batch, samples)
+        tally.batches += 1
+        tally.samples += samples
+        if job.train_step is not None:
+            record(job.train_step(job.model, batch, self._optimizer), "train_step", weight, tally)
+        elif weight > 0:
+            for optimizer in self._optimizers:
+                optimizer.zero_grad()
+            loss = loss_of(job, *forward(job, batch, "train_step"), "train_step")
+            value = as_number(loss, "The loss")
+            loss.backward()
+            for update in self._updates:
+                update()
+            tally.record("loss", value * weight, weight)
 
 
 def predict_on(job: Job, batch: Any) -> Any:

@@ -1,13 +1,19 @@
-"""Compiled kernels. They are serial, since each worker already has its share of the cores."""
+"""Compiled kernels. They are serial, since each worker already has its share of the cores.
+
+Whatever a kernel calls stays in this file, as numba's cache notices no edits in others.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import ir
+from numba.extending import intrinsic
 
-# Small enough that a block of every row stays in cache between being read and being written.
-_BLOCK = 1024
+# Short blocks keep the reads and writes of all rows going at once, which memory serves best.
+_BLOCK = 128
+_LINE_BYTES = 64
 
 
 def _compiled(function: Callable[..., None]) -> Any:
@@ -17,33 +23,97 @@ def _compiled(function: Callable[..., None]) -> Any:
         return numba.njit(nogil=True)(function)
 
 
+@intrinsic
+def _stream_line(_: Any, target: Any, source: Any) -> Any:
+    """Copy one cache line between addresses, to an aligned target and past the caches."""
+
+    def generate(_: Any, builder: Any, __: Any, addresses: Any) -> None:
+        line = ir.VectorType(ir.IntType(64), _LINE_BYTES // 8).as_pointer()
+        target, source = (builder.inttoptr(address, line) for address in addresses)
+        store = builder.store(builder.load(source, align=1), target, align=_LINE_BYTES)
+        store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+
+    return numba.void(numba.intp, numba.intp), generate
+
+
+@intrinsic
+def _finish_streaming(_: Any) -> Any:
+    def generate(_: Any, builder: Any, *__: Any) -> None:
+        builder.fence("seq_cst")
+
+    return numba.void(), generate
+
+
+@intrinsic
+def _multiply_add(_: Any, first: Any, second: Any, addend: Any) -> Any:
+    """Rounded once, as in torch's `add(addend, first, alpha=second)`."""
+    return first(first, first, first), lambda _, builder, __, values: builder.fma(*values)
+
+
 @_compiled
 def mean_in_place(
     rows: np.ndarray, weights: np.ndarray, start: int, stop: int, out: np.ndarray
 ) -> None:
     """`mean.weighted_mean` of columns `start:stop`, bit for bit, into `out` and every row."""
     active = np.flatnonzero(weights)
-    total = np.empty(_BLOCK, rows.dtype)
+    mean = np.empty(_BLOCK, rows.dtype)
     same = np.empty(_BLOCK, np.bool_)
-    for low in range(start, stop, _BLOCK):
-        high = min(low + _BLOCK, stop)
-        count = high - low
-        first = rows[active[0], low:high]
-        weight = weights[active[0]]
-        for i in range(count):
-            total[i] = first[i] * weight
-            same[i] = True
-        for rank in active[1:]:
-            row = rows[rank, low:high]
-            weight = weights[rank]
+    out_address, mean_address = np.intp(out.ctypes.data), np.intp(mean.ctypes.data)
+    first, last = active[0], active[-1]
+    first_weight, last_weight = weights[first], weights[last]
+    # The loop makes no slices, whose reference counts would halve its speed. Its indices are
+    # unsigned, as a check for negative ones would keep it from being vectorised.
+    for position in range(start, stop, _BLOCK):
+        low, count = np.uintp(position), np.uintp(min(_BLOCK, stop - position))
+        if len(active) == 2:  # The commonest case needs only one pass.
             for i in range(count):
-                total[i] += row[i] * weight
-                same[i] &= row[i] == first[i]
-        result = out[low - start : high - start]
-        for i in range(count):
-            kept, mean = first[i], total[i]
-            result[i] = kept if same[i] else mean
+                kept, other = rows[first, low + i], rows[last, low + i]
+                total = kept * first_weight + other * last_weight
+                mean[i] = kept if kept == other else total
+        else:
+            for i in range(count):
+                mean[i] = rows[first, low + i] * first_weight
+                same[i] = True
+            for turn in range(1, len(active)):
+                rank = active[turn]
+                weight = weights[rank]
+                for i in range(count):
+                    mean[i] += rows[rank, low + i] * weight
+                    same[i] &= rows[rank, low + i] == rows[first, low + i]
+            for i in range(count):
+                kept, total = rows[first, low + i], mean[i]
+                mean[i] = kept if same[i] else total
+
         for rank in range(rows.shape[0]):
-            row = rows[rank, low:high]
             for i in range(count):
-                row[i] = result[i]
+                rows[rank, low + i] = mean[i]
+        # Nothing reads `out` soon, so it should not push the replicas out of the caches.
+        if count == _BLOCK and out_address % _LINE_BYTES == 0:
+            target = out_address + (position - start) * rows.itemsize
+            for offset in range(0, _BLOCK * rows.itemsize, _LINE_BYTES):
+                _stream_line(target + offset, mean_address + offset)
+        else:
+            for i in range(count):
+                out[np.uintp(position - start) + i] = mean[i]
+    _finish_streaming()
+
+
+@_compiled
+def momentum_step(
+    parameter: np.ndarray,
+    gradient: np.ndarray,
+    velocity: np.ndarray,
+    settings: np.ndarray,
+    nesterov: bool,
+) -> None:
+    """torch.optim.SGD's update in one pass. `settings`: -lr, momentum, 1 - dampening, decay."""
+    rate, momentum, gain, decay = settings[0], settings[1], settings[2], settings[3]
+    for i in range(len(parameter)):
+        value, slope = parameter[i], gradient[i]
+        if decay != 0:
+            slope = _multiply_add(value, decay, slope)
+        speed = _multiply_add(slope, gain, velocity[i] * momentum)
+        velocity[i] = speed
+        if nesterov:
+            speed = _multiply_add(speed, momentum, slope)
+        parameter[i] = _multiply_add(speed, rate, value)
