@@ -159,7 +159,7 @@ def _read_pair(image_file: Path, label_file: Path) -> TensorDataset:
     images, labels = _read_idx(image_file, 3), _read_idx(label_file, 1)
     if not len(labels) or images.shape != (len(labels), 28, 28) or labels.max() >= CLASSES:
         raise UnavailableError(
-            f"{image_file} and {label_file.name} are not 28x28 images with one label from 0 to 9 each"
+            f"{image_file} and {label_file.name} are not 28x28 images with a label of 0 to 9 each"
         )
     pixels = torch.from_numpy(images.astype(np.float32)).unsqueeze(1)
     return TensorDataset(pixels.sub_(73.0).div_(90.0), torch.from_numpy(labels.astype(np.int64)))

@@ -73,8 +73,9 @@ class Link:
     def _report(self) -> None:
         if self._steps_done or self._results:
             self._socket.send(wire.encode([messages.PROGRESS, self._steps_done, self._results]))
+            if self._results:
+                self._report_due = time.monotonic() + _REPORT_SECONDS
             self._steps_done, self._results = 0, []
-            self._report_due = time.monotonic() + _REPORT_SECONDS
 
     def _receive(self) -> None:
         self._wait_for(zmq.POLLIN)

@@ -143,7 +143,7 @@ class _Storage:
         self._bytes = whole.set_(tensor.untyped_storage())
 
     def __reduce__(self) -> Any:
-        data = pickle.PickleBuffer(self._bytes.cpu().numpy().data)
+        data = pickle.PickleBuffer(tensor_bytes(self._bytes).data)
         return _build_storage, (data, self._bytes.is_cuda)
 
 

@@ -201,7 +201,8 @@ class Pool:
         for slot, outbox in enumerate(self._outboxes):
             if outbox and self._slots[slot].ready:
                 self._socket.send(routing_id(slot), zmq.SNDMORE)
-                self._socket.send(cloudpickle.dumps(outbox), copy=False)
+                # Copied, since copy=False makes pyzmq start a thread that it never ends.
+                self._socket.send(cloudpickle.dumps(outbox))
                 outbox.clear()
 
     def _failure(
@@ -228,7 +229,7 @@ class Pool:
             limit = self.placement.timeout_seconds
             if not slot.ready or self.board.is_loading(number):
                 limit = max(limit, _START_SECONDS)
-            beats = self.board.beats(number)
+            beats = self.board.beats(number) if slot.ready else 0
             slot.silent_seconds = slot.silent_seconds + elapsed if beats == slot.beats else 0.0
             slot.beats = beats
             # An idle worker beats only every so often, which a tiny timeout must allow for.

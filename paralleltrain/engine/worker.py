@@ -99,7 +99,10 @@ class Worker:
         # The imports' objects live for good; a full collection of them would stall every worker.
         gc.freeze()
         self._collective = self._connect()
-        self._collective.all_gather(b"")
+        # The first exchange shows each worker that its peers have reached it, and the second that
+        # all have seen this. Only then can the sockets' names go.
+        for _ in range(2):
+            self._collective.all_gather(b"")
         if launch.slot == 0:
             shutil.rmtree(launch.folder, ignore_errors=True)
         self._collective.all_gather(b"")

@@ -13,6 +13,7 @@ Decoding unpickles nothing and imports nothing. An extension's body is msgpack i
 import dataclasses
 import sys
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import msgpack
@@ -36,7 +37,16 @@ def named_dtype(name: str) -> torch.dtype:
 def tensor_bytes(tensor: torch.Tensor) -> np.ndarray:
     """A dense tensor's bytes in row-major order; a view, if it is contiguous and on the CPU."""
     flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy()
+    if not flat.numel():
+        return np.empty(0, np.uint8)
+    # Not `numpy()`, which would mark the caller's storage as never again resizable.
+    memory = {
+        "version": 3,
+        "typestr": "|u1",
+        "shape": (flat.nbytes,),
+        "data": (flat.data_ptr(), False),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=memory, owner=flat))
 
 
 def tensor_from_bytes(data: Any, dtype: torch.dtype, shape: Any) -> torch.Tensor:
