@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from tests.helpers import (
+    Journal,
     adam,
     assert_close,
     assert_identical,
@@ -183,6 +184,17 @@ def test_memory_format_is_kept(build, group):
 
     assert_close(model.state_dict(), expected.model.state_dict())
     assert model[0].weight.is_contiguous(memory_format=torch.channels_last)
+
+
+def test_workers_keep_strides_that_only_hint_at_the_format(build, tmp_path):
+    def strides(model, batch, _):
+        return [list(model.weight.stride()), list(batch[0].stride())]
+
+    model = nn.Conv2d(1, 4, 3).to(memory_format=torch.channels_last)
+    batch = [torch.randn(2, 1, 5, 5).to(memory_format=torch.channels_last)]
+    journal = Journal(tmp_path, strides)
+    build(model, train_step=journal).fit([batch] * 4)
+    assert [note for _, note in journal.take()] == [[[9, 1, 3, 1], [25, 1, 5, 1]]] * 4
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

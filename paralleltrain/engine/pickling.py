@@ -35,8 +35,9 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 def dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
     """Strides without gaps that keep the tensor's memory format."""
-    if tensor.is_contiguous() or 0 in tensor.stride():
-        return torch.empty(tensor.shape, device="meta").stride()
+    # Even the stride of a dimension of size 1 matters: it tells convolutions the format.
+    if tensor.is_contiguous():
+        return tensor.stride()
     return torch.empty_like(tensor, device="meta").stride()
 
 
@@ -186,13 +187,13 @@ class _SharingPickler(_Pickler):
 
 class _CopyingPickler(_Pickler):
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
-        order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-        if tensor.is_contiguous() or 0 in tensor.stride():
-            order.sort()
-        laid_out = tensor.permute(order)
-        data = pickle.PickleBuffer(tensor_bytes(laid_out).data)
+        shape, stride = tuple(tensor.shape), dense_strides(tensor)
+        packed = tensor.detach()
+        if stride != tensor.stride():
+            packed = packed.new_empty_strided(shape, stride).copy_(packed)
+        data = pickle.PickleBuffer(tensor_bytes(packed.as_strided((packed.numel(),), (1,))).data)
         requires_grad = tensor.requires_grad and tensor.is_leaf
-        return _build_copy, (data, tensor.dtype, tuple(laid_out.shape), order, requires_grad)
+        return _build_copy, (data, tensor.dtype, shape, stride, requires_grad)
 
 
 class _FingerprintPickler(_Pickler):
@@ -239,9 +240,12 @@ def _set_tensor_state(tensor: torch.Tensor, state: tuple[Any, ...]) -> None:
 
 
 def _build_copy(
-    data: Any, dtype: torch.dtype, shape: tuple[int, ...], order: list[int], requires_grad: bool
+    data: Any,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    stride: tuple[int, ...],
+    requires_grad: bool,
 ) -> torch.Tensor:
-    tensor = tensor_from_bytes(data, dtype, shape)
-    if order != sorted(order):
-        tensor = tensor.permute([order.index(dimension) for dimension in range(len(order))])
+    tensor = torch.empty_strided(shape, stride, dtype=dtype, device="cpu")
+    tensor_bytes(tensor.as_strided((tensor.numel(),), (1,))).data[:] = data
     return tensor.requires_grad_(requires_grad)

@@ -76,7 +76,7 @@ def _is_plain(tensor: Any, parameter: torch.Tensor) -> bool:
         and tensor.layout is torch.strided
         and (tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last))
         and tensor.shape == parameter.shape
-        and tensor.stride() == parameter.stride()
+        and tensor.is_contiguous() == parameter.is_contiguous()
     )
 
 
