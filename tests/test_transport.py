@@ -12,6 +12,7 @@ import torch
 import zmq
 from hypothesis import given
 from hypothesis import strategies as st
+from zmq.utils import garbage
 
 from paralleltrain.engine import batches, pickling
 from paralleltrain.errors import DataError
@@ -42,6 +43,7 @@ def on_every_rank(group, short_folder):
     with ThreadPoolExecutor(size) as threads:
         yield lambda function: list(threads.map(function, members))
     context.destroy()
+    garbage.gc.stop()  # pyzmq's thread for uncopied sends, which in real use is a worker's.
     for fd in (fd for bell in bells for fd in bell):
         os.close(fd)
 
