@@ -170,7 +170,7 @@ class Builder:
             pickling.fingerprint((job, optimizer))
         scheduling = Scheduling()
         if self._scheduler is not None:
-            scheduling = Scheduling.make(*self._scheduler, optimizer)
+            scheduling = Scheduling.make(*self._scheduler, optimizer, job)
         plan = Plan(
             job=job,
             optimizer=optimizer,

@@ -9,6 +9,7 @@ from typing import Any
 
 from paralleltrain.engine.coordinator import Coordinator, no_batches
 from paralleltrain.engine.feed import Cursor
+from paralleltrain.engine.job import Job
 from paralleltrain.engine.stretch import Orders
 from paralleltrain.engine.tally import Tally
 from paralleltrain.listeners.base import Event, hooks_named
@@ -55,6 +56,7 @@ class Fit:
     def __init__(
         self,
         wrapper: Any,
+        job: Job,
         settings: Settings,
         scheduling: Scheduling,
         listeners: Callable[[], Sequence[Any]],
@@ -67,7 +69,7 @@ class Fit:
         self._listeners = listeners
         self._limits = limits
         self._validation = validation
-        self._validation_metrics = scheduling.validation_metrics(validation is not None)
+        self._validation_metrics = scheduling.validation_metrics(job, validation is not None)
         self._progress = Progress() if settings.progress else None
         self._total = Tally()
         self._latest = Tally()

@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from paralleltrain.engine.job import optimizers_in
+from paralleltrain.engine.job import Job, optimizers_in
 from paralleltrain.engine.metrics import NAMED_METRICS
 from paralleltrain.engine.schedule import step_scheduler
 from paralleltrain.errors import ParallelTrainError
@@ -41,7 +41,9 @@ class Scheduling:
     monitor: str | None = None
 
     @classmethod
-    def make(cls, given: Any, interval: str, monitor: str | None, optimizer: Any) -> "Scheduling":
+    def make(
+        cls, given: Any, interval: str, monitor: str | None, optimizer: Any, job: Job
+    ) -> "Scheduling":
         def optimizer_for(name: Any) -> Any:
             return optimizer.get(name, optimizer) if isinstance(optimizer, Mapping) else optimizer
 
@@ -56,16 +58,24 @@ class Scheduling:
         on_plateau = tuple(each for each in schedulers if isinstance(each, ReduceLROnPlateau))
         if monitor is not None and not on_plateau:
             raise ValueError("monitor is only for ReduceLROnPlateau. Leave it out.")
+        built_in = ["loss", *NAMED_METRICS]
+        is_built_in = (monitor or "loss").removeprefix("val_") in built_in
+        if not (is_built_in or job.train_step or job.eval_step):
+            raise ValueError(
+                f"Nothing measures {monitor!r}. Monitor 'loss' or one of "
+                f"{[f'val_{name}' for name in built_in]}, or return it from an eval_step."
+            )
         others = tuple(each for each in schedulers if each not in on_plateau)
         per_step, per_epoch = (others, ()) if interval == "step" else ((), others)
         return cls(made, per_step, per_epoch, on_plateau, monitor)
 
-    def validation_metrics(self, has_validation: bool) -> list[str]:
+    def validation_metrics(self, job: Job, has_validation: bool) -> list[str]:
         """What validation must measure beside the loss, for the monitor."""
-        monitor = self.monitor or ""
-        if monitor.startswith("val_") and not has_validation:
-            raise ValueError(f"The scheduler monitors {monitor!r}, so fit needs validation=...")
+        monitor = self.monitor or "loss"
         name = monitor.removeprefix("val_")
+        from_training = name == monitor and (name == "loss" or job.train_step is not None)
+        if not from_training and not has_validation:
+            raise ValueError(f"The scheduler monitors {monitor!r}, so fit needs validation=...")
         return [name] if name in NAMED_METRICS else []
 
     def end_epoch(self, figures: Mapping[str, float]) -> None:

@@ -117,7 +117,13 @@ class ParallelWrapper:
         )
         _check_data(data, validation, limits)
         fit = Fit(
-            self, self._settings, self._scheduling, lambda: self._listeners, limits, validation
+            self,
+            self._plan.job,
+            self._settings,
+            self._scheduling,
+            lambda: self._listeners,
+            limits,
+            validation,
         )
         with self._call(may_nest=False):
             self._fit = fit

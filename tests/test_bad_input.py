@@ -8,7 +8,7 @@ import threading
 import pytest
 import torch
 from torch import nn
-from torch.optim.lr_scheduler import StepLR
+from torch.optim.lr_scheduler import ReduceLROnPlateau, StepLR
 
 from paralleltrain import DataError, ParallelTrainError, ParallelWrapper, WorkspaceMode
 from paralleltrain.engine import resources, steps
@@ -17,6 +17,10 @@ from paralleltrain.engine.tally import Tally
 from paralleltrain.environment import settings_from
 from paralleltrain.listeners import ScoreIterationListener
 from tests.helpers import adam, assert_identical, loader, network, samples
+
+
+def plateau(optimizer):
+    return ReduceLROnPlateau(optimizer)
 
 
 @pytest.mark.parametrize(
@@ -54,6 +58,7 @@ from tests.helpers import adam, assert_identical, loader, network, samples
         ({"scheduler": lambda _: StepLR(adam(network()), 1)}, ValueError, "another optimizer"),
         ({"scheduler": (lambda o: StepLR(o, 1), "batch")}, ValueError, "'step', 'epoch'"),
         ({"scheduler": (lambda o: StepLR(o, 1), "step", "loss")}, ValueError, "monitor is only"),
+        ({"scheduler": (plateau, "epoch", "val_acc")}, ValueError, "Nothing measures 'val_acc'"),
     ],
 )
 def test_a_wrong_setting_fails_by_build(build, options, error, message):

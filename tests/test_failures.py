@@ -106,7 +106,8 @@ def test_a_death_in_mid_reduction_loses_no_sample(
     assert_close(optimizer_state(wrapper.optimizer), optimizer_state(expected.optimizer))
     assert wrapper.scheduler.last_epoch == 3 * workers
 
-    assert wrapper.fit(data).batches == 24 - 3 * workers
+    rest = wrapper.fit(data)
+    assert (rest.batches, rest.history[0]["samples"]) == (24 - 3 * workers, 96)
     expected.run(batches[3 * workers :], first=3 * workers, rates=rates)
     assert_close(model.state_dict(), expected.model.state_dict())
 
@@ -259,3 +260,6 @@ def test_a_worker_that_cannot_start_is_reported(build, monkeypatch):
     monkeypatch.setattr("sys.executable", "/bin/false")
     with pytest.raises(ParallelTrainError, match="exited with code 1 while starting"):
         build(network(), fresh=True).fit(loader(8))
+    monkeypatch.setattr("sys.executable", "/no/such/python")
+    with pytest.raises(ParallelTrainError, match=r"Could not start 2 worker.*/no/such/python"):
+        build(network(), fresh=True)

@@ -122,6 +122,16 @@ def test_threads_and_torchs_settings_reach_the_workers(build, tmp_path):
     ]
 
 
+def test_a_second_prediction_on_the_same_data_gets_the_settings_of_its_own_call(build):
+    wrapper, data = build(network(), predict_step=lambda *_: torch.ones(1)), numbered(2)
+    assert wrapper.predict(data).dtype == torch.float32
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert wrapper.predict(data).dtype == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_code_from_a_module_that_workers_cannot_import(build, tmp_path, monkeypatch):
     (tmp_path / "hidden.py").write_text("VALUE = 7\ndef step(*_):\n    return VALUE\n")
     spec = importlib.util.spec_from_file_location("hidden_module", tmp_path / "hidden.py")

@@ -157,6 +157,12 @@ def test_modules_may_repoint_reassign_and_resize_their_state(build, group):
     assert model.cache.tolist() == list(range(7))
 
 
+def test_a_cache_that_workers_grow_differently_keeps_the_largest(build):
+    model = Restless()
+    build(model).fit([next(iter(loader(size, size))) for size in (3, 6)])
+    assert model.cache.tolist() == list(range(6))
+
+
 def test_tied_and_overlapping_parameters_stay_so(build):
     def make():
         torch.manual_seed(0)

@@ -7,6 +7,7 @@ from typing import Any
 
 from paralleltrain.engine import messages, pickling
 from paralleltrain.engine.agreed import AgreedState
+from paralleltrain.engine.ambience import Ambience
 from paralleltrain.engine.dealer import Dealer
 from paralleltrain.engine.feed import Cursor
 from paralleltrain.engine.parcel import Parcel
@@ -113,7 +114,8 @@ class Coordinator:
         with self._ending_workers_on_failure():
             pool = self._pool
             dataset = self._share(data, "evaluation data")
-            pool.post_to_all(messages.BeginTask(pool.shelf.put("weights", *packed), dataset))
+            parcel = pool.shelf.put("weights", *packed)
+            pool.post_to_all(messages.BeginTask(Ambience.capture(), parcel, dataset))
             cursor = self._open(data, derive_seed(seed, "task", self._tasks_begun), bool(dataset))
             with contextlib.closing(cursor), Dealer(pool, cursor, self._plan.prefetch) as dealer:
                 pool.wait_until_ready()

@@ -111,21 +111,21 @@ def merge_manifests(
     """The entries that any worker trains, and the holders of those that not all have.
 
     A manifest lists a worker's entries, each with whether it is trained or still frozen. Where
-    shapes differ, the lowest rank with a new shape decides, and the others count as lacking it.
+    shapes differ, the largest new one is taken, since such a tensor is usually a growing cache,
+    and the other workers count as lacking it.
     """
     offers: dict[Key, dict[int, Entry]] = {}
-    trained = set()
+    trained, known = set(), set(previous)
     for rank, manifest in enumerate(manifests):
         for fields, is_trained in manifest:
             entry = Entry.from_wire(fields)
             offers.setdefault(entry.key, {})[rank] = entry
             if is_trained:
                 trained.add(entry.key)
-    known = set(previous)
     entries, holders = [], {}
     for key, offered in offers.items():
         if key in trained:
-            entry = min(offered.values(), key=known.__contains__)
+            entry = min(offered.values(), key=lambda each: (each in known, -each.size))
             ranks = tuple(rank for rank, each in offered.items() if each[:3] == entry[:3])
             entries.append(entry)
             if len(ranks) < len(manifests):

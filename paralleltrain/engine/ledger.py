@@ -49,13 +49,13 @@ class Ledger:
             total.add(reports[rank])
         return total
 
-    def commit_through(self, number: int) -> int:
-        """Commit rounds whose reports were lost with their workers; return their batch count."""
-        batches = 0
+    def commit_through(self, number: int) -> Tally:
+        """Commit rounds whose reports were lost with their workers, and return their counts."""
+        batches: list[Batch] = []
         while self.committed < number:
-            batches += len(self._sealed.popleft().batches)
+            batches += self._sealed.popleft().batches
             self.committed += 1
-        return batches
+        return Tally(len(batches), sum(batch.samples for batch in batches))
 
     def withdraw(self) -> list[Batch]:
         """Forget the uncommitted batches, and return them in the order of the data."""

@@ -6,6 +6,7 @@ wire format as `[kind, *fields]`: the caller unpickles nothing.
 
 from typing import Any, NamedTuple
 
+from paralleltrain.engine.ambience import Ambience
 from paralleltrain.engine.layout import Layout
 from paralleltrain.engine.parcel import Parcel
 
@@ -35,6 +36,7 @@ def endpoint(folder: str, name: object = "caller") -> str:
 
 
 class LoadTraining(NamedTuple):
+    ambience: Ambience
     parcel: Parcel
 
 
@@ -71,6 +73,7 @@ class Settle(NamedTuple):
 class BeginTask(NamedTuple):
     """Steps now go to an evaluation or a prediction, which leaves the replica alone."""
 
+    ambience: Ambience
     parcel: Parcel
     dataset: Parcel | None
 

@@ -1,8 +1,5 @@
 """Objects written once to shared memory, for every worker to open."""
 
-import os
-import sys
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,70 +14,17 @@ ALIGNMENT = 64
 _CHUNK_BYTES = 1 << 20
 
 
-class Ambience(NamedTuple):
-    """Settings of the caller's process that decide how its code imports and computes."""
-
-    search_path: list[str]
-    folder: str
-    default_dtype: torch.dtype
-    deterministic: tuple[bool, bool]
-    detect_anomaly: bool
-    cudnn: Mapping[str, bool]
-    matmul_precision: str | None
-
-    @classmethod
-    def capture(cls) -> "Ambience":
-        try:
-            precision = torch.get_float32_matmul_precision()
-        except RuntimeError:  # It was set for each back end apart, and has no one value.
-            precision = None
-        return cls(
-            search_path(),
-            os.getcwd(),
-            torch.get_default_dtype(),
-            (
-                torch.are_deterministic_algorithms_enabled(),
-                torch.is_deterministic_algorithms_warn_only_enabled(),
-            ),
-            torch.is_anomaly_enabled(),
-            {name: getattr(torch.backends.cudnn, name) for name in ("benchmark", "deterministic")},
-            precision,
-        )
-
-    def apply(self) -> None:
-        sys.path[:] = self.search_path
-        os.chdir(self.folder)
-        torch.set_default_dtype(self.default_dtype)
-        if self.deterministic[0] or torch.are_deterministic_algorithms_enabled():
-            torch.use_deterministic_algorithms(
-                self.deterministic[0], warn_only=self.deterministic[1]
-            )
-        torch.set_anomaly_enabled(self.detect_anomaly)
-        for name, value in self.cudnn.items():
-            setattr(torch.backends.cudnn, name, value)
-        if self.matmul_precision not in (None, torch.get_float32_matmul_precision()):
-            torch.set_float32_matmul_precision(str(self.matmul_precision))
-
-
-def search_path() -> list[str]:
-    """Where a worker looks for modules: where the caller does, then where this package is."""
-    home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-    return [os.path.abspath(entry) for entry in (*sys.path, home) if isinstance(entry, str)]
-
-
 class Parcel(NamedTuple):
     """Where a packed object lies: its pickle, then each of its large buffers."""
 
     block: Block
     extents: list[tuple[int, int]]
-    ambience: Ambience
 
     def open(self, fd: int) -> tuple[Any, list[torch.Tensor]]:
         """The object, and those of its tensors that share memory with another.
 
         Large tensors are mapped copy-on-write: workers share them until one writes.
         """
-        self.ambience.apply()
         memory = map_block(fd, self.block, copy_on_write=True)
         stream, *buffers = (memory[start:stop] for start, stop in self.extents)
         return pickling.load_shared(stream, buffers)
@@ -108,7 +52,7 @@ class Shelf:
             self._remove(name)
             require_memory(size, f"Sharing the {name} with the workers")
             block = self._file.allocate(size)
-        parcel = self._parcels[name] = Parcel(block, extents, Ambience.capture())
+        parcel = self._parcels[name] = Parcel(block, extents)
         for piece, (start, _) in zip(pieces, extents, strict=True):
             self._file.write(block.offset + start, piece)
         return parcel

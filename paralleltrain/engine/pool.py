@@ -13,10 +13,11 @@ import cloudpickle
 import zmq
 
 from paralleltrain.engine import messages, processes
+from paralleltrain.engine.ambience import search_path
 from paralleltrain.engine.board import Board, board_bytes
-from paralleltrain.engine.parcel import Shelf, search_path
+from paralleltrain.engine.parcel import Shelf
 from paralleltrain.engine.resources import usable_cores
-from paralleltrain.errors import DataError, WorkerError
+from paralleltrain.errors import DataError, ParallelTrainError, WorkerError
 from paralleltrain.transport import wire
 from paralleltrain.transport.memory import SharedFile
 from paralleltrain.transport.shm import mailbox_bytes
@@ -68,8 +69,13 @@ class Pool:
         self._finalizer = weakref.finalize(self, _release, self._resources, os.getpid())
         try:
             self._start()
-        except BaseException:
+        except BaseException as error:
             self._finalizer()
+            if isinstance(error, OSError | zmq.ZMQError):
+                raise ParallelTrainError(
+                    f"Could not start {placement.workers} worker(s): {error}. If a limit on open "
+                    "files or processes is the cause, raise it with ulimit, or use fewer workers."
+                ) from error
             raise
 
     def _start(self) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from paralleltrain.engine import messages, pickling
 from paralleltrain.engine.agreed import AgreedState
+from paralleltrain.engine.ambience import Ambience
 from paralleltrain.engine.dealer import Dealer
 from paralleltrain.engine.feed import Cursor
 from paralleltrain.engine.job import Job, check_model, check_optimizers, optimizers_in
@@ -69,7 +70,8 @@ class Trainer:
         )
         with plan.job.naming_what_fails_to_pickle(optimizer=plan.optimizer):
             packed = pickling.dump_shared(assignment)
-        self._pool.post_to_all(messages.LoadTraining(self._pool.shelf.put("model", *packed)))
+        parcel = self._pool.shelf.put("model", *packed)
+        self._pool.post_to_all(messages.LoadTraining(Ambience.capture(), parcel))
         self._schedule.note_loaded(self._workers)
         self._loaded_after = self._ledger.committed
 
@@ -93,7 +95,9 @@ class Trainer:
                 self._receive()
             except BaseException:
                 self._pool.kill()
-                self._schedule.commit(self._ledger.commit_through(self._pool.board.committed_round))
+                unreported = self._ledger.commit_through(self._pool.board.committed_round)
+                self._schedule.commit(unreported.batches)
+                cursor.trained.add(unreported)
                 self._receive()
                 self._take_back(cursor)
                 raise

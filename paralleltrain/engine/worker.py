@@ -131,6 +131,7 @@ class Worker:
     def _load_training(self, command: messages.LoadTraining) -> None:
         with self._loading():
             self._learner = None
+            command.ambience.apply()
             assignment, aliased = command.parcel.open(self._launch.file)
             self._learner = Learner(
                 assignment,
@@ -179,6 +180,7 @@ class Worker:
 
     def _begin_task(self, command: messages.BeginTask) -> None:
         with self._loading():
+            command.ambience.apply()
             job, task = self._open(command.parcel)
             for module in job.modules():
                 module.to(self._device).eval()
