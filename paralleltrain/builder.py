@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from paralleltrain import checks, environment
+from paralleltrain import advice, checks, environment
 from paralleltrain.engine import pickling
 from paralleltrain.engine.job import Job, check_memory, check_model, check_optimizers
 from paralleltrain.engine.trainer import Plan
@@ -167,7 +167,7 @@ class Builder:
         check_optimizers(job, optimizer)
         check_memory(job, optimizer, placement.devices.count("cpu"), placement.workers)
         with job.naming_what_fails_to_pickle(optimizer=optimizer):
-            pickling.fingerprint((job, optimizer))
+            advice.on_types_sent(pickling.types_within((job, optimizer)))
         scheduling = Scheduling()
         if self._scheduler is not None:
             scheduling = Scheduling.make(*self._scheduler, optimizer, job)

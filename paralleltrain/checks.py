@@ -1,13 +1,15 @@
 """Checks of arguments, each raising an error that names the argument and what it takes."""
 
+import inspect
 import numbers
+import reprlib
 from collections.abc import Sequence
 from typing import Any
 
 
 def whole_number(name: str, value: Any, minimum: int, maximum: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} takes a whole number, not {value!r}.")
+        raise TypeError(f"{name} takes a whole number, not {reprlib.repr(value)}.")
     number = int(value)
     if number < minimum:
         raise ValueError(f"{name} must be at least {minimum}, not {number}.")
@@ -37,4 +39,10 @@ def function(name: str, value: Any, form: str) -> Any:
         )
     if not callable(value):
         raise TypeError(f"{name} takes a function {form}, not a {type(value).__name__}.")
+    try:
+        inspect.signature(value, follow_wrapped=False).bind(*form.split(","))
+    except TypeError as error:
+        raise TypeError(f"{name} is called as {form}, which this one refuses: {error}.") from None
+    except ValueError:  # Many built-in functions have no signature.
+        pass
     return value

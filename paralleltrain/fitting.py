@@ -12,6 +12,7 @@ from paralleltrain.engine.feed import Cursor
 from paralleltrain.engine.job import Job
 from paralleltrain.engine.stretch import Orders
 from paralleltrain.engine.tally import Tally
+from paralleltrain.errors import DataError
 from paralleltrain.listeners.base import Event, hooks_named
 from paralleltrain.listeners.progress import Progress
 from paralleltrain.optimizers import Scheduling
@@ -180,7 +181,10 @@ class Fit:
     def _validate(self) -> dict[str, float]:
         if self._validation is None:
             return {}
-        scores = self._wrapper.evaluate(self._validation, self._validation_metrics)
+        try:
+            scores = self._wrapper.evaluate(self._validation, self._validation_metrics)
+        except DataError as error:
+            raise DataError(f"In validation: {error}") from error.__cause__
         return {f"val_{name}": value for name, value in scores.items() if name != "samples"}
 
     def _notify(self, name: str, listeners: Sequence[Any], figures: Mapping[str, float]) -> bool:

@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from paralleltrain import advice
 from paralleltrain.engine.job import Job, optimizers_in
 from paralleltrain.engine.metrics import NAMED_METRICS
 from paralleltrain.engine.schedule import step_scheduler
@@ -65,6 +66,7 @@ class Scheduling:
                 f"Nothing measures {monitor!r}. Monitor 'loss' or one of "
                 f"{[f'val_{name}' for name in built_in]}, or return it from an eval_step."
             )
+        advice.on_plateau(on_plateau, monitor)
         others = tuple(each for each in schedulers if each not in on_plateau)
         per_step, per_epoch = (others, ()) if interval == "step" else ((), others)
         return cls(made, per_step, per_epoch, on_plateau, monitor)

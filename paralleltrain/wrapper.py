@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from paralleltrain import builder, checks
+from paralleltrain import advice, builder, checks
 from paralleltrain.engine.coordinator import Coordinator
 from paralleltrain.engine.feed import check_batches
 from paralleltrain.engine.pool import Placement
@@ -108,6 +108,11 @@ class ParallelWrapper:
         Raises:
             ParallelTrainError: The model, optimizer and scheduler hold the last completed round.
         """
+        if hasattr(epochs, "__len__") and hasattr(data, "__len__"):
+            raise TypeError(
+                "fit takes batches and then epochs, not inputs and then targets. "
+                "Pass DataLoader(TensorDataset(inputs, targets), batch_size=64)."
+            )
         given = {"epochs": epochs, "max_batches": max_batches, "max_samples": max_samples}
         limits = Limits(
             *(
@@ -143,17 +148,17 @@ class ParallelWrapper:
             `loss`, `samples`, and each metric.
         """
         evaluation = Evaluation(metrics, self._plan.job)
-        self._run_task(data, evaluation)
+        self._run_task("evaluate", data, evaluation)
         return evaluation.result()
 
     def predict(self, data: Iterable[Any]) -> Any:
-        """The model's outputs on the CPU, joined so that row i belongs to input sample i.
+        """The model's outputs on the CPU, in input order, joined along the axis of the samples.
 
         A tuple or dict is joined part by part. Tensors whose other dimensions differ between
         batches give a list, with one tensor per sample.
         """
         prediction = Prediction()
-        self._run_task(data, prediction)
+        self._run_task("predict", data, prediction)
         return prediction.result()
 
     def set_listeners(self, *listeners: Any) -> None:
@@ -195,8 +200,9 @@ class ParallelWrapper:
     def _seed(self) -> int:
         return ambient_seed() if self._settings.seed is None else self._settings.seed
 
-    def _run_task(self, data: Iterable[Any], collector: Collector) -> None:
+    def _run_task(self, call: str, data: Iterable[Any], collector: Collector) -> None:
         check_batches(data)
+        advice.on_loader(data, call)
         with self._call(may_nest=True):
             self._coordinator.run_task(data, self._seed(), collector)
 
@@ -238,6 +244,7 @@ class ParallelWrapper:
 
 def _check_data(data: Any, validation: Any, limits: Limits) -> None:
     check_batches(data)
+    advice.on_loader(data, "fit")
     if validation is not None:
         check_batches(validation, "validation")
         with contextlib.suppress(TypeError, NotImplementedError):

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau, StepLR
+from torch.utils.data import DistributedSampler
 
 from paralleltrain import DataError, ParallelTrainError, ParallelWrapper, WorkspaceMode
 from paralleltrain.engine import resources, steps
@@ -16,7 +17,10 @@ from paralleltrain.engine.job import Job
 from paralleltrain.engine.tally import Tally
 from paralleltrain.environment import settings_from
 from paralleltrain.listeners import ScoreIterationListener
-from tests.helpers import adam, assert_identical, loader, network, samples
+from tests.helpers import adam, assert_identical, listener, loader, network, samples
+
+INPUTS, TARGETS = samples(4)
+LOSS = nn.functional.cross_entropy
 
 
 def plateau(optimizer):
@@ -47,6 +51,7 @@ def plateau(optimizer):
         ({"devices": ["cpu"] * 3}, ValueError, "devices unused"),
         ({"loss": nn.CrossEntropyLoss}, TypeError, r"CrossEntropyLoss\(\)"),
         ({"loss": "mse"}, TypeError, "takes a function"),
+        ({"train_step": lambda model, batch: 0}, TypeError, r"as f\(model, batch, optimizer\)"),
         ({"listeners": print}, TypeError, "not a listener"),
         ({"listeners": ScoreIterationListener}, TypeError, "must be an instance"),
         ({"optimizer": None}, ValueError, "No optimizer"),
@@ -124,10 +129,12 @@ def test_a_data_set_too_big_to_share_is_streamed(build, monkeypatch):
         (loader(4).dataset, {}, TypeError, r"DataLoader\(dataset"),
         (samples(4)[0], {}, TypeError, "list of batches"),
         (lambda: [], {}, TypeError, "Call the function"),
+        (INPUTS, {"epochs": TARGETS}, TypeError, "not inputs and then targets"),
         (None, {}, TypeError, "iterable of batches"),
         (loader(4), {"epochs": 0}, ValueError, "epochs must be at least 1"),
         (loader(4), {"max_batches": 1.5}, TypeError, "max_batches"),
         (loader(4), {"max_samples": -1}, ValueError, "max_samples"),
+        (loader(4), {"validation": iter([]), "max_batches": 1}, DataError, "In validation.*empty"),
         (loader(4), {"validation": []}, DataError, "validation data is empty"),
         (loader(4), {"validation": (b for b in ()), "epochs": 2}, DataError, "only once"),
     ],
@@ -145,10 +152,6 @@ def test_a_batch_of_the_wrong_form_leaves_the_model_untouched(build):
     assert_identical(model.state_dict(), before)
 
 
-INPUTS, TARGETS = samples(4)
-LOSS = nn.functional.cross_entropy
-
-
 @pytest.mark.parametrize(
     ("functions", "batch", "message"),
     [
@@ -164,6 +167,30 @@ def test_what_a_step_says_about_wrong_forms(functions, batch, message):
     model = network()
     with pytest.raises((TypeError, ValueError), match=message):
         steps.TrainingStep(Job(model, **functions), adam(model))(batch, 4, Tally())
+
+
+def test_a_model_without_forward_needs_its_own_steps():
+    job = Job(nn.ModuleDict({"part": network()}), LOSS)
+    with pytest.raises(DataError, match=r"ModuleDict, has no forward.*predict_step"):
+        steps.predict_on(job, INPUTS)
+
+
+def test_likely_mistakes_get_a_warning(build, caplog):
+    model = network()
+    optimizer = adam(model)
+    scheduler = plateau(optimizer)
+    wrapper = build(
+        model,
+        optimizer=optimizer,
+        scheduler=(scheduler, "epoch", "val_accuracy"),
+        train_step=lambda *_: scheduler.last_epoch,
+        listeners=listener(on_epoch_ended=print),
+    )
+    wrapper.predict(loader(9, shuffle=True, drop_last=True))
+    wrapper.evaluate(loader(8, sampler=DistributedSampler(range(8), 2, 0)))
+
+    fixes = ["mean on_epoch_end", "scheduler()", "'max'", "shuffle=False", "drop_last", "only 1/2"]
+    assert all(fix in message for fix, message in zip(fixes, caplog.messages, strict=True))
 
 
 def test_settings_from_the_environment_as_people_write_them():

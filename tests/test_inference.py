@@ -12,6 +12,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pack_sequence
 
 from paralleltrain import DataError, StepResult
+from paralleltrain.engine.metrics import measure
 from tests.helpers import assert_close, assert_identical, loader, network, samples
 from tests.oracle import Simulation
 
@@ -81,6 +82,22 @@ def test_named_metrics(build, loss, outputs, targets, metric, expected):
     model.unused = nn.Parameter(torch.zeros(1))
     batch = torch.tensor(outputs), torch.tensor(targets)
     assert build(model, loss=loss).evaluate([batch], metric)[metric] == expected
+
+
+def test_accuracy_never_guesses_the_axis_of_the_classes():
+    targets = torch.randint(4, (5, 4))
+    last = functional.one_hot(targets, 4).float()
+    assert measure("accuracy", last.transpose(1, 2), targets, functional.cross_entropy).all()
+    assert measure("accuracy", Output(None, last), targets, None).all()
+    assert measure("accuracy", last[:, :3], targets[:, :3], lambda o, t: 0).all()
+    with pytest.raises(DataError, match="second axis or on its last"):
+        measure("accuracy", last, targets, lambda o, t: 0)
+
+
+@pytest.mark.parametrize("batch_size", [4, 5])
+def test_outputs_are_joined_along_the_axis_of_their_samples(build, batch_size):
+    model, inputs = nn.GRU(3, 6, num_layers=2, batch_first=True), torch.randn(10, 7, 3)
+    torch.testing.assert_close(build(model).predict(inputs.split(batch_size)), model(inputs))
 
 
 def test_own_steps(build):

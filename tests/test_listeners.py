@@ -161,7 +161,12 @@ def test_a_terminal_gets_a_bar_that_is_redrawn(build, monkeypatch):
             return True
 
     monkeypatch.setattr("sys.stderr", terminal := Terminal())
-    build(network(), progress=True).fit(loader(16))
+    logger = logging.getLogger("paralleltrain")
+    monkeypatch.setattr(logger, "handlers", [logging.StreamHandler(terminal)])
+    hook = listener(on_round_end=lambda event: logger.warning("round %d", event.rounds))
+    build(network(), progress=True, listeners=hook).fit(loader(16))
+    assert re.findall(r"\rround (\d)\n", terminal.getvalue()) == ["1", "2"]
+    assert logger.filters == []
     assert re.search(r"\rEpoch 1/1: 100%\|.*4/4.*loss.*samples/s\] *\n$", terminal.getvalue())
 
 

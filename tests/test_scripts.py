@@ -145,8 +145,11 @@ def test_a_script_without_guard_or_close_runs_once_and_changes_nothing_global(st
     assert list(short_folder.glob("paralleltrain*")) == []
 
 
-def test_ctrl_c_leaves_a_completed_round_to_go_on_from(start):
+def test_ctrl_c_even_twice_leaves_a_completed_round_to_go_on_from(start):
     program = """
+        import signal
+        from paralleltrain.engine.pool import Pool
+
         def count(model, batch, optimizer):
             model.bias.data += 1
             if model.bias == 50:
@@ -154,6 +157,12 @@ def test_ctrl_c_leaves_a_completed_round_to_go_on_from(start):
             time.sleep(0.002)
             return 0.0
 
+        def press_again(pool, kill=Pool.kill):
+            Pool.kill = kill
+            signal.raise_signal(signal.SIGINT)
+            kill(pool)
+
+        Pool.kill = press_again
         model.bias.data.zero_()
         wrapper, data = builder.train_step(count).averaging_frequency(5).build(), data * 500
         try:

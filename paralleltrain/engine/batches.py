@@ -98,17 +98,12 @@ def split_batch(batch: Any, count: int) -> tuple[Any, Any]:
 
 
 def join_outputs(outputs: Sequence[Any], samples: Sequence[int]) -> Any:
-    """Join the batches' outputs, part by part, so that row i belongs to sample i."""
+    """Join the batches' outputs, part by part, along the axis that holds the samples."""
     first = outputs[0]
     if first is None:
         return None
     if all(isinstance(output, _ARRAYS) for output in outputs):
-        library: Any = torch if isinstance(first, torch.Tensor) else np
-        if all(output.ndim == 0 for output in outputs):
-            return library.stack(outputs)
-        if len({output.shape[1:] for output in outputs}) == 1:
-            return library.concatenate(outputs)
-        return [row for output in outputs for row in output]
+        return _join_arrays(outputs, samples)
     if all(_lists_samples(output, count) for output, count in zip(outputs, samples, strict=True)):
         return [item for output in outputs for item in output]
     keys = (parts_of(first) or {}).keys()
@@ -127,6 +122,18 @@ def describe(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"a {type(value).__name__} of {len(value)} items"
     return "None" if value is None else f"a value of type {type(value).__name__}"
+
+
+def _join_arrays(outputs: Sequence[Any], samples: Sequence[int]) -> Any:
+    library: Any = torch if isinstance(outputs[0], torch.Tensor) else np
+    if all(output.ndim == 0 for output in outputs):
+        return library.stack(outputs)
+    # A recurrent layer's state, for one, has its samples on the second axis.
+    sizes = zip(*(output.shape for output in outputs), strict=False)
+    axis = next((axis for axis, size in enumerate(sizes) if size == tuple(samples)), 0)
+    if len({output.shape[:axis] + output.shape[axis + 1 :] for output in outputs}) == 1:
+        return library.concatenate(outputs, axis)
+    return [row for output in outputs for row in library.moveaxis(output, axis, 0)]
 
 
 def _lists_samples(output: Any, samples: int) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn import functional
 
 from paralleltrain.engine.batches import describe
 from paralleltrain.engine.steps import check_metric_name
@@ -24,26 +25,40 @@ def scores_in(output: Any) -> Any:
 
 
 def _accuracy(output: torch.Tensor, target: torch.Tensor, loss: Any) -> torch.Tensor:
-    functional = nn.functional
+    cause = "their shapes do not fit"
     if output.numel() == target.numel():
         output = output.reshape(target.shape)
-        if loss is functional.binary_cross_entropy or isinstance(loss, nn.BCELoss):
+        if _is(loss, functional.binary_cross_entropy, nn.BCELoss):
             return (output > 0.5) == (target > 0.5)
-        if loss is functional.binary_cross_entropy_with_logits or isinstance(
-            loss, nn.BCEWithLogitsLoss
-        ):
+        if _is(loss, functional.binary_cross_entropy_with_logits, nn.BCEWithLogitsLoss):
             return (output > 0) == (target > 0.5)
         if output.dim() > 1 and output.shape[1] > 1:
             return output.argmax(1) == target.argmax(1)
+        cause = (
+            "only torch's own binary cross-entropy, as the loss, tells logits from probabilities"
+        )
     elif output.dim() > 1:
-        counted = target != getattr(loss, "ignore_index", _IGNORED_LABEL)
-        for classes in (1, output.dim() - 1):
-            if output.shape[:classes] + output.shape[classes + 1 :] == target.shape:
-                return (output.argmax(classes) == target)[counted]
+        shape = output.shape
+        axes = {a for a in (1, len(shape) - 1) if shape[:a] + shape[a + 1 :] == target.shape}
+        if len(axes) == 2:
+            cause = "the classes could lie on its second axis or on its last"
+            if _is(loss, functional.cross_entropy, nn.CrossEntropyLoss) or _is(
+                loss, functional.nll_loss, nn.NLLLoss
+            ):
+                axes = {1}
+            elif loss is None:  # A model with its own loss follows Transformers.
+                axes -= {1}
+        if len(axes) == 1:
+            counted = target != getattr(loss, "ignore_index", _IGNORED_LABEL)
+            return (output.argmax(axes.pop()) == target)[counted]
     raise DataError(
-        f"'accuracy' cannot tell how to compare the output, {describe(output)}, with the target, "
-        f"{describe(target)}. Pass a function f(output, target) as the metric."
+        f"'accuracy' cannot compare the output, {describe(output)}, with the target, "
+        f"{describe(target)}: {cause}. Pass a function f(output, target) as the metric."
     )
+
+
+def _is(loss: Any, function: Callable[..., Any], module: type) -> bool:
+    return loss is function or isinstance(loss, module)
 
 
 def _errors(output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:

@@ -67,9 +67,14 @@ def dump_copy(value: Any) -> bytes:
 
 def fingerprint(value: Any) -> bytes:
     """Bytes that change when `value` does. Tensors count by identity and version, not content."""
-    return _FingerprintPickler(lambda buffer: buffer.raw().nbytes < SHARED_BUFFER_BYTES).dumps(
-        value
-    )
+    return _FingerprintPickler().dumps(value)
+
+
+def types_within(value: Any) -> set[type]:
+    """Check that `value` pickles, copying nothing large, and return the classes that it holds."""
+    pickler = _FingerprintPickler()
+    pickler.dumps(value)
+    return pickler.types
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -197,6 +202,14 @@ class _CopyingPickler(_Pickler):
 
 
 class _FingerprintPickler(_Pickler):
+    def __init__(self) -> None:
+        super().__init__(lambda buffer: buffer.raw().nbytes < SHARED_BUFFER_BYTES)
+        self.types: set[type] = set()
+
+    def reducer_override(self, value: Any) -> Any:
+        self.types.add(type(value))
+        return super().reducer_override(value)
+
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         version = 0 if tensor.is_inference() else tensor._version
         hooks = [getattr(tensor, name) for name in _TENSOR_HOOKS]

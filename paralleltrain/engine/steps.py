@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from paralleltrain.engine.batches import describe, map_leaves
@@ -53,7 +54,7 @@ class TrainingStep:
             for optimizer in self._optimizers:
                 optimizer.zero_grad()
             loss = loss_of(job, *forward(job, batch, "train_step"), "train_step")
-            value = as_number(loss, "The loss")
+            value = loss_value(loss)
             loss.backward()
             for update in self._updates:
                 update()
@@ -69,11 +70,13 @@ def predict_on(job: Job, batch: Any) -> Any:
         if len(batch) not in (1, 2):
             raise _wrong_form(batch, "predict_step")
         batch = batch[0]
+    _check_callable(job, "predict_step")
     return _call(job, batch)
 
 
 def forward(job: Job, batch: Any, step: str, needs_target: bool = True) -> tuple[Any, Any]:
     """The model's output and the batch's target. `step` names the way out of a wrong form."""
+    _check_callable(job, step)
     if isinstance(batch, Mapping):
         inputs = {name: _tensors(value) for name, value in batch.items()}
         if job.loss is None:
@@ -120,7 +123,9 @@ def weight_of(job: Job, batch: Any, samples: int) -> float:
 def record(result: Any, step: str, weight: float, tally: Tally) -> float:
     """Add what a user's step returned to the tally, and return the weight that it had."""
     if not isinstance(result, StepResult):
-        result = StepResult(as_number(result, f"{step}'s result, unless it is a StepResult,"))
+        result = StepResult(
+            as_number(result, f"{step}'s result", " Return the mean loss, or a StepResult.")
+        )
     if result.weight is not None:
         weight = _as_weight(result.weight, "StepResult.weight")
     metrics = result.metrics or {}
@@ -139,12 +144,16 @@ def check_metric_name(name: Any) -> None:
         )
 
 
-def as_number(value: Any, what: str) -> float:
+def loss_value(loss: Any) -> float:
+    return as_number(loss, "The loss", ' Take its mean, as reduction="mean" does.')
+
+
+def as_number(value: Any, what: str, fix: str = "") -> float:
     if isinstance(value, torch.Tensor | np.ndarray) and math.prod(value.shape) == 1:
         return float(value.item())
     if isinstance(value, int | float | np.number):
         return float(value)
-    raise TypeError(f"{what} must be one number, but is {describe(value)}.")
+    raise TypeError(f"{what} must be one number, but is {describe(value)}.{fix}")
 
 
 def _as_weight(value: Any, what: str) -> float:
@@ -152,6 +161,14 @@ def _as_weight(value: Any, what: str) -> float:
     if not 0 <= weight < math.inf:
         raise ValueError(f"{what} must be finite and not negative, but is {weight}.")
     return weight
+
+
+def _check_callable(job: Job, step: str) -> None:
+    if type(job.model).forward is nn.Module.forward and "forward" not in vars(job.model):
+        raise DataError(
+            f"The model, a {type(job.model).__name__}, has no forward method to give a batch to. "
+            f"Set {step}(f) on the Builder."
+        )
 
 
 def _call(job: Job, inputs: Any) -> Any:
@@ -176,5 +193,6 @@ def _tensors(value: Any) -> Any:
 def _wrong_form(batch: Any, step: str) -> DataError:
     return DataError(
         f"A batch must be {_FORMS}, but this one is {describe(batch)}. "
-        f"Change what the data yields, or set {step}(f) to handle this form."
+        f"Change what the data yields (one batch alone is [(inputs, target)]), or set {step}(f) "
+        "to handle this form."
     )

@@ -7,6 +7,7 @@ from typing import Any
 from paralleltrain.engine import messages
 from paralleltrain.engine.dealer import Dealer
 from paralleltrain.engine.feed import Cursor
+from paralleltrain.engine.interrupts import DeferredInterrupt
 from paralleltrain.engine.ledger import Ledger
 from paralleltrain.engine.pool import Pool
 from paralleltrain.engine.schedule import Schedule
@@ -54,11 +55,12 @@ class Stretch:
         self._manifests: dict[int, Any] = {}
         self._answers: dict[int, Any] = {}
 
-    def run(self, dealer: Dealer) -> list[Any]:
+    def run(self, dealer: Dealer, interrupt: DeferredInterrupt) -> list[Any]:
         """Train, and return worker 0's settings, attributes and irregular optimizer state."""
         self._schedule.begin()
         self._pool.board.stop_requested = False
         while len(self._answers) < self._pool.placement.workers:
+            interrupt.check()
             if self._orders.should_stop():
                 # Workers vote on this at the end of each round, and skip what is dealt beyond.
                 self._pool.board.stop_requested = True
@@ -69,13 +71,13 @@ class Stretch:
                 self._handle(dealer, slot, *reply)
         return self._answers[0][1:]
 
-    def run_empty_round(self, dealer: Dealer) -> None:
+    def run_empty_round(self, dealer: Dealer, interrupt: DeferredInterrupt) -> None:
         """Agree on frozen tensors whose change came to light only after the last round."""
         if any(answer[0] for answer in self._answers.values()):
             self._answers.clear()
             self._pool.post_to_all(messages.EndRound(self._ledger.seal()))
             self._pool.post_to_all(messages.Settle(audit=False))
-            self.run(dealer)
+            self.run(dealer, interrupt)
 
     def _deal(self, dealer: Dealer) -> None:
         # Every batch has a sample, so no more batches are needed than samples are left.

@@ -52,7 +52,7 @@ class _Score:
         output, target = steps.forward(job, batch, "eval_step")
         only_metrics = (wanted or self.send_outputs) and job.loss is None
         if job.eval_step is None and not (only_metrics and steps.own_loss(output) is None):
-            loss = steps.as_number(steps.loss_of(job, output, target, "eval_step"), "The loss")
+            loss = steps.loss_value(steps.loss_of(job, output, target, "eval_step"))
             tally.record("loss", loss * weight, weight)
         for key, each in wanted.items():
             if isinstance(each, str):

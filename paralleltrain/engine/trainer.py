@@ -11,6 +11,7 @@ from paralleltrain.engine.agreed import AgreedState
 from paralleltrain.engine.ambience import Ambience
 from paralleltrain.engine.dealer import Dealer
 from paralleltrain.engine.feed import Cursor
+from paralleltrain.engine.interrupts import DeferredInterrupt
 from paralleltrain.engine.job import Job, check_model, check_optimizers, optimizers_in
 from paralleltrain.engine.learner import Assignment
 from paralleltrain.engine.ledger import Ledger
@@ -83,17 +84,19 @@ class Trainer:
         """
         plan = self._plan
         round_batches = plan.steps_per_round * self._workers
-        stretch = Stretch(
-            self._pool, self._stage, self._ledger, self._schedule, cursor, orders, round_batches
-        )
-        with Dealer(self._pool, cursor, plan.prefetch) as dealer:
+        self._pool.wait_until_ready()
+        with Dealer(self._pool, cursor, plan.prefetch) as dealer, DeferredInterrupt() as interrupt:
+            stretch = Stretch(
+                self._pool, self._stage, self._ledger, self._schedule, cursor, orders, round_batches
+            )
             try:
-                self._pool.wait_until_ready()
-                settings, attributes, irregular = stretch.run(dealer)
+                settings, attributes, irregular = stretch.run(dealer, interrupt)
                 self._take_back(cursor)
-                stretch.run_empty_round(dealer)
+                stretch.run_empty_round(dealer, interrupt)
+                interrupt.recovering = True
                 self._receive()
             except BaseException:
+                interrupt.recovering = True
                 self._pool.kill()
                 unreported = self._ledger.commit_through(self._pool.board.committed_round)
                 self._schedule.commit(unreported.batches)
@@ -101,9 +104,9 @@ class Trainer:
                 self._receive()
                 self._take_back(cursor)
                 raise
-        self._schedule.accept(settings)
-        self._agreed.state.set_attributes(attributes)
-        self._agreed.state.set_irregular_state(irregular)
+            self._schedule.accept(settings)
+            self._agreed.state.set_attributes(attributes)
+            self._agreed.state.set_irregular_state(irregular)
         if irregular and self._workers > 1 and not (self._has_warned or plan.private_optimizer):
             self._has_warned = True
             logger.warning(

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from paralleltrain import advice
+
 HOOKS = ("on_fit_start", "on_round_end", "on_epoch_end", "on_fit_end")
 
 
@@ -76,4 +78,5 @@ def check_listeners(listeners: tuple[Any, ...]) -> tuple[Any, ...]:
                 f"{listener!r} is not a listener. Subclass paralleltrain.Listener, "
                 f"and override any of {', '.join(HOOKS)}."
             )
+    advice.on_listeners(listeners, HOOKS)
     return listeners

@@ -1,5 +1,6 @@
 """The progress display: a bar that is redrawn in a terminal or notebook, whole lines in a log."""
 
+import logging
 import sys
 import threading
 import time
@@ -7,6 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from tqdm import tqdm
+
+logger = logging.getLogger("paralleltrain")
 
 _LOG_SECONDS = 30.0
 _NOTEBOOK_SECONDS = 0.5
@@ -51,6 +54,7 @@ class Progress:
                 dynamic_ncols=self._stream.isatty(),
                 ncols=100,
             )
+            logger.addFilter(self._make_way)
 
     def update(self, batches: int, samples_per_second: float, figures: Mapping[str, float]) -> None:
         self._done, self._speed, self._figures = batches, samples_per_second, figures
@@ -64,9 +68,16 @@ class Progress:
         if self._done:
             self._show()
         if self._bar is not None:
+            logger.removeFilter(self._make_way)
             self._bar.leave = bool(self._done)
             self._bar.close()
         self._bar, self._done = None, 0
+
+    def _make_way(self, _: logging.LogRecord) -> bool:
+        """Wipe the bar before a log line is written. The next update draws it again."""
+        if (bar := self._bar) is not None:
+            bar.clear()
+        return True
 
     def _show(self) -> None:
         figures = [f"{name} {value:.4g}" for name, value in self._figures.items()]

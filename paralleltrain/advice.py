@@ -1,0 +1,60 @@
+"""Warnings about what is allowed, but is far more often a mistake."""
+
+import difflib
+import logging
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils import data as torch_data
+
+logger = logging.getLogger("paralleltrain")
+
+_SHUFFLING = (
+    torch_data.RandomSampler,
+    torch_data.SubsetRandomSampler,
+    torch_data.WeightedRandomSampler,
+)
+
+
+def on_loader(loader: Any, call: str) -> None:
+    if not isinstance(loader, torch_data.DataLoader):
+        return
+    sampler: Any = loader.sampler
+    if isinstance(sampler, torch_data.DistributedSampler) and sampler.num_replicas > 1:
+        logger.warning(
+            "The DistributedSampler gives %s only 1/%d of the data. Remove it: the wrapper deals "
+            "the batches to its workers itself.",
+            call,
+            sampler.num_replicas,
+        )
+    if call == "predict" and isinstance(sampler, _SHUFFLING):
+        logger.warning("The loader shuffles, and so will the predictions. Use shuffle=False.")
+    if call != "fit" and loader.drop_last:
+        logger.warning("With drop_last=True, %s never sees a last, smaller batch.", call)
+
+
+def on_listeners(listeners: Iterable[Any], hooks: Sequence[str]) -> None:
+    for listener in listeners:
+        for name in dir(listener):
+            if name.startswith("on_") and name not in hooks:
+                (closest,) = difflib.get_close_matches(name, hooks, 1, 0)
+                owner = type(listener).__name__
+                logger.warning("%s.%s is never called. Did you mean %s?", owner, name, closest)
+
+
+def on_types_sent(types: Iterable[type]) -> None:
+    if any(issubclass(each, LRScheduler) for each in types):
+        logger.warning(
+            "Your model or step refers to a scheduler. Each worker gets a copy, so stepping it "
+            "there does not move yours. Give it to the Builder's scheduler(), which steps it."
+        )
+
+
+def on_plateau(schedulers: Iterable[Any], monitor: str | None) -> None:
+    if (monitor or "").endswith("accuracy") and any(each.mode == "min" for each in schedulers):
+        logger.warning(
+            "ReduceLROnPlateau has mode='min', so it takes a rising %s for a plateau. "
+            "Create it with mode='max'.",
+            monitor,
+        )
