@@ -4,8 +4,10 @@ import copy
 import gc
 import importlib.util
 import os
+import signal
 import sys
 import threading
+import warnings
 from pathlib import Path
 
 import psutil
@@ -39,6 +41,21 @@ def test_workers_stay_warm_open_no_port_and_leave_no_file(
         assert list(short_folder.iterdir()) == []
     wrapper.close()
     assert not any(map(psutil.pid_exists, pids))
+
+
+def test_a_fit_leaves_the_callers_process_as_it_was(build, group):
+    def state():
+        handlers = [signal.getsignal(each) for each in signal.Signals]
+        cores = os.sched_getaffinity(0), torch.get_num_threads()
+        return dict(os.environ), handlers, cores, list(warnings.filters), threading.enumerate()
+
+    wrapper = build(network(), **group)
+    before = state()
+    wrapper.fit(list(loader(24)), validation=loader(8))
+    assert state() == before
+    for worker in map(psutil.Process, wrapper.worker_pids):
+        assert set(worker.cpu_affinity()) == os.sched_getaffinity(0)
+        assert worker.net_connections("inet") == []
 
 
 def test_forgetting_to_close_leaks_nothing():

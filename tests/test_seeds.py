@@ -98,10 +98,10 @@ def test_every_step_draws_afresh(build, group, tmp_path):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("seed", [None, 1])
-def test_the_callers_generators_are_left_as_they_were(train, stream, seed):
+def test_the_callers_generators_are_left_as_they_were(train, group, stream, seed):
     def states():
         return torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()
 
     before = states()
-    train(stream, seed=seed)
+    train(stream, seed=seed, **group)
     assert states() == before

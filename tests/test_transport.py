@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from zmq.utils import garbage
 
 from paralleltrain.engine import batches, pickling
+from paralleltrain.engine.parcel import Shelf
 from paralleltrain.errors import DataError
 from paralleltrain.sync.averaging import mean_of
 from paralleltrain.sync.mean import weighted_mean
@@ -92,6 +93,19 @@ def test_blocks_of_the_shared_file_never_overlap(requests):
             assert held[-1].size >= size
             ends = [end for block in sorted(held) for end in (block.offset, sum(block))]
             assert ends == sorted(ends)
+
+
+@given(st.integers(1, 40), st.booleans(), st.data())
+def test_a_parcel_is_kept_only_if_no_byte_has_changed(length, readonly, data):
+    content = bytearray(length)
+    view = memoryview(content).toreadonly() if readonly else memoryview(content)
+    with contextlib.closing(SharedFile()) as file:
+        shelf = Shelf(file)
+        first = shelf.put_if_changed("data", b"pickle", [view])
+        assert shelf.put_if_changed("data", b"pickle", [view]) is first
+        content[data.draw(st.integers(0, length - 1))] = 1
+        assert shelf.put_if_changed("data", b"pickle", [view]) is not first
+        shelf.clear()
 
 
 @st.composite

@@ -11,7 +11,7 @@ from paralleltrain.transport.memory import Block, SharedFile, map_block, round_u
 
 #: As torch aligns its own tensors: kernels may round differently on other alignments.
 ALIGNMENT = 64
-_CHUNK_BYTES = 1 << 20
+_SLACK_BYTES = 1 << 20
 
 
 class Parcel(NamedTuple):
@@ -46,7 +46,7 @@ class Shelf:
             extents.append((size, size + piece.nbytes))
             size = round_up(size + piece.nbytes, ALIGNMENT)
         old = self._parcels.get(name)
-        if old is not None and size <= old.block.size <= 2 * size + _CHUNK_BYTES:
+        if old is not None and size <= old.block.size <= 2 * size + _SLACK_BYTES:
             block = old.block
         else:
             self._remove(name)
@@ -82,6 +82,10 @@ class Shelf:
 
 
 def _same_bytes(stored: np.ndarray, piece: memoryview) -> bool:
+    if len(stored) != len(piece):
+        return False
+    # torch compares whole words on all cores, with no temporary; it takes only writable memory.
     fresh = np.frombuffer(piece, np.uint8)
-    chunks = (slice(start, start + _CHUNK_BYTES) for start in range(0, len(fresh), _CHUNK_BYTES))
-    return len(stored) == len(fresh) and all((stored[c] == fresh[c]).all() for c in chunks)
+    words = 0 if piece.readonly else len(piece) // 8 * 8
+    pair = (torch.from_numpy(each[:words].view(np.int64)) for each in (stored, fresh))
+    return (not words or torch.equal(*pair)) and np.array_equal(stored[words:], fresh[words:])
