@@ -1,7 +1,7 @@
 """The peers, in processes that stay warm between trials as our workers do.
 
 All get our workers' allocator settings, and gather each batch from tensors as our workers do.
-The limit takes our workers' very step; the others take torch's fastest, with fused SGD.
+The limit takes our workers' very step; the tuned peers take torch's fastest, with fused SGD.
 """
 
 import contextlib
@@ -29,13 +29,15 @@ _WARM_UP_STEPS = 3
 def _trial(peer: str, workload: str, steps: int, batch_size: int, data: tuple) -> float:
     images, labels = data
     model = workloads.make_model(workload)
-    optimizer = workloads.make_optimizer(model, fused=peer != "limit")
+    optimizer = workloads.make_optimizer(model, fused=peer not in ("limit", "default ddp"))
     update = fastest_step(optimizer) if peer == "limit" else optimizer.step
     averager = None
     if peer == "ddp":
         model = nn.parallel.DistributedDataParallel(
             model, gradient_as_bucket_view=True, static_graph=True
         )
+    elif peer == "default ddp":
+        model = nn.parallel.DistributedDataParallel(model)
     elif peer == "averager":
         averager = PeriodicModelAverager(workloads.AVERAGING_FREQUENCY)
     generator = torch.Generator().manual_seed(dist.get_rank())

@@ -80,7 +80,8 @@ def run(
             contenders = {
                 OURS: lambda steps, ours=ours: ours(steps * workers),
                 LIMIT: partial(peer_rate, group, "limit", name, BATCH_SIZE),
-                "DDP on gloo": partial(peer_rate, group, "ddp", name, BATCH_SIZE),
+                "DDP on gloo, tuned": partial(peer_rate, group, "ddp", name, BATCH_SIZE),
+                "DDP on gloo, default": partial(peer_rate, group, "default ddp", name, BATCH_SIZE),
                 "PeriodicModelAverager": partial(peer_rate, group, "averager", name, BATCH_SIZE),
                 "one process, all threads": partial(peer_rate, single, "plain", name, joined_batch),
             }

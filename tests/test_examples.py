@@ -123,4 +123,4 @@ def test_the_benchmark_runs_every_contender(tmp_path):
     subprocess.run([sys.executable, *command], cwd=ROOT, check=True, timeout=300)
     rates = json.loads(report.read_text())["samples_per_second"]
     assert list(rates) == ["small", "mlp", "cnn", "lstm"]
-    assert all(len(each) == 5 and min(map(min, each.values())) > 0 for each in rates.values())
+    assert all(len(each) == 6 and min(map(min, each.values())) > 0 for each in rates.values())
