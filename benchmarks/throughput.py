@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,7 +9,7 @@ from functools import partial
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from benchmarks import workloads
+from benchmarks import report, workloads
 from benchmarks.peers import PeerGroup
 from benchmarks.workloads import AVERAGING_FREQUENCY, BATCH_SIZE
 from paralleltrain import ParallelWrapper
@@ -39,12 +38,8 @@ def _measure(
     warm = {name: rate(4 * AVERAGING_FREQUENCY) for name, rate in contenders.items()}
     rounds = round(seconds * warm[LIMIT] / (workers * BATCH_SIZE * AVERAGING_FREQUENCY))
     steps = max(rounds, 1) * AVERAGING_FREQUENCY
-    rates: dict[str, list[float]] = {name: [] for name in contenders}
-    for repeat in range(repeats):
-        # Back and forth, so that a drift in the machine's speed favours no one.
-        for name in list(contenders)[:: -1 if repeat % 2 else 1]:
-            rates[name].append(contenders[name](steps))
-    return rates
+    trials = {name: lambda _, rate=rate: rate(steps) for name, rate in contenders.items()}
+    return report.interleave(trials, repeats)
 
 
 def run(
@@ -92,14 +87,8 @@ def run(
 
 
 def table(workload: str, rates: dict[str, list[float]]) -> str:
-    """Medians with their ranges. Each ratio is taken within one repeat."""
-
-    def spread(values: Sequence[float], form: str) -> str:
-        return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
-
     lines = [f"{workload:<26}{'samples/s':<32}{OURS} / this"]
     for name, values in rates.items():
-        ratios = [ours / theirs for ours, theirs in zip(rates[OURS], values, strict=True)]
-        ratio = "" if name == OURS else spread(ratios, ".2f")
-        lines.append(f"{name:<26}{spread(values, ',.0f'):<32}{ratio}".rstrip())
+        ratio = "" if name == OURS else report.ratios(rates[OURS], values)
+        lines.append(f"{name:<26}{report.spread(values, ',.0f'):<32}{ratio}".rstrip())
     return "\n".join(lines)

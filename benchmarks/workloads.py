@@ -10,19 +10,20 @@ from examples import fashion_mnist
 
 BATCH_SIZE = 64
 AVERAGING_FREQUENCY = 3
+RANDOM_IMAGES = "random images of Fashion-MNIST's shape"
 
 
 class RowLSTM(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int = 128, layers: int = 2) -> None:
         super().__init__()
-        self.lstm = nn.LSTM(28, 128, num_layers=2, batch_first=True)
-        self.head = nn.Linear(128, 10)
+        self.lstm = nn.LSTM(28, width, num_layers=layers, batch_first=True)
+        self.head = nn.Linear(width, 10)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         return self.head(self.lstm(images.squeeze(1))[0][:, -1])
 
 
-def _perceptron(*hidden: int) -> nn.Module:
+def perceptron(*hidden: int) -> nn.Module:
     layers: list[nn.Module] = [nn.Flatten()]
     for inputs, outputs in zip((784, *hidden), hidden, strict=False):
         layers += [nn.Linear(inputs, outputs), nn.ReLU()]
@@ -38,8 +39,8 @@ def _lenet() -> nn.Module:
 
 
 WORKLOADS: dict[str, Callable[[], nn.Module]] = {
-    "small": lambda: _perceptron(128),
-    "mlp": lambda: _perceptron(1024, 1024),
+    "small": lambda: perceptron(128),
+    "mlp": lambda: perceptron(1024, 1024),
     "cnn": _lenet,
     "lstm": RowLSTM,
 }
@@ -54,11 +55,23 @@ def make_optimizer(model: nn.Module, fused: bool = False) -> torch.optim.Optimiz
     return torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, fused=fused or None)
 
 
-def load_data(quick: bool) -> tuple[str, TensorDataset]:
+def load_data(quick: bool) -> tuple[str, TensorDataset, TensorDataset]:
+    """What the data is, its training set and its test set."""
     folder = None if quick else fashion_mnist.local_folder()
     if folder is not None:
-        return "Fashion-MNIST", fashion_mnist.read_folder(folder)[0]
+        return "Fashion-MNIST", *fashion_mnist.read_folder(folder)
     count, generator = 1024 if quick else 60_000, torch.Generator().manual_seed(0)
     images = torch.randn(count, 1, 28, 28, generator=generator)
     labels = torch.randint(10, (count,), generator=generator)
-    return "random images of Fashion-MNIST's shape", TensorDataset(images, labels)
+    data = TensorDataset(images, labels)
+    return RANDOM_IMAGES, data, TensorDataset(*data[:1024])
+
+
+@torch.no_grad()
+def accuracy(model: nn.Module, data: TensorDataset) -> float:
+    """In percent."""
+    images, labels = data.tensors
+    model.eval()
+    guesses = torch.cat([model(part).argmax(1) for part in images.split(500)])
+    model.train()
+    return 100 * (guesses == labels).double().mean().item()

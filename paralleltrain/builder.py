@@ -11,14 +11,22 @@ from torch import nn
 
 from paralleltrain import advice, checks, environment
 from paralleltrain.engine import pickling
-from paralleltrain.engine.job import Job, check_memory, check_model, check_optimizers
+from paralleltrain.engine.job import Job, check_finite, check_memory, check_model, check_optimizers
 from paralleltrain.engine.trainer import Plan
 from paralleltrain.listeners.base import check_listeners
+from paralleltrain.modes import PARTS, Parts, choose_syncing, warm_syncing
 from paralleltrain.optimizers import Scheduling, make_optimizer
-from paralleltrain.settings import CHECKS, Settings, WorkspaceMode
-from paralleltrain.sync.averaging import Averaging
+from paralleltrain.settings import CHECKS, Settings, TrainingMode, WorkspaceMode
 
 if TYPE_CHECKING:
+    from paralleltrain.sync import (
+        BlockMomentum,
+        OuterNesterov,
+        ResidualClipping,
+        SyncRule,
+        TrainerContext,
+    )
+    from paralleltrain.sync.thresholds import ThresholdAlgorithm
     from paralleltrain.wrapper import ParallelWrapper
 
 
@@ -40,6 +48,7 @@ class Builder:
         self._scheduler: tuple[Any, str, str | None] | None = None
         self._functions: dict[str, Callable[..., Any]] = {}
         self._settings: dict[str, Any] = {}
+        self._parts: dict[str, Any] = {}
         self._variables: dict[str, str] = {}
         self._listeners: tuple[Any, ...] = ()
 
@@ -100,12 +109,40 @@ class Builder:
         return self._set("prefetch_buffer", batches)
 
     def averaging_frequency(self, steps: int) -> Builder:
-        """Steps that each worker takes between averagings. Default: 1."""
+        """Steps that each worker takes between exchanges. Default: 1."""
         return self._set("averaging_frequency", steps)
 
     def average_updaters(self, average: bool) -> Builder:
-        """Whether optimizer state is averaged with the weights. Default: True."""
+        """Whether optimizer state is averaged too. Default: in plain averaging only."""
         return self._set("average_updaters", average)
+
+    def training_mode(self, mode: TrainingMode) -> Builder:
+        """How the replicas stay in step. Default: TrainingMode.AVERAGING."""
+        return self._set("training_mode", mode)
+
+    def gradients_accumulator(self, accumulator: SyncRule) -> Builder:
+        """The rule by which updates are shared. Default: `sync.TopKAccumulator()`."""
+        return self._part("gradients_accumulator", accumulator)
+
+    def threshold_algorithm(self, algorithm: ThresholdAlgorithm) -> Builder:
+        """How an EncodedGradientsAccumulator moves its threshold. Setting it implies one."""
+        return self._part("threshold_algorithm", algorithm)
+
+    def residual_post_processor(self, processor: ResidualClipping) -> Builder:
+        """How an EncodedGradientsAccumulator bounds its residual. Setting it implies one."""
+        return self._part("residual_post_processor", processor)
+
+    def trainer_factory(self, context: TrainerContext) -> Builder:
+        """What gives each worker its sync rule. Default: `SymmetricTrainerContext()`."""
+        return self._part("trainer_factory", context)
+
+    def outer_optimizer(self, optimizer: BlockMomentum | OuterNesterov) -> Builder:
+        """When averaging, what turns each round's mean change into a step."""
+        return self._part("outer_optimizer", optimizer)
+
+    def warm_start(self, batches: int) -> Builder:
+        """Train the wrapper's first `batches` synchronously, as DDP does. Default: 0."""
+        return self._set("warm_start", batches)
 
     def report_score_after_averaging(self, report: bool) -> Builder:
         """Whether each round's loss is logged, at level INFO. Default: False."""
@@ -165,9 +202,14 @@ class Builder:
             )
         optimizer = make_optimizer(self._optimizer, self._model)
         check_optimizers(job, optimizer)
-        check_memory(job, optimizer, placement.devices.count("cpu"), placement.workers)
-        with job.naming_what_fails_to_pickle(optimizer=optimizer):
-            advice.on_types_sent(pickling.types_within((job, optimizer)))
+        syncing = choose_syncing(settings, Parts(**self._parts), placement.workers)
+        if syncing.rules or settings.warm_start:
+            check_finite(job, optimizer)
+        rule_copies = 1 + len(syncing.rules[0].buffers) if syncing.rules else 0
+        cpu_workers = placement.devices.count("cpu")
+        check_memory(job, optimizer, cpu_workers, placement.workers, rule_copies)
+        with job.naming_what_fails_to_pickle(optimizer=optimizer, **{"The sync rule": syncing}):
+            advice.on_types_sent(pickling.types_within((job, optimizer, syncing)))
         scheduling = Scheduling()
         if self._scheduler is not None:
             scheduling = Scheduling.make(*self._scheduler, optimizer, job)
@@ -175,9 +217,10 @@ class Builder:
             job=job,
             optimizer=optimizer,
             step_schedulers=scheduling.per_step,
-            rule=Averaging(),
+            syncing=syncing,
+            warm_syncing=warm_syncing(placement.workers),
+            warm_batches=settings.warm_start,
             steps_per_round=settings.averaging_frequency,
-            private_optimizer=not settings.average_updaters and placement.workers > 1,
             lr_factor=settings.lr_factor(placement.workers),
             prefetch=settings.prefetch_buffer,
         )
@@ -185,6 +228,10 @@ class Builder:
 
     def _set(self, name: str, value: Any) -> Builder:
         self._settings[name] = CHECKS[name](name, value)
+        return self
+
+    def _part(self, name: str, value: Any) -> Builder:
+        self._parts[name] = checks.instance(name, value, *PARTS[name])
         return self
 
     def _function(self, name: str, value: Any, form: str) -> Builder:

@@ -1,7 +1,9 @@
 """Checks of arguments, each raising an error that names the argument and what it takes."""
 
 import inspect
+import math
 import numbers
+import operator
 import reprlib
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +18,37 @@ def whole_number(name: str, value: Any, minimum: int, maximum: int | None = None
     if maximum is not None and number > maximum:
         raise ValueError(f"{name} must be at most {maximum}, not {number}.")
     return number
+
+
+def number(
+    name: str,
+    value: Any,
+    *,
+    above: float | None = None,
+    at_least: float | None = None,
+    below: float | None = None,
+    at_most: float | None = None,
+) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} takes a number, not {reprlib.repr(value)}.")
+    bounds = [
+        ("above", above, operator.gt),
+        ("at least", at_least, operator.ge),
+        ("below", below, operator.lt),
+        ("at most", at_most, operator.le),
+    ]
+    given = [(words, limit, holds) for words, limit, holds in bounds if limit is not None]
+    if not math.isfinite(value) or not all(holds(value, limit) for _, limit, holds in given):
+        wanted = " and ".join(f"{words} {limit:g}" for words, limit, _ in given)
+        raise ValueError(f"{name} must be a finite number {wanted}, not {value}.")
+    return float(value)
+
+
+def instance(name: str, value: Any, kind: Any, example: str) -> Any:
+    if not isinstance(value, kind):
+        got = f"the class {value.__name__}" if isinstance(value, type) else reprlib.repr(value)
+        raise TypeError(f"{name} takes {example}, not {got}.")
+    return value
 
 
 def flag(name: str, value: Any) -> bool:

@@ -7,7 +7,8 @@ import re
 from collections.abc import Container, Mapping
 from typing import Any
 
-from paralleltrain.settings import CHECKS, Settings
+from paralleltrain import checks
+from paralleltrain.settings import CHECKS
 
 logger = logging.getLogger("paralleltrain")
 
@@ -46,7 +47,7 @@ def _parse(name: str, text: str) -> Any:
     if name == "devices":
         words = re.findall(r"[^\s,;\[\]\"']+", text.lower())
         return [int(word) if word.isdecimal() else word for word in words]
-    if isinstance(getattr(Settings, name), bool):
+    if CHECKS[name] is checks.flag:
         return _TRUTHS.get(text.lower(), text)
     for number in (int, float):
         with contextlib.suppress(ValueError):

@@ -120,6 +120,8 @@ class Fit:
         try:
             while not cursor.finished and not self._is_over():
                 self._train_stretch(cursor, number, trained)
+            if self._coordinator.needs_closing:
+                self._train_stretch(cursor, number, trained, closing=True)
             if not cursor.finished:
                 return False
             self._coordinator.end_pass(cursor)
@@ -143,7 +145,9 @@ class Fit:
             self._coordinator.forget_dataset()
         return True
 
-    def _train_stretch(self, cursor: Cursor, epoch: int, trained: Tally) -> None:
+    def _train_stretch(
+        self, cursor: Cursor, epoch: int, trained: Tally, closing: bool = False
+    ) -> None:
         listeners = self._listeners()
         needing_weights = [each for each in listeners if getattr(each, "needs_weights", True)]
         waits = bool(hooks_named("on_round_end", needing_weights))
@@ -161,7 +165,7 @@ class Fit:
             if waits:
                 ended.append(tally)
             for hook in hooks:
-                hook(self._event(tally.means()))
+                hook(self._event(tally.means(), tally))
 
         orders = Orders(
             max_batches=self._limits.batches - self._total.batches,
@@ -169,6 +173,7 @@ class Fit:
             one_round=waits,
             should_stop=lambda: self.stop_requested,
             on_round=on_round,
+            closing=closing,
         )
         self.workers_busy = True
         try:
@@ -176,7 +181,7 @@ class Fit:
         finally:
             self.workers_busy = False
         for tally in ended:
-            self._notify("on_round_end", listeners, tally.means())
+            self._notify("on_round_end", listeners, tally.means(), tally)
 
     def _validate(self) -> dict[str, float]:
         if self._validation is None:
@@ -187,17 +192,24 @@ class Fit:
             raise DataError(f"In validation: {error}") from error.__cause__
         return {f"val_{name}": value for name, value in scores.items() if name != "samples"}
 
-    def _notify(self, name: str, listeners: Sequence[Any], figures: Mapping[str, float]) -> bool:
+    def _notify(
+        self,
+        name: str,
+        listeners: Sequence[Any],
+        figures: Mapping[str, float],
+        round: Tally | None = None,
+    ) -> bool:
         """Call hooks while the workers are idle, and return whether there were any."""
         hooks = hooks_named(name, listeners)
         if hooks:
-            event = self._event(figures)
+            event = self._event(figures, round)
             with self._coordinator.noticing_changes():
                 for hook in hooks:
                     hook(event)
         return bool(hooks)
 
-    def _event(self, figures: Mapping[str, float]) -> Event:
+    def _event(self, figures: Mapping[str, float], round: Tally | None) -> Event:
+        sharing = round.sharing_means() if round else {}
         return Event(
             epoch=self._epoch,
             rounds=self._rounds,
@@ -206,6 +218,9 @@ class Fit:
             loss=figures.get("loss", math.nan),
             metrics={name: value for name, value in figures.items() if name != "loss"},
             training_seconds=self._total.seconds,
+            bytes_sent=self._total.bytes_sent,
+            density=sharing.get("density"),
+            threshold=sharing.get("threshold"),
             model=self._wrapper.model,
             wrapper=self._wrapper,
         )

@@ -20,6 +20,17 @@ _MOST_PREFETCHED = 1_000_000
 _RATE_EXPONENTS = {"none": 0.0, "sqrt": 0.5, "linear": 1.0}
 
 
+class TrainingMode(enum.Enum):
+    """How the replicas stay in step."""
+
+    #: They become their mean, or take an outer optimizer's step towards it.
+    AVERAGING = "averaging"
+    #: They send each other encoded updates, by the `gradients_accumulator` or the default one.
+    SHARED_GRADIENTS = "shared_gradients"
+    #: By the rules that the `trainer_factory` creates, or by the `gradients_accumulator`.
+    CUSTOM = "custom"
+
+
 class WorkspaceMode(enum.Enum):
     """What happens to the workers' buffers between calls."""
 
@@ -36,7 +47,9 @@ class Settings:
     threads_per_worker: int | None = None
     prefetch_buffer: int | None = None
     averaging_frequency: int = 1
-    average_updaters: bool = True
+    average_updaters: bool | None = None
+    training_mode: TrainingMode = TrainingMode.AVERAGING
+    warm_start: int = 0
     report_score_after_averaging: bool = False
     workspace_mode: WorkspaceMode = WorkspaceMode.SINGLE
     lr_scaling: str = "none"
@@ -90,10 +103,10 @@ def _devices(name: str, value: Any) -> tuple[str, ...]:
     return tuple(devices)
 
 
-def _workspace_mode(name: str, value: Any) -> WorkspaceMode:
-    if isinstance(value, WorkspaceMode):
+def _mode(modes: type[enum.Enum], name: str, value: Any) -> enum.Enum:
+    if isinstance(value, modes):
         return value
-    return WorkspaceMode(checks.choice(name, value, [mode.value for mode in WorkspaceMode]))
+    return modes(checks.choice(name, value, [mode.value for mode in modes]))
 
 
 def _seconds(name: str, value: Any) -> float:
@@ -113,7 +126,9 @@ CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "averaging_frequency": partial(checks.whole_number, minimum=1),
     "average_updaters": checks.flag,
     "report_score_after_averaging": checks.flag,
-    "workspace_mode": _workspace_mode,
+    "training_mode": partial(_mode, TrainingMode),
+    "warm_start": partial(checks.whole_number, minimum=0),
+    "workspace_mode": partial(_mode, WorkspaceMode),
     "lr_scaling": partial(checks.choice, options=list(_RATE_EXPONENTS)),
     "transport": partial(checks.choice, options=["auto", "shm", "zmq"]),
     "progress": checks.flag,

@@ -13,8 +13,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+from benchmarks.warm import Lender, WarmPool
 from paralleltrain import ParallelWrapper
-from paralleltrain.engine import coordinator, messages
+from paralleltrain.engine import coordinator
 from paralleltrain.engine.pool import Pool
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -35,63 +36,28 @@ def held_resources():
     return held
 
 
-class WarmPool(Pool):
-    """Real workers that outlive a wrapper, as starting them takes longer than most tests."""
-
+class AccountedPool(WarmPool):
     def __init__(self, placement, generation):
         before = held_resources()
         super().__init__(placement, generation)
-        self.wait_until_ready()
         self.resources = held_resources() - before
-        self.is_lent = False
-        self._own_blocks = set(self.file._used)
-
-    def take_back(self):
-        if self.has_lost_a_worker():
-            self.close()
-            return
-        self.call_all(messages.Unload())
-        self.shelf.clear()
-        for block in set(self.file._used) - self._own_blocks:
-            self.file.release(block)
-        for slot in range(self.placement.workers):
-            self.board.commit(slot, 0)
-        self.is_lent = False
-
-
-class Loan:
-    """One wrapper's use of a WarmPool."""
-
-    def __init__(self, pool):
-        self._pool, self.is_open = pool, True
-        pool.is_lent = True
-
-    def __getattr__(self, name):
-        return getattr(self._pool, name)
-
-    def close(self):
-        if self.is_open:
-            self.is_open = False
-            self._pool.take_back()
 
 
 @pytest.fixture(scope="session")
-def warm_pools():
-    pools = []
-    yield pools
-    for pool in pools:
-        pool.close()
+def lender():
+    with contextlib.closing(Lender(AccountedPool)) as lender:
+        yield lender
 
 
 @pytest.fixture(autouse=True)
-def no_leaks(warm_pools):
+def no_leaks(lender):
     """Fail any test that leaves a process, a thread or a descriptor behind."""
     torch.manual_seed(0)
     before = held_resources()
     yield
 
     def leaked():
-        lent = [pool.resources for pool in warm_pools if pool.is_open]
+        lent = [pool.resources for pool in lender.pools if pool.is_open]
         return held_resources().difference(before, *lent)
 
     deadline = time.monotonic() + 5
@@ -103,22 +69,15 @@ def no_leaks(warm_pools):
 
 
 @pytest.fixture
-def build(warm_pools, monkeypatch):
+def build(lender, monkeypatch):
     """`build(model, workers=2, ...)` calls those Builder methods, and closes the wrapper later.
 
     The workers are borrowed, unless `fresh=True`.
     """
     wrappers = []
 
-    def borrow(placement, generation):
-        for pool in warm_pools:
-            if pool.placement == placement and pool.is_open and not pool.is_lent:
-                return Loan(pool)
-        warm_pools.append(WarmPool(placement, generation))
-        return Loan(warm_pools[-1])
-
     def build(model, *, fresh=False, **options):
-        monkeypatch.setattr(coordinator, "Pool", Pool if fresh else borrow)
+        monkeypatch.setattr(coordinator, "Pool", Pool if fresh else lender)
         defaults = {
             "optimizer": lambda model: torch.optim.SGD(model.parameters(), lr=0.1),
             "loss": torch.nn.functional.cross_entropy,

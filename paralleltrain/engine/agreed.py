@@ -1,23 +1,29 @@
 """The caller's own model and optimizers, as the place where committed rounds end up."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from paralleltrain.engine import pickling
+from paralleltrain.engine.board import Mark
+from paralleltrain.engine.carried import CarriedState
 from paralleltrain.engine.job import Job, optimizers_in
 from paralleltrain.engine.stage import Stage
-from paralleltrain.engine.state import OPTIMIZER, Key, TrainedState, same_value, snapshot
+from paralleltrain.engine.state import OPTIMIZER, RULE, Key, TrainedState, same_value, snapshot
 
 
 class AgreedState:
     """Copies rounds into the caller's objects, and notices when the caller changes them."""
 
-    def __init__(self, job: Job, optimizer: Any, private_slots: int) -> None:
+    def __init__(self, job: Job, optimizer: Any, workers: int) -> None:
         self._job = job
         self._optimizers = optimizers_in(optimizer)
-        self._private_slots = private_slots
+        self._workers = workers
+        self._carried = CarriedState(workers)
+        #: The batches of all committed rounds, over all fits.
+        self.batches = 0
+        #: Some have been trained since the sync rule last closed.
+        self.needs_closing = False
         self._slot_states: list[dict[Key, Any]] | None = None
         self._received: set[Key] = set()
         self.rebind()
@@ -31,25 +37,28 @@ class AgreedState:
     def slot_states(self) -> list[dict[Key, Any]] | None:
         """Each slot's own optimizer state, unless the caller has changed worker 0's."""
         if self._slot_states is not None:
-            current = _optimizer_part(self.state.scan().items())
+            current = {k: value for k, value in self.state.scan().items() if k[0] == OPTIMIZER}
             if not same_value(current, self._slot_states[0]):
                 self._slot_states = None
         return self._slot_states
 
-    def receive(self, stage: Stage, round_number: int) -> None:
+    def rule_states(self) -> list[dict[Key, torch.Tensor]]:
+        return self._carried.for_slots(self.state.scan())
+
+    def receive(self, stage: Stage, mark: Mark, private_optimizer: bool) -> None:
         """Copy a committed round in. An interrupted call can be made again."""
         current, received = self.state.scan(), set()
-        for key, value in stage.read(round_number):
+        for key, value in stage.read(mark):
             self.state.write(key, current.get(key), value)
             received.add(key)
         for key in (self._received - received) & current.keys():
             self.state.remove(key)
         self._received = received
-        if self._private_slots:
-            self._slot_states = [
-                snapshot(_optimizer_part(stage.read(round_number, slot)))
-                for slot in range(self._private_slots)
-            ]
+        slots = range(self._workers)
+        self._slot_states = None
+        if private_optimizer:
+            self._slot_states = [snapshot(dict(stage.read(mark, s, [OPTIMIZER]))) for s in slots]
+        self._carried.receive(current, [stage.read(mark, slot, [RULE]) for slot in slots])
 
     def fingerprint(self) -> Any:
         """Changes with anything but hyperparameters, which steps carry, and writes to `.data`."""
@@ -58,10 +67,6 @@ class AgreedState:
         with self._job.naming_what_fails_to_pickle():
             return pickling.fingerprint((self._job, groups, states))
 
-    def matches(self, stage: Stage, round_number: int) -> bool:
+    def matches(self, stage: Stage, mark: Mark) -> bool:
         current = self.state.scan()
-        return all(same_value(current.get(key), value) for key, value in stage.read(round_number))
-
-
-def _optimizer_part(values: Iterable[tuple[Key, Any]]) -> dict[Key, Any]:
-    return {key: value for key, value in values if key[0] == OPTIMIZER}
+        return all(same_value(current.get(key), value) for key, value in stage.read(mark))

@@ -1,14 +1,25 @@
 """A few shared integers, which either side reads without a message, even from a dead worker."""
 
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
 from paralleltrain.transport.memory import Block, map_block
 
 # Each slot has a cache line of its own, and the caller's follows them.
 _LINE = 8
-_BEATS, _LOADING, _COMMITTED = range(3)
+_BEATS, _LOADING, _OWN_SHARE_STAGED, _ALL_SHARES_STAGED = range(4)
 
 
 def board_bytes(workers: int) -> int:
     return (workers + 1) * _LINE * 8
+
+
+class Mark(NamedTuple):
+    """A round, and which of the stage's two halves holds it."""
+
+    round: int
+    half: int
 
 
 class Board:
@@ -23,20 +34,34 @@ class Board:
     def beats(self, slot: int) -> int:
         return self._cells[slot * _LINE + _BEATS]
 
-    def set_loading(self, slot: int, loading: bool) -> None:
+    @contextlib.contextmanager
+    def loading(self, slot: int) -> Iterator[None]:
+        """Around imports and compiling, which get the deadline of a start."""
         self.beat(slot)
-        self._cells[slot * _LINE + _LOADING] = loading
+        self._cells[slot * _LINE + _LOADING] = True
+        yield
+        self.beat(slot)
+        self._cells[slot * _LINE + _LOADING] = False
 
     def is_loading(self, slot: int) -> bool:
         return bool(self._cells[slot * _LINE + _LOADING])
 
-    def commit(self, slot: int, round_number: int) -> None:
-        """Record that this worker has seen every share of the round staged."""
-        self._cells[slot * _LINE + _COMMITTED] = round_number
+    def free_half(self, slot: int) -> int:
+        """The half of the stage that this worker did not fill last."""
+        return 1 - self._cells[slot * _LINE + _OWN_SHARE_STAGED] % 2
+
+    def commit(self, slot: int, mark: Mark, for_all: bool) -> None:
+        """Record that this worker has staged its share, and whether it has seen that all have."""
+        cell = 2 * mark.round + mark.half
+        self._cells[slot * _LINE + _OWN_SHARE_STAGED] = cell
+        if for_all:
+            self._cells[slot * _LINE + _ALL_SHARES_STAGED] = cell
 
     @property
-    def committed_round(self) -> int:
-        return max(self._cells[_COMMITTED : self._stop : _LINE])
+    def committed(self) -> Mark:
+        """The last round that is known to be whole on the stage."""
+        slowest = min(self._cells[_OWN_SHARE_STAGED : self._stop : _LINE])
+        return Mark(*divmod(max(slowest, *self._cells[_ALL_SHARES_STAGED : self._stop : _LINE]), 2))
 
     @property
     def stop_requested(self) -> bool:

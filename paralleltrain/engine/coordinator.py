@@ -33,8 +33,7 @@ class Coordinator:
     def __init__(self, plan: Plan, placement: Placement) -> None:
         self._plan = plan
         self._placement = placement
-        private_slots = placement.workers if plan.private_optimizer else 0
-        self._agreed = AgreedState(plan.job, plan.optimizer, private_slots)
+        self._agreed = AgreedState(plan.job, plan.optimizer, placement.workers)
         self._unfinished = UnfinishedPasses()
         self._passes_begun = 0
         self._tasks_begun = 0
@@ -51,6 +50,11 @@ class Coordinator:
     @property
     def worker_pids(self) -> list[int]:
         return self._pool.pids if self._pool.is_open else []
+
+    @property
+    def needs_closing(self) -> bool:
+        """Whether the sync rule may be holding something back from the caller's model."""
+        return self._agreed.needs_closing
 
     def begin_call(self) -> None:
         """Before a call from the user, who may have changed anything since the last one."""

@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from paralleltrain.engine import pickling
+from paralleltrain.engine.finite import count_not_finite
 from paralleltrain.engine.resources import require_memory
 from paralleltrain.errors import NotPicklableError
 
@@ -34,6 +35,15 @@ class Job:
 
     def parameters(self) -> list[nn.Parameter]:
         return list(nn.ModuleList(self.modules()).parameters())
+
+    def parameter_names(self) -> dict[int, str]:
+        """By the parameter's id."""
+        return {
+            id(parameter): name
+            for prefix, root in (("loss", self.loss), ("model", self.model))
+            if isinstance(root, nn.Module)
+            for name, parameter in root.named_parameters(prefix)
+        }
 
     @contextlib.contextmanager
     def naming_what_fails_to_pickle(self, **others: Any) -> Iterator[None]:
@@ -94,8 +104,26 @@ def check_optimizers(job: Job, optimizer: Any) -> None:
             )
 
 
-def check_memory(job: Job, optimizer: Any, cpu_workers: int, workers: int) -> None:
-    """Refuse a job that would certainly get a worker killed for lack of memory."""
+def check_finite(job: Job, optimizer: Any) -> None:
+    """Sync rules subtract weights from weights, which only works for finite ones."""
+    names = job.parameter_names()
+    for each in optimizers_in(optimizer):
+        for parameter in (p for group in each.param_groups for p in group["params"]):
+            if parameter.requires_grad and count_not_finite(parameter):
+                raise ValueError(
+                    f"{names[id(parameter)]} holds values that are not finite, which only plain "
+                    "averaging can train. Use large finite ones, or freeze it."
+                )
+
+
+def check_memory(
+    job: Job, optimizer: Any, cpu_workers: int, workers: int, rule_copies: int
+) -> None:
+    """Refuse a job that would certainly get a worker killed for lack of memory.
+
+    Args:
+        rule_copies: The copies of the weights that a sync rule keeps for each worker.
+    """
 
     def size(tensor: torch.Tensor) -> int:
         return tensor.numel() * tensor.element_size() if pickling.is_dense(tensor) else 0
@@ -112,6 +140,7 @@ def check_memory(job: Job, optimizer: Any, cpu_workers: int, workers: int) -> No
     shipped = sum(map(size, (*parameters, *job.model.buffers())))
     # A replica each, two staged copies and the caller's moments; gradients where they are local.
     state = (trained + moments) * (workers + 2) + moments + trained * cpu_workers
+    state += 3 * workers * rule_copies * trained  # The worker's own, and two staged.
     require_memory(
         shipped + state + workers * _PROCESS_BYTES, f"Training this model on {workers} worker(s)"
     )

@@ -10,7 +10,7 @@ import torch
 from paralleltrain.engine.parcel import ALIGNMENT
 from paralleltrain.engine.pickling import dense_strides
 from paralleltrain.engine.state import NUMBERS, OPTIMIZER, Key
-from paralleltrain.sync.rule import Kind
+from paralleltrain.sync.arenas import Kind
 from paralleltrain.transport.memory import Block, map_block, round_up
 from paralleltrain.transport.wire import dtype_name, named_dtype
 
@@ -76,17 +76,16 @@ class Segment(NamedTuple):
     entries: tuple[Entry, ...]
     #: Every worker's values, where the transport reads them from shared memory.
     replicas: Block | None
-    #: Two copies of the agreed values: rounds alternate, so the last committed one stays whole.
+    #: Two halves for the agreed values, filled in turn, so the last committed one stays whole.
     stage: Block
 
-    def placed(self) -> Iterator[tuple[Entry, int]]:
-        offset = 0
-        for entry in self.entries:
-            yield entry, offset
-            offset += round_up(entry.size, ALIGNMENT)
+    @property
+    def owner(self) -> str:
+        """What its entries' keys begin with."""
+        return self.entries[0].key[0]
 
     def map_stage(self, fd: int, workers: int) -> np.ndarray:
-        """Indexed by the round's parity, then by slot for private state or else 0, then byte."""
+        """Indexed by half, then by slot for private state or else 0, then byte."""
         shape = stage_shape(self.kind, self.entries, workers)
         return map_block(fd, self.stage)[: math.prod(shape)].reshape(shape)
 
@@ -95,6 +94,14 @@ class Layout(NamedTuple):
     segments: tuple[Segment, ...]
     #: For each entry that some workers lack, the workers that have it.
     holders: Mapping[Key, tuple[int, ...]]
+
+
+def placed(entries: Sequence[Entry]) -> Iterator[tuple[Entry, int]]:
+    """Each entry, with its offset in bytes."""
+    offset = 0
+    for entry in entries:
+        yield entry, offset
+        offset += round_up(entry.size, ALIGNMENT)
 
 
 def arena_size(entries: Sequence[Entry]) -> int:
@@ -107,27 +114,28 @@ def stage_shape(kind: Kind, entries: Sequence[Entry], workers: int) -> tuple[int
 
 def merge_manifests(
     manifests: Sequence[Sequence[Any]], previous: Sequence[Entry]
-) -> tuple[list[Entry], dict[Key, tuple[int, ...]]]:
+) -> tuple[dict[Entry, Kind], dict[Key, tuple[int, ...]]]:
     """The entries that any worker trains, and the holders of those that not all have.
 
-    A manifest lists a worker's entries, each with whether it is trained or still frozen. Where
+    A manifest lists a worker's entries, each with its kind and whether it is still frozen. Where
     shapes differ, the largest new one is taken, since such a tensor is usually a growing cache,
     and the other workers count as lacking it.
     """
     offers: dict[Key, dict[int, Entry]] = {}
-    trained, known = set(), set(previous)
+    trained, known, kinds = set(), set(previous), {}
     for rank, manifest in enumerate(manifests):
-        for fields, is_trained in manifest:
+        for fields, kind, is_frozen in manifest:
             entry = Entry.from_wire(fields)
+            kinds[entry] = Kind(kind)
             offers.setdefault(entry.key, {})[rank] = entry
-            if is_trained:
+            if not is_frozen:
                 trained.add(entry.key)
-    entries, holders = [], {}
+    entries, holders = {}, {}
     for key, offered in offers.items():
         if key in trained:
             entry = min(offered.values(), key=lambda each: (each in known, -each.size))
             ranks = tuple(rank for rank, each in offered.items() if each[:3] == entry[:3])
-            entries.append(entry)
+            entries[entry] = kinds[entry]
             if len(ranks) < len(manifests):
                 holders[key] = ranks
     return entries, holders

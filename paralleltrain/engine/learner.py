@@ -3,28 +3,53 @@
 import logging
 import struct
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from paralleltrain.engine.board import Board
+from paralleltrain.engine.board import Board, Mark
+from paralleltrain.engine.finite import FiniteCheck
+from paralleltrain.engine.gradients import JointSteps
 from paralleltrain.engine.job import Job, optimizers_in
 from paralleltrain.engine.link import Link
 from paralleltrain.engine.replica import Replica, Workspace
 from paralleltrain.engine.schedule import Setting, changes, read_settings, write_settings
+from paralleltrain.engine.sharing import Sharing
 from paralleltrain.engine.state import OPTIMIZER, Key, TrainedState
-from paralleltrain.engine.steps import TrainingStep
+from paralleltrain.engine.steps import TrainingStep, weight_of
 from paralleltrain.engine.tally import Tally
-from paralleltrain.sync.rule import Contribution, SyncRule
+from paralleltrain.sync.arenas import Arena, Contribution, Kind, shares_of
+from paralleltrain.sync.averaging import average, compile_mean
+from paralleltrain.sync.rule import GradientRule, SyncRule
 from paralleltrain.transport import wire
 from paralleltrain.transport.collective import Collective
 
 logger = logging.getLogger("paralleltrain")
 
-# What opens a round: steps, weight, whether the layout is outdated, whether to stop.
-_HEADER = struct.Struct("<qd??")
+_HEADER = struct.Struct("<qd???")
+
+
+class _Header(NamedTuple):
+    """What each worker tells the others at a round's end."""
+
+    steps: int
+    weight: float
+    needs_layout: bool
+    wants_stop: bool
+    wants_staging: bool
+
+
+@dataclass(frozen=True)
+class Syncing:
+    """How replicas stay in step."""
+
+    #: Each slot's rule for the trained parameters. Without rules they are averaged, like the rest.
+    rules: Sequence[SyncRule] = ()
+    private_optimizer: bool = False
+    #: Zero SGD's momentum at each round's end.
+    reset_momentum: bool = False
 
 
 @dataclass(frozen=True)
@@ -33,10 +58,11 @@ class Assignment:
 
     job: Job
     optimizer: Any
-    rule: SyncRule
+    syncing: Syncing
     lr_factor: float
     #: Each slot's own optimizer state, where it differs from the caller's.
     slot_states: list[dict[Key, Any]] | None
+    rule_states: list[dict[Key, torch.Tensor]]
 
 
 class Learner:
@@ -57,16 +83,27 @@ class Learner:
         self._optimizers = optimizers_in(assignment.optimizer)
         self._state = TrainedState(assignment.job.modules(), self._optimizers, device)
         self._prepare(device)
+        weights = self._state.weights()
+        self._finite = FiniteCheck(weights, assignment.job.parameter_names())
+        self._sharing, self._joint_steps = self._set_up_rule(weights)
         self._step = TrainingStep(assignment.job, assignment.optimizer)
-        self._replica = Replica(self._state, aliased, workspace)
+        ruled = weights if self._sharing else {}
+        self._replica = Replica(
+            self._state, aliased, workspace, ruled.keys(), assignment.syncing.private_optimizer
+        )
         self._attributes = self._state.attributes()
         self._settings: dict[Setting, Any] = {}
         self.apply_settings(read_settings(self._optimizers))
         self._tally = Tally()
+        #: Rounds that have ended, but are not on the stage, and so have not been reported.
+        self._unstaged: list[tuple[int, Tally]] = []
+        self._ruled: list[Arena] = []
         self._rounds = 0
         self._round_began: float | None = None
         #: The workers have agreed to stop, and skip what has been dealt beyond that round.
         self.stopped = False
+        #: The position of the batch to blame, should this round's weights not be finite.
+        self.suspect: int | None = None
 
     def _prepare(self, device: torch.device) -> None:
         job, slot_states = self._assignment.job, self._assignment.slot_states
@@ -85,46 +122,120 @@ class Learner:
             is_tensor = isinstance(value, torch.Tensor)
             self._state.put(key, value.to(self._state.device_of(key)) if is_tensor else value)
         self._state.set_irregular_state(self._state.irregular_state())
-        self._assignment.rule.prepare(self._collective.size)
+        if self._collective.size > 1:
+            compile_mean()
+
+    def _set_up_rule(
+        self, weights: Mapping[Key, torch.Tensor]
+    ) -> tuple[Sharing | None, JointSteps | None]:
+        assignment, collective = self._assignment, self._collective
+        if not assignment.syncing.rules:
+            return None, None
+        rule = assignment.syncing.rules[collective.rank]
+        saved = assignment.rule_states[collective.rank]
+        sharing = Sharing(rule, weights, saved, collective, self._board)
+        if not isinstance(rule, GradientRule):
+            return sharing, None
+        joint = JointSteps(self._optimizers, weights, sharing.combine, self._finite, collective)
+        return sharing, joint
 
     def apply_settings(self, settings: Mapping[Setting, Any]) -> None:
         scaled = _scale_rates(settings, self._assignment.lr_factor)
         write_settings(self._optimizers, scaled)
         self._settings |= scaled
 
-    def train_on(self, batch: Any, samples: int) -> None:
+    def train_on(self, batch: Any, samples: int, position: int) -> None:
+        tally = self._tally
         self._round_began = self._round_began or time.perf_counter()
-        self._step(batch, samples, self._tally)
+        weight = weight_of(self._assignment.job, batch, samples)
+        if self._joint_steps is not None:
+            self._joint_steps.weight = weight
+        was_sound = tally.has_finite_loss
+        self._step(batch, samples, weight, tally)
+        if was_sound:
+            is_to_blame = tally.batches == 1 or not tally.has_finite_loss
+            self.suspect = position if is_to_blame else None
 
-    def end_round(self, number: int) -> None:
-        replica, collective, tally = self._replica, self._collective, self._tally
-        sent_before = collective.bytes_sent
-        began = self._round_began or time.perf_counter()
+    def end_round(self, number: int, closing: bool) -> None:
+        replica, collective, sharing = self._replica, self._collective, self._sharing
+        tally, began = self._tally, self._round_began or time.perf_counter()
+        headers = self._gather(number)
+        contributions = [Contribution(each.steps, each.weight) for each in headers]
+        half = self._board.free_half(collective.rank)
+        arenas = replica.arenas(half)
+        if sharing is None:
+            replica.stage_private(half)
+            average(arenas, contributions, collective)
+            self._board.commit(collective.rank, Mark(number, half), for_all=True)
+        else:
+            self._ruled = [each for each in arenas if each.kind is Kind.RULED]
+            if others := [each for each in arenas if each.kind is not Kind.RULED]:
+                average(others, contributions, collective)
+            if closing or any(each.steps for each in headers):
+                share = shares_of(contributions, range(collective.size))[collective.rank]
+                sharing.exchange(self._ruled, share, closing, tally)
+        replica.publish()
+        self.stopped = any(each.wants_stop for each in headers)
+        tally.bytes_sent, collective.bytes_sent = collective.bytes_sent, 0
+        self._unstaged.append((number, tally))
+        self._round_began = time.perf_counter()
+        tally.seconds = self._round_began - began if collective.rank == 0 else 0.0
+        # The caller frees a layout once the next one exists, so a new one is staged at once.
+        if any(each.wants_staging or each.needs_layout for each in headers):
+            self._commit()
+        if sharing is not None and not closing:
+            sharing.begin_transfer()
+        self._tally, self.suspect = Tally(), None
+
+    def _gather(self, number: int) -> list[_Header]:
+        """Bring this worker's state into its arenas, and wait until all have."""
+        replica, collective, sharing = self._replica, self._collective, self._sharing
+        if self._joint_steps is not None:
+            self._joint_steps.finish_round()
+        if sharing is not None:
+            sharing.finish_transfer()
+        if self._assignment.syncing.reset_momentum:
+            _reset_momentum(self._optimizers)
         self._rounds += 1
         if self._rounds.bit_count() == 1:  # Ever more rarely, as an audit reads every value.
             replica.audit()
         outdated = replica.needs_layout()
         if not outdated:
-            replica.collect()
-        header = _HEADER.pack(tally.batches, tally.weight, outdated, self._board.stop_requested)
-        headers = [_HEADER.unpack(each) for each in collective.all_gather(header)]
-        if any(each[2] for each in headers):
-            replica.adopt(self._link.request_layout(number, replica.manifest()))
-            replica.collect()
+            self._collect()
+        wishes = (self._board.stop_requested, sharing is None or sharing.is_staging_due)
+        own = _HEADER.pack(self._tally.batches, self._tally.weight, outdated, *wishes)
+        headers = [_Header(*_HEADER.unpack(each)) for each in collective.all_gather(own)]
+        if any(each.needs_layout for each in headers):
+            manifest = replica.manifest(sharing.private_entries() if sharing else [])
+            replica.adopt(self._link.request_layout(number, manifest))
+            if sharing is not None:
+                sharing.check_layout(replica)
+            self._collect()
             collective.all_gather(b"")
-        contributions = [Contribution(*each[:2]) for each in headers]
-        self._assignment.rule.exchange(replica.arenas(number % 2), contributions, collective)
-        self._board.commit(collective.rank, number)
-        replica.publish()
-        self.stopped = any(each[3] for each in headers)
-        tally.bytes_sent = collective.bytes_sent - sent_before
-        self._round_began = time.perf_counter()
-        tally.seconds = self._round_began - began if collective.rank == 0 else 0.0
-        self._link.add_result(number, tally.to_wire())
-        self._tally = Tally()
+        return headers
+
+    def _collect(self) -> None:
+        self._replica.collect()
+        # A lone worker that averages is a plain loop, also in letting NaN spread.
+        if self._collective.size > 1 or self._sharing is not None:
+            self._finite.check_weights(self._replica.parameter_arenas)
+
+    def _commit(self) -> None:
+        """Stage the last round, unless averaging has, and report all rounds up to it."""
+        if self._sharing is not None and self._unstaged:
+            rank = self._collective.rank
+            mark = Mark(self._unstaged[-1][0], self._board.free_half(rank))
+            self._sharing.stage(self._ruled, self._replica, mark.half)
+            self._board.commit(rank, mark, for_all=False)
+        for number, tally in self._unstaged:
+            self._link.add_result(number, tally.to_wire())
+        self._unstaged.clear()
 
     def settle(self, audit: bool) -> list[Any]:
         """Whether a frozen tensor has changed; and, from worker 0, the state outside the arenas."""
+        if self._sharing is not None:
+            self._sharing.finish_transfer()
+        self._commit()
         self.stopped, self._round_began = False, None
         thawed = audit and self._replica.audit()
         if self._collective.rank != 0:
@@ -137,6 +248,13 @@ class Learner:
         )
         self._settings, self._attributes = settings, attributes
         return [thawed, *map(_sendable, changed)]
+
+
+def _reset_momentum(optimizers: Sequence[torch.optim.Optimizer]) -> None:
+    for optimizer in optimizers:
+        for state in optimizer.state.values():
+            if isinstance(state, dict) and state.get("momentum_buffer") is not None:
+                state["momentum_buffer"].zero_()
 
 
 def _scale_rates(settings: Mapping[Setting, Any], factor: float) -> dict[Setting, Any]:

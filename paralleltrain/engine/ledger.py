@@ -22,6 +22,7 @@ class Ledger:
         self._sealed: deque[_Round] = deque()
         #: The last committed round. Rounds are numbered from 1.
         self.committed = 0
+        self.committed_batches = 0
 
     @property
     def open_batches(self) -> int:
@@ -42,8 +43,7 @@ class Ledger:
         reports[slot] = tally
         if len(reports) < self._workers:
             return None
-        self._sealed.popleft()
-        self.committed += 1
+        self._commit_next()
         total = Tally()
         for rank in range(self._workers):
             total.add(reports[rank])
@@ -53,8 +53,7 @@ class Ledger:
         """Commit rounds whose reports were lost with their workers, and return their counts."""
         batches: list[Batch] = []
         while self.committed < number:
-            batches += self._sealed.popleft().batches
-            self.committed += 1
+            batches += self._commit_next()
         return Tally(len(batches), sum(batch.samples for batch in batches))
 
     def withdraw(self) -> list[Batch]:
@@ -62,4 +61,10 @@ class Ledger:
         batches = [batch for each in self._sealed for batch in each.batches] + self._open
         self._sealed.clear()
         self._open = []
+        return batches
+
+    def _commit_next(self) -> list[Batch]:
+        batches = self._sealed.popleft().batches
+        self.committed += 1
+        self.committed_batches += len(batches)
         return batches

@@ -29,6 +29,8 @@ class Launch(NamedTuple):
     mailboxes: tuple[int, int]
     doorbells: list[tuple[int, int]]
     spin_seconds: float
+    #: For the ZeroMQ transport, where each slot listens.
+    endpoints: list[str]
 
 
 def endpoint(folder: str, name: object = "caller") -> str:
@@ -56,6 +58,8 @@ class Step(NamedTuple):
 
 class EndRound(NamedTuple):
     number: int
+    #: A round without batches, in which the sync rule gives up what it has held back.
+    closing: bool = False
 
 
 class Relayout(NamedTuple):

@@ -118,6 +118,7 @@ class Pool:
                 mailboxes=mailboxes,
                 doorbells=doorbells,
                 spin_seconds=_SPIN_SECONDS if has_own_cores else 0.0,
+                endpoints=[messages.endpoint(folder, each) for each in range(placement.workers)],
             )
             bells = [fd for doorbell in doorbells for fd in doorbell]
             process = processes.start_worker(launch, [lifeline, self.file.fd, *bells])

@@ -1,7 +1,7 @@
 """A worker's copy of the trained state, laid out in flat arenas."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from paralleltrain.engine.frozen import FrozenTensors
-from paralleltrain.engine.layout import Entry, Layout, Segment, arena_size
-from paralleltrain.engine.state import BUFFER, Key, TrainedState
-from paralleltrain.sync.rule import Arena, Kind, Span
+from paralleltrain.engine.layout import Entry, Layout, Segment, arena_size, placed
+from paralleltrain.engine.state import BUFFER, PARAMETER, RULE, Key, TrainedState
+from paralleltrain.sync.arenas import Arena, Kind, Span
 from paralleltrain.transport.memory import map_block
 from paralleltrain.transport.wire import tensor_bytes
 
@@ -38,6 +38,8 @@ class Workspace:
     def _map(self, segment: Segment) -> _Memory:
         size = arena_size(segment.entries)
         stage = segment.map_stage(self._fd, self.workers)
+        if segment.owner == RULE:  # The rule has its own memory.
+            return _Memory(np.empty(0, np.uint8), None, stage)
         if segment.replicas is None:
             return _Memory(torch.zeros(size, dtype=torch.uint8).numpy(), None, stage)
         rows = map_block(self._fd, segment.replicas)[: self.workers * size].reshape(-1, size)
@@ -68,15 +70,22 @@ class _Bound(NamedTuple):
 
 
 class Replica:
-    """Keeps the model and optimizers in step with the arenas that the sync rule works on.
+    """Keeps the model and optimizers in step with the arenas that are exchanged.
 
     Each round calls `needs_layout`, `adopt` if any worker said yes, then `collect`, `arenas`
     and, after the exchange, `publish`.
     """
 
     def __init__(
-        self, state: TrainedState, aliased: Iterable[torch.Tensor], workspace: Workspace
+        self,
+        state: TrainedState,
+        aliased: Iterable[torch.Tensor],
+        workspace: Workspace,
+        ruled: Container[Key],
+        private_optimizer: bool,
     ) -> None:
+        self._ruled = ruled
+        self._private_optimizer = private_optimizer
         self._state = state
         self._workspace = workspace
         self._aliased = {id(tensor): tensor for tensor in aliased}
@@ -87,6 +96,8 @@ class Replica:
         self._loose: list[_Binding] = []
         self._holders: dict[Key, tuple[int, ...]] = {}
         self._outdated = True
+        #: The arenas that hold parameters, as flat tensors.
+        self.parameter_arenas: list[torch.Tensor] = []
         self._agreed: dict[Key, bytes] = {}
         for key, value in self._found.items():
             if key in self._frozen:
@@ -120,20 +131,25 @@ class Replica:
         self._outdated |= outdated
         return self._outdated
 
-    def manifest(self) -> list[Any]:
+    def manifest(self, rule_entries: Iterable[Entry]) -> list[Any]:
+        entries = [*itertools.starmap(Entry.of, self._found.items()), *rule_entries]
         return [
-            [Entry.of(key, value).to_wire(), key not in self._frozen]
-            for key, value in self._found.items()
+            [each.to_wire(), int(self._kind(each)), each.key in self._frozen] for each in entries
         ]
 
     def adopt(self, layout: Layout) -> None:
         """Bind the state to a new layout, and make room for what only other workers have."""
         self._workspace.use(layout.segments)
         self._holders = dict(layout.holders)
-        self._bound = []
+        self._bound, self.parameter_arenas = [], []
         for segment, memory in self._workspace.memory.items():
+            if segment.owner == RULE:
+                continue
+            if segment.owner == PARAMETER and segment.kind is not Kind.DISCRETE:
+                flat = torch.from_numpy(memory.values).view(segment.entries[0].dtype)
+                self.parameter_arenas.append(flat)
             bindings = []
-            for entry, offset in segment.placed():
+            for entry, offset in placed(segment.entries):
                 binding = _Binding(entry, offset, entry.view(memory.values, offset))
                 self._frozen.thaw(entry.key)
                 if entry.key in self._holders:
@@ -162,17 +178,32 @@ class Replica:
                 binding.resident, binding.address = value, binding.view.data_ptr()
         self._loose = [binding for binding in self._loose if binding.resident is None]
 
-    def arenas(self, parity: int) -> list[Arena]:
-        """Stage the private state, and return the rest for the sync rule."""
+    def arenas(self, half: int) -> list[Arena]:
+        """All state that is not private, to be staged in that half."""
         arenas = []
         for each in self._bound:
             kind, (values, rows, stage) = each.segment.kind, each.memory
-            if kind is Kind.PRIVATE:
-                stage[parity, self._workspace.rank] = values
-            else:
+            if kind is not Kind.PRIVATE:
                 dtype = each.segment.entries[0].dtype
-                arenas.append(Arena(kind, dtype, values, rows, stage[parity, 0], self._spans(each)))
+                arenas.append(Arena(kind, dtype, values, rows, stage[half, 0], self._spans(each)))
         return arenas
+
+    def ruled_entries(self) -> set[tuple[Entry, ...]]:
+        return {each.segment.entries for each in self._bound if each.segment.kind is Kind.RULED}
+
+    def stage_private(self, half: int) -> None:
+        for segment, memory, _ in self._bound:
+            if segment.kind is Kind.PRIVATE:
+                memory.stage[half, self._workspace.rank] = memory.values
+
+    def rule_stage(self, half: int) -> dict[Key, torch.Tensor]:
+        """Where this worker stages its rule's state."""
+        return {
+            entry.key: entry.view(memory.stage[half, self._workspace.rank], offset)
+            for segment, memory in self._workspace.memory.items()
+            if segment.owner == RULE
+            for entry, offset in placed(segment.entries)
+        }
 
     def publish(self) -> None:
         """Give the agreed values to whatever does not live in the arenas."""
@@ -210,6 +241,11 @@ class Replica:
             stop = members[-1].offset + members[-1].entry.size
             spans.append(Span(members[0].offset, stop, holders))
         return spans
+
+    def _kind(self, entry: Entry) -> Kind:
+        if entry.key[0] == RULE:
+            return Kind.PRIVATE
+        return Kind.RULED if entry.key in self._ruled else entry.kind(self._private_optimizer)
 
     def _holds(self, key: Key) -> bool:
         return key not in self._holders or self._workspace.rank in self._holders[key]

@@ -1,33 +1,32 @@
 """The caller's side of the arenas: it lays them out, and reads committed rounds from them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from paralleltrain.engine.board import Mark
 from paralleltrain.engine.layout import (
     Entry,
     Layout,
     Segment,
     arena_size,
     merge_manifests,
+    placed,
     stage_shape,
 )
 from paralleltrain.engine.resources import require_memory
-from paralleltrain.engine.state import Key
-from paralleltrain.sync.rule import Kind
+from paralleltrain.engine.state import BUFFER, OPTIMIZER, PARAMETER, Key
+from paralleltrain.sync.arenas import Kind
 from paralleltrain.transport.memory import SharedFile
 
 
 class Stage:
-    def __init__(
-        self, file: SharedFile, workers: int, share_replicas: bool, private_optimizer: bool
-    ) -> None:
+    def __init__(self, file: SharedFile, workers: int, share_replicas: bool) -> None:
         self._file = file
         self._workers = workers
         self._share_replicas = share_replicas
-        self._private_optimizer = private_optimizer
         #: Layouts by their first round. The last but one stays until the last has a commit.
         self._layouts: dict[int, Layout] = {}
         self._mappings: dict[Segment, np.ndarray] = {}
@@ -39,8 +38,7 @@ class Stage:
         previous = [entry for segment in existing.values() for entry in segment.entries]
         entries, holders = merge_manifests(manifests, previous)
         groups: dict[tuple[Any, ...], list[Entry]] = {}
-        for entry in entries:
-            kind = entry.kind(self._private_optimizer)
+        for entry, kind in entries.items():
             groups.setdefault((kind, entry.dtype, entry.key[0]), []).append(entry)
         segments = tuple(
             existing.get((kind, tuple(members))) or self._allocate(kind, tuple(members))
@@ -49,15 +47,17 @@ class Stage:
         layout = self._layouts[first_round] = Layout(segments, holders)
         return layout
 
-    def read(self, round_number: int, slot: int = 0) -> Iterator[tuple[Key, Any]]:
+    def read(
+        self, mark: Mark, slot: int = 0, owners: Container[str] = (PARAMETER, BUFFER, OPTIMIZER)
+    ) -> Iterator[tuple[Key, Any]]:
         """One slot's state as of the last committed round. The tensors are views."""
-        layout = self._layouts[self._first_round(round_number)]
-        for segment in layout.segments:
+        layout = self._layouts[self._first_round(mark.round)]
+        for segment in (each for each in layout.segments if each.owner in owners):
             if segment not in self._mappings:
                 self._mappings[segment] = segment.map_stage(self._file.fd, self._workers)
             private = segment.kind is Kind.PRIVATE
-            arena = self._mappings[segment][round_number % 2, slot if private else 0]
-            for entry, offset in segment.placed():
+            arena = self._mappings[segment][mark.half, slot if private else 0]
+            for entry, offset in placed(segment.entries):
                 if not private or slot in layout.holders.get(entry.key, (slot,)):
                     view = entry.view(arena, offset)
                     yield entry.key, view.item() if entry.is_number else view
@@ -92,6 +92,6 @@ class Stage:
         replica_bytes = self._workers * arena_size(entries)
         stage_bytes = math.prod(stage_shape(kind, entries, self._workers))
         require_memory(replica_bytes + stage_bytes, f"The {entries[0].key[0]} state")
-        shared = self._share_replicas and kind is not Kind.PRIVATE
+        shared = self._share_replicas and kind not in (Kind.PRIVATE, Kind.RULED)
         replicas = self._file.allocate(replica_bytes) if shared else None
         return Segment(kind, entries, replicas, self._file.allocate(stage_bytes))

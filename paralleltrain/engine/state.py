@@ -13,6 +13,8 @@ from paralleltrain.engine.pickling import is_dense
 #: (PARAMETER or BUFFER, module number, name), or (OPTIMIZER, its number, parameter number, name).
 Key = tuple[Any, ...]
 PARAMETER, BUFFER, OPTIMIZER = "parameter", "buffer", "optimizer"
+#: Keys of a sync rule's state begin with RULE; `RuledWeights` has their forms.
+RULE, LOCAL = "rule", ""
 
 NUMBERS = (bool, int, float)
 
@@ -72,6 +74,12 @@ class TrainedState:
                 for name, value in state.items():
                     found[OPTIMIZER, number, position, name] = value
         return found
+
+    def weights(self) -> dict[Key, torch.Tensor]:
+        """The parameters that an optimizer trains. A moving average of them is not among these."""
+        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
+        held = {id(each) for group in groups for each in group["params"] if each.requires_grad}
+        return {k: v for k, v in self.scan().items() if k[0] == PARAMETER and id(v) in held}
 
     def write(self, key: Key, current: Any, value: Any) -> None:
         """Give `key`, which holds `current` or nothing, a copy of `value`; in place if it can."""

@@ -43,9 +43,8 @@ class TrainingStep:
         self._optimizers = [] if job.train_step else optimizers_in(optimizer)
         self._updates = [fastest_step(each) for each in self._optimizers]
 
-    def __call__(self, batch: Any, samples: int, tally: Tally) -> None:
+    def __call__(self, batch: Any, samples: int, weight: float, tally: Tally) -> None:
         job = self._job
-        weight = weight_of(job, batch, samples)
         tally.batches += 1
         tally.samples += samples
         if job.train_step is not None:

@@ -27,6 +27,8 @@ class Orders:
     should_stop: Callable[[], bool]
     #: Gets each round as it commits, while the workers go on.
     on_round: Callable[[Tally], None]
+    #: Train nothing, and have the sync rule give up what it has held back.
+    closing: bool = False
 
 
 class Stretch:
@@ -59,6 +61,8 @@ class Stretch:
         """Train, and return worker 0's settings, attributes and irregular optimizer state."""
         self._schedule.begin()
         self._pool.board.stop_requested = False
+        if self._orders.closing and self._dealing:
+            self._post_empty_round(closing=True)
         while len(self._answers) < self._pool.placement.workers:
             interrupt.check()
             if self._orders.should_stop():
@@ -75,9 +79,13 @@ class Stretch:
         """Agree on frozen tensors whose change came to light only after the last round."""
         if any(answer[0] for answer in self._answers.values()):
             self._answers.clear()
-            self._pool.post_to_all(messages.EndRound(self._ledger.seal()))
-            self._pool.post_to_all(messages.Settle(audit=False))
+            self._post_empty_round(closing=False)
             self.run(dealer, interrupt)
+
+    def _post_empty_round(self, closing: bool) -> None:
+        self._dealing = False
+        self._pool.post_to_all(messages.EndRound(self._ledger.seal(), closing))
+        self._pool.post_to_all(messages.Settle(audit=False))
 
     def _deal(self, dealer: Dealer) -> None:
         # Every batch has a sample, so no more batches are needed than samples are left.

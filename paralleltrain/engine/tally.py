@@ -1,5 +1,6 @@
 """Running totals of loss and metrics, which add up across steps, workers and rounds."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -13,13 +14,16 @@ class Tally:
     seconds: float = 0.0
     #: For each name, its weighted sum and its weight.
     sums: dict[str, list[float]] = field(default_factory=dict)
+    #: The same, for a sync rule's density and threshold.
+    sharing: dict[str, list[float]] = field(default_factory=dict)
 
     def record(self, name: str, total: float, weight: float) -> None:
-        sums = self.sums.setdefault(name, [0.0, 0.0])
-        # A mean over nothing is often NaN, and must not spoil the rest.
-        if weight > 0:
-            sums[0] += total
-            sums[1] += weight
+        _accumulate(self.sums, name, total, weight)
+
+    def note_sharing(self, density: float | None, threshold: float | None, elements: int) -> None:
+        for name, value in (("density", density), ("threshold", threshold)):
+            if value is not None:
+                _accumulate(self.sharing, name, float(value) * elements, elements)
 
     def record_means(self, means: Mapping[str, float], weight: float) -> None:
         for name, mean in means.items():
@@ -32,6 +36,12 @@ class Tally:
         self.seconds += other.seconds
         for name, (total, weight) in other.sums.items():
             self.record(name, total, weight)
+        for name, (total, weight) in other.sharing.items():
+            _accumulate(self.sharing, name, total, weight)
+
+    @property
+    def has_finite_loss(self) -> bool:
+        return "loss" not in self.sums or math.isfinite(self.sums["loss"][0])
 
     @property
     def weight(self) -> float:
@@ -42,11 +52,23 @@ class Tally:
         return self.means().get("loss", float("nan"))
 
     def means(self) -> dict[str, float]:
-        return {
-            name: total / weight if weight else float("nan")
-            for name, (total, weight) in self.sums.items()
-        }
+        return _means(self.sums)
+
+    def sharing_means(self) -> dict[str, float]:
+        return _means(self.sharing)
 
     def to_wire(self) -> list[object]:
         """The constructor's arguments."""
-        return [self.batches, self.samples, self.bytes_sent, self.seconds, self.sums]
+        return [self.batches, self.samples, self.bytes_sent, self.seconds, self.sums, self.sharing]
+
+
+def _accumulate(table: dict[str, list[float]], name: str, total: float, weight: float) -> None:
+    sums = table.setdefault(name, [0.0, 0.0])
+    # A mean over nothing is often NaN, and must not spoil the rest.
+    if weight > 0:
+        sums[0] += total
+        sums[1] += weight
+
+
+def _means(table: Mapping[str, list[float]]) -> dict[str, float]:
+    return {name: total / weight if weight else math.nan for name, (total, weight) in table.items()}

@@ -3,23 +3,23 @@
 import contextlib
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from paralleltrain.engine import messages, pickling
 from paralleltrain.engine.agreed import AgreedState
 from paralleltrain.engine.ambience import Ambience
+from paralleltrain.engine.board import Mark
 from paralleltrain.engine.dealer import Dealer
 from paralleltrain.engine.feed import Cursor
 from paralleltrain.engine.interrupts import DeferredInterrupt
-from paralleltrain.engine.job import Job, check_model, check_optimizers, optimizers_in
-from paralleltrain.engine.learner import Assignment
+from paralleltrain.engine.job import Job, check_finite, check_model, check_optimizers, optimizers_in
+from paralleltrain.engine.learner import Assignment, Syncing
 from paralleltrain.engine.ledger import Ledger
 from paralleltrain.engine.pool import Pool
 from paralleltrain.engine.schedule import Schedule
 from paralleltrain.engine.stage import Stage
 from paralleltrain.engine.stretch import Orders, Stretch
-from paralleltrain.sync.rule import SyncRule
 
 logger = logging.getLogger("paralleltrain")
 
@@ -31,9 +31,11 @@ class Plan:
     job: Job
     optimizer: Any
     step_schedulers: Sequence[Any]
-    rule: SyncRule
+    syncing: Syncing
+    #: What takes its place for the wrapper's first `warm_batches`.
+    warm_syncing: Syncing
+    warm_batches: int
     steps_per_round: int
-    private_optimizer: bool
     lr_factor: float
     prefetch: int | None
 
@@ -45,12 +47,12 @@ class Trainer:
         self._agreed = agreed
         placement = pool.placement
         self._workers = placement.workers
-        self._stage = Stage(
-            pool.file, self._workers, placement.shared_memory, plan.private_optimizer
-        )
+        self._stage = Stage(pool.file, self._workers, placement.shared_memory)
         self._ledger = Ledger(self._workers)
         self._schedule = Schedule(optimizers_in(plan.optimizer), plan.step_schedulers)
-        self._received_round = 0
+        self._received = Mark(0, 0)
+        self._batches_before = agreed.batches
+        self._syncing = plan.syncing
         #: The last round before the workers were given the caller's objects; None if they must be.
         self._loaded_after: int | None = None
         self._has_warned = False
@@ -60,21 +62,23 @@ class Trainer:
         self._loaded_after = None
 
     def load(self) -> None:
-        if self._loaded_after is not None:
+        plan, agreed = self._plan, self._agreed
+        syncing = plan.warm_syncing if agreed.batches < plan.warm_batches else plan.syncing
+        if self._loaded_after is not None and syncing is self._syncing:
             return
-        plan = self._plan
         check_model(plan.job)
         check_optimizers(plan.job, plan.optimizer)
-        self._agreed.rebind()
-        assignment = Assignment(
-            plan.job, plan.optimizer, plan.rule, plan.lr_factor, self._agreed.slot_states()
-        )
+        if syncing.rules:
+            check_finite(plan.job, plan.optimizer)
+        agreed.rebind()
+        states = agreed.slot_states(), agreed.rule_states() if syncing.rules else []
+        assignment = Assignment(plan.job, plan.optimizer, syncing, plan.lr_factor, *states)
         with plan.job.naming_what_fails_to_pickle(optimizer=plan.optimizer):
             packed = pickling.dump_shared(assignment)
         parcel = self._pool.shelf.put("model", *packed)
         self._pool.post_to_all(messages.LoadTraining(Ambience.capture(), parcel))
         self._schedule.note_loaded(self._workers)
-        self._loaded_after = self._ledger.committed
+        self._loaded_after, self._syncing = self._ledger.committed, syncing
 
     def train(self, cursor: Cursor, orders: Orders) -> None:
         """Train one stretch.
@@ -84,6 +88,8 @@ class Trainer:
         """
         plan = self._plan
         round_batches = plan.steps_per_round * self._workers
+        if (warm_left := plan.warm_batches - self._agreed.batches) > 0:
+            orders = replace(orders, max_batches=min(orders.max_batches, warm_left))
         self._pool.wait_until_ready()
         with Dealer(self._pool, cursor, plan.prefetch) as dealer, DeferredInterrupt() as interrupt:
             stretch = Stretch(
@@ -98,16 +104,18 @@ class Trainer:
             except BaseException:
                 interrupt.recovering = True
                 self._pool.kill()
-                unreported = self._ledger.commit_through(self._pool.board.committed_round)
+                unreported = self._ledger.commit_through(self._pool.board.committed.round)
                 self._schedule.commit(unreported.batches)
                 cursor.trained.add(unreported)
                 self._receive()
                 self._take_back(cursor)
                 raise
+            self._agreed.needs_closing &= not orders.closing
             self._schedule.accept(settings)
             self._agreed.state.set_attributes(attributes)
             self._agreed.state.set_irregular_state(irregular)
-        if irregular and self._workers > 1 and not (self._has_warned or plan.private_optimizer):
+        is_averaged = self._workers > 1 and not self._syncing.private_optimizer
+        if irregular and is_averaged and not self._has_warned:
             self._has_warned = True
             logger.warning(
                 "Optimizer state that holds more than dense tensors and numbers is not averaged. "
@@ -117,7 +125,7 @@ class Trainer:
     @contextlib.contextmanager
     def noticing_changes(self) -> Iterator[None]:
         """Around user code that runs between stretches: what it changes reaches the workers."""
-        if self._loaded_after in (None, self._received_round):
+        if self._loaded_after in (None, self._received.round):
             self.forget_replicas()
             yield
             return
@@ -125,7 +133,7 @@ class Trainer:
         yield
         if self._pool.is_open and (
             self._agreed.fingerprint() != before
-            or not self._agreed.matches(self._stage, self._received_round)
+            or not self._agreed.matches(self._stage, self._received)
         ):
             self.forget_replicas()
 
@@ -142,6 +150,10 @@ class Trainer:
         self._schedule.rewind()
 
     def _receive(self) -> None:
-        if self._received_round < self._ledger.committed:
-            self._agreed.receive(self._stage, self._ledger.committed)
-            self._received_round = self._ledger.committed
+        agreed, mark = self._agreed, self._pool.board.committed
+        if self._received.round < mark.round:
+            agreed.receive(self._stage, mark, self._syncing.private_optimizer)
+            batches = self._batches_before + self._ledger.committed_batches
+            if batches > agreed.batches:
+                agreed.batches, agreed.needs_closing = batches, bool(self._syncing.rules)
+            self._received = mark

@@ -7,10 +7,10 @@ import importlib
 import os
 import pickle
 import shutil
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ import zmq
 from paralleltrain.engine import messages
 from paralleltrain.engine.batches import count_samples, to_device
 from paralleltrain.engine.board import Board
+from paralleltrain.engine.finite import NotFiniteError
 from paralleltrain.engine.job import Job
 from paralleltrain.engine.learner import Learner
 from paralleltrain.engine.link import Link
@@ -50,7 +51,6 @@ class Worker:
             os.set_inheritable(fd, False)
         self._device = torch.device(launch.device)
         self._board = Board(launch.file, Block(*launch.board), launch.workers)
-        self._beat = partial(self._board.beat, launch.slot)
         self._context = zmq.Context()
         self._link = Link(self._context, launch, self._beat)
         self._workspace = Workspace(launch.file, launch.slot, launch.workers)
@@ -83,6 +83,8 @@ class Worker:
             report = (str(error) if is_data else summary, traceback.format_exc())
             printable = (text.encode(errors="replace").decode() for text in report)
             position = command.position if isinstance(command, messages.Step) else None
+            if isinstance(error, NotFiniteError) and position is None and self._learner:
+                position = self._learner.suspect
             self._link.send(messages.FAILED, *printable, is_data, position)
             time.sleep(_REPORT_SECONDS)
         finally:
@@ -106,6 +108,12 @@ class Worker:
         if launch.slot == 0:
             shutil.rmtree(launch.folder, ignore_errors=True)
         self._collective.all_gather(b"")
+        self._collective.bytes_sent = 0
+
+    def _beat(self) -> None:
+        # An exchange in the background must not make a hung step look alive.
+        if threading.current_thread() is threading.main_thread():
+            self._board.beat(self._launch.slot)
 
     def _connect(self) -> Collective:
         launch = self._launch
@@ -114,16 +122,14 @@ class Worker:
             return SharedMemoryCollective(
                 launch.slot, mailboxes, launch.doorbells, self._beat, launch.spin_seconds
             )
-        endpoints = [messages.endpoint(launch.folder, slot) for slot in range(launch.workers)]
-        return ZeroMQCollective(launch.slot, self._context, endpoints, self._beat)
+        return ZeroMQCollective(launch.slot, self._context, launch.endpoints, self._beat)
 
     @contextlib.contextmanager
     def _loading(self) -> Iterator[None]:
         """Unpickling may import large libraries, so it gets the deadline of a start."""
-        self._board.set_loading(self._launch.slot, True)
-        importlib.invalidate_caches()
-        yield
-        self._board.set_loading(self._launch.slot, False)
+        with self._board.loading(self._launch.slot):
+            importlib.invalidate_caches()
+            yield
 
     def _open(self, parcel: Parcel) -> Any:
         return parcel.open(self._launch.file)[0]
@@ -157,7 +163,7 @@ class Worker:
         elif self._learner is not None and not self._learner.stopped:
             if step.settings:
                 self._learner.apply_settings(step.settings)
-            self._learner.train_on(*self._batch(step, self._fetcher))
+            self._learner.train_on(*self._batch(step, self._fetcher), step.position)
 
     def _batch(self, step: messages.Step, fetcher: Fetcher | None) -> tuple[Any, int]:
         seed_generators(step.seed)
@@ -173,7 +179,7 @@ class Worker:
 
     def _end_round(self, command: messages.EndRound) -> None:
         if self._learner is not None and not self._learner.stopped:
-            self._learner.end_round(command.number)
+            self._learner.end_round(command.number, command.closing)
 
     def _settle(self, command: messages.Settle) -> None:
         self._link.send(messages.DONE, self._learner and self._learner.settle(command.audit))

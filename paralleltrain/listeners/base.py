@@ -20,6 +20,9 @@ class Event:
         loss: The mean loss of the round or epoch that has ended; NaN at the start.
         metrics: Its other means; after an epoch, also those of validation, as `val_<name>`.
         training_seconds: Time spent training, without start-up, validation and listeners.
+        bytes_sent: All that has left all workers to keep them in step.
+        density, threshold: After a round of threshold sharing, the workers' mean share of the
+            weights sent, and their mean threshold. Otherwise None.
     """
 
     epoch: int
@@ -29,6 +32,9 @@ class Event:
     loss: float
     metrics: Mapping[str, float]
     training_seconds: float
+    bytes_sent: int
+    density: float | None
+    threshold: float | None
     model: nn.Module = field(repr=False)
     wrapper: Any = field(repr=False)
 
@@ -48,7 +54,7 @@ class Listener:
         """Before the first batch."""
 
     def on_round_end(self, event: Event) -> None:
-        """After each averaging of the replicas."""
+        """After each exchange between the replicas."""
 
     def on_epoch_end(self, event: Event) -> None:
         """After each whole pass over the data, its validation and its scheduler step."""

@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 import torch
 
+from paralleltrain.sync.arenas import Arena, Contribution, Kind, Span, shares_of
 from paralleltrain.sync.mean import weighted_mean
-from paralleltrain.sync.rule import Arena, Contribution, Kind, Span
 from paralleltrain.transport import wire
 from paralleltrain.transport.collective import Collective, Combine, Reduction
 
@@ -24,31 +24,29 @@ _ELEMENT_TYPES: dict[torch.dtype, np.dtype] = {
 _HALF_BLOCK = 1 << 16
 
 
-class Averaging:
-    """Continuous state is averaged, counters take the largest, discrete tensors are copied."""
+def compile_mean() -> None:
+    rows = np.zeros((2, 1), np.float32)
+    mean_of([0.5, 0.5], torch.float32)(rows, 0, 1, np.zeros(1, np.float32))
 
-    def prepare(self, workers: int) -> None:
-        if workers > 1:
-            rows = np.zeros((2, 1), np.float32)
-            mean_of([0.5, 0.5], torch.float32)(rows, 0, 1, np.zeros(1, np.float32))
 
-    def exchange(
-        self,
-        arenas: Sequence[Arena],
-        contributions: Sequence[Contribution],
-        collective: Collective,
-    ) -> None:
-        discrete = [arena for arena in arenas if arena.kind is Kind.DISCRETE]
-        if discrete:
-            _agree_on_discrete(discrete, contributions, collective)
-        collective.all_reduce(
-            [
-                _reduction(arena, span, contributions)
-                for arena in arenas
-                if arena.kind is not Kind.DISCRETE
-                for span in arena.spans
-            ]
-        )
+def average(
+    arenas: Sequence[Arena], contributions: Sequence[Contribution], collective: Collective
+) -> None:
+    """Continuous state is averaged, counters take the largest, discrete tensors are copied.
+
+    On return, every worker has written its share of the result to `staged`.
+    """
+    discrete = [arena for arena in arenas if arena.kind is Kind.DISCRETE]
+    if discrete:
+        _agree_on_discrete(discrete, contributions, collective)
+    collective.all_reduce(
+        [
+            _reduction(arena, span, contributions)
+            for arena in arenas
+            if arena.kind is not Kind.DISCRETE
+            for span in arena.spans
+        ]
+    )
 
 
 def mean_of(weights: Sequence[float], dtype: torch.dtype) -> Combine:
@@ -69,7 +67,7 @@ def _reduction(arena: Arena, span: Span, contributions: Sequence[Contribution]) 
     if arena.kind is Kind.COUNTER:
         combine: Combine = partial(_largest, list(span.holders))
     else:
-        combine = mean_of(_weights(contributions, span.holders), arena.dtype)
+        combine = mean_of(shares_of(contributions, span.holders), arena.dtype)
     return Reduction(
         arena.values.view(element),
         None if arena.rows is None else arena.rows.view(element),
@@ -78,15 +76,6 @@ def _reduction(arena: Arena, span: Span, contributions: Sequence[Contribution]) 
         span.stop // element.itemsize,
         combine,
     )
-
-
-def _weights(contributions: Sequence[Contribution], holders: Sequence[int]) -> list[float]:
-    """Each worker's part of the mean. If no holder has any weight, those that stepped share it."""
-    held = {rank: contributions[rank].weight for rank in holders}
-    if not any(held.values()):
-        held = dict.fromkeys([r for r in holders if contributions[r].steps] or holders, 1.0)
-    total = sum(held.values())
-    return [held.get(rank, 0.0) / total for rank in range(len(contributions))]
 
 
 def _copy(rows: np.ndarray, start: int, stop: int, out: np.ndarray) -> None:

@@ -1,9 +1,5 @@
-"""Compiled kernels. They are serial, since each worker already has its share of the cores.
+"""Compiled kernels for averaging and for the optimizer's step."""
 
-Whatever a kernel calls stays in this file, as numba's cache notices no edits in others.
-"""
-
-from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -11,16 +7,11 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 
+from paralleltrain.sync.compiling import kernel
+
 # Short blocks keep the reads and writes of all rows going at once, which memory serves best.
 _BLOCK = 128
 _LINE_BYTES = 64
-
-
-def _compiled(function: Callable[..., None]) -> Any:
-    try:
-        return numba.njit(nogil=True, cache=True)(function)
-    except RuntimeError:  # There is no writable folder for the cache.
-        return numba.njit(nogil=True)(function)
 
 
 @intrinsic
@@ -50,7 +41,7 @@ def _multiply_add(_: Any, first: Any, second: Any, addend: Any) -> Any:
     return first(first, first, first), lambda _, builder, __, values: builder.fma(*values)
 
 
-@_compiled
+@kernel
 def mean_in_place(
     rows: np.ndarray, weights: np.ndarray, start: int, stop: int, out: np.ndarray
 ) -> None:
@@ -98,7 +89,7 @@ def mean_in_place(
     _finish_streaming()
 
 
-@_compiled
+@kernel
 def momentum_step(
     parameter: np.ndarray,
     gradient: np.ndarray,

@@ -16,6 +16,7 @@ def fastest_step(optimizer: Optimizer) -> Callable[[], Any]:
     """`optimizer.step`, or a faster function with the same effect."""
     if (
         type(optimizer) is SGD
+        and "step" not in vars(optimizer)
         # The kernel is serial, and torch's operators use every thread.
         and torch.get_num_threads() == 1
         and any(group["momentum"] for group in optimizer.param_groups)

@@ -1,71 +1,84 @@
-"""What the engine gives a sync rule, and what it asks of it."""
+"""What a sync rule is, and what it is given."""
 
-import enum
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
 import torch
 
-from paralleltrain.transport.collective import Collective
+from paralleltrain.sync.group import Group, is_same_everywhere
 
 
-class Kind(enum.IntEnum):
-    """The treatment that a piece of state calls for."""
+@dataclass(kw_only=True)
+class Round:
+    """One worker's view of a round's end. Change its tensors in place.
 
-    #: Parameters, floating-point buffers and optimizer moments.
-    CONTINUOUS = 0
-    #: An optimizer's step count, which must stay a whole number.
-    COUNTER = 1
-    #: Integer and boolean tensors, where a blend of two values would mean nothing.
-    DISCRETE = 2
-    #: State that each worker keeps to itself. Rules never see it.
-    PRIVATE = 3
+    The tensors hold the trained parameters end to end, with zeros between them, as float32 or
+    float64 on the CPU. A model with several dtypes has a Round for each.
 
-
-class Span(NamedTuple):
-    """Bytes `start:stop` of an arena, and the workers that have values there.
-
-    Optimizer state appears at a parameter's first gradient, so for one round only some may.
+    Attributes:
+        local: This worker's replica, which it goes on training.
+        agreed: The weights that the caller's model gets. They must be the same on every worker.
+        state: The rule's `buffers`, and any small values that it stores. It lasts across rounds,
+            fits and failures; attributes of the rule itself do not.
+        density, threshold: The rule may set these, for listeners to see.
     """
 
-    start: int
-    stop: int
-    holders: tuple[int, ...]
+    group: Group
+    local: torch.Tensor
+    agreed: torch.Tensor
+    state: dict[str, Any]
+    density: float | None = None
+    threshold: float | None = None
 
 
-class Arena(NamedTuple):
-    """One worker's tensors of one kind and dtype, end to end, as bytes."""
+class SyncRule(ABC):
+    """Keeps the trained parameters in step. Each worker has one, and all else is averaged."""
 
-    kind: Kind
-    dtype: torch.dtype
-    values: np.ndarray
-    #: Every worker's `values` as rows, if the collective shares memory.
-    rows: np.ndarray | None
-    #: Where the agreed values go. They count only once the round commits.
-    staged: np.ndarray
-    #: What to reduce. In a DISCRETE arena, the tensors that this worker has changed.
-    spans: Sequence[Span]
+    #: Names of tensors like `Round.local` to keep in `Round.state`. They begin as zeros.
+    buffers: tuple[str, ...] = ()
 
+    @abstractmethod
+    def exchange(self, round: Round) -> None:
+        """Share what was trained. Called on every worker, also one that had no batch."""
 
-class Contribution(NamedTuple):
-    """What one worker trained on since the last round."""
-
-    steps: int
-    weight: float
+    def close(self, round: Round) -> None:  # noqa: B027
+        """Bring what was held back into `agreed`. Called when an epoch or a fit ends."""
 
 
-class SyncRule(Protocol):
-    def prepare(self, workers: int) -> None:
-        """Do slow set-up, such as compiling, before the first round is timed."""
+class GradientRule(SyncRule):
+    """Combines gradients inside each `optimizer.step()`, so that all workers take the same step."""
 
-    def exchange(
+    @abstractmethod
+    def combine(
         self,
-        arenas: Sequence[Arena],
-        contributions: Sequence[Contribution],
-        collective: Collective,
+        gradients: Sequence[torch.Tensor],
+        states: Sequence[dict[str, torch.Tensor]],
+        group: Group,
     ) -> None:
-        """Bring all workers' `values` into agreement, and leave the agreed values in `staged`.
+        """Give each gradient, in place, the same value on every worker.
 
-        The last call must be `collective.all_reduce`, whose return commits the round.
+        `states[i]` holds the part of each of the `buffers` that belongs to `gradients[i]`.
         """
+
+    def exchange(self, round: Round) -> None:
+        round.agreed.copy_(round.local)
+
+    def close(self, round: Round) -> None:
+        # A step may also change weights by other means than the optimizer.
+        if not is_same_everywhere(round.local, round.group):
+            first = round.local if round.group.rank == 0 else torch.zeros_like(round.local)
+            round.agreed.copy_(first)
+            round.group.all_reduce(round.agreed)
+            drift = (round.local - round.agreed).div_(round.group.workers)
+            round.group.all_reduce(drift)
+            round.local.copy_(round.agreed.add_(drift))
+
+
+class OverlappingRule(SyncRule):
+    """A rule whose traffic travels while the workers take their next steps."""
+
+    @abstractmethod
+    def transfer(self, state: dict[str, Any], group: Group) -> None:
+        """Runs on another thread, at least once between two calls of `exchange` or `close`."""

@@ -55,6 +55,10 @@ class Collective(ABC):
         """Every worker's payload, of any length, in rank order."""
 
     @abstractmethod
+    def all_to_all(self, payloads: Sequence[bytes]) -> list[bytes]:
+        """Send `payloads[i]` to worker i, and return what each sent to this one."""
+
+    @abstractmethod
     def all_reduce(self, reductions: Sequence[Reduction]) -> None:
         """Replace each worker's values by the combined ones.
 

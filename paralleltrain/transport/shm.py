@@ -55,8 +55,23 @@ class SharedMemoryCollective(Collective):
 
     def all_gather(self, payload: bytes) -> list[bytes]:
         self.bytes_sent += len(payload) * len(self._peers)
+        return self._post(payload, range(self.size))
+
+    def all_to_all(self, payloads: Sequence[bytes]) -> list[bytes]:
+        received = list(payloads)
+        for shift in range(1, self.size):
+            sender, payload = (
+                (self.rank - shift) % self.size,
+                payloads[self.rank + shift - self.size],
+            )
+            self.bytes_sent += len(payload)
+            (received[sender],) = self._post(payload, [sender])
+        return received
+
+    def _post(self, payload: bytes, senders: Sequence[int]) -> list[bytes]:
+        """Put the payload in this worker's mailbox, piece by piece, and read those of `senders`."""
         capacity = _MAILBOX_BYTES - _LENGTH_BYTES
-        chunks: list[list[bytes]] = [[] for _ in range(self.size)]
+        chunks: list[list[bytes]] = [[] for _ in senders]
         sent, more = 0, True
         while more:
             boxes = self._boxes
@@ -65,11 +80,10 @@ class SharedMemoryCollective(Collective):
             letter = unsent + payload[sent : sent + capacity]
             boxes[self.rank][: len(letter)] = letter
             self._barrier()
-            sent, more = sent + capacity, False
-            for box, received in zip(boxes, chunks, strict=True):
-                length = int.from_bytes(box[:_LENGTH_BYTES], "little")
-                received.append(bytes(box[_LENGTH_BYTES : _LENGTH_BYTES + length]))
-                more |= length > capacity
+            lengths = [int.from_bytes(box[:_LENGTH_BYTES], "little") for box in boxes]
+            sent, more = sent + capacity, max(lengths) > capacity
+            for sender, received in zip(senders, chunks, strict=True):
+                received.append(bytes(boxes[sender][_LENGTH_BYTES:][: lengths[sender]]))
         return [b"".join(received) for received in chunks]
 
     def all_reduce(self, reductions: Sequence[Reduction]) -> None:

@@ -28,6 +28,11 @@ def routing_id(rank: int) -> bytes:
     return b"%d" % rank
 
 
+def _framed(size: int) -> int:
+    """A frame's bytes on the wire: ZMTP adds a byte of flags, and one or eight of length."""
+    return size + (2 if size < 256 else 9)
+
+
 class ZeroMQCollective(Collective):
     """Worker `rank` listens on `endpoints[rank]` and connects to all the others."""
 
@@ -45,10 +50,13 @@ class ZeroMQCollective(Collective):
         self._arrived: dict[int, deque[list[zmq.Frame]]] = {peer: deque() for peer in self._peers}
 
     def all_gather(self, payload: bytes) -> list[bytes]:
+        return self.all_to_all([payload] * self.size)
+
+    def all_to_all(self, payloads: Sequence[bytes]) -> list[bytes]:
         for peer in self._peers:
-            self._send(peer, [payload])
+            self._send(peer, [payloads[peer]])
         return [
-            payload if rank == self.rank else self._receive(rank)[0].bytes
+            payloads[rank] if rank == self.rank else self._receive(rank)[0].bytes
             for rank in range(self.size)
         ]
 
@@ -79,8 +87,9 @@ class ZeroMQCollective(Collective):
 
     def _send(self, peer: int, frames: Sequence[Any]) -> None:
         # The empty frame makes a message even of no frames, so that every call is a barrier.
-        self._outboxes[peer].send_multipart([b"", *frames], copy=False)
-        self.bytes_sent += sum(memoryview(frame).nbytes for frame in frames)
+        frames = [b"", *frames]
+        self._outboxes[peer].send_multipart(frames, copy=False)
+        self.bytes_sent += sum(_framed(memoryview(frame).nbytes) for frame in frames)
 
     def _receive(self, peer: int) -> list[zmq.Frame]:
         while not self._arrived[peer]:

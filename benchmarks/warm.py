@@ -1,0 +1,71 @@
+"""Real workers that outlive a wrapper, for when starting them takes longer than the work."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+from paralleltrain.engine import coordinator, messages
+from paralleltrain.engine.board import Mark
+from paralleltrain.engine.pool import Placement, Pool
+
+
+class WarmPool(Pool):
+    def __init__(self, placement: Placement, generation: int) -> None:
+        super().__init__(placement, generation)
+        self.wait_until_ready()
+        self.is_lent = False
+        self._own_blocks = set(self.file._used)
+
+    def take_back(self) -> None:
+        if self.has_lost_a_worker():
+            self.close()
+            return
+        self.call_all(messages.Unload())
+        self.shelf.clear()
+        for block in set(self.file._used) - self._own_blocks:
+            self.file.release(block)
+        for slot in range(self.placement.workers):
+            self.board.commit(slot, Mark(0, 0), for_all=True)
+        self.is_lent = False
+
+
+class Loan:
+    """One wrapper's use of a WarmPool."""
+
+    def __init__(self, pool: WarmPool) -> None:
+        self._pool, self.is_open = pool, True
+        pool.is_lent = True
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._pool, name)
+
+    def close(self) -> None:
+        if self.is_open:
+            self.is_open = False
+            self._pool.take_back()
+
+
+class Lender:
+    """Stands in for the class `Pool` in `engine.coordinator`."""
+
+    def __init__(self, pool_type: type[WarmPool] = WarmPool) -> None:
+        self.pools: list[WarmPool] = []
+        self._pool_type = pool_type
+
+    def __call__(self, placement: Placement, generation: int) -> Loan:
+        for pool in self.pools:
+            if pool.placement == placement and pool.is_open and not pool.is_lent:
+                return Loan(pool)
+        self.pools.append(self._pool_type(placement, generation))
+        return Loan(self.pools[-1])
+
+    def close(self) -> None:
+        for pool in self.pools:
+            pool.close()
+
+
+@contextlib.contextmanager
+def workers_kept() -> Iterator[None]:
+    with contextlib.closing(Lender()) as lender, mock.patch.object(coordinator, "Pool", lender):
+        yield

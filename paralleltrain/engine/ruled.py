@@ -1,0 +1,109 @@
+"""The flat tensors that a sync rule works on, and their way to and from the stage."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from paralleltrain.engine.layout import Entry, arena_size, placed
+from paralleltrain.engine.state import LOCAL, RULE, Key
+from paralleltrain.sync.arenas import Arena
+from paralleltrain.transport import wire
+
+_NOTES_BYTES = 1 << 16
+_LENGTH_BYTES = 4
+
+
+class RuledWeights:
+    """The trained parameters of one dtype, with their agreed values and the rule's state.
+
+    On the stage the state is cut up by parameter, so that it outlasts a change in which
+    parameters are trained. `(RULE, name, *parameter's key)` is a part of a buffer, or of the
+    replica if `name` is LOCAL; `(RULE, dtype's name)` holds all other values, encoded.
+    """
+
+    def __init__(
+        self,
+        parameters: Mapping[Key, torch.Tensor],
+        buffers: Sequence[str],
+        saved: Mapping[Key, torch.Tensor],
+    ) -> None:
+        self.entries = tuple(Entry.of(key, each) for key, each in parameters.items())
+        self._dtype = self.entries[0].dtype
+        # Sixteen bits would round most of what a rule does away.
+        self._wide = torch.promote_types(self._dtype, torch.float32)
+        self._places = {
+            entry.key: (entry, offset // self._dtype.itemsize)
+            for entry, offset in placed(self.entries)
+        }
+        self._notes_key = (RULE, wire.dtype_name(self._dtype))
+        self.agreed = self._zeros()
+        self._buffers = {name: self._zeros() for name in buffers}
+        self.state: dict[str, Any] = dict(self._buffers)
+        if (notes := saved.get(self._notes_key)) is not None:
+            length = int.from_bytes(notes[:_LENGTH_BYTES].numpy().tobytes(), "little")
+            self.state |= wire.decode(notes[_LENGTH_BYTES:][:length].numpy().tobytes())
+        for key, parameter in parameters.items():
+            self._part(self.agreed, key).copy_(parameter.detach())
+            for name, target in {LOCAL: parameter.detach(), **self.buffers_of(key)}.items():
+                if (value := saved.get((RULE, name, *key))) is not None:
+                    target.copy_(value)
+
+    def buffers_of(self, key: Key) -> dict[str, torch.Tensor]:
+        return {name: self._part(flat, key) for name, flat in self._buffers.items()}
+
+    def widened(self, key: Key, tensor: torch.Tensor) -> torch.Tensor:
+        """`tensor` in the device, dtype and layout of the parameter's buffers; itself if it is."""
+        like = self._part(self.agreed, key)
+        if tensor.is_cpu and (tensor.dtype, tensor.stride()) == (like.dtype, like.stride()):
+            return tensor
+        return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype).copy_(tensor)
+
+    def open(self, arena: Arena) -> torch.Tensor:
+        """The replica, for the rule to change."""
+        return self._as_numbers(arena.values).to(self.agreed.dtype)
+
+    def close(self, arena: Arena, local: torch.Tensor) -> None:
+        for name, flat in self._buffers.items():
+            if self.state.get(name) is not flat:
+                raise TypeError(f"The rule replaced its buffer {name!r}. Change it in place.")
+        if self._dtype != self._wide:
+            self._as_numbers(arena.values).copy_(local)
+            self.agreed.copy_(self.agreed.to(self._dtype.to_real()))
+
+    def stage_agreed(self, arena: Arena, rank: int, workers: int) -> None:
+        share = self.agreed.tensor_split(workers)[rank]
+        if not share.sum().isfinite() and not share.isfinite().all():
+            raise FloatingPointError("The sync rule made weights that are not finite.")
+        self._as_numbers(arena.staged).tensor_split(workers)[rank].copy_(share)
+
+    def private_state(self, local: torch.Tensor) -> Iterator[tuple[Key, torch.Tensor]]:
+        for name, flat in {LOCAL: local, **self._buffers}.items():
+            for key in self._places:
+                yield (RULE, name, *key), self._part(flat, key)
+        yield self._notes_key, self._notes()
+
+    def private_entries(self) -> list[Entry]:
+        return [Entry.of(key, value) for key, value in self.private_state(self.agreed)]
+
+    def _notes(self) -> torch.Tensor:
+        data = wire.encode({k: value for k, value in self.state.items() if k not in self._buffers})
+        if len(data) > _NOTES_BYTES - _LENGTH_BYTES:
+            raise ValueError(
+                f"Beside its buffers, a rule's state may hold {_NOTES_BYTES // 1024} KiB, not "
+                f"{len(data):,} bytes. Name tensors like the weights in the rule's `buffers`."
+            )
+        notes = (len(data).to_bytes(_LENGTH_BYTES, "little") + data).ljust(_NOTES_BYTES, b"\0")
+        return torch.frombuffer(bytearray(notes), dtype=torch.uint8)
+
+    def _zeros(self) -> torch.Tensor:
+        count = arena_size(self.entries) // self._dtype.itemsize
+        return torch.zeros(count, dtype=self._wide).view(self._wide.to_real())
+
+    def _as_numbers(self, data: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(data).view(self._dtype.to_real())
+
+    def _part(self, flat: torch.Tensor, key: Key) -> torch.Tensor:
+        entry, offset = self._places[key]
+        return flat.view(self._wide)[offset:].as_strided(entry.shape, entry.stride)

@@ -1,0 +1,143 @@
+"""Running a sync rule on a worker."""
+
+import concurrent.futures
+import contextlib
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from paralleltrain.engine.board import Board
+from paralleltrain.engine.layout import Entry
+from paralleltrain.engine.replica import Replica
+from paralleltrain.engine.ruled import RuledWeights
+from paralleltrain.engine.state import Key
+from paralleltrain.engine.tally import Tally
+from paralleltrain.sync.arenas import Arena
+from paralleltrain.sync.group import Group, is_same_everywhere
+from paralleltrain.sync.rule import GradientRule, OverlappingRule, Round, SyncRule
+from paralleltrain.transport.collective import Collective
+
+_WAIT_SECONDS = 0.1
+# Staging copies several times what a round sends, so it gets only this part of the time.
+_STAGING_BUDGET = 0.02
+_LONGEST_UNSTAGED_SECONDS = 5.0
+
+
+class Sharing:
+    """Gives the rule its rounds, and keeps its state."""
+
+    def __init__(
+        self,
+        rule: SyncRule,
+        weights: Mapping[Key, torch.Tensor],
+        saved: Mapping[Key, torch.Tensor],
+        collective: Collective,
+        board: Board,
+    ) -> None:
+        self._rule = rule
+        self._collective = collective
+        self._board = board
+        by_dtype: dict[torch.dtype, dict[Key, torch.Tensor]] = {}
+        for key, weight in weights.items():
+            by_dtype.setdefault(weight.dtype, {})[key] = weight
+        self._ruled = {
+            dtype: RuledWeights(members, rule.buffers, saved) for dtype, members in by_dtype.items()
+        }
+        self._called: set[str] = set()
+        self._transfer: concurrent.futures.Future[None] | None = None
+        self._staging_due = 0.0
+
+    def private_entries(self) -> list[Entry]:
+        return [entry for ruled in self._ruled.values() for entry in ruled.private_entries()]
+
+    def check_layout(self, replica: Replica) -> None:
+        if replica.ruled_entries() != {ruled.entries for ruled in self._ruled.values()}:
+            raise ValueError(
+                "A step removed a trained parameter, or changed its shape, dtype or layout, which "
+                "only plain averaging can follow. Make the change in a listener or between fits."
+            )
+
+    def combine(self, gradients: Mapping[Key, torch.Tensor], group: Group) -> None:
+        """Have the rule combine these dense gradients, in place."""
+        assert isinstance(self._rule, GradientRule)
+        for dtype, ruled in self._ruled.items():
+            given = {key: each for key, each in gradients.items() if each.dtype == dtype}
+            if not given:
+                continue
+            wide = [ruled.widened(key, each) for key, each in given.items()]
+            states = [
+                {name: _real(part) for name, part in ruled.buffers_of(key).items()} for key in given
+            ]
+            self._call(self._rule.combine, list(map(_real, wide)), states, group)
+            for gradient, combined in zip(given.values(), wide, strict=True):
+                if combined is not gradient:
+                    gradient.copy_(combined)
+
+    def exchange(self, arenas: Sequence[Arena], share: float, closing: bool, tally: Tally) -> None:
+        group = Group(self._collective, share)
+        if self._transfer is None:  # One that was under way went with an earlier load.
+            self._transfer_all()
+        for arena in arenas:
+            ruled = self._ruled[arena.dtype]
+            local = ruled.open(arena)
+            round = Round(group=group, local=local, agreed=ruled.agreed, state=ruled.state)
+            self._call(self._rule.close if closing else self._rule.exchange, round)
+            if round.local is not local or round.agreed is not ruled.agreed:
+                raise TypeError(
+                    "The rule replaced round.local or round.agreed. Change it in place."
+                )
+            ruled.close(arena, local)
+            tally.note_sharing(round.density, round.threshold, len(local))
+            if closing and not is_same_everywhere(ruled.agreed, group):
+                raise ValueError(
+                    f"Under {type(self._rule).__name__}, round.agreed differs between workers. "
+                    "Each must add the same values to it, in the same order."
+                )
+
+    def begin_transfer(self) -> None:
+        """The collective belongs to the rule from now until `finish_transfer`."""
+        if isinstance(self._rule, OverlappingRule):
+            executor = concurrent.futures.ThreadPoolExecutor(1)
+            self._transfer = executor.submit(self._transfer_all)
+            executor.shutdown(wait=False)
+
+    def finish_transfer(self) -> None:
+        if self._transfer is not None:
+            while concurrent.futures.wait([self._transfer], _WAIT_SECONDS).not_done:
+                self._board.beat(self._collective.rank)
+            self._transfer.result()
+
+    @property
+    def is_staging_due(self) -> bool:
+        return time.perf_counter() >= self._staging_due
+
+    def stage(self, arenas: Sequence[Arena], replica: Replica, half: int) -> None:
+        began = time.perf_counter()
+        replica.stage_private(half)
+        places = replica.rule_stage(half)
+        for arena in arenas:
+            ruled = self._ruled[arena.dtype]
+            ruled.stage_agreed(arena, self._collective.rank, self._collective.size)
+            for key, value in ruled.private_state(ruled.open(arena)):
+                places[key].copy_(value)
+        now = time.perf_counter()
+        self._staging_due = now + min((now - began) / _STAGING_BUDGET, _LONGEST_UNSTAGED_SECONDS)
+
+    def _transfer_all(self) -> None:
+        if isinstance(self._rule, OverlappingRule):
+            group = Group(self._collective, 1 / self._collective.size)
+            for ruled in self._ruled.values():
+                self._rule.transfer(ruled.state, group)
+
+    def _call(self, method: Callable[..., None], *arguments: Any) -> None:
+        # The first call may compile kernels.
+        is_first = method.__name__ not in self._called
+        self._called.add(method.__name__)
+        with self._board.loading(self._collective.rank) if is_first else contextlib.nullcontext():
+            method(*arguments)
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor

@@ -1,0 +1,27 @@
+"""Updates as few bytes, and back. A decoder checks a whole message before it writes anything."""
+
+from typing import Any
+
+import torch
+
+from paralleltrain.sync.codecs import portable
+
+
+class MessageError(ValueError):
+    """A peer's message is truncated, too long, or out of range."""
+
+
+def operations_for(tensor: torch.Tensor) -> Any:
+    """The compiled kernels on the CPU, and elsewhere the same functions in plain torch."""
+    if not tensor.is_cpu:
+        return portable
+    # Imported late, as numba is slow to load.
+    from paralleltrain.sync.codecs import compiled
+
+    return compiled
+
+
+def require_length(message: Any, length: int) -> None:
+    if not isinstance(message, bytes) or len(message) != length:
+        found = f"{len(message)} bytes" if isinstance(message, bytes) else type(message).__name__
+        raise MessageError(f"A message must have {length} bytes, but is {found}.")

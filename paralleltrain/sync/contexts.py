@@ -1,0 +1,22 @@
+"""Trainer contexts, which give each worker its sync rule."""
+
+import copy
+from abc import ABC, abstractmethod
+
+from paralleltrain.sync.rule import SyncRule
+from paralleltrain.sync.top_k import TopKAccumulator
+
+
+class TrainerContext(ABC):
+    """Decides how each worker stays in step. Give one to `trainer_factory`."""
+
+    @abstractmethod
+    def create(self, rank: int, workers: int, accumulator: SyncRule | None) -> SyncRule:
+        """The rule for worker `rank`. Called by `build()`, with the Builder's accumulator."""
+
+
+class SymmetricTrainerContext(TrainerContext):
+    """Every worker gets a copy of the accumulator, or of the default one if none is set."""
+
+    def create(self, rank: int, workers: int, accumulator: SyncRule | None) -> SyncRule:
+        return TopKAccumulator() if accumulator is None else copy.copy(accumulator)

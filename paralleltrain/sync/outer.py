@@ -1,0 +1,125 @@
+"""Outer optimizers: each round's mean change is the gradient of a step with momentum."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from paralleltrain import checks
+from paralleltrain.sync.codecs import eight_bit
+from paralleltrain.sync.group import Group
+from paralleltrain.sync.rule import OverlappingRule, Round, SyncRule
+
+
+@dataclass(frozen=True, kw_only=True)
+class OuterNesterov:
+    """DiLoCo's outer optimizer: SGD with Nesterov momentum.
+
+    Args:
+        bits: 8 sends each change as a byte, and keeps the rounding error for the next round.
+        overlap: Send a round's changes while the next one trains, and apply them after it.
+    """
+
+    lr: float = 0.7
+    momentum: float = 0.9
+    bits: int = 32
+    overlap: bool = False
+
+    def __post_init__(self) -> None:
+        _check(self.lr, self.momentum, self.bits, self.overlap)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockMomentum:
+    """Blockwise model-update filtering (BMUF). `bits` and `overlap` are as in OuterNesterov.
+
+    Args:
+        momentum: Default: 1 - 1/W.
+        reset_momentum: Zero the workers' SGD momentum after each round. Adam's is left alone.
+    """
+
+    lr: float = 1.0
+    momentum: float | None = None
+    nesterov: bool = True
+    reset_momentum: bool = True
+    bits: int = 32
+    overlap: bool = False
+
+    def __post_init__(self) -> None:
+        _check(self.lr, 0 if self.momentum is None else self.momentum, self.bits, self.overlap)
+        checks.flag("nesterov", self.nesterov)
+        checks.flag("reset_momentum", self.reset_momentum)
+
+
+def rule_for(outer: OuterNesterov | BlockMomentum, workers: int) -> SyncRule:
+    momentum = 1 - 1 / workers if outer.momentum is None else outer.momentum
+    nesterov = isinstance(outer, OuterNesterov) or outer.nesterov
+    kind = _DelayedOuterStep if outer.overlap else _OuterStep
+    return kind(outer.lr, momentum, nesterov, outer.bits)
+
+
+class _OuterStep(SyncRule):
+    def __init__(self, lr: float, momentum: float, nesterov: bool, bits: int) -> None:
+        self._lr = lr
+        self._momentum = momentum
+        self._nesterov = nesterov
+        self._rounds_off = bits == 8
+        self.buffers = (*self.buffers, "velocity", *(["residual"] if self._rounds_off else []))
+
+    def exchange(self, round: Round) -> None:
+        change = round.local.sub_(round.agreed).mul_(round.group.share)
+        self._sum(change, round.state, round.group)
+        round.local.copy_(round.agreed.add_(self._step(change, round.state["velocity"])))
+
+    def _sum(self, change: torch.Tensor, state: dict[str, Any], group: Group) -> None:
+        if self._rounds_off:
+            change.copy_(eight_bit.all_reduce(state["residual"].add_(change), group))
+        else:
+            group.all_reduce(change)
+
+    def _step(self, change: torch.Tensor, velocity: torch.Tensor) -> torch.Tensor:
+        """How far the weights move. This updates `velocity`."""
+        velocity.mul_(self._momentum).add_(change)
+        direction = change.add(velocity, alpha=self._momentum) if self._nesterov else velocity
+        return direction * self._lr
+
+
+class _DelayedOuterStep(_OuterStep, OverlappingRule):
+    """The agreed weights follow one round behind.
+
+    Meanwhile each worker takes the outer step with its own change in place of the mean. Going on
+    from the stale weights instead would make the momentum oscillate.
+    """
+
+    buffers = ("change", "lead")
+
+    def exchange(self, round: Round) -> None:
+        state = round.state
+        own = round.local.sub_(round.agreed).sub_(state["lead"])
+        self._catch_up(round)
+        torch.mul(own, round.group.share, out=state["change"])
+        state["phase"] = "unsent"
+        state["lead"].copy_(self._step(own, state["velocity"].clone()))
+        torch.add(round.agreed, state["lead"], out=round.local)
+
+    def transfer(self, state: dict[str, Any], group: Group) -> None:
+        if state.get("phase") == "unsent":
+            self._sum(state["change"], state, group)
+            state["phase"] = "summed"
+
+    def close(self, round: Round) -> None:
+        self._catch_up(round)
+        round.state["lead"].zero_()
+        round.local.copy_(round.agreed)
+
+    def _catch_up(self, round: Round) -> None:
+        if round.state.pop("phase", None) == "summed":
+            round.agreed.add_(self._step(round.state["change"], round.state["velocity"]))
+
+
+def _check(lr: float, momentum: float, bits: int, overlap: bool) -> None:
+    checks.number("lr", lr, above=0)
+    checks.number("momentum", momentum, at_least=0, below=1)
+    if checks.whole_number("bits", bits, 0) not in (8, 32):
+        raise ValueError(f"bits must be 8 or 32, not {bits}.")
+    checks.flag("overlap", overlap)

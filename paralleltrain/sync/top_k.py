@@ -1,0 +1,42 @@
+"""Threshold sharing in which what is not yet sent stays applied to the sender's replica."""
+
+from dataclasses import dataclass
+
+from paralleltrain import checks
+from paralleltrain.sync.codecs import eight_bit, ternary
+from paralleltrain.sync.rule import Round, SyncRule
+
+
+@dataclass(frozen=True)
+class TopKAccumulator(SyncRule):
+    """The default of SHARED_GRADIENTS: workers send the signs of their largest unsent changes.
+
+    Args:
+        density: The share of the weights that each worker sends in a round.
+    """
+
+    density: float = 0.0015
+
+    def __post_init__(self) -> None:
+        checks.number("density", self.density, above=0, at_most=1)
+
+    def exchange(self, round: Round) -> None:
+        local, agreed, group = round.local, round.agreed, round.group
+        if group.workers == 1:
+            agreed.copy_(local)
+            return
+        own, round.threshold = ternary.largest(local, agreed, self.density)
+        round.density = len(own.indices) / len(local)
+        messages = group.all_gather(ternary.encode(own, len(local)))
+        for rank, message in enumerate(messages):
+            if rank == group.rank:
+                own.add_to(agreed)
+            else:
+                ternary.decode(message, len(local)).add_to(agreed, local)
+
+    def close(self, round: Round) -> None:
+        # The mean, not the sum: each worker has been making the whole correction by itself.
+        if round.group.workers > 1:
+            unsent = (round.local - round.agreed).div_(round.group.workers)
+            round.agreed.add_(eight_bit.all_reduce(unsent, round.group))
+            round.local.copy_(unsent.add_(round.agreed))
