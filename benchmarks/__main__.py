@@ -3,42 +3,89 @@
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from benchmarks import throughput, workloads
+from benchmarks import encoding, rules, throughput, warm, workloads
 from examples.demo import positive
 from paralleltrain.engine.resources import usable_cores
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    commands = parser.add_subparsers(dest="benchmark", required=True)
-    command = commands.add_parser("throughput", help=throughput.__doc__)
-    names = list(workloads.WORKLOADS)
-    command.add_argument("--workloads", nargs="+", choices=names, default=names)
-    command.add_argument("--workers", type=positive, default=2)
-    command.add_argument("--repeats", type=positive, default=7)
-    command.add_argument("--seconds", type=positive, default=3, help="of each trial at the limit")
-    command.add_argument("--quick", action="store_true", help="only check that everything runs")
-    command.add_argument("--json", type=Path, metavar="FILE", help="write every trial here")
-    options = parser.parse_args()
-    if options.json and not options.json.parent.is_dir():
-        parser.error(f"--json: there is no folder {options.json.parent}")
-
-    source, data = workloads.load_data(options.quick)
-    setup = (
+def _throughput(options: argparse.Namespace) -> dict[str, Any]:
+    source, data, _ = workloads.load_data(options.quick)
+    setup = _announce(
         f"{options.workers} workers of batch {workloads.BATCH_SIZE}, averaging every "
-        f"{workloads.AVERAGING_FREQUENCY} steps; {usable_cores()} cores; "
-        f"torch {torch.__version__}; {source}"
+        f"{workloads.AVERAGING_FREQUENCY} steps; {source}"
     )
-    print(setup, end="\n\n", flush=True)
     repeats, seconds = (1, 0) if options.quick else (options.repeats, options.seconds)
     rates = throughput.run(
         options.workloads, data, options.workers, repeats, seconds, options.quick
     )
+    return {"setup": setup, "samples_per_second": rates}
+
+
+def _rules(options: argparse.Namespace) -> dict[str, Any]:
+    source, *data = _real_data(options)
+    epochs, seeds = (1, 1) if options.quick else (options.epochs, options.seeds)
+    setup = _announce(
+        f"{options.workers} workers of batch {workloads.BATCH_SIZE}, {epochs} epochs with cosine "
+        f"decay, {seeds} seeds; {source}"
+    )
+    cells = (options.models, options.optimizers, options.rules)
+    with warm.workers_kept():
+        trials = rules.run(*cells, options.workers, epochs, seeds, data, options.quick)
+    return {"setup": setup, "trials": trials}
+
+
+def _encoding(options: argparse.Namespace) -> dict[str, Any]:
+    size, repeats = (100_000, 1) if options.quick else (options.size, options.repeats)
+    return {"setup": _announce("one thread"), "milliseconds": encoding.run(size, repeats)}
+
+
+def _real_data(options: argparse.Namespace) -> tuple[Any, ...]:
+    data = workloads.load_data(options.quick)
+    if data[0] == workloads.RANDOM_IMAGES and not options.quick:
+        raise SystemExit("This benchmark needs Fashion-MNIST. Run the demo once to download it.")
+    return data
+
+
+def _announce(setup: str) -> str:
+    setup = f"{setup}; {usable_cores()} cores; torch {torch.__version__}"
+    print(setup, end="\n\n", flush=True)
+    return setup
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    commands = parser.add_subparsers(dest="benchmark", required=True)
+
+    def add(module: Any, run: Any, choices: dict[str, Any], **counts: int) -> Any:
+        command = commands.add_parser(module.__name__.rpartition(".")[2], help=module.__doc__)
+        command.set_defaults(run=run)
+        for name, known in choices.items():
+            command.add_argument(f"--{name}", nargs="+", choices=list(known), default=list(known))
+        for name, default in counts.items():
+            command.add_argument(f"--{name}", type=positive, default=default, help=f"({default})")
+        command.add_argument("--quick", action="store_true", help="only check that everything runs")
+        command.add_argument("--json", type=Path, metavar="FILE", help="write every trial here")
+        return command
+
+    command = add(throughput, _throughput, {"workloads": workloads.WORKLOADS}, workers=2, repeats=7)
+    command.add_argument("--seconds", type=positive, default=3, help="of each trial at the limit")
+    cells = {"models": rules.MODELS, "optimizers": rules.OPTIMIZERS, "rules": rules.rules_for(1)}
+    add(rules, _rules, cells, workers=4, epochs=2, seeds=3)
+    add(encoding, _encoding, {}, size=10_000_000, repeats=51)
+    return parser
+
+
+def main() -> None:
+    parser = _parser()
+    options = parser.parse_args()
+    if options.json and not options.json.parent.is_dir():
+        parser.error(f"--json: there is no folder {options.json.parent}")
+    report = {"version": 1, **options.run(options)}
     if options.json:
-        report = {"version": 1, "setup": setup, "samples_per_second": rates}
         options.json.write_text(json.dumps(report, indent=2) + "\n")
 
 

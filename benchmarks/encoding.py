@@ -35,7 +35,7 @@ def run(size: int, repeats: int) -> dict[str, list[float]]:
         return ternary.encode(ternary.largest(local, agreed, density)[0], size)
 
     def in_torch() -> bytes:
-        with mock.patch.object(ternary, "operations_for", lambda _: portable):
+        with mock.patch.object(ternary, "operations_for", return_value=portable):
             return ternary.encode(ternary.largest(target, residual, density)[0], size)
 
     message = top_k()

@@ -31,10 +31,15 @@ MODELS: dict[str, Callable[[], nn.Module]] = {
     "cnn": _batch_norm_cnn,
     "lstm": partial(workloads.RowLSTM, 64, 1),
 }
-#: Each with the rate from which the search starts.
 OPTIMIZERS = {
-    "sgd": (partial(torch.optim.SGD, momentum=0.9), 0.05),
-    "adam": (partial(torch.optim.Adam, fused=True), 0.004),
+    "sgd": partial(torch.optim.SGD, momentum=0.9),
+    "adam": partial(torch.optim.Adam, fused=True),
+}
+#: Where every rule's search for its rate starts.
+_FIRST_RATES = {
+    "mlp": {"sgd": 0.05, "adam": 0.002},
+    "cnn": {"sgd": 0.05, "adam": 0.004},
+    "lstm": {"sgd": 0.2, "adam": 0.016},
 }
 _MOST_DOUBLINGS = 4
 
@@ -75,7 +80,7 @@ class _OrdinaryTraffic(Listener):
 
 
 class Trials:
-    """Trains one model by one rule. A wrapper carries state, so each trial builds its own."""
+    """Trains one model by one rule, from scratch each time."""
 
     def __init__(
         self,
@@ -87,7 +92,8 @@ class Trials:
         data: Sequence[TensorDataset],
     ) -> None:
         self._make_model = MODELS[model]
-        self._make_optimizer, self._first_rate = OPTIMIZERS[optimizer]
+        self._make_optimizer = OPTIMIZERS[optimizer]
+        self._first_rate = _FIRST_RATES[model][optimizer]
         self._choose_rule = rules_for(workers)[rule]
         self._workers, self._epochs = workers, epochs
         self._train, self._test = data

@@ -23,8 +23,8 @@ HEADER = struct.Struct("<BQQf")
 @contextlib.contextmanager
 def plain_torch():
     with (
-        mock.patch.object(ternary, "operations_for", lambda _: portable),
-        mock.patch.object(signs, "operations_for", lambda _: portable),
+        mock.patch.object(ternary, "operations_for", return_value=portable),
+        mock.patch.object(signs, "operations_for", return_value=portable),
     ):
         yield
 
