@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import encoding, rules, throughput, warm, workloads
+from benchmarks import encoding, network, rules, slowlink, throughput, warm, workloads
 from examples.demo import positive
 from paralleltrain.engine.resources import usable_cores
 
@@ -38,6 +38,15 @@ def _rules(options: argparse.Namespace) -> dict[str, Any]:
     return {"setup": setup, "trials": trials}
 
 
+def _slowlink(options: argparse.Namespace) -> dict[str, Any]:
+    network.isolate()
+    source, *data = _real_data(options)
+    megabits, seeds = ([1000], 1) if options.quick else (options.megabits, options.seeds)
+    setup = _announce(f"{options.workers} workers of batch {workloads.BATCH_SIZE}; {source}")
+    links = slowlink.run(megabits, options.workers, seeds, data, options.quick)
+    return {"setup": setup, "links": links}
+
+
 def _encoding(options: argparse.Namespace) -> dict[str, Any]:
     size, repeats = (100_000, 1) if options.quick else (options.size, options.repeats)
     return {"setup": _announce("one thread"), "milliseconds": encoding.run(size, repeats)}
@@ -61,7 +70,8 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="benchmark", required=True)
 
     def add(module: Any, run: Any, choices: dict[str, Any], **counts: int) -> Any:
-        command = commands.add_parser(module.__name__.rpartition(".")[2], help=module.__doc__)
+        title, summary = module.__name__.rpartition(".")[2], module.__doc__.splitlines()[0]
+        command = commands.add_parser(title, help=summary, description=module.__doc__)
         command.set_defaults(run=run)
         for name, known in choices.items():
             command.add_argument(f"--{name}", nargs="+", choices=list(known), default=list(known))
@@ -75,6 +85,8 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--seconds", type=positive, default=3, help="of each trial at the limit")
     cells = {"models": rules.MODELS, "optimizers": rules.OPTIMIZERS, "rules": rules.rules_for(1)}
     add(rules, _rules, cells, workers=4, epochs=2, seeds=3)
+    command = add(slowlink, _slowlink, {}, workers=2, seeds=3)
+    command.add_argument("--megabits", type=positive, nargs="+", default=[100, 1000])
     add(encoding, _encoding, {}, size=10_000_000, repeats=51)
     return parser
 

@@ -46,8 +46,8 @@ WORKLOADS: dict[str, Callable[[], nn.Module]] = {
 }
 
 
-def make_model(workload: str) -> nn.Module:
-    torch.manual_seed(0)
+def make_model(workload: str, seed: int = 0) -> nn.Module:
+    torch.manual_seed(seed)
     return WORKLOADS[workload]()
 
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from paralleltrain import checks
 from paralleltrain.engine.learner import Syncing
 from paralleltrain.settings import Settings, TrainingMode
 from paralleltrain.sync import encoded, outer
@@ -96,8 +95,10 @@ def _created_rules(parts: Parts, workers: int) -> list[SyncRule]:
     context = parts.trainer_factory or SymmetricTrainerContext()
     accumulator = _accumulator(parts, workers)
     rules = [context.create(rank, workers, accumulator) for rank in range(workers)]
+    creator = f"{type(context).__name__}.create"
     for rule in rules:
-        checks.instance(f"The result of {type(context).__name__}.create", rule, SyncRule, "a rule")
+        if not isinstance(rule, SyncRule):
+            raise TypeError(f"{creator} must return a sync.SyncRule, not {rule!r}.")
         _check_parties(rule, workers)
         names = rule.buffers
         if not isinstance(names, tuple | list) or not all(n and type(n) is str for n in names):
@@ -107,9 +108,11 @@ def _created_rules(parts: Parts, workers: int) -> list[SyncRule]:
             )
     if len({isinstance(rule, GradientRule) for rule in rules}) > 1:
         raise ValueError(
-            f"{type(context).__name__}.create gave a GradientRule to only some workers, which "
-            "would wait for the others in every step. Give one to all, or to none."
+            f"{creator} gave a GradientRule to only some workers, which would wait for the others "
+            "in every step. Give one to all, or to none."
         )
+    if len({tuple(rule.buffers) for rule in rules}) > 1:
+        raise ValueError(f"{creator} gave rules with different buffers. Name the same in each.")
     return rules
 
 

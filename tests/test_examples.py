@@ -1,4 +1,4 @@
-"""The demo, its ways of finding data, and the benchmark."""
+"""The demo, its ways of finding data, the other examples, and the benchmarks."""
 
 import functools
 import gzip
@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import network
 from examples import demo, fashion_mnist
 from examples.fashion_mnist import UnavailableError
 
@@ -116,11 +117,46 @@ def test_a_wrong_folder_is_an_error_not_a_fallback(tmp_path, capsys):
     assert "lacks train-images-idx3-ubyte" in capsys.readouterr().err
 
 
-@pytest.mark.timeout(320)
-def test_the_benchmark_runs_every_contender(tmp_path):
-    report = tmp_path / "report.json"
-    command = ["-m", "benchmarks", "throughput", "--quick", "--json", report]
-    subprocess.run([sys.executable, *command], cwd=ROOT, check=True, timeout=300)
-    rates = json.loads(report.read_text())["samples_per_second"]
+def run(*arguments):
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, cwd=ROOT, check=True, timeout=110, stdout=subprocess.PIPE).stdout
+
+
+def test_the_custom_rule_is_short_and_learns():
+    script = ROOT / "examples" / "custom_rule.py"
+    assert len(script.read_text().splitlines()) < 40
+    assert float(re.search(rb"Accuracy: ([\d.]+)%", run(script))[1]) > 85
+
+
+@pytest.fixture
+def quick(tmp_path):
+    def benchmark(*arguments):
+        run("-m", "benchmarks", *arguments, "--quick", "--json", tmp_path / "report.json")
+        return json.loads((tmp_path / "report.json").read_text())
+
+    return benchmark
+
+
+def test_the_throughput_benchmark_runs_every_contender(quick):
+    rates = quick("throughput")["samples_per_second"]
     assert list(rates) == ["small", "mlp", "cnn", "lstm"]
     assert all(len(each) == 6 and min(map(min, each.values())) > 0 for each in rates.values())
+
+
+def test_the_rules_benchmark_counts_against_a_ring(quick):
+    trials = quick("rules", "--optimizers", "adam", "--workers", "2")["trials"]
+    assert len(trials) == 3 * 8
+    assert trials["mlp, adam, synchronous"][0]["saving"] == pytest.approx(1, abs=0.01)
+
+
+def test_the_encoding_benchmark_runs(quick):
+    assert len(quick("encoding")["milliseconds"]) == 5
+
+
+@pytest.mark.skipif(not network.is_possible(), reason="needs network namespaces and iproute2")
+def test_the_slow_link_carries_every_contenders_traffic(quick):
+    results = quick("slowlink")["links"]["1000 Mbit/s"]
+    dense = 2 * 4 * 1_863_690
+    copies = [each["bytes_sent"][0] / dense for each in results.values()]
+    # Four steps. Our close takes a byte per weight, and PowerSGD begins with two dense steps.
+    assert copies == pytest.approx([0.25, 0.25, 4, 2, 2], rel=0.1)

@@ -181,7 +181,9 @@ def test_ctrl_c_even_twice_leaves_a_completed_round_to_go_on_from(start):
     assert (interrupted % 5, final) == (0, 1000)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/training.md", "docs/listeners.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/training.md", "docs/listeners.md", "docs/modes.md"]
+)
 def test_the_code_in_the_docs_runs(start, page):
     """Each page's examples follow on from the README's."""
     pages = dict.fromkeys(["README.md", page])

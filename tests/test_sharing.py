@@ -58,7 +58,7 @@ def test_transport_listeners_and_new_workers_leave_the_bits_alone(build, rule):
         event.model.visits = event.rounds
 
     results = []
-    for transport, hook in (("shm", None), ("zmq", None), ("shm", len), ("zmq", reload)):
+    for transport, hook in (("shm", None), ("zmq", None), ("shm", repr), ("zmq", reload)):
         model = copy.deepcopy(original)
         with build(
             model, optimizer=adam, workers=3, transport=transport, seed=1, **rule
@@ -66,7 +66,7 @@ def test_transport_listeners_and_new_workers_leave_the_bits_alone(build, rule):
             if hook is None:
                 wrapper.fit(data, epochs=2)
             else:
-                wrapper.set_listeners(listener(on_round_end=id if hook is len else hook))
+                wrapper.set_listeners(listener(on_round_end=hook))
                 wrapper.fit(data)
                 wrapper.close()
                 wrapper.fit(data)

@@ -18,6 +18,7 @@ from paralleltrain.engine import batches, pickling
 from paralleltrain.engine.parcel import Shelf
 from paralleltrain.errors import DataError
 from paralleltrain.sync.averaging import mean_of
+from paralleltrain.sync.group import Group
 from paralleltrain.sync.mean import weighted_mean
 from paralleltrain.transport import wire
 from paralleltrain.transport.collective import Reduction
@@ -59,6 +60,26 @@ def test_all_gather_and_broadcast_of_any_length(on_every_rank, group):
         return gathered, member.broadcast(b"%d" % member.rank, root=size - 1)
 
     assert on_every_rank(take_part) == [(turns, b"%d" % (size - 1))] * size
+
+
+def test_all_to_all_of_any_lengths(on_every_rank, group):
+    generator, ranks = np.random.default_rng(0), range(group["workers"])
+    lengths = [0, 1, 65_528, 65_529, 200_000]
+    turns = [
+        [[generator.bytes(generator.choice(lengths)) for _ in ranks] for _ in ranks]
+        for _ in range(20)
+    ]
+    received = on_every_rank(lambda member: [member.all_to_all(t[member.rank]) for t in turns])
+    assert received == [[[sent[rank] for sent in turn] for turn in turns] for rank in ranks]
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (2, 5), (300, 301)])
+def test_a_rules_all_reduce_sums_in_rank_order(on_every_rank, group, shape):
+    rows = torch.randn(group["workers"], *shape, 2)
+    expected = rows.clone()
+    expected[..., 0] = sum(rows[..., 0])
+    on_every_rank(lambda member: Group(member, 1).all_reduce(rows[member.rank, ..., 0]))
+    assert_identical(rows, expected)
 
 
 @pytest.mark.parametrize("length", [0, 1, 33, 100_003])
