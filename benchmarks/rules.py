@@ -67,7 +67,7 @@ def rules_for(workers: int) -> dict[str, Callable[[Builder], Builder]]:
 
 
 class _OrdinaryTraffic(Listener):
-    """The bytes of all rounds but the closes, which come between an epoch's last and its end."""
+    """The bytes of all rounds but the flushes, which come between an epoch's last and its end."""
 
     needs_weights = False
     total = _before = 0

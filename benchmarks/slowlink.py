@@ -64,7 +64,7 @@ def _loader(train: TensorDataset, seed: int) -> DataLoader:
 def _our_trial(
     data: Sequence[TensorDataset], workers: int, steps: int, seed: int, settings: dict[str, Any]
 ) -> tuple[float, float]:
-    """A whole warm `fit`: sending the model and the data, the close, and bringing all back."""
+    """A whole warm `fit`: sending the model and the data, the flush, and bringing all back."""
     model, optimizer, scheduler = _setup(steps * workers, seed, settings["rate"])
     builder = (
         ParallelWrapper.Builder(model)

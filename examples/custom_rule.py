@@ -11,7 +11,7 @@ class TakeTurns(sync.SyncRule):
         turn = round.state["turn"] = (round.state.get("turn", -1) + 1) % 10
         self.average(round, slice(turn, None, 10))
 
-    def close(self, round):
+    def flush(self, round):
         self.average(round, slice(None))
 
     def average(self, round, part):

@@ -14,7 +14,7 @@ from paralleltrain.engine import pickling
 from paralleltrain.engine.job import Job, check_finite, check_memory, check_model, check_optimizers
 from paralleltrain.engine.trainer import Plan
 from paralleltrain.listeners.base import check_listeners
-from paralleltrain.modes import PARTS, Parts, choose_syncing, warm_syncing
+from paralleltrain.modes import Parts, check_part, choose_syncing, warm_syncing
 from paralleltrain.optimizers import Scheduling, make_optimizer
 from paralleltrain.settings import CHECKS, Settings, TrainingMode, WorkspaceMode
 
@@ -231,7 +231,7 @@ class Builder:
         return self
 
     def _part(self, name: str, value: Any) -> Builder:
-        self._parts[name] = checks.instance(name, value, *PARTS[name])
+        self._parts[name] = check_part(name, value)
         return self
 
     def _function(self, name: str, value: Any, form: str) -> Builder:

@@ -44,13 +44,6 @@ def number(
     return float(value)
 
 
-def instance(name: str, value: Any, kind: Any, example: str) -> Any:
-    if not isinstance(value, kind):
-        got = f"the class {value.__name__}" if isinstance(value, type) else reprlib.repr(value)
-        raise TypeError(f"{name} takes {example}, not {got}.")
-    return value
-
-
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{name} takes True or False, not {value!r}.")

@@ -120,8 +120,8 @@ class Fit:
         try:
             while not cursor.finished and not self._is_over():
                 self._train_stretch(cursor, number, trained)
-            if self._coordinator.needs_closing:
-                self._train_stretch(cursor, number, trained, closing=True)
+            if self._coordinator.needs_flush:
+                self._train_stretch(cursor, number, trained, flushing=True)
             if not cursor.finished:
                 return False
             self._coordinator.end_pass(cursor)
@@ -146,7 +146,7 @@ class Fit:
         return True
 
     def _train_stretch(
-        self, cursor: Cursor, epoch: int, trained: Tally, closing: bool = False
+        self, cursor: Cursor, epoch: int, trained: Tally, flushing: bool = False
     ) -> None:
         listeners = self._listeners()
         needing_weights = [each for each in listeners if getattr(each, "needs_weights", True)]
@@ -173,7 +173,7 @@ class Fit:
             one_round=waits,
             should_stop=lambda: self.stop_requested,
             on_round=on_round,
-            closing=closing,
+            flushing=flushing,
         )
         self.workers_busy = True
         try:

@@ -1,5 +1,6 @@
 """From the Builder's training mode and its parts to each worker's sync rule."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +14,10 @@ from paralleltrain.sync.rule import GradientRule, SyncRule
 from paralleltrain.sync.synchronous import Synchronous
 from paralleltrain.sync.thresholds import ResidualClipping, ThresholdAlgorithm
 
+logger = logging.getLogger("paralleltrain")
+
 #: For each Builder method, the type that it takes and words for that.
-PARTS: dict[str, tuple[Any, str]] = {
+_PARTS: dict[str, tuple[Any, str]] = {
     "gradients_accumulator": (SyncRule, "a sync.SyncRule, such as sync.OneBitAccumulator()"),
     "threshold_algorithm": (
         ThresholdAlgorithm,
@@ -38,6 +41,16 @@ class Parts:
     outer_optimizer: BlockMomentum | OuterNesterov | None = None
 
 
+def check_part(name: str, value: Any) -> Any:
+    kind, wanted = _PARTS[name]
+    if isinstance(value, kind):
+        return value
+    if isinstance(value, type):
+        raise TypeError(f"{name} takes {wanted}, not the class {value.__name__}.")
+    homes = (f" That goes to {n}()." for n, (k, _) in _PARTS.items() if isinstance(value, k))
+    raise TypeError(f"{name} takes {wanted}, not {type(value).__name__}.{next(homes, '')}")
+
+
 def choose_syncing(settings: Settings, parts: Parts, workers: int) -> Syncing:
     """Raises ValueError for a part that the mode would leave unused."""
     _check_mode(settings, parts)
@@ -46,6 +59,11 @@ def choose_syncing(settings: Settings, parts: Parts, workers: int) -> Syncing:
         rules = _created_rules(parts, workers)
     elif parts.outer_optimizer is not None:
         rules = [outer.rule_for(parts.outer_optimizer, workers) for _ in range(workers)]
+        if settings.averaging_frequency == 1 and parts.outer_optimizer.momentum != 0:
+            logger.warning(
+                "The outer optimizer steps after every batch, which often diverges. "
+                "Set averaging_frequency to 20 or more."
+            )
     averaged = not rules if settings.average_updaters is None else settings.average_updaters
     return Syncing(
         rules=rules,
@@ -72,7 +90,7 @@ def _check_mode(settings: Settings, parts: Parts) -> None:
             if part is not None and name != "outer_optimizer":
                 raise ValueError(
                     f"{name} has no effect under AVERAGING, the default training mode. "
-                    "Add .training_mode(TrainingMode.SHARED_GRADIENTS), or leave it out."
+                    "Add .training_mode(TrainingMode.SHARED_GRADIENTS) or CUSTOM, or leave it out."
                 )
     elif parts.outer_optimizer is not None:
         raise ValueError(
@@ -132,11 +150,11 @@ def _accumulator(parts: Parts, workers: int) -> SyncRule | None:
             f"Both the accumulator ({given.threshold:g}) and the threshold_algorithm "
             f"({algorithm.threshold:g}) set the threshold. Leave the accumulator's out."
         )
-    return encoded.configured(given, workers, algorithm, clipping)
+    return encoded.configured(given, algorithm, clipping)
 
 
 def _check_parties(rule: SyncRule | None, workers: int) -> None:
-    if isinstance(rule, EncodedGradientsAccumulator) and rule.parties != workers:
+    if isinstance(rule, EncodedGradientsAccumulator) and rule.parties not in (None, workers):
         raise ValueError(
             f"The EncodedGradientsAccumulator is for {rule.parties} parties, but there are "
             f"{workers} workers. Give it and workers(n) the same number."

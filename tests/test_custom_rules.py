@@ -98,8 +98,9 @@ def test_each_worker_runs_the_rule_made_for_it_and_keeps_its_state(build, transp
             ),
             "Worker 1 .* A message of form 0 has 0 of 0 elements",
         ),
+        (lambda _, round: round.group.rank and round.group.all_gather(1), "different calls"),
     ],
-    ids=["disagrees", "nan", "rebinds", "hoards", "garbage"],
+    ids=["disagrees", "nan", "rebinds", "hoards", "garbage", "lopsided"],
 )
 def test_a_faulty_rule_is_named(build, exchange, message):
     model = network()
@@ -122,3 +123,11 @@ def test_a_faulty_rule_is_named(build, exchange, message):
 def test_a_faulty_context_fails_in_build(build, create, options, message):
     with pytest.raises((TypeError, ValueError, ParallelTrainError), match=message):
         build(nn.Linear(1, 1), trainer_factory=context(create), **options)
+
+
+def test_a_rule_that_never_agrees_on_anything_gets_a_warning(build, capfd):
+    with build(
+        network(), fresh=True, workers=1, gradients_accumulator=rule(lambda *_: None), **CUSTOM
+    ) as wrapper:
+        wrapper.fit(loader(8), epochs=2)
+    assert capfd.readouterr().err.count("Mine has not changed round.agreed") == 1

@@ -158,5 +158,5 @@ def test_the_slow_link_carries_every_contenders_traffic(quick):
     results = quick("slowlink")["links"]["1000 Mbit/s"]
     dense = 2 * 4 * 1_863_690
     copies = [each["bytes_sent"][0] / dense for each in results.values()]
-    # Four steps. Our close takes a byte per weight, and PowerSGD begins with two dense steps.
+    # Four steps. Our flush takes a byte per weight, and PowerSGD begins with two dense steps.
     assert copies == pytest.approx([0.25, 0.25, 4, 2, 2], rel=0.1)

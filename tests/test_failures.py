@@ -50,6 +50,7 @@ def test_an_exception_arrives_with_rank_and_traceback(build, group):
     error = pickle.loads(pickle.dumps(caught.value))
     assert error.rank == 7 % workers
     assert "in fragile_step" in error.traceback
+    assert 'raise ArithmeticError("no good")' in error.traceback
     assert error.traceback in str(error)
     assert_close(model.state_dict(), expected.model.state_dict())
     assert_close(optimizer_state(wrapper.optimizer), optimizer_state(expected.optimizer))

@@ -181,12 +181,10 @@ def test_ctrl_c_even_twice_leaves_a_completed_round_to_go_on_from(start):
     assert (interrupted % 5, final) == (0, 1000)
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/training.md", "docs/listeners.md", "docs/modes.md"]
-)
-def test_the_code_in_the_docs_runs(start, page):
+@pytest.mark.parametrize("names", [["training"], ["listeners"], ["modes", "rules"]], ids=str)
+def test_the_code_in_the_docs_runs(start, names):
     """Each page's examples follow on from the README's."""
-    pages = dict.fromkeys(["README.md", page])
+    pages = ["README.md", *(f"docs/{name}.md" for name in names)]
     blocks = [re.findall(r"```python\n(.*?)```", (ROOT / p).read_text(), re.DOTALL) for p in pages]
     assert all(blocks)
     script = start("\n".join(block for each in blocks for block in each))

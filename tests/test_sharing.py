@@ -4,6 +4,7 @@ import copy
 import math
 import os
 import signal
+import threading
 import time
 
 import pytest
@@ -194,6 +195,17 @@ def test_a_stopped_fit_holds_every_workers_contribution(build, needs_weights):
     assert model.weight.median().item() == pytest.approx(2 * result.rounds, rel=0.3)
 
 
+def test_rounds_are_reported_though_the_data_pauses(build):
+    seen = threading.Event()
+
+    def pausing():
+        yield from loader(160)
+        assert seen.wait(20)
+
+    note = listener(False, on_round_end=lambda event: event.batches == 40 and seen.set())
+    assert build(network(), listeners=note, **SHARED).fit(pausing()).rounds == 20
+
+
 def test_workers_may_step_different_optimizers_different_numbers_of_times(build, transport):
     def step(model, batch, optimizers):
         for name in batch[1]:
@@ -223,12 +235,28 @@ def test_synchronous_steps_keep_sparse_gradients_sparse(build):
     assert_close(model.weight, expected.weight)
 
 
-def test_what_a_step_changes_beside_a_joint_step_is_averaged_at_the_close(build):
+def test_what_a_step_changes_beside_a_joint_step_is_averaged_at_the_flush(build):
     model = nn.Linear(1, 1, bias=False)
     nn.init.zeros_(model.weight)
     wrapper = build(model, train_step=drifting(1), **RULES["one_bit"])
     wrapper.fit([[torch.ones(1)], [3 * torch.ones(1)]])
     assert model.weight.item() == 2
+
+
+@pytest.mark.parametrize(("count", "frequency"), [(1, 1), (5, 1), (5, 2)])
+def test_clipping_after_a_joint_step_holds_though_a_worker_had_no_batch(build, count, frequency):
+    def step(model, batch, optimizer):
+        loss = cross_entropy_step(model, batch, optimizer)
+        for parameter in model.parameters():
+            parameter.data.clamp_(-0.1, 0.1)
+        return loss
+
+    model, batches = network(), list(loader(4 * count))
+    expected = copy.deepcopy(model)
+    plain_loop(expected, momentum(expected), 2 * joined(batches, 3), step=step)
+    options = {"optimizer": momentum, "train_step": step, "averaging_frequency": frequency}
+    build(model, workers=3, warm_start=99, **options).fit(batches, epochs=2)
+    assert_close(model.state_dict(), expected.state_dict())
 
 
 def overflowing(skip):
@@ -269,9 +297,7 @@ def test_an_infinite_gradient_is_named_and_reaches_nothing(build, options):
 
     data = iter(batches)
     wrapper = build(model, optimizer=momentum, train_step=overflowing(skip=False), **options)
-    with pytest.raises(
-        WorkerError, match=r"Worker 1 failed at batch 7: .*model\.0\.weight.*finite"
-    ):
+    with pytest.raises(WorkerError, match=r"Worker 1 failed at batch 7: .* 0\.weight.*finite"):
         wrapper.fit(data)
     wrapper.fit(data)
 
@@ -283,7 +309,7 @@ def test_averaging_lets_weights_be_that_were_never_finite(build):
     model.mask = nn.Parameter(torch.tensor([0, -math.inf], dtype=torch.float64))
     build(model).fit(loader(16))
     assert model.mask.tolist() == [0, -math.inf]
-    with pytest.raises(ValueError, match=r"model\.mask holds values that are not finite"):
+    with pytest.raises(ValueError, match=r"^mask holds values that are not finite"):
         build(model, **SHARED)
 
 
@@ -311,7 +337,7 @@ def test_an_overlapped_exchange_runs_during_the_next_step(build, tmp_path):
     assert build(network(), train_step=step, outer_optimizer=outer).fit(numbered(4)).rounds == 2
 
 
-def test_sharing_sends_a_five_hundredth_and_counts_its_close(build):
+def test_sharing_sends_a_five_hundredth_and_counts_its_flush(build):
     model = nn.Sequential(nn.Linear(5, 500), nn.Tanh(), nn.Linear(500, 500), nn.Linear(500, 3))
     ring = 2 * 2 * 4 * len(flat(model))
     sent = []
@@ -347,12 +373,18 @@ def test_sharing_sends_a_five_hundredth_and_counts_its_close(build):
         ({**RULES["one_bit"], **RULES["encoded"]}, ValueError, "not to OneBitAccumulator"),
         ({"gradients_accumulator": sync.OneBitAccumulator}, TypeError, "not the class"),
         ({"threshold_algorithm": 1e-3}, TypeError, r"FixedThreshold\(t\)"),
+        ({"gradients_accumulator": sync.OuterNesterov()}, TypeError, r"goes to outer_optimizer\("),
         ({"outer_optimizer": torch.optim.SGD}, TypeError, "OuterNesterov"),
     ],
 )
 def test_contradictory_settings_fail_in_build(build, options, error, message):
     with pytest.raises(error, match=message):
         build(network(), **options)
+
+
+def test_an_outer_step_after_every_batch_gets_a_warning(build, caplog):
+    build(network(), outer_optimizer=sync.OuterNesterov())
+    assert "Set averaging_frequency" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -22,8 +22,8 @@ class AgreedState:
         self._carried = CarriedState(workers)
         #: The batches of all committed rounds, over all fits.
         self.batches = 0
-        #: Some have been trained since the sync rule last closed.
-        self.needs_closing = False
+        #: Some have been trained since the sync rule last flushed.
+        self.needs_flush = False
         self._slot_states: list[dict[Key, Any]] | None = None
         self._received: set[Key] = set()
         self.rebind()

@@ -52,9 +52,9 @@ class Coordinator:
         return self._pool.pids if self._pool.is_open else []
 
     @property
-    def needs_closing(self) -> bool:
+    def needs_flush(self) -> bool:
         """Whether the sync rule may be holding something back from the caller's model."""
-        return self._agreed.needs_closing
+        return self._agreed.needs_flush
 
     def begin_call(self) -> None:
         """Before a call from the user, who may have changed anything since the last one."""

@@ -31,7 +31,9 @@ class FiniteCheck:
             return
         for key, weight in self._weights.items():
             if count_not_finite(weight) > self._allowed[key]:
-                raise NotFiniteError(f"{self._names[key]} is no longer finite. {_ADVICE}")
+                raise NotFiniteError(
+                    f"The parameter {self._names[key]} is no longer finite. {_ADVICE}"
+                )
 
     def check_gradients(self, weights: Mapping[Key, torch.Tensor]) -> None:
         for key, weight in weights.items():

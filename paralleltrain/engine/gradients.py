@@ -53,13 +53,20 @@ class JointSteps:
             held = {id(each) for group in optimizer.param_groups for each in group["params"]}
             self._weights.append({key: each for key, each in weights.items() if id(each) in held})
             vars(optimizer)["step"] = partial(self._step, number)
+        self._joined = [0] * collective.size
         #: What the batch that is being trained counts for.
         self.weight = 0.0
 
-    def finish_round(self) -> None:
-        """Take the others' steps, until all have reached the round's end."""
+    def finish_round(self) -> int | None:
+        """Take the others' steps, until all have reached the round's end.
+
+        A worker that only joined a step did not run the code around it, such as clipping the
+        weights. If any did, this returns the one that did so least, for all to follow.
+        """
         while self._take_turn(None) is not None:
             pass
+        joined, self._joined = self._joined, [0] * self._collective.size
+        return joined.index(min(joined)) if any(joined) else None
 
     def _step(self, number: int, closure: Any = None) -> None:
         if closure is not None:
@@ -82,6 +89,7 @@ class JointSteps:
             return None
         number = min(each.optimizer for each in offers.values())
         offers = {rank: each for rank, each in offers.items() if each.optimizer == number}
+        self._joined = [count + (rank not in offers) for rank, count in enumerate(self._joined)]
         weights = self._weights[number]
         own_gradients = None
         if self._collective.rank not in offers:

@@ -40,7 +40,7 @@ class Job:
         """By the parameter's id."""
         return {
             id(parameter): name
-            for prefix, root in (("loss", self.loss), ("model", self.model))
+            for prefix, root in (("loss", self.loss), ("", self.model))
             if isinstance(root, nn.Module)
             for name, parameter in root.named_parameters(prefix)
         }

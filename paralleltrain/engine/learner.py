@@ -20,7 +20,7 @@ from paralleltrain.engine.sharing import Sharing
 from paralleltrain.engine.state import OPTIMIZER, Key, TrainedState
 from paralleltrain.engine.steps import TrainingStep, weight_of
 from paralleltrain.engine.tally import Tally
-from paralleltrain.sync.arenas import Arena, Contribution, Kind, shares_of
+from paralleltrain.sync.arenas import Contribution, Kind, shares_of
 from paralleltrain.sync.averaging import average, compile_mean
 from paralleltrain.sync.rule import GradientRule, SyncRule
 from paralleltrain.transport import wire
@@ -95,9 +95,8 @@ class Learner:
         self._settings: dict[Setting, Any] = {}
         self.apply_settings(read_settings(self._optimizers))
         self._tally = Tally()
-        #: Rounds that have ended, but are not on the stage, and so have not been reported.
-        self._unstaged: list[tuple[int, Tally]] = []
-        self._ruled: list[Arena] = []
+        #: Rounds that have ended, and are reported once they or a later one are on the stage.
+        self._unreported: dict[int, Tally] = {}
         self._rounds = 0
         self._round_began: float | None = None
         #: The workers have agreed to stop, and skip what has been dealt beyond that round.
@@ -156,42 +155,56 @@ class Learner:
             is_to_blame = tally.batches == 1 or not tally.has_finite_loss
             self.suspect = position if is_to_blame else None
 
-    def end_round(self, number: int, closing: bool) -> None:
-        replica, collective, sharing = self._replica, self._collective, self._sharing
-        tally, began = self._tally, self._round_began or time.perf_counter()
+    def end_round(self, number: int, flushing: bool) -> None:
+        collective, tally = self._collective, self._tally
+        began = self._round_began or time.perf_counter()
+        leader = None if self._joint_steps is None else self._joint_steps.finish_round()
         headers = self._gather(number)
-        contributions = [Contribution(each.steps, each.weight) for each in headers]
-        half = self._board.free_half(collective.rank)
-        arenas = replica.arenas(half)
-        if sharing is None:
-            replica.stage_private(half)
-            average(arenas, contributions, collective)
-            self._board.commit(collective.rank, Mark(number, half), for_all=True)
-        else:
-            self._ruled = [each for each in arenas if each.kind is Kind.RULED]
-            if others := [each for each in arenas if each.kind is not Kind.RULED]:
-                average(others, contributions, collective)
-            if closing or any(each.steps for each in headers):
-                share = shares_of(contributions, range(collective.size))[collective.rank]
-                sharing.exchange(self._ruled, share, closing, tally)
-        replica.publish()
+        mark = Mark(number, self._board.free_half(collective.rank))
+        is_staged = self._exchange(headers, mark, leader, flushing)
+        self._replica.publish()
         self.stopped = any(each.wants_stop for each in headers)
         tally.bytes_sent, collective.bytes_sent = collective.bytes_sent, 0
-        self._unstaged.append((number, tally))
         self._round_began = time.perf_counter()
         tally.seconds = self._round_began - began if collective.rank == 0 else 0.0
-        # The caller frees a layout once the next one exists, so a new one is staged at once.
-        if any(each.wants_staging or each.needs_layout for each in headers):
-            self._commit()
-        if sharing is not None and not closing:
-            sharing.begin_transfer()
+        self._unreported[number] = tally
+        if is_staged:
+            for each, report in self._unreported.items():
+                self._link.add_result(each, report.to_wire())
+            self._unreported.clear()
+        if self._sharing is not None and not flushing:
+            self._sharing.begin_transfer()
         self._tally, self.suspect = Tally(), None
+
+    def _exchange(
+        self, headers: Sequence[_Header], mark: Mark, leader: int | None, flushing: bool
+    ) -> bool:
+        """Bring the arenas into step, and return whether the round is now on the stage."""
+        replica, collective, sharing = self._replica, self._collective, self._sharing
+        contributions = [Contribution(each.steps, each.weight) for each in headers]
+        arenas = replica.arenas(mark.half)
+        if sharing is None:
+            replica.stage_private(mark.half)
+            average(arenas, contributions, collective)
+        else:
+            ruled = [each for each in arenas if each.kind is Kind.RULED]
+            if others := [each for each in arenas if each.kind is not Kind.RULED]:
+                average(others, contributions, collective)
+            if leader is not None:
+                sharing.follow(ruled, leader)
+            if flushing or any(each.steps for each in headers):
+                share = shares_of(contributions, range(collective.size))[collective.rank]
+                sharing.exchange(ruled, share, flushing, self._tally)
+            # The caller frees a layout once the next one exists, so a new one is staged at once.
+            if not any(h.wants_staging or h.wants_stop or h.needs_layout for h in headers):
+                return False
+            sharing.stage(ruled, replica, mark.half)
+        self._board.commit(collective.rank, mark, for_all=sharing is None)
+        return True
 
     def _gather(self, number: int) -> list[_Header]:
         """Bring this worker's state into its arenas, and wait until all have."""
         replica, collective, sharing = self._replica, self._collective, self._sharing
-        if self._joint_steps is not None:
-            self._joint_steps.finish_round()
         if sharing is not None:
             sharing.finish_transfer()
         if self._assignment.syncing.reset_momentum:
@@ -202,7 +215,9 @@ class Learner:
         outdated = replica.needs_layout()
         if not outdated:
             self._collect()
-        wishes = (self._board.stop_requested, sharing is None or sharing.is_staging_due)
+        # Unless the next round has been dealt, it may be long in coming, or never come.
+        wants_staging = not self._link.rounds_waiting or sharing is None or sharing.is_staging_due
+        wishes = (self._board.stop_requested, wants_staging)
         own = _HEADER.pack(self._tally.batches, self._tally.weight, outdated, *wishes)
         headers = [_Header(*_HEADER.unpack(each)) for each in collective.all_gather(own)]
         if any(each.needs_layout for each in headers):
@@ -220,22 +235,10 @@ class Learner:
         if self._collective.size > 1 or self._sharing is not None:
             self._finite.check_weights(self._replica.parameter_arenas)
 
-    def _commit(self) -> None:
-        """Stage the last round, unless averaging has, and report all rounds up to it."""
-        if self._sharing is not None and self._unstaged:
-            rank = self._collective.rank
-            mark = Mark(self._unstaged[-1][0], self._board.free_half(rank))
-            self._sharing.stage(self._ruled, self._replica, mark.half)
-            self._board.commit(rank, mark, for_all=False)
-        for number, tally in self._unstaged:
-            self._link.add_result(number, tally.to_wire())
-        self._unstaged.clear()
-
     def settle(self, audit: bool) -> list[Any]:
         """Whether a frozen tensor has changed; and, from worker 0, the state outside the arenas."""
         if self._sharing is not None:
             self._sharing.finish_transfer()
-        self._commit()
         self.stopped, self._round_began = False, None
         thawed = audit and self._replica.audit()
         if self._collective.rank != 0:

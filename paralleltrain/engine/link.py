@@ -33,6 +33,8 @@ class Link:
         self._commands: deque[Any] = deque()
         self._steps_done = 0
         self._steps_waiting = 0
+        #: Round ends that have arrived, and have not been handed out.
+        self.rounds_waiting = 0
         self._results: list[Any] = []
         self._report_due = 0.0
         self._wait_for(zmq.POLLOUT)
@@ -51,6 +53,7 @@ class Link:
             self._report()
             self._receive()
         command = self._commands.popleft()
+        self.rounds_waiting -= type(command) is messages.EndRound
         if type(command) is messages.Step:
             self._steps_waiting -= 1
             self._steps_done += 1
@@ -85,6 +88,7 @@ class Link:
             else:
                 self._commands.append(command)
                 self._steps_waiting += type(command) is messages.Step
+                self.rounds_waiting += type(command) is messages.EndRound
 
     def _wait_for(self, event: int) -> None:
         while not self._socket.poll(_WAIT_MS, event):

@@ -59,7 +59,7 @@ class Step(NamedTuple):
 class EndRound(NamedTuple):
     number: int
     #: A round without batches, in which the sync rule gives up what it has held back.
-    closing: bool = False
+    flushing: bool = False
 
 
 class Relayout(NamedTuple):

@@ -100,6 +100,9 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, nn.Module) and nn.utils.parametrize.is_parametrized(value):
             # These refuse pickling only because their class is made at run time.
             return copyreg.__newobj__, (type(value),), vars(value)  # type: ignore[attr-defined]
+        if isinstance(value, types.CodeType):
+            # cloudpickle leaves the file's name out, and tracebacks would show no source.
+            return _restore_code, (cloudpickle.dumps(value), value.co_filename)
         if isinstance(value, type | types.FunctionType):
             self._send_by_value_if_needed(value.__module__)
         return super().reducer_override(value)
@@ -117,6 +120,14 @@ class _Pickler(cloudpickle.Pickler):
         ):
             cloudpickle.register_pickle_by_value(module)
             self._registered.append(module)
+
+
+def _restore_code(pickled: bytes, filename: str) -> types.CodeType:
+    def named(code: types.CodeType) -> types.CodeType:
+        inner = (named(c) if isinstance(c, types.CodeType) else c for c in code.co_consts)
+        return code.replace(co_filename=filename, co_consts=tuple(inner))
+
+    return named(pickle.loads(pickled))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,14 +1,16 @@
 """The flat tensors that a sync rule works on, and their way to and from the stage."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
+from paralleltrain.engine.finite import count_not_finite
 from paralleltrain.engine.layout import Entry, arena_size, placed
 from paralleltrain.engine.state import LOCAL, RULE, Key
 from paralleltrain.sync.arenas import Arena
+from paralleltrain.sync.rule import SyncRule
 from paralleltrain.transport import wire
 
 _NOTES_BYTES = 1 << 16
@@ -26,9 +28,10 @@ class RuledWeights:
     def __init__(
         self,
         parameters: Mapping[Key, torch.Tensor],
-        buffers: Sequence[str],
+        rule: SyncRule,
         saved: Mapping[Key, torch.Tensor],
     ) -> None:
+        self._rule_name = type(rule).__name__
         self.entries = tuple(Entry.of(key, each) for key, each in parameters.items())
         self._dtype = self.entries[0].dtype
         # Sixteen bits would round most of what a rule does away.
@@ -39,7 +42,7 @@ class RuledWeights:
         }
         self._notes_key = (RULE, wire.dtype_name(self._dtype))
         self.agreed = self._zeros()
-        self._buffers = {name: self._zeros() for name in buffers}
+        self._buffers = {name: self._zeros() for name in rule.buffers}
         self.state: dict[str, Any] = dict(self._buffers)
         if (notes := saved.get(self._notes_key)) is not None:
             length = int.from_bytes(notes[:_LENGTH_BYTES].numpy().tobytes(), "little")
@@ -60,22 +63,24 @@ class RuledWeights:
             return tensor
         return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype).copy_(tensor)
 
-    def open(self, arena: Arena) -> torch.Tensor:
+    def replica(self, arena: Arena) -> torch.Tensor:
         """The replica, for the rule to change."""
         return self._as_numbers(arena.values).to(self.agreed.dtype)
 
-    def close(self, arena: Arena, local: torch.Tensor) -> None:
+    def write_back(self, arena: Arena, local: torch.Tensor) -> None:
         for name, flat in self._buffers.items():
             if self.state.get(name) is not flat:
-                raise TypeError(f"The rule replaced its buffer {name!r}. Change it in place.")
+                raise TypeError(
+                    f"{self._rule_name} replaced its buffer {name!r}. Change it in place."
+                )
         if self._dtype != self._wide:
             self._as_numbers(arena.values).copy_(local)
             self.agreed.copy_(self.agreed.to(self._dtype.to_real()))
 
     def stage_agreed(self, arena: Arena, rank: int, workers: int) -> None:
         share = self.agreed.tensor_split(workers)[rank]
-        if not share.sum().isfinite() and not share.isfinite().all():
-            raise FloatingPointError("The sync rule made weights that are not finite.")
+        if count_not_finite(share):
+            raise FloatingPointError(f"{self._rule_name} made weights that are not finite.")
         self._as_numbers(arena.staged).tensor_split(workers)[rank].copy_(share)
 
     def private_state(self, local: torch.Tensor) -> Iterator[tuple[Key, torch.Tensor]]:

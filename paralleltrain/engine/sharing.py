@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,9 +16,17 @@ from paralleltrain.engine.ruled import RuledWeights
 from paralleltrain.engine.state import Key
 from paralleltrain.engine.tally import Tally
 from paralleltrain.sync.arenas import Arena
-from paralleltrain.sync.group import Group, is_same_everywhere
+from paralleltrain.sync.group import (
+    Group,
+    broadcast,
+    checksum,
+    confirm_calls_match,
+    is_same_everywhere,
+)
 from paralleltrain.sync.rule import GradientRule, OverlappingRule, Round, SyncRule
 from paralleltrain.transport.collective import Collective
+
+logger = logging.getLogger("paralleltrain")
 
 _WAIT_SECONDS = 0.1
 # Staging copies several times what a round sends, so it gets only this part of the time.
@@ -43,7 +52,13 @@ class Sharing:
         for key, weight in weights.items():
             by_dtype.setdefault(weight.dtype, {})[key] = weight
         self._ruled = {
-            dtype: RuledWeights(members, rule.buffers, saved) for dtype, members in by_dtype.items()
+            dtype: RuledWeights(members, rule, saved) for dtype, members in by_dtype.items()
+        }
+        self._is_users = not type(rule).__module__.startswith("paralleltrain.")
+        self._first_checksums = {
+            dtype: checksum(ruled.agreed)
+            for dtype, ruled in self._ruled.items()
+            if self._is_users and collective.rank == 0
         }
         self._called: set[str] = set()
         self._transfer: concurrent.futures.Future[None] | None = None
@@ -75,26 +90,45 @@ class Sharing:
                 if combined is not gradient:
                     gradient.copy_(combined)
 
-    def exchange(self, arenas: Sequence[Arena], share: float, closing: bool, tally: Tally) -> None:
+    def exchange(self, arenas: Sequence[Arena], share: float, flushing: bool, tally: Tally) -> None:
         group = Group(self._collective, share)
         if self._transfer is None:  # One that was under way went with an earlier load.
             self._transfer_all()
         for arena in arenas:
             ruled = self._ruled[arena.dtype]
-            local = ruled.open(arena)
+            local = ruled.replica(arena)
             round = Round(group=group, local=local, agreed=ruled.agreed, state=ruled.state)
-            self._call(self._rule.close if closing else self._rule.exchange, round)
+            self._call(self._rule.flush if flushing else self._rule.exchange, round)
             if round.local is not local or round.agreed is not ruled.agreed:
                 raise TypeError(
                     "The rule replaced round.local or round.agreed. Change it in place."
                 )
-            ruled.close(arena, local)
+            ruled.write_back(arena, local)
             tally.note_sharing(round.density, round.threshold, len(local))
-            if closing and not is_same_everywhere(ruled.agreed, group):
-                raise ValueError(
-                    f"Under {type(self._rule).__name__}, round.agreed differs between workers. "
-                    "Each must add the same values to it, in the same order."
+            if flushing:
+                self._check_agreed(
+                    ruled.agreed, local, self._first_checksums.pop(arena.dtype, None)
                 )
+
+    def follow(self, arenas: Sequence[Arena], leader: int) -> None:
+        """Give every worker the leader's replica."""
+        group = Group(self._collective, 0)
+        for arena in arenas:
+            ruled = self._ruled[arena.dtype]
+            local = ruled.replica(arena)
+            if not is_same_everywhere(local, group):
+                broadcast(local, leader, group)
+                ruled.write_back(arena, local)
+
+    def _check_agreed(self, agreed: torch.Tensor, local: torch.Tensor, first: int | None) -> None:
+        name = type(self._rule).__name__
+        if not is_same_everywhere(agreed, Group(self._collective, 0)):
+            raise ValueError(
+                f"Under {name}, round.agreed differs between workers. "
+                "Each must add the same values to it, in the same order."
+            )
+        if first is not None and checksum(agreed) == first != checksum(local):
+            logger.warning("%s has not changed round.agreed, so your model is not trained.", name)
 
     def begin_transfer(self) -> None:
         """The collective belongs to the rule from now until `finish_transfer`."""
@@ -120,7 +154,7 @@ class Sharing:
         for arena in arenas:
             ruled = self._ruled[arena.dtype]
             ruled.stage_agreed(arena, self._collective.rank, self._collective.size)
-            for key, value in ruled.private_state(ruled.open(arena)):
+            for key, value in ruled.private_state(ruled.replica(arena)):
                 places[key].copy_(value)
         now = time.perf_counter()
         self._staging_due = now + min((now - began) / _STAGING_BUDGET, _LONGEST_UNSTAGED_SECONDS)
@@ -137,6 +171,9 @@ class Sharing:
         self._called.add(method.__name__)
         with self._board.loading(self._collective.rank) if is_first else contextlib.nullcontext():
             method(*arguments)
+        # The library's own rules are spared this wait.
+        if self._is_users:
+            confirm_calls_match(self._collective)
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:

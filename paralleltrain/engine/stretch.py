@@ -28,7 +28,7 @@ class Orders:
     #: Gets each round as it commits, while the workers go on.
     on_round: Callable[[Tally], None]
     #: Train nothing, and have the sync rule give up what it has held back.
-    closing: bool = False
+    flushing: bool = False
 
 
 class Stretch:
@@ -61,8 +61,8 @@ class Stretch:
         """Train, and return worker 0's settings, attributes and irregular optimizer state."""
         self._schedule.begin()
         self._pool.board.stop_requested = False
-        if self._orders.closing and self._dealing:
-            self._post_empty_round(closing=True)
+        if self._orders.flushing and self._dealing:
+            self._post_empty_round(flushing=True)
         while len(self._answers) < self._pool.placement.workers:
             interrupt.check()
             if self._orders.should_stop():
@@ -79,12 +79,12 @@ class Stretch:
         """Agree on frozen tensors whose change came to light only after the last round."""
         if any(answer[0] for answer in self._answers.values()):
             self._answers.clear()
-            self._post_empty_round(closing=False)
+            self._post_empty_round(flushing=False)
             self.run(dealer, interrupt)
 
-    def _post_empty_round(self, closing: bool) -> None:
+    def _post_empty_round(self, flushing: bool) -> None:
         self._dealing = False
-        self._pool.post_to_all(messages.EndRound(self._ledger.seal(), closing))
+        self._pool.post_to_all(messages.EndRound(self._ledger.seal(), flushing))
         self._pool.post_to_all(messages.Settle(audit=False))
 
     def _deal(self, dealer: Dealer) -> None:

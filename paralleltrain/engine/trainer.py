@@ -110,7 +110,7 @@ class Trainer:
                 self._receive()
                 self._take_back(cursor)
                 raise
-            self._agreed.needs_closing &= not orders.closing
+            self._agreed.needs_flush &= not orders.flushing
             self._schedule.accept(settings)
             self._agreed.state.set_attributes(attributes)
             self._agreed.state.set_irregular_state(irregular)
@@ -155,5 +155,5 @@ class Trainer:
             agreed.receive(self._stage, mark, self._syncing.private_optimizer)
             batches = self._batches_before + self._ledger.committed_batches
             if batches > agreed.batches:
-                agreed.batches, agreed.needs_closing = batches, bool(self._syncing.rules)
+                agreed.batches, agreed.needs_flush = batches, bool(self._syncing.rules)
             self._received = mark

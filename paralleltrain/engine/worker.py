@@ -80,7 +80,8 @@ class Worker:
         except BaseException as error:
             summary = "".join(traceback.format_exception_only(error)).strip()
             is_data = isinstance(error, DataError)
-            report = (str(error) if is_data else summary, traceback.format_exc())
+            speaks_for_itself = is_data or isinstance(error, NotFiniteError)
+            report = (str(error) if speaks_for_itself else summary, traceback.format_exc())
             printable = (text.encode(errors="replace").decode() for text in report)
             position = command.position if isinstance(command, messages.Step) else None
             if isinstance(error, NotFiniteError) and position is None and self._learner:
@@ -179,7 +180,7 @@ class Worker:
 
     def _end_round(self, command: messages.EndRound) -> None:
         if self._learner is not None and not self._learner.stopped:
-            self._learner.end_round(command.number, command.closing)
+            self._learner.end_round(command.number, command.flushing)
 
     def _settle(self, command: messages.Settle) -> None:
         self._link.send(messages.DONE, self._learner and self._learner.settle(command.audit))

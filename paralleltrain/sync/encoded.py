@@ -15,19 +15,22 @@ class EncodedGradientsAccumulator(SyncRule):
     `residual_post_processor` say otherwise.
 
     Args:
-        parties: The number of workers.
+        parties: The number of workers, which `build()` checks.
         threshold: Where the threshold starts. Default: 1e-4.
     """
 
     buffers = ("residual",)
 
-    def __init__(self, parties: int, threshold: float | None = None) -> None:
-        self.parties = checks.whole_number("parties", parties, 1)
+    def __init__(self, parties: int | None = None, threshold: float | None = None) -> None:
+        self.parties = None if parties is None else checks.whole_number("parties", parties, 1)
         self.threshold = threshold
         self._algorithm: ThresholdAlgorithm = (
             AdaptiveThreshold() if threshold is None else AdaptiveThreshold(threshold)
         )
         self._clipping: ResidualClipping | None = ResidualClipping()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.parties}, {self.threshold})"
 
     def exchange(self, round: Round) -> None:
         local, agreed, state = round.local, round.agreed, round.state
@@ -46,12 +49,11 @@ class EncodedGradientsAccumulator(SyncRule):
 
 def configured(
     accumulator: EncodedGradientsAccumulator | None,
-    workers: int,
     algorithm: ThresholdAlgorithm | None,
     clipping: ResidualClipping | None,
 ) -> EncodedGradientsAccumulator:
     """A copy with the Builder's settings. As in DL4J, one made from those alone does not clip."""
-    made = copy.copy(accumulator or EncodedGradientsAccumulator(workers))
+    made = copy.copy(accumulator or EncodedGradientsAccumulator())
     made._algorithm = algorithm or made._algorithm
     if clipping is not None or accumulator is None:
         made._clipping = clipping

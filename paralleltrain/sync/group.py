@@ -9,6 +9,9 @@ import torch
 from paralleltrain.transport import wire
 from paralleltrain.transport.collective import Collective
 
+# Each payload ends with the kind of call that sent it.
+_GATHER, _SCATTER, _REDUCE, _FINISH = b"g", b"s", b"r", b"f"
+
 
 class Group:
     """Every worker must make the same calls in the same order.
@@ -29,36 +32,63 @@ class Group:
 
     def all_gather(self, value: Any) -> list[Any]:
         """Every worker's value, in rank order."""
-        return [wire.decode(each) for each in self._collective.all_gather(wire.encode(value))]
+        received = self._collective.all_gather(wire.encode(value) + _GATHER)
+        return list(map(wire.decode, _bodies(received, _GATHER)))
 
     def all_to_all(self, values: Sequence[Any]) -> list[Any]:
         """Send `values[i]` to worker i, and return what each worker sent to this one."""
         if len(values) != self.workers:
             raise ValueError(f"all_to_all takes {self.workers} values, not {len(values)}.")
-        sent = [wire.encode(each) for each in values]
-        return [wire.decode(each) for each in self._collective.all_to_all(sent)]
+        received = self._collective.all_to_all([wire.encode(each) + _SCATTER for each in values])
+        return list(map(wire.decode, _bodies(received, _SCATTER)))
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
         """Replace `tensor` by its sum over the workers, with the same bits on each."""
         flat = tensor.detach().cpu().contiguous().view(-1)
         stripes = flat.tensor_split(self.workers)
         own = stripes[self.rank]
-        parts = self._collective.all_to_all([wire.tensor_bytes(s).tobytes() for s in stripes])
+        parts = _bodies(self._collective.all_to_all(list(map(_for_reduction, stripes))), _REDUCE)
         total, *others = (_like(own, part) for part in parts)
         for other in others:
             total += other
-        totals = self._collective.all_gather(wire.tensor_bytes(total).tobytes())
+        totals = _bodies(self._collective.all_gather(_for_reduction(total)), _REDUCE)
         for stripe, data in zip(stripes, totals, strict=True):
             stripe.copy_(_like(stripe, data))
         if flat.data_ptr() != tensor.data_ptr():
             tensor.detach().copy_(flat.view(tensor.shape))
 
 
+def broadcast(tensor: torch.Tensor, root: int, group: Group) -> None:
+    group.all_reduce(tensor if group.rank == root else tensor.zero_())
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    return zlib.crc32(wire.tensor_bytes(tensor).data)
+
+
 def is_same_everywhere(tensor: torch.Tensor, group: Group) -> bool:
-    return len(set(group.all_gather(zlib.crc32(wire.tensor_bytes(tensor).data)))) == 1
+    return len(set(group.all_gather(checksum(tensor)))) == 1
 
 
-def _like(stripe: torch.Tensor, data: bytes) -> torch.Tensor:
+def confirm_calls_match(collective: Collective) -> None:
+    """A worker that has made a call too many meets this one, instead of waiting for ever."""
+    _bodies(collective.all_gather(_FINISH), _FINISH)
+
+
+def _bodies(payloads: Sequence[bytes], call: bytes) -> list[memoryview]:
+    if not all(each.endswith(call) for each in payloads):
+        raise ValueError(
+            "The workers' sync rules made different calls on their Group. Each must make the same "
+            "ones in the same order, whatever its rank, share or data."
+        )
+    return [memoryview(each)[:-1] for each in payloads]
+
+
+def _for_reduction(stripe: torch.Tensor) -> bytes:
+    return b"".join([wire.tensor_bytes(stripe).data, _REDUCE])
+
+
+def _like(stripe: torch.Tensor, data: memoryview) -> torch.Tensor:
     if len(data) != stripe.nbytes:
         raise ValueError("all_reduce needs a tensor of the same size and dtype on every worker.")
     return wire.tensor_from_bytes(data, stripe.dtype, stripe.shape)

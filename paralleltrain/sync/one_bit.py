@@ -1,6 +1,7 @@
 """CNTK's 1-bit SGD."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 
@@ -9,6 +10,7 @@ from paralleltrain.sync.group import Group
 from paralleltrain.sync.rule import GradientRule
 
 
+@dataclass(frozen=True)
 class OneBitAccumulator(GradientRule):
     """Sends the sign of every gradient, and two means for each row of a weight matrix.
 

@@ -107,7 +107,7 @@ class _DelayedOuterStep(_OuterStep, OverlappingRule):
             self._sum(state["change"], state, group)
             state["phase"] = "summed"
 
-    def close(self, round: Round) -> None:
+    def flush(self, round: Round) -> None:
         self._catch_up(round)
         round.state["lead"].zero_()
         round.local.copy_(round.agreed)

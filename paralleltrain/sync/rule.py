@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from paralleltrain.sync.group import Group, is_same_everywhere
+from paralleltrain.sync.group import Group, broadcast, is_same_everywhere
 
 
 @dataclass(kw_only=True)
@@ -43,7 +43,7 @@ class SyncRule(ABC):
     def exchange(self, round: Round) -> None:
         """Share what was trained. Called on every worker, also one that had no batch."""
 
-    def close(self, round: Round) -> None:  # noqa: B027
+    def flush(self, round: Round) -> None:  # noqa: B027
         """Bring what was held back into `agreed`. Called when an epoch or a fit ends."""
 
 
@@ -65,12 +65,11 @@ class GradientRule(SyncRule):
     def exchange(self, round: Round) -> None:
         round.agreed.copy_(round.local)
 
-    def close(self, round: Round) -> None:
+    def flush(self, round: Round) -> None:
         # A step may also change weights by other means than the optimizer.
         if not is_same_everywhere(round.local, round.group):
-            first = round.local if round.group.rank == 0 else torch.zeros_like(round.local)
-            round.agreed.copy_(first)
-            round.group.all_reduce(round.agreed)
+            # Taken as differences, so that what has not drifted keeps its bits.
+            broadcast(round.agreed.copy_(round.local), 0, round.group)
             drift = (round.local - round.agreed).div_(round.group.workers)
             round.group.all_reduce(drift)
             round.local.copy_(round.agreed.add_(drift))
@@ -81,4 +80,4 @@ class OverlappingRule(SyncRule):
 
     @abstractmethod
     def transfer(self, state: dict[str, Any], group: Group) -> None:
-        """Runs on another thread, at least once between two calls of `exchange` or `close`."""
+        """Runs on another thread, at least once between two calls of `exchange` or `flush`."""

@@ -34,7 +34,7 @@ class TopKAccumulator(SyncRule):
             else:
                 ternary.decode(message, len(local)).add_to(agreed, local)
 
-    def close(self, round: Round) -> None:
+    def flush(self, round: Round) -> None:
         # The mean, not the sum: each worker has been making the whole correction by itself.
         if round.group.workers > 1:
             unsent = (round.local - round.agreed).div_(round.group.workers)

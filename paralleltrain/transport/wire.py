@@ -70,7 +70,7 @@ def encode(value: Any) -> bytes:
     return msgpack.packb(value, default=_extend, strict_types=True)
 
 
-def decode(data: bytes) -> Any:
+def decode(data: bytes | memoryview) -> Any:
     return msgpack.unpackb(data, ext_hook=_restore, strict_map_key=False)
 
 
