@@ -106,14 +106,15 @@ class Outer(Replicas):
     def end_round(self, replicas, shares):
         for optimizer in self.optimizers if self.reset else ():
             optimizer.state.clear()
-        changes, self.starts = replicas - self.starts, self.starts.clone()
+        changes, guesses = replicas - self.starts, self.starts.clone()
         self.close()
         self.late = shares @ changes
         if not self.overlap:
             return self.close()
-        for start, change in zip(self.starts, changes, strict=True):
-            guess = copy.deepcopy(self.outer)
-            start.copy_(_outer_step(guess, change))
+        options = self.outer.defaults
+        kept = options["lr"] * (1 + options["momentum"]) / 2
+        for start, change, error in zip(self.starts, changes, guesses - self.agreed, strict=True):
+            start.copy_(_outer_step(copy.deepcopy(self.outer), change) + kept * error)
         return self.starts
 
     def close(self):

@@ -10,6 +10,8 @@ from paralleltrain.sync.codecs import eight_bit
 from paralleltrain.sync.group import Group
 from paralleltrain.sync.rule import OverlappingRule, Round, SyncRule
 
+_MOST_ERROR_KEPT = 0.9
+
 
 @dataclass(frozen=True, kw_only=True)
 class OuterNesterov:
@@ -87,8 +89,8 @@ class _OuterStep(SyncRule):
 class _DelayedOuterStep(_OuterStep, OverlappingRule):
     """The agreed weights follow one round behind.
 
-    Meanwhile each worker takes the outer step with its own change in place of the mean. Going on
-    from the stale weights instead would make the momentum oscillate.
+    Meanwhile each worker guesses the outer step, with its own change in place of the mean, and
+    leads by that. Going on from the stale weights would make the momentum oscillate.
     """
 
     buffers = ("change", "lead")
@@ -99,7 +101,11 @@ class _DelayedOuterStep(_OuterStep, OverlappingRule):
         self._catch_up(round)
         torch.mul(own, round.group.share, out=state["change"])
         state["phase"] = "unsent"
-        state["lead"].copy_(self._step(own, state["velocity"].clone()))
+        # Training undoes what a guess got wrong, and the next guess would overshoot by `gain`
+        # times that. Keeping a part of the error stops the replicas from swinging apart.
+        gain = self._lr * (1 + self._momentum * self._nesterov)
+        state["lead"].mul_(min(gain / 2, _MOST_ERROR_KEPT))
+        state["lead"].add_(self._step(own, state["velocity"].clone()))
         torch.add(round.agreed, state["lead"], out=round.local)
 
     def transfer(self, state: dict[str, Any], group: Group) -> None:
@@ -114,7 +120,9 @@ class _DelayedOuterStep(_OuterStep, OverlappingRule):
 
     def _catch_up(self, round: Round) -> None:
         if round.state.pop("phase", None) == "summed":
-            round.agreed.add_(self._step(round.state["change"], round.state["velocity"]))
+            step = self._step(round.state["change"], round.state["velocity"])
+            round.agreed.add_(step)
+            round.state["lead"].sub_(step)
 
 
 def _check(lr: float, momentum: float, bits: int, overlap: bool) -> None:
