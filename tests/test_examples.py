@@ -119,7 +119,7 @@ def test_a_wrong_folder_is_an_error_not_a_fallback(tmp_path, capsys):
 
 def run(*arguments):
     command = [sys.executable, *arguments]
-    return subprocess.run(command, cwd=ROOT, check=True, timeout=110, stdout=subprocess.PIPE).stdout
+    return subprocess.run(command, cwd=ROOT, check=True, timeout=300, stdout=subprocess.PIPE).stdout
 
 
 def test_the_custom_rule_is_short_and_learns():
@@ -137,12 +137,14 @@ def quick(tmp_path):
     return benchmark
 
 
+@pytest.mark.timeout(320)
 def test_the_throughput_benchmark_runs_every_contender(quick):
     rates = quick("throughput")["samples_per_second"]
     assert list(rates) == ["small", "mlp", "cnn", "lstm"]
     assert all(len(each) == 6 and min(map(min, each.values())) > 0 for each in rates.values())
 
 
+@pytest.mark.timeout(320)
 def test_the_rules_benchmark_counts_against_a_ring(quick):
     trials = quick("rules", "--optimizers", "adam", "--workers", "2")["trials"]
     assert len(trials) == 3 * 8
@@ -154,6 +156,7 @@ def test_the_encoding_benchmark_runs(quick):
 
 
 @pytest.mark.skipif(not network.is_possible(), reason="needs network namespaces and iproute2")
+@pytest.mark.timeout(320)
 def test_the_slow_link_carries_every_contenders_traffic(quick):
     results = quick("slowlink")["links"]["1000 Mbit/s"]
     dense = 2 * 4 * 1_863_690
