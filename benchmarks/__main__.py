@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import encoding, network, rules, slowlink, throughput, warm, workloads
+from benchmarks import encoding, network, overhead, rules, slowlink, throughput, warm, workloads
 from examples.demo import positive
 from paralleltrain.engine.resources import usable_cores
 
@@ -52,6 +52,13 @@ def _encoding(options: argparse.Namespace) -> dict[str, Any]:
     return {"setup": _announce("one thread"), "milliseconds": encoding.run(size, repeats)}
 
 
+def _overhead(options: argparse.Namespace) -> dict[str, Any]:
+    source, data, _ = workloads.load_data(options.quick)
+    setup = _announce(f"{options.workers} workers of batch {workloads.BATCH_SIZE}; {source}")
+    repeats, seconds = (1, 0) if options.quick else (options.repeats, options.seconds)
+    return {"setup": setup, "seconds": overhead.run(data, options.workers, repeats, seconds)}
+
+
 def _real_data(options: argparse.Namespace) -> tuple[Any, ...]:
     data = workloads.load_data(options.quick)
     if data[0] == workloads.RANDOM_IMAGES and not options.quick:
@@ -88,6 +95,7 @@ def _parser() -> argparse.ArgumentParser:
     command = add(slowlink, _slowlink, {}, workers=2, seeds=3)
     command.add_argument("--megabits", type=positive, nargs="+", default=[100, 1000])
     add(encoding, _encoding, {}, size=10_000_000, repeats=51)
+    add(overhead, _overhead, {}, workers=2, repeats=7, seconds=21)
     return parser
 
 

@@ -21,6 +21,6 @@ def spread(values: Sequence[float], form: str) -> str:
     return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
-def ratios(numerators: Sequence[float], denominators: Sequence[float]) -> str:
+def ratios(numerators: Sequence[float], denominators: Sequence[float], form: str = ".2f") -> str:
     """Each ratio is taken within one repeat."""
-    return spread([a / b for a, b in zip(numerators, denominators, strict=True)], ".2f")
+    return spread([a / b for a, b in zip(numerators, denominators, strict=True)], form)

@@ -1,11 +1,18 @@
 """Train a PyTorch model on every core and GPU, with no launcher."""
 
-from paralleltrain import listeners, sync
+from paralleltrain import earlystopping, listeners, profiler, sync
 from paralleltrain.engine.resources import device_count
 from paralleltrain.engine.steps import StepResult
-from paralleltrain.errors import DataError, ParallelTrainError, WorkerError
-from paralleltrain.fitting import FitResult
+from paralleltrain.errors import (
+    CheckpointError,
+    DataError,
+    DivergedError,
+    ParallelTrainError,
+    WorkerError,
+)
+from paralleltrain.layers import summary
 from paralleltrain.listeners import Listener
+from paralleltrain.results import FitResult
 from paralleltrain.settings import TrainingMode, WorkspaceMode
 from paralleltrain.sync import EncodedGradientsAccumulator, SymmetricTrainerContext, TrainerContext
 from paralleltrain.wrapper import ParallelWrapper
@@ -13,7 +20,9 @@ from paralleltrain.wrapper import ParallelWrapper
 __version__ = "0.1.0"
 
 __all__ = [
+    "CheckpointError",
     "DataError",
+    "DivergedError",
     "EncodedGradientsAccumulator",
     "FitResult",
     "Listener",
@@ -26,6 +35,9 @@ __all__ = [
     "WorkerError",
     "WorkspaceMode",
     "device_count",
+    "earlystopping",
     "listeners",
+    "profiler",
+    "summary",
     "sync",
 ]

@@ -14,6 +14,7 @@ from paralleltrain.engine import pickling
 from paralleltrain.engine.job import Job, check_finite, check_memory, check_model, check_optimizers
 from paralleltrain.engine.trainer import Plan
 from paralleltrain.listeners.base import check_listeners
+from paralleltrain.listeners.checkpoints import CheckpointListener
 from paralleltrain.modes import Parts, check_part, choose_syncing, warm_syncing
 from paralleltrain.optimizers import Scheduling, make_optimizer
 from paralleltrain.settings import CHECKS, Settings, TrainingMode, WorkspaceMode
@@ -51,6 +52,7 @@ class Builder:
         self._parts: dict[str, Any] = {}
         self._variables: dict[str, str] = {}
         self._listeners: tuple[Any, ...] = ()
+        self._checkpoints: tuple[CheckpointListener, ...] = ()
 
     def optimizer(self, optimizer: Any) -> Builder:
         """An optimizer, a factory `f(model)`, or a dict of either by name. Required."""
@@ -160,6 +162,21 @@ class Builder:
         """How replicas are exchanged: "shm", "zmq", or "auto" (the default), which is "shm"."""
         return self._set("transport", transport)
 
+    def checkpoints(
+        self,
+        directory: str | os.PathLike[str],
+        every_batches: int | None = None,
+        every_seconds: float | None = None,
+        keep: int | None = 5,
+    ) -> Builder:
+        """Save at the first round's end past each mark, and when `fit` ends or is stopped.
+
+        `fit(..., resume=True)` goes on from the newest. `keep=None` keeps them all.
+        """
+        marks: dict[str, Any] = {"every_batches": every_batches, "every_seconds": every_seconds}
+        self._checkpoints = (CheckpointListener(directory, keep=keep, **marks),)
+        return self
+
     def listeners(self, *listeners: Any) -> Builder:
         """Add listeners, which are called in the order given."""
         self._listeners += check_listeners(listeners)
@@ -224,7 +241,9 @@ class Builder:
             lr_factor=settings.lr_factor(placement.workers),
             prefetch=settings.prefetch_buffer,
         )
-        return ParallelWrapper._create(plan, placement, settings, scheduling, self._listeners)
+        return ParallelWrapper._create(
+            plan, placement, settings, scheduling, self._listeners, self._checkpoints
+        )
 
     def _set(self, name: str, value: Any) -> Builder:
         self._settings[name] = CHECKS[name](name, value)

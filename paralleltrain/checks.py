@@ -1,11 +1,14 @@
 """Checks of arguments, each raising an error that names the argument and what it takes."""
 
+import importlib
 import inspect
 import math
 import numbers
 import operator
+import os
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 
@@ -18,6 +21,10 @@ def whole_number(name: str, value: Any, minimum: int, maximum: int | None = None
     if maximum is not None and number > maximum:
         raise ValueError(f"{name} must be at most {maximum}, not {number}.")
     return number
+
+
+def count_or_none(name: str, value: Any) -> int | None:
+    return None if value is None else whole_number(name, value, 1)
 
 
 def number(
@@ -40,7 +47,9 @@ def number(
     given = [(words, limit, holds) for words, limit, holds in bounds if limit is not None]
     if not math.isfinite(value) or not all(holds(value, limit) for _, limit, holds in given):
         wanted = " and ".join(f"{words} {limit:g}" for words, limit, _ in given)
-        raise ValueError(f"{name} must be a finite number {wanted}, not {value}.")
+        raise ValueError(
+            f"{name} must be a finite number{f' {wanted}' * bool(given)}, not {value}."
+        )
     return float(value)
 
 
@@ -48,6 +57,53 @@ def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{name} takes True or False, not {value!r}.")
     return value
+
+
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} takes a string, not {reprlib.repr(value)}.")
+    return value
+
+
+def path(name: str, value: Any) -> Path:
+    """Absolute, so that a later change of the working directory does not move it."""
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name} takes a path, not {reprlib.repr(value)}.")
+    if not os.fspath(value) or "://" in os.fspath(value):
+        raise ValueError(f"{name} takes a path on this machine's file systems, not {value!r}.")
+    return Path(os.path.expanduser(value)).resolve()
+
+
+def folder(name: str, value: Any) -> Path:
+    found = path(name, value)
+    if os.path.exists(found) and not os.path.isdir(found):
+        raise ValueError(f"{name} takes a directory, but {found} is a file.")
+    return found
+
+
+def file(name: str, value: Any) -> Path:
+    found = path(name, value)
+    if os.path.isdir(found):
+        raise ValueError(f"{name} takes a file, but {found} is a directory.")
+    return found
+
+
+def repeatable(name: str, data: Any) -> Any:
+    if isinstance(data, Iterator):
+        raise TypeError(
+            f"{name} is read many times, and a generator or iterator only once. Pass a DataLoader "
+            "or a list of batches."
+        )
+    return data
+
+
+def optional_module(name: str, needed_by: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise ImportError(
+            f"{needed_by} needs {name.partition('.')[0]}. Install it, or paralleltrain[{extra}]."
+        ) from error
 
 
 def choice(name: str, value: Any, options: Sequence[str]) -> str:

@@ -22,6 +22,14 @@ class WorkerError(ParallelTrainError):
         return self.args[0] if self.traceback is None else f"{self.args[0]}\n\n{self.traceback}"
 
 
+class DivergedError(WorkerError):
+    """A worker's weights or shared gradients stopped being finite. Nothing of them was shared."""
+
+
+class CheckpointError(ParallelTrainError):
+    """A checkpoint or a saved model cannot be written, or cannot be used."""
+
+
 class DataError(ParallelTrainError, ValueError):
     """The data is empty, has the wrong form, or failed while it was read."""
 

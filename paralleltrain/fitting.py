@@ -1,47 +1,31 @@
-"""One call to `fit`: its epochs, limits, validation and listeners."""
+"""One call to `fit`: its epochs, limits, validation, listeners and checkpoints."""
 
+import contextlib
+import copy
 import logging
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from paralleltrain.engine.coordinator import Coordinator, no_batches
+from paralleltrain.checkpointing import Checkpointing
+from paralleltrain.engine.coordinator import no_batches
 from paralleltrain.engine.feed import Cursor
-from paralleltrain.engine.job import Job
 from paralleltrain.engine.stretch import Orders
 from paralleltrain.engine.tally import Tally
-from paralleltrain.errors import DataError
-from paralleltrain.listeners.base import Event, hooks_named
+from paralleltrain.errors import DataError, ParallelTrainError
+from paralleltrain.listeners.base import Event, RoundHooks, hooks_named
+from paralleltrain.listeners.checkpoints import CheckpointListener
 from paralleltrain.listeners.progress import Progress
-from paralleltrain.optimizers import Scheduling
+from paralleltrain.profiler.timed import profiler_among
+from paralleltrain.results import FitResult, Record
+from paralleltrain.runs import Run, check_storable
 from paralleltrain.settings import Settings
+from paralleltrain.signals import SaveOnSignal
+from paralleltrain.storage import checkpoint
 
 logger = logging.getLogger("paralleltrain")
-
-
-@dataclass(frozen=True, kw_only=True)
-class FitResult:
-    """What one call to `fit` did, over all workers.
-
-    Attributes:
-        loss: The mean training loss over what it trained of its last epoch.
-        seconds: The whole call's duration, start-up and validation included.
-        bytes_sent: All that left all workers to keep them in step.
-        worker_failures: Deaths survived. As a death ends the fit with WorkerError, this is 0.
-        history: For each epoch that it completed: `epoch`, `loss`, `samples`, `batches`,
-            `seconds` of training, the train_step's metrics, and validation's as `val_<name>`.
-    """
-
-    samples: int
-    batches: int
-    rounds: int
-    loss: float
-    seconds: float
-    bytes_sent: int
-    worker_failures: int
-    history: list[dict[str, float]]
 
 
 @dataclass(frozen=True)
@@ -53,64 +37,115 @@ class Limits:
     samples: float
 
 
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `fit`, and the seed in force."""
+
+    data: Any
+    limits: Limits
+    validation: Any
+    resume: bool
+    seed: int
+
+
 class Fit:
     def __init__(
         self,
         wrapper: Any,
-        job: Job,
+        run: Run,
         settings: Settings,
-        scheduling: Scheduling,
         listeners: Callable[[], Sequence[Any]],
-        limits: Limits,
-        validation: Any,
+        request: Request,
     ) -> None:
         self._wrapper = wrapper
+        self._run = run
+        self._coordinator = run.coordinator
         self._settings = settings
-        self._scheduling = scheduling
         self._listeners = listeners
-        self._limits = limits
-        self._validation = validation
-        self._validation_metrics = scheduling.validation_metrics(job, validation is not None)
+        self._request = request
+        self._limits = request.limits
+        self.seed = request.seed
+        has_validation = request.validation is not None
+        self._validation_metrics = run.scheduling.validation_metrics(run.job, has_validation)
         self._progress = Progress() if settings.progress else None
-        self._total = Tally()
+        wishes = [each for each in listeners() if isinstance(each, CheckpointListener)]
+        if request.resume and not wishes:
+            raise ValueError("resume=True needs checkpoints. Add .checkpoints(directory).")
+        self._checkpoints = Checkpointing(wishes, run.record, run.newest_own, settings.timeout)
+        self._profiler = profiler_among(listeners())
+        self._signal = SaveOnSignal()
+        self._own = Record()
+        #: What limits and events count.
+        self._counted = run.record if request.resume else self._own
         self._latest = Tally()
-        self._rounds = 0
         self._epoch = 0
-        self._history: list[dict[str, float]] = []
-        #: A plain flag, since it is also set from signal handlers.
-        self.stop_requested = False
+        self._flushes_first = False
+        self._stop_requested = False
         #: The workers are in the middle of training, and can take no other work.
         self.workers_busy = False
 
-    def run(self, coordinator: Coordinator, data: Any, seed: int) -> FitResult:
+    def stop(self) -> None:
+        # A plain flag, since it is also set from signal handlers.
+        self._stop_requested = True
+
+    def run(self) -> FitResult:
         began = time.perf_counter()
-        self._coordinator = coordinator
-        self._notify("on_fit_start", self._listeners(), {})
-        epochs = 0
+        with contextlib.ExitStack() as stack:
+            if self._checkpoints:
+                check_storable(self._listeners())
+                stack.enter_context(self._signal)
+                stack.enter_context(self._checkpoints.holding_directories(self._request.resume))
+            if self._request.resume:
+                self._checkpoints.resume(self._restore)
+                self._epoch = len(self._counted.history)
+            if self._profiler:
+                self._coordinator.begin_profile(self._profiler._operators)
+            self._notify("on_fit_start", self._listeners(), {})
+            self._run_epochs()
+            self._checkpoints.save_last(self._capture)
+        self._notify("on_fit_end", self._listeners(), self._latest.means())
+        own, history = self._own, copy.deepcopy(self._counted.history)
+        return FitResult(
+            samples=own.total.samples,
+            batches=own.total.batches,
+            rounds=own.rounds,
+            loss=history[-1]["loss"] if history and not self._latest.batches else self._latest.loss,
+            seconds=time.perf_counter() - began,
+            bytes_sent=own.total.bytes_sent,
+            worker_failures=0,
+            history=history,
+        )
+
+    def _restore(self, saved: checkpoint.Checkpoint) -> None:
+        # What the old workers held back is folded in before the new ones add to it.
+        self._flushes_first = self._run.restore(self._request.data, saved, self._listeners())
+        if self._settings.seed is None:
+            self.seed = saved.state["seed"]
+
+    def _capture(self, cursor: Cursor | None = None) -> checkpoint.Packed:
+        return self._run.capture(self._request.data, cursor, self.seed, self._listeners())
+
+    def _run_epochs(self) -> None:
+        epochs = len(self._counted.history)
         while epochs < self._limits.epochs and not self._is_over():
-            cursor = coordinator.pass_over(data, seed)
-            batches_before = self._total.batches
+            cursor = self._coordinator.pass_over(self._request.data, self.seed)
+            batches_before = self._own.total.batches
             if not self._run_epoch(cursor, epochs):
                 break
-            # A pass that an earlier fit trained to its very last batch is ended, but not counted.
-            epochs += self._total.batches > batches_before
-        self._notify("on_fit_end", self._listeners(), self._latest.means())
-        return FitResult(
-            samples=self._total.samples,
-            batches=self._total.batches,
-            rounds=self._rounds,
-            loss=self._latest.loss,
-            seconds=time.perf_counter() - began,
-            bytes_sent=self._total.bytes_sent,
-            worker_failures=0,
-            history=self._history,
-        )
+            # A pass that an earlier fit trained to its very last batch is ended, but counts only
+            # towards a total.
+            epochs += self._request.resume or self._own.total.batches > batches_before
+            if epochs < self._limits.epochs and not self._is_over():
+                self._checkpoints.save_if_due(self._capture)
+
+    def _should_stop(self) -> bool:
+        return self._stop_requested or self._signal.received is not None
 
     def _is_over(self) -> bool:
         return (
-            self.stop_requested
-            or self._total.batches >= self._limits.batches
-            or self._total.samples >= self._limits.samples
+            self._should_stop()
+            or self._counted.total.batches >= self._limits.batches
+            or self._counted.total.samples >= self._limits.samples
         )
 
     def _run_epoch(self, cursor: Cursor, number: int) -> bool:
@@ -118,16 +153,13 @@ class Fit:
         trained = Tally()
         self._begin_progress(cursor, number)
         try:
-            while not cursor.finished and not self._is_over():
-                self._train_stretch(cursor, number, trained)
-            if self._coordinator.needs_flush:
-                self._train_stretch(cursor, number, trained, flushing=True)
+            self._train_pass(cursor, number, trained)
             if not cursor.finished:
                 return False
             self._coordinator.end_pass(cursor)
             if cursor.position == 0:
                 # With no bound on epochs, an iterator that has run dry is the end that was meant.
-                if self._total.batches and self._limits.epochs == math.inf:
+                if self._counted.total.batches and self._limits.epochs == math.inf:
                     return False
                 raise no_batches(cursor)
             self._epoch = number
@@ -139,55 +171,85 @@ class Fit:
                 self._progress.end_epoch()
         whole = cursor.trained
         counts = {"samples": whole.samples, "batches": whole.batches, "seconds": whole.seconds}
-        self._history.append({"epoch": number, **figures, **counts})
-        self._scheduling.end_epoch(figures)
+        self._own.add_epoch({"epoch": number, **figures, **counts})
+        self._run.record.add_epoch({**figures, **counts})
+        self._checkpoints.note_progress()
+        self._run.scheduling.end_epoch(figures)
         if self._notify("on_epoch_end", self._listeners(), figures):
             self._coordinator.forget_dataset()
         return True
 
+    def _train_pass(self, cursor: Cursor, number: int, trained: Tally) -> None:
+        if self._flushes_first and self._coordinator.needs_flush:
+            self._train_stretch(cursor, number, trained, flushing=True)
+            self._coordinator.forget_open_rounds()
+        self._flushes_first = False
+        while not cursor.finished and not self._is_over():
+            self._checkpoints.save_if_due(self._capture)
+            self._train_stretch(cursor, number, trained)
+        if self._coordinator.needs_flush:
+            self._train_stretch(cursor, number, trained, flushing=True)
+
     def _train_stretch(
         self, cursor: Cursor, epoch: int, trained: Tally, flushing: bool = False
     ) -> None:
-        listeners = self._listeners()
-        needing_weights = [each for each in listeners if getattr(each, "needs_weights", True)]
-        waits = bool(hooks_named("on_round_end", needing_weights))
-        hooks = [] if waits else hooks_named("on_round_end", listeners)
-        ended: list[Tally] = []
+        counted = self._counted.total
+        hooks = RoundHooks(self._listeners(), counted.batches)
+        last: list[Tally] = []
 
         def on_round(tally: Tally) -> None:
-            for total in (self._total, trained, cursor.trained):
-                total.add(tally)
-            if not tally.batches:
-                return
-            self._rounds += 1
-            self._epoch, self._latest = epoch, trained
-            self._report(tally, trained)
-            if waits:
-                ended.append(tally)
-            for hook in hooks:
-                hook(self._event(tally.means(), tally))
+            self._own.add_round(tally)
+            self._run.record.add_round(tally)
+            trained.add(tally)
+            cursor.trained.add(tally)
+            if tally.batches:
+                self._epoch, self._latest, last[:] = epoch, trained, [tally]
+                self._report(tally, trained)
+                for hook in hooks_named(
+                    "on_round_end", hooks.at_once(counted.batches, tally.batches)
+                ):
+                    hook(self._event(tally.means(), tally))
 
         orders = Orders(
-            max_batches=self._limits.batches - self._total.batches,
-            max_samples=self._limits.samples - self._total.samples,
-            one_round=waits,
-            should_stop=lambda: self.stop_requested,
+            max_batches=self._limits.batches - counted.batches,
+            max_samples=self._limits.samples - counted.samples,
+            should_stop=self._should_stop,
             on_round=on_round,
+            pause_after=min(hooks.pause_after, self._checkpoints.batches_until_due()),
+            should_pause=self._checkpoints.is_time_due,
+            is_checkpointed=bool(self._checkpoints),
             flushing=flushing,
         )
+        if self._profiler:
+            timed = self._profiler._window(self._own.total.batches)
+            orders = replace(orders, timed=timed, on_timings=self._profiler._add)
+        self._train(cursor, orders)
+        for tally in last:
+            due = hooks.after_pause(counted.batches, tally.batches)
+            self._notify("on_round_end", due, tally.means(), tally)
+
+    def _train(self, cursor: Cursor, orders: Orders) -> None:
+        self._checkpoints.note_progress()
         self.workers_busy = True
         try:
-            self._coordinator.train(cursor, orders)
-        finally:
-            self.workers_busy = False
-        for tally in ended:
-            self._notify("on_round_end", listeners, tally.means(), tally)
+            try:
+                self._coordinator.train(cursor, orders)
+            finally:
+                self.workers_busy = False
+                self._run.record.total.add(self._coordinator.take_unreported())
+        except ParallelTrainError as error:
+            # A signal to the whole job also ends its loader processes.
+            if self._signal.received is None:
+                raise
+            logger.warning("While stopping: %s", error)
+            self._checkpoints.save_last(lambda: self._capture(cursor))
+            raise self._signal.ending() from error
 
     def _validate(self) -> dict[str, float]:
-        if self._validation is None:
+        if self._request.validation is None:
             return {}
         try:
-            scores = self._wrapper.evaluate(self._validation, self._validation_metrics)
+            scores = self._wrapper.evaluate(self._request.validation, self._validation_metrics)
         except DataError as error:
             raise DataError(f"In validation: {error}") from error.__cause__
         return {f"val_{name}": value for name, value in scores.items() if name != "samples"}
@@ -209,16 +271,18 @@ class Fit:
         return bool(hooks)
 
     def _event(self, figures: Mapping[str, float], round: Tally | None) -> Event:
-        sharing = round.sharing_means() if round else {}
+        sharing, counted = round.sharing_means() if round else {}, self._counted
         return Event(
             epoch=self._epoch,
-            rounds=self._rounds,
-            batches=self._total.batches,
-            samples=self._total.samples,
+            rounds=counted.rounds,
+            batches=counted.total.batches,
+            samples=counted.total.samples,
+            total_batches=self._run.record.total.batches,
             loss=figures.get("loss", math.nan),
+            max_loss=round.max_loss if round and round.max_loss != -math.inf else None,
             metrics={name: value for name, value in figures.items() if name != "loss"},
-            training_seconds=self._total.seconds,
-            bytes_sent=self._total.bytes_sent,
+            training_seconds=counted.total.seconds,
+            bytes_sent=counted.total.bytes_sent,
             density=sharing.get("density"),
             threshold=sharing.get("threshold"),
             model=self._wrapper.model,
@@ -228,14 +292,15 @@ class Fit:
     def _begin_progress(self, cursor: Cursor, number: int) -> None:
         if self._progress:
             in_pass = math.inf if cursor.length is None else cursor.length - cursor.position
-            total = min(in_pass, self._limits.batches - self._total.batches)
+            total = min(in_pass, self._limits.batches - self._counted.total.batches)
             of_epochs = "" if self._limits.epochs == math.inf else f"/{self._limits.epochs}"
             title = f"Epoch {number + 1}{of_epochs}"
             self._progress.begin_epoch(title, int(total) if 0 < total < math.inf else None)
 
     def _report(self, round_tally: Tally, trained: Tally) -> None:
         if self._settings.report_score_after_averaging:
-            logger.info("Averaged score after round %d: loss %.6g", self._rounds, round_tally.loss)
+            rounds = self._counted.rounds
+            logger.info("Averaged score after round %d: loss %.6g", rounds, round_tally.loss)
         if self._progress:
             speed = trained.samples / max(trained.seconds, 1e-9)
             self._progress.update(trained.batches, speed, trained.means())

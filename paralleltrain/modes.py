@@ -65,8 +65,10 @@ def choose_syncing(settings: Settings, parts: Parts, workers: int) -> Syncing:
                 "Set averaging_frequency to 20 or more."
             )
     averaged = not rules if settings.average_updaters is None else settings.average_updaters
+    chosen = parts.outer_optimizer or next(iter(rules), None)
     return Syncing(
         rules=rules,
+        name=Syncing.name if chosen is None else type(chosen).__name__,
         private_optimizer=not averaged and workers > 1,
         reset_momentum=getattr(parts.outer_optimizer, "reset_momentum", False),
     )

@@ -71,6 +71,10 @@ class Scheduling:
         per_step, per_epoch = (others, ()) if interval == "step" else ((), others)
         return cls(made, per_step, per_epoch, on_plateau, monitor)
 
+    @property
+    def schedulers(self) -> tuple[Any, ...]:
+        return (*self.per_step, *self.per_epoch, *self.on_plateau)
+
     def validation_metrics(self, job: Job, has_validation: bool) -> list[str]:
         """What validation must measure beside the loss, for the monitor."""
         monitor = self.monitor or "loss"

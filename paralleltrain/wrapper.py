@@ -20,9 +20,11 @@ from paralleltrain.engine.seeds import ambient_seed
 from paralleltrain.engine.tasks import Collector, Evaluation, Prediction
 from paralleltrain.engine.trainer import Plan
 from paralleltrain.errors import DataError, ParallelTrainError
-from paralleltrain.fitting import Fit, FitResult, Limits
+from paralleltrain.fitting import Fit, Limits, Request
 from paralleltrain.listeners.base import check_listeners
 from paralleltrain.optimizers import Scheduling
+from paralleltrain.results import FitResult
+from paralleltrain.runs import Run
 from paralleltrain.settings import Settings, WorkspaceMode
 
 
@@ -37,8 +39,10 @@ class ParallelWrapper:
 
     _plan: Plan
     _settings: Settings
-    _scheduling: Scheduling
+    _run: Run
     _listeners: tuple[Any, ...]
+    #: The Builder's, which `set_listeners` leaves in place.
+    _checkpoints: tuple[Any, ...]
     _coordinator: Coordinator
     _lock: threading.RLock
     _fit: Fit | None = None
@@ -56,12 +60,14 @@ class ParallelWrapper:
         settings: Settings,
         scheduling: Scheduling,
         listeners: tuple[Any, ...],
+        checkpoints: tuple[Any, ...],
     ) -> ParallelWrapper:
         wrapper = cls.__new__(cls)
         wrapper._plan, wrapper._settings = plan, settings
-        wrapper._scheduling, wrapper._listeners = scheduling, listeners
+        wrapper._listeners, wrapper._checkpoints = listeners, checkpoints
         wrapper._lock = threading.RLock()
         wrapper._coordinator = Coordinator(plan, placement)
+        wrapper._run = Run(plan.job, scheduling, wrapper._coordinator)
         return wrapper
 
     @property
@@ -77,7 +83,12 @@ class ParallelWrapper:
     @property
     def scheduler(self) -> Any:
         """The scheduler, or dict of them, with any factory called; None if there is none."""
-        return self._scheduling.scheduler
+        return self._run.scheduling.scheduler
+
+    @property
+    def listeners(self) -> tuple[Any, ...]:
+        """The listeners, in the order in which they are called."""
+        return self._listeners
 
     @property
     def worker_pids(self) -> list[int]:
@@ -92,6 +103,7 @@ class ParallelWrapper:
         validation: Iterable[Any] | None = None,
         max_batches: int | None = None,
         max_samples: int | None = None,
+        resume: bool = False,
     ) -> FitResult:
         """Train until the first limit is reached, or until `stop_fit`.
 
@@ -104,6 +116,8 @@ class ParallelWrapper:
             validation: Batches to evaluate after each epoch.
             max_batches: Stop after exactly this many batches.
             max_samples: Stop after exactly this many samples, cutting the last batch if need be.
+            resume: Go on from the newest checkpoint, if there is one. `epochs` and the limits are
+                then totals for the whole run.
 
         Raises:
             ParallelTrainError: The model, optimizer and scheduler hold the last completed round.
@@ -121,19 +135,14 @@ class ParallelWrapper:
             )
         )
         _check_data(data, validation, limits)
+        request = Request(data, limits, validation, checks.flag("resume", resume), self._seed())
         fit = Fit(
-            self,
-            self._plan.job,
-            self._settings,
-            self._scheduling,
-            lambda: self._listeners,
-            limits,
-            validation,
+            self, self._run, self._settings, lambda: self._checkpoints + self._listeners, request
         )
         with self._call(may_nest=False):
             self._fit = fit
             try:
-                return fit.run(self._coordinator, data, self._seed())
+                return fit.run()
             finally:
                 self._fit = None
 
@@ -168,7 +177,7 @@ class ParallelWrapper:
     def stop_fit(self) -> None:
         """End the running fit, if any, after its current round. Safe from any thread."""
         if (fit := self._fit) is not None:
-            fit.stop_requested = True
+            fit.stop()
 
     def close(self) -> None:
         """Stop any running fit, end the workers, and forget unfinished passes.
@@ -204,7 +213,8 @@ class ParallelWrapper:
         check_batches(data)
         advice.on_loader(data, call)
         with self._call(may_nest=True):
-            self._coordinator.run_task(data, self._seed(), collector)
+            seed = self._seed() if self._fit is None else self._fit.seed
+            self._coordinator.run_task(data, seed, collector)
 
     @contextlib.contextmanager
     def _call(self, may_nest: bool) -> Iterator[None]:

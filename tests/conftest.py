@@ -33,7 +33,8 @@ def held_resources():
     for fd in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
             held.add(("descriptor", fd, os.readlink(f"/proc/self/fd/{fd}")))
-    return held
+    # matplotlib keeps its fonts open.
+    return {each for each in held if not str(each[-1]).endswith(".ttf")}
 
 
 class AccountedPool(WarmPool):

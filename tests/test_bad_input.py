@@ -15,6 +15,7 @@ from paralleltrain import DataError, ParallelTrainError, ParallelWrapper, Worksp
 from paralleltrain.engine import resources, steps
 from paralleltrain.engine.job import Job
 from paralleltrain.engine.tally import Tally
+from paralleltrain.engine.timing import PhaseTimer
 from paralleltrain.environment import settings_from
 from paralleltrain.listeners import ScoreIterationListener
 from tests.helpers import adam, assert_identical, listener, loader, network, samples
@@ -165,8 +166,9 @@ def test_a_batch_of_the_wrong_form_leaves_the_model_untouched(build):
 )
 def test_what_a_step_says_about_wrong_forms(functions, batch, message):
     model = network()
+    timer = PhaseTimer(torch.device("cpu"))
     with pytest.raises((TypeError, ValueError), match=message):
-        steps.TrainingStep(Job(model, **functions), adam(model))(batch, 4, Tally())
+        steps.TrainingStep(Job(model, **functions), adam(model), timer)(batch, 4, Tally())
 
 
 def test_a_model_without_forward_needs_its_own_steps():

@@ -13,10 +13,11 @@ import sys
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from benchmarks import network
-from examples import demo, fashion_mnist
+from examples import demo, early_stopping, fashion_mnist
 from examples.fashion_mnist import UnavailableError
 
 ROOT = Path(__file__).parent.parent
@@ -128,6 +129,26 @@ def test_the_custom_rule_is_short_and_learns():
     assert float(re.search(rb"Accuracy: ([\d.]+)%", run(script))[1]) > 85
 
 
+def test_the_early_stopping_example_stops_and_its_best_model_reloads(tmp_path, capsys):
+    generator = np.random.default_rng(0)
+    labels = generator.integers(10, size=600, dtype=np.uint8)
+    images = generator.integers(150, size=(600, 28, 28), dtype=np.uint8)
+    images[np.arange(600), labels] += 30
+    for name in fashion_mnist.SHA256:
+        array = images if "images" in name else labels
+        header = struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape)
+        (tmp_path / name).write_bytes(header + array.tobytes())
+    arguments = ["--data", str(tmp_path), "--out", str(tmp_path / "out")]
+
+    early_stopping.main(arguments)
+    best = re.search(r"by ScoreImprovement.*\nBest accuracy: ([\d.]+)%", capsys.readouterr().out)[1]
+    assert float(best) > 30
+    assert (
+        f"model: {best}%"
+        in run("-m", "examples.early_stopping", *arguments, "--score-only").decode()
+    )
+
+
 @pytest.fixture
 def quick(tmp_path):
     def benchmark(*arguments):
@@ -149,6 +170,10 @@ def test_the_rules_benchmark_counts_against_a_ring(quick):
     trials = quick("rules", "--optimizers", "adam", "--workers", "2")["trials"]
     assert len(trials) == 3 * 8
     assert trials["mlp, adam, synchronous"][0]["saving"] == pytest.approx(1, abs=0.01)
+
+
+def test_the_overhead_benchmark_runs(quick):
+    assert len(quick("overhead")["seconds"]) == 5
 
 
 def test_the_encoding_benchmark_runs(quick):

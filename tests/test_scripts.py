@@ -181,7 +181,11 @@ def test_ctrl_c_even_twice_leaves_a_completed_round_to_go_on_from(start):
     assert (interrupted % 5, final) == (0, 1000)
 
 
-@pytest.mark.parametrize("names", [["training"], ["listeners"], ["modes", "rules"]], ids=str)
+@pytest.mark.parametrize(
+    "names",
+    [["training", "early-stopping"], ["listeners", "profiler", "checkpoints"], ["modes", "rules"]],
+    ids=str,
+)
 def test_the_code_in_the_docs_runs(start, names):
     """Each page's examples follow on from the README's."""
     pages = ["README.md", *(f"docs/{name}.md" for name in names)]

@@ -1,5 +1,6 @@
 """The caller's own model and optimizers, as the place where committed rounds end up."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,8 +9,18 @@ from paralleltrain.engine import pickling
 from paralleltrain.engine.board import Mark
 from paralleltrain.engine.carried import CarriedState
 from paralleltrain.engine.job import Job, optimizers_in
+from paralleltrain.engine.learner import OpenRound
+from paralleltrain.engine.loose import LooseState
 from paralleltrain.engine.stage import Stage
-from paralleltrain.engine.state import OPTIMIZER, RULE, Key, TrainedState, same_value, snapshot
+from paralleltrain.engine.state import (
+    LOOSE,
+    OPTIMIZER,
+    RULE,
+    Key,
+    TrainedState,
+    same_value,
+    snapshot,
+)
 
 
 class AgreedState:
@@ -18,7 +29,7 @@ class AgreedState:
     def __init__(self, job: Job, optimizer: Any, workers: int) -> None:
         self._job = job
         self._optimizers = optimizers_in(optimizer)
-        self._workers = workers
+        self.workers = workers
         self._carried = CarriedState(workers)
         #: The batches of all committed rounds, over all fits.
         self.batches = 0
@@ -26,12 +37,21 @@ class AgreedState:
         self.needs_flush = False
         self._slot_states: list[dict[Key, Any]] | None = None
         self._received: set[Key] = set()
+        self._loose = LooseState(workers)
+        self._modules: list[torch.nn.Module] = []
+        #: Each slot as it was before this fit ended a round early, for the last checkpoint.
+        self.unclosed: list[OpenRound] | None = None
+        self._reopened: tuple[list[OpenRound], dict[Key, Any]] | None = None
         self.rebind()
 
     def rebind(self) -> None:
         """Take the objects as they are now: the model may have other layers than before."""
         device = next((each.device for each in self._job.parameters()), torch.device("cpu"))
-        self.state = TrainedState(self._job.modules(), self._optimizers, device)
+        with self._job.naming_what_fails_to_pickle():
+            scalers = pickling.scalers_within(self._job)
+        self.state = TrainedState(self._job.modules(), self._optimizers, scalers, device)
+        if self._modules != self.state.modules:  # Keys hold the modules' numbers.
+            self._modules, self._loose = self.state.modules, LooseState(self.workers)
         self._received = {key for key in self.state.scan() if key[0] == OPTIMIZER}
 
     def slot_states(self) -> list[dict[Key, Any]] | None:
@@ -45,6 +65,38 @@ class AgreedState:
     def rule_states(self) -> list[dict[Key, torch.Tensor]]:
         return self._carried.for_slots(self.state.scan())
 
+    def loose_states(self) -> list[dict[Key, Any]]:
+        return self._loose.for_slots(self.state)
+
+    def slots(self) -> list[dict[Key, Any]]:
+        """All that each slot has of its own."""
+        optimizers = self.slot_states() or [{}] * self.workers
+        parts = zip(optimizers, self.rule_states(), self.loose_states(), strict=True)
+        return [optimizer | rule | loose for optimizer, rule, loose in parts]
+
+    def set_slots(self, slots: Sequence[Mapping[Key, Any]], private_optimizer: bool) -> None:
+        def only(*kinds: str) -> list[dict[Key, Any]]:
+            return [{key: v for key, v in own.items() if key[0] in kinds} for own in slots]
+
+        self._slot_states = only(OPTIMIZER) if private_optimizer else None
+        self._carried = CarriedState(self.workers)
+        self._carried.receive(self.state.scan(), [own.items() for own in only(RULE)])
+        self._loose.assign(self.state, only(*LOOSE))
+
+    def reopen(self, rounds: list[OpenRound]) -> None:
+        """Have the slots go on from these, unless the caller changes its objects first."""
+        self._reopened = rounds, snapshot(self.state.scan())
+
+    def take_reopened(self) -> list[OpenRound] | None:
+        reopened, self._reopened = self._reopened, None
+        return reopened[0] if reopened and same_value(reopened[1], self.state.scan()) else None
+
+    def forget_open_rounds(self) -> None:
+        self.unclosed = self._reopened = None
+
+    def receive_loose(self, changed: Sequence[Mapping[Key, Any]]) -> None:
+        self._loose.receive(self.state, changed)
+
     def receive(self, stage: Stage, mark: Mark, private_optimizer: bool) -> None:
         """Copy a committed round in. An interrupted call can be made again."""
         current, received = self.state.scan(), set()
@@ -54,7 +106,7 @@ class AgreedState:
         for key in (self._received - received) & current.keys():
             self.state.remove(key)
         self._received = received
-        slots = range(self._workers)
+        slots = range(self.workers)
         self._slot_states = None
         if private_optimizer:
             self._slot_states = [snapshot(dict(stage.read(mark, s, [OPTIMIZER]))) for s in slots]

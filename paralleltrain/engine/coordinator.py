@@ -2,12 +2,13 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from paralleltrain.engine import messages, pickling
+from paralleltrain.engine import bookmarks, messages, pickling, saving
 from paralleltrain.engine.agreed import AgreedState
 from paralleltrain.engine.ambience import Ambience
+from paralleltrain.engine.bookmarks import Bookmark
 from paralleltrain.engine.dealer import Dealer
 from paralleltrain.engine.feed import Cursor
 from paralleltrain.engine.parcel import Parcel
@@ -15,6 +16,7 @@ from paralleltrain.engine.passes import UnfinishedPasses
 from paralleltrain.engine.pool import Placement, Pool
 from paralleltrain.engine.seeds import derive_seed
 from paralleltrain.engine.stretch import Orders
+from paralleltrain.engine.tally import Tally
 from paralleltrain.engine.tasks import Collector
 from paralleltrain.engine.tickets import fetcher_for
 from paralleltrain.engine.trainer import Plan, Trainer
@@ -64,6 +66,7 @@ class Coordinator:
             self._close_pool()
         self._ensure_workers()
         self._trainer.forget_replicas()
+        self._agreed.forget_open_rounds()
         self.forget_dataset()
 
     def forget_dataset(self) -> None:
@@ -73,25 +76,74 @@ class Coordinator:
     def noticing_changes(self) -> contextlib.AbstractContextManager[None]:
         return self._trainer.noticing_changes()
 
+    def capture(self, data: Any, cursor: Cursor | None) -> dict[str, Any]:
+        """The state between two stretches, in a pass or (None) between passes."""
+        cursor = cursor or self._unfinished.find(data)
+        place = {
+            "passes begun": self._passes_begun,
+            "tasks begun": self._tasks_begun,
+            "order": cursor.order_state if cursor else bookmarks.order_state(data),
+            "pass": cursor.bookmark()._asdict() if cursor else None,
+            "trained": vars(cursor.trained) if cursor else None,
+        }
+        return {"training": saving.capture(self._plan, self._agreed), "data": place}
+
+    def differences(self, model: Mapping[str, Any], saved: Mapping[str, Any]) -> list[str]:
+        return saving.differences(self._plan, self._agreed, model, saved["training"])
+
+    def restore(self, data: Any, model: Mapping[str, Any], saved: Mapping[str, Any]) -> bool:
+        """Go back to what `capture` returned, and say whether that had other workers."""
+        is_regrouped = saving.restore(self._plan, self._agreed, model, saved["training"])
+        place = saved["data"]
+        self._passes_begun, self._tasks_begun = place["passes begun"], place["tasks begun"]
+        start = Bookmark(**place["pass"]) if place["pass"] else None
+        cursor = self._unfinished.find(data)
+        # A stream's buffered batches cannot be read again.
+        if cursor is not None and not (cursor.is_one_shot or cursor.bookmark() == start):
+            self._unfinished.discard(cursor)
+            cursor = None
+        if cursor is None:
+            bookmarks.set_order_state(data, place["order"])
+        if start is not None:
+            cursor = cursor or self._begin_pass(data, start.seed, start)
+            cursor.trained = Tally(**place["trained"])
+        return is_regrouped
+
+    def forget_open_rounds(self) -> None:
+        self._agreed.forget_open_rounds()
+
+    def take_unreported(self) -> Tally:
+        """What a failure left committed, without a call of `on_round`."""
+        unreported, self._trainer.unreported = self._trainer.unreported, Tally()
+        return unreported
+
+    def begin_profile(self, operators: bool) -> None:
+        self._pool.post_to_all(messages.BeginProfile(operators))
+
     def pass_over(self, data: Any, seed: int) -> Cursor:
         """The unfinished pass over `data`, or a new one."""
         cursor = self._unfinished.find(data)
         if cursor is None:
-            with self._ending_workers_on_failure():
-                tickets = self._share_for_training(data)
-            cursor = self._open(data, derive_seed(seed, "pass", self._passes_begun), tickets)
+            cursor = self._begin_pass(data, derive_seed(seed, "pass", self._passes_begun))
             self._passes_begun += 1
-            self._unfinished.add(cursor)
+        return cursor
+
+    def _begin_pass(self, data: Any, seed: int, start: Bookmark | None = None) -> Cursor:
+        with self._ending_workers_on_failure():
+            tickets = self._share_for_training(data)
+        cursor = self._open(data, seed, tickets, start)
+        self._unfinished.add(cursor)
         return cursor
 
     def end_pass(self, cursor: Cursor) -> None:
         self._unfinished.discard(cursor)
+        self._agreed.unclosed = None
         if cursor.position == 0:
             self._passes_begun -= 1
 
     def train(self, cursor: Cursor, orders: Orders) -> None:
         with self._ending_workers_on_failure():
-            self._trainer.load()
+            self._trainer.load(orders.is_checkpointed)
             if cursor.tickets and not self._share_for_training(cursor.data):
                 self._unfinished.discard(cursor)
                 raise DataError(
@@ -158,8 +210,8 @@ class Coordinator:
             self._close_pool()
             raise
 
-    def _open(self, data: Any, seed: int, tickets: bool) -> Cursor:
-        return Cursor(data, seed, tickets=tickets, background=self._plan.prefetch != 0)
+    def _open(self, data: Any, seed: int, tickets: bool, start: Bookmark | None = None) -> Cursor:
+        return Cursor(data, seed, tickets=tickets, background=self._plan.prefetch != 0, start=start)
 
     def _share_for_training(self, data: Any) -> bool:
         if self._shared_loader is not data:

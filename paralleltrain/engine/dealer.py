@@ -54,9 +54,9 @@ class Dealer:
         """The slot for the batch taken last: step k of a pass goes to worker k mod W."""
         return (self._cursor.position - 1) % self._workers
 
-    def post(self, batch: Batch, settings: Any = None) -> None:
+    def post(self, batch: Batch, settings: Any = None, timed: bool = False) -> None:
         position = self._cursor.position - 1
-        step = Step(position, self._cursor.seed_at(position), batch.content, settings)
+        step = Step(position, self._cursor.seed_at(position), batch.content, settings, timed)
         self._pool.post(self.slot, step)
 
     def note_done(self, steps: int) -> None:

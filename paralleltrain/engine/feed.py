@@ -1,6 +1,7 @@
 """The prefetch buffer: one pass over the data, read a bounded way ahead."""
 
 import contextlib
+import logging
 import math
 import pickle
 import threading
@@ -13,12 +14,15 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset
 
-from paralleltrain.engine import pickling
+from paralleltrain.engine import bookmarks, pickling
 from paralleltrain.engine.batches import count_samples, describe, split_batch
+from paralleltrain.engine.bookmarks import Bookmark
 from paralleltrain.engine.seeds import PrivateRandom, derive_seed
 from paralleltrain.engine.tally import Tally
 from paralleltrain.engine.tickets import index_lists
 from paralleltrain.errors import DataError
+
+logger = logging.getLogger("paralleltrain")
 
 _PAUSE_SECONDS = 2.0
 
@@ -28,6 +32,8 @@ class Batch(NamedTuple):
 
     samples: int
     content: list[Any] | bytes
+    #: Which of the data's batches it is, and how many samples have been cut off its front.
+    place: tuple[int, int] = (0, 0)
 
     @classmethod
     def of(cls, batch: Any) -> "Batch":
@@ -42,10 +48,11 @@ class Batch(NamedTuple):
 
     def split(self, count: int) -> tuple["Batch", "Batch"]:
         if isinstance(self.content, list):
-            head, tail = self.content[:count], self.content[count:]
-            return Batch(len(head), head), Batch(len(tail), tail)
-        head, tail = split_batch(pickle.loads(self.content), count)
-        return Batch.of(head), Batch.of(tail)
+            head, tail = (Batch(len(p), p) for p in (self.content[:count], self.content[count:]))
+        else:
+            head, tail = map(Batch.of, split_batch(pickle.loads(self.content), count))
+        number, cut = self.place
+        return head._replace(place=self.place), tail._replace(place=(number, cut + count))
 
 
 def check_batches(data: Any, name: str = "data") -> None:
@@ -69,18 +76,31 @@ class Cursor:
     Args:
         tickets: Read indices from a DataLoader's sampler, not batches.
         background: Read in a thread, so that a slow iterable never holds up the coordinator.
+        start: Where an earlier process left this pass.
     """
 
-    def __init__(self, data: Any, seed: int, *, tickets: bool, background: bool) -> None:
+    def __init__(
+        self,
+        data: Any,
+        seed: int,
+        *,
+        tickets: bool,
+        background: bool,
+        start: Bookmark | None = None,
+    ) -> None:
         self.data = data
         self.tickets = tickets
-        self.position = 0
+        self.position = start.position if start else 0
         #: What the pass has trained so far, over all the fits that shared it.
         self.trained = Tally()
         self.length: int | None = None
         with contextlib.suppress(TypeError, NotImplementedError):
             self.length = len(data)
         self._seed = seed
+        #: As it was before this pass drew from it.
+        self.order_state = bookmarks.order_state(data)
+        self._start = start
+        self._first_batch = start.first_batch if start else None
         self._background = background and not tickets
         self._random = PrivateRandom(derive_seed(seed, "reader"))
         with self._random, self._blaming_the_data():
@@ -93,6 +113,8 @@ class Cursor:
         # The rest is shared with the reading thread.
         self._changed = threading.Condition()
         self._ready: deque[Batch] = deque()
+        #: The place of the next batch to enter the buffer.
+        self._next_place = (start.batches, start.samples) if start else (0, 0)
         self._wanted = 0
         self._exhausted = False
         self._error: BaseException | None = None
@@ -109,6 +131,14 @@ class Cursor:
     def stalled_seconds(self) -> float:
         """For how long the current read has kept the buffer empty."""
         return 0.0 if self._ready else time.monotonic() - self._reading_since
+
+    def bookmark(self) -> Bookmark:
+        """Of the first batch that has not been taken."""
+        with self._changed:
+            place = self._ready[0].place if self._ready else self._next_place
+        return Bookmark(
+            self._seed, self.position, *place, self.length, self._first_batch, self.tickets
+        )
 
     def seed_at(self, position: int) -> int:
         # An odd stride gives every position of a pass a different seed.
@@ -197,20 +227,60 @@ class Cursor:
         exhausted, failure = False, None
         try:
             with self._blaming_the_data():
+                batches += self._next_untrained()
                 # After the last batch by `len`, read on: a fit that stops there ends its epoch.
-                while not batches or self._batches_read == self.length:
-                    batches.append(self._pack(next(self._iterator)))
-                    self._batches_read += 1
+                if self._batches_read == self.length:
+                    batches += self._next_untrained()
         except StopIteration:
             exhausted = True
         except BaseException as error:
             failure = error
         with self._changed:
             self._ready.extend(batches)
+            if batches:
+                self._next_place = (batches[-1].place[0] + 1, 0)
             self._exhausted, self._error = exhausted, failure
             if failure is not None and not isinstance(failure, Exception) and not self._background:
                 self._error, self.has_failed = None, True
                 raise failure
+
+    def _next_untrained(self) -> list[Batch]:
+        """The data's next batch, unless it was trained before the pass was resumed."""
+        item, number = next(self._iterator), self._batches_read
+        if number == 0:
+            self._first_batch = bookmarks.checksum(
+                self._pack(item).content if self.tickets else item
+            )
+            self._check_replay()
+        self._batches_read += 1
+        wanted, cut = self._next_place
+        if number < wanted:
+            return []
+        batch = self._pack(item)._replace(place=(number, 0))
+        if number > wanted or not cut:
+            return [batch]
+        return [batch.split(cut)[1]] if cut < batch.samples else []
+
+    def _check_replay(self) -> None:
+        start = self._start
+        if start is None or self._next_place == (0, 0):
+            return
+        # Indices cannot be compared with a batch.
+        begins_alike = start.first_batch == self._first_batch or start.tickets != self.tickets
+        if begins_alike and start.length == self.length:
+            return
+        if self.length is None:
+            self._next_place = (0, 0)
+            logger.warning(
+                "The data does not begin as it did before the checkpoint, so it is taken for a "
+                "stream that has moved on. Nothing is skipped."
+            )
+        else:
+            logger.warning(
+                "The data does not give the batches that it gave before the checkpoint. Its first "
+                "%d are skipped all the same, so this epoch may repeat or miss samples.",
+                start.batches,
+            )
 
     def _pack(self, item: Any) -> Batch:
         if not self.tickets:

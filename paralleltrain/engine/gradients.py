@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from paralleltrain.engine.finite import FiniteCheck
 from paralleltrain.engine.schedule import changes, read_settings, write_settings
 from paralleltrain.engine.state import Key
+from paralleltrain.engine.timing import Phase, PhaseTimer, TimedCollective
 from paralleltrain.sync.arenas import Contribution, shares_of
 from paralleltrain.sync.group import Group
 from paralleltrain.transport.collective import Collective
@@ -42,11 +43,14 @@ class JointSteps:
         combine: Callable[[Mapping[Key, torch.Tensor], Group], None],
         finite: FiniteCheck,
         collective: Collective,
+        timer: PhaseTimer,
     ) -> None:
         self._optimizers = optimizers
         self._combine = combine
         self._finite = finite
-        self._collective = collective
+        self._collective = TimedCollective(collective, timer, Phase.EXCHANGE)
+        self._meeting = Group(TimedCollective(collective, timer, Phase.WAITING), 0)
+        self._timer = timer
         self._updates = [each.step for each in optimizers]
         self._weights = []
         for number, optimizer in enumerate(optimizers):
@@ -83,7 +87,7 @@ class JointSteps:
 
     def _take_turn(self, own: _Offer | None) -> int | None:
         """Step the first optimizer that any worker offers, and return its number."""
-        gathered = Group(self._collective, 0).all_gather(own and list(own))
+        gathered = self._meeting.all_gather(own and list(own))
         offers = {rank: _Offer(*each) for rank, each in enumerate(gathered) if each}
         if not offers:
             return None
@@ -130,7 +134,8 @@ class JointSteps:
         optimizer, own = [self._optimizers[number]], self._settings(number)
         borrowed = changes(own, settings)
         write_settings(optimizer, borrowed)
-        self._updates[number]()
+        with self._timer.during(Phase.OPTIMIZER):
+            self._updates[number]()
         write_settings(optimizer, {key: own[key] for key in borrowed if key in own})
 
     def _settings(self, number: int) -> dict[Any, Any]:

@@ -14,12 +14,14 @@ from paralleltrain.engine.finite import FiniteCheck
 from paralleltrain.engine.gradients import JointSteps
 from paralleltrain.engine.job import Job, optimizers_in
 from paralleltrain.engine.link import Link
+from paralleltrain.engine.messages import Settled
 from paralleltrain.engine.replica import Replica, Workspace
 from paralleltrain.engine.schedule import Setting, changes, read_settings, write_settings
 from paralleltrain.engine.sharing import Sharing
 from paralleltrain.engine.state import OPTIMIZER, Key, TrainedState
 from paralleltrain.engine.steps import TrainingStep, weight_of
 from paralleltrain.engine.tally import Tally
+from paralleltrain.engine.timing import Phase, PhaseTimer
 from paralleltrain.sync.arenas import Contribution, Kind, shares_of
 from paralleltrain.sync.averaging import average, compile_mean
 from paralleltrain.sync.rule import GradientRule, SyncRule
@@ -50,6 +52,18 @@ class Syncing:
     private_optimizer: bool = False
     #: Zero SGD's momentum at each round's end.
     reset_momentum: bool = False
+    #: What checkpoints call it.
+    name: str = "averaging"
+
+
+class OpenRound(NamedTuple):
+    """One worker as it was before a fit's end closed its round, or made its rule flush."""
+
+    steps: int
+    weight: float
+    values: dict[Key, Any]
+    #: The discrete tensors that it had changed in that round.
+    changed: list[Key]
 
 
 @dataclass(frozen=True)
@@ -63,6 +77,12 @@ class Assignment:
     #: Each slot's own optimizer state, where it differs from the caller's.
     slot_states: list[dict[Key, Any]] | None
     rule_states: list[dict[Key, torch.Tensor]]
+    #: Those that the job holds, and each slot's own loose state.
+    scalers: Sequence[Any]
+    loose_states: list[dict[Key, Any]]
+    #: Where each slot goes on from, in place of all the above.
+    open_rounds: list[OpenRound] | None
+    is_checkpointed: bool
 
 
 class Learner:
@@ -75,23 +95,33 @@ class Learner:
         collective: Collective,
         link: Link,
         board: Board,
+        timer: PhaseTimer,
     ) -> None:
         self._assignment = assignment
         self._collective = collective
         self._link = link
         self._board = board
+        self._timer = timer
         self._optimizers = optimizers_in(assignment.optimizer)
-        self._state = TrainedState(assignment.job.modules(), self._optimizers, device)
+        modules = assignment.job.modules()
+        self._state = TrainedState(modules, self._optimizers, assignment.scalers, device)
+        reopened = assignment.open_rounds[collective.rank] if assignment.open_rounds else None
         self._prepare(device)
         weights = self._state.weights()
         self._finite = FiniteCheck(weights, assignment.job.parameter_names())
-        self._sharing, self._joint_steps = self._set_up_rule(weights)
-        self._step = TrainingStep(assignment.job, assignment.optimizer)
+        self._sharing, self._joint_steps = self._set_up_rule(weights, reopened)
+        self._step = TrainingStep(assignment.job, assignment.optimizer, timer)
         ruled = weights if self._sharing else {}
         self._replica = Replica(
             self._state, aliased, workspace, ruled.keys(), assignment.syncing.private_optimizer
         )
-        self._attributes = self._state.attributes()
+        #: What this worker has trained in the current round.
+        self._part = Contribution(0, 0.0)
+        if reopened is not None:
+            self._replica.take_up(reopened.values, reopened.changed)
+            self._part = Contribution(reopened.steps, reopened.weight)
+        self._open_round: bytes | None = None
+        self._loose = self._state.loose()
         self._settings: dict[Setting, Any] = {}
         self.apply_settings(read_settings(self._optimizers))
         self._tally = Tally()
@@ -120,22 +150,25 @@ class Learner:
         for key, value in own.items():
             is_tensor = isinstance(value, torch.Tensor)
             self._state.put(key, value.to(self._state.device_of(key)) if is_tensor else value)
-        self._state.set_irregular_state(self._state.irregular_state())
+        own_loose = self._assignment.loose_states[self._collective.rank]
+        self._state.set_loose(self._state.irregular_state() | own_loose)
         if self._collective.size > 1:
             compile_mean()
 
     def _set_up_rule(
-        self, weights: Mapping[Key, torch.Tensor]
+        self, weights: Mapping[Key, torch.Tensor], reopened: OpenRound | None
     ) -> tuple[Sharing | None, JointSteps | None]:
         assignment, collective = self._assignment, self._collective
         if not assignment.syncing.rules:
             return None, None
         rule = assignment.syncing.rules[collective.rank]
-        saved = assignment.rule_states[collective.rank]
-        sharing = Sharing(rule, weights, saved, collective, self._board)
+        saved = reopened.values if reopened else assignment.rule_states[collective.rank]
+        sharing = Sharing(rule, weights, saved, collective, self._board, self._timer)
         if not isinstance(rule, GradientRule):
             return sharing, None
-        joint = JointSteps(self._optimizers, weights, sharing.combine, self._finite, collective)
+        joint = JointSteps(
+            self._optimizers, weights, sharing.combine, self._finite, collective, self._timer
+        )
         return sharing, joint
 
     def apply_settings(self, settings: Mapping[Setting, Any]) -> None:
@@ -150,15 +183,19 @@ class Learner:
         if self._joint_steps is not None:
             self._joint_steps.weight = weight
         was_sound = tally.has_finite_loss
-        self._step(batch, samples, weight, tally)
+        weight = self._step(batch, samples, weight, tally)
+        self._part = Contribution(self._part.steps + 1, self._part.weight + weight)
         if was_sound:
             is_to_blame = tally.batches == 1 or not tally.has_finite_loss
             self.suspect = position if is_to_blame else None
 
-    def end_round(self, number: int, flushing: bool) -> None:
+    def end_round(self, number: int, flushing: bool, is_early: bool) -> None:
         collective, tally = self._collective, self._tally
         began = self._round_began or time.perf_counter()
         leader = None if self._joint_steps is None else self._joint_steps.finish_round()
+        # A joint step that some workers took without a batch cannot be taken up again.
+        if is_early and leader is None:
+            self._keep_open_round()
         headers = self._gather(number)
         mark = Mark(number, self._board.free_half(collective.rank))
         is_staged = self._exchange(headers, mark, leader, flushing)
@@ -174,7 +211,13 @@ class Learner:
             self._unreported.clear()
         if self._sharing is not None and not flushing:
             self._sharing.begin_transfer()
-        self._tally, self.suspect = Tally(), None
+        self._tally, self._part, self.suspect = Tally(), Contribution(0, 0.0), None
+
+    def _keep_open_round(self) -> None:
+        values, changed = self._replica.unfrozen()
+        if self._sharing is not None:
+            values |= self._sharing.state_beside_replica()
+        self._open_round = wire.encode(list(OpenRound(*self._part, values, changed)))
 
     def _exchange(
         self, headers: Sequence[_Header], mark: Mark, leader: int | None, flushing: bool
@@ -218,8 +261,10 @@ class Learner:
         # Unless the next round has been dealt, it may be long in coming, or never come.
         wants_staging = not self._link.rounds_waiting or sharing is None or sharing.is_staging_due
         wishes = (self._board.stop_requested, wants_staging)
-        own = _HEADER.pack(self._tally.batches, self._tally.weight, outdated, *wishes)
+        own = _HEADER.pack(*self._part, outdated, *wishes)
+        self._timer.switch(Phase.WAITING)
         headers = [_Header(*_HEADER.unpack(each)) for each in collective.all_gather(own)]
+        self._timer.switch(Phase.EXCHANGE)
         if any(each.needs_layout for each in headers):
             manifest = replica.manifest(sharing.private_entries() if sharing else [])
             replica.adopt(self._link.request_layout(number, manifest))
@@ -231,26 +276,24 @@ class Learner:
 
     def _collect(self) -> None:
         self._replica.collect()
-        # A lone worker that averages is a plain loop, also in letting NaN spread.
-        if self._collective.size > 1 or self._sharing is not None:
-            self._finite.check_weights(self._replica.parameter_arenas)
+        self._finite.check_weights(self._replica.parameter_arenas)
 
-    def settle(self, audit: bool) -> list[Any]:
-        """Whether a frozen tensor has changed; and, from worker 0, the state outside the arenas."""
+    def settle(self, audit: bool) -> Settled:
         if self._sharing is not None:
-            self._sharing.finish_transfer()
+            with self._timer.during(Phase.EXCHANGE):
+                self._sharing.finish_transfer()
+        with self._board.loading(self._collective.rank):
+            timings = self._timer.take()
         self.stopped, self._round_began = False, None
         thawed = audit and self._replica.audit()
-        if self._collective.rank != 0:
-            return [thawed, {}, {}, {}]
-        settings, attributes = read_settings(self._optimizers), self._state.attributes()
-        changed = (
-            _scale_rates(changes(self._settings, settings), 1 / self._assignment.lr_factor),
-            changes(self._attributes, attributes),
-            self._state.irregular_state(),
-        )
-        self._settings, self._attributes = settings, attributes
-        return [thawed, *map(_sendable, changed)]
+        settings, loose = read_settings(self._optimizers), self._state.loose()
+        own_settings = changes(self._settings, settings) if self._collective.rank == 0 else {}
+        # Irregular state changes in place, so it is sent whole.
+        own_loose = changes(self._loose, loose) | self._state.irregular_state()
+        self._settings, self._loose = settings, loose
+        open_round, self._open_round = self._open_round, None
+        unscaled = _scale_rates(own_settings, 1 / self._assignment.lr_factor)
+        return Settled(thawed, _sendable(unscaled), _sendable(own_loose), open_round, timings)
 
 
 def _reset_momentum(optimizers: Sequence[torch.optim.Optimizer]) -> None:
@@ -273,7 +316,7 @@ def _sendable(values: Mapping[Key, Any]) -> dict[Key, Any]:
         try:
             wire.encode(value)
         except (TypeError, OverflowError) as error:
-            logger.warning("Part of the trained state stays on worker 0: %s", error)
+            logger.warning("Part of the trained state stays on its worker: %s", error)
         else:
             sendable[key] = value
     return sendable

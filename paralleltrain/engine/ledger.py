@@ -24,10 +24,6 @@ class Ledger:
         self.committed = 0
         self.committed_batches = 0
 
-    @property
-    def open_batches(self) -> int:
-        return len(self._open)
-
     def deal(self, batch: Batch) -> None:
         self._open.append(batch)
 

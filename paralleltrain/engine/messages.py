@@ -54,12 +54,21 @@ class Step(NamedTuple):
     content: list[Any] | bytes
     #: Hyperparameters to set first, by (optimizer, group, name).
     settings: dict[tuple[int, int, str], Any] | None
+    timed: bool
 
 
 class EndRound(NamedTuple):
     number: int
     #: A round without batches, in which the sync rule gives up what it has held back.
     flushing: bool = False
+    #: An unbroken run would not end this round: keep the state from before it, for Settle.
+    is_early: bool = False
+
+
+class BeginProfile(NamedTuple):
+    """Comes before a fit's first timed step."""
+
+    operators: bool
 
 
 class Relayout(NamedTuple):
@@ -72,6 +81,19 @@ class Settle(NamedTuple):
     """Ends a stretch of training. A worker that has stopped skips everything up to this."""
 
     audit: bool
+
+
+class Settled(NamedTuple):
+    """A worker's answer to Settle."""
+
+    #: Whether a frozen tensor has changed.
+    thawed: bool
+    #: What has changed of the hyperparameters (told by worker 0 only), and of the loose state.
+    settings: dict[Any, Any]
+    loose: dict[Any, Any]
+    #: An encoded OpenRound, if a round has ended early.
+    open_round: bytes | None
+    timings: list[Any] | None
 
 
 class BeginTask(NamedTuple):
@@ -102,5 +124,6 @@ PROGRESS = "progress"
 MANIFEST = "manifest"
 #: [what the command has to tell]; answers Settle, EndTask and Unload
 DONE = "done"
-#: [summary, traceback, whether the data is to blame, the batch's position or None]
+#: [summary, traceback, what is to blame, the batch's position or None]
 FAILED = "failed"
+BAD_DATA, DIVERGED, RAISED = "data", "diverged", "raised"

@@ -77,6 +77,13 @@ def types_within(value: Any) -> set[type]:
     return pickler.types
 
 
+def scalers_within(value: Any) -> list[torch.amp.GradScaler]:
+    """The gradient scalers that would travel with `value`, in a repeatable order."""
+    pickler = _FingerprintPickler()
+    pickler.dumps(value)
+    return pickler.scalers
+
+
 class _Pickler(cloudpickle.Pickler):
     def __init__(self, buffer_callback: Callable[[Any], bool] | None = None) -> None:
         self._stream = io.BytesIO()
@@ -216,9 +223,12 @@ class _FingerprintPickler(_Pickler):
     def __init__(self) -> None:
         super().__init__(lambda buffer: buffer.raw().nbytes < SHARED_BUFFER_BYTES)
         self.types: set[type] = set()
+        self.scalers: list[torch.amp.GradScaler] = []
 
     def reducer_override(self, value: Any) -> Any:
         self.types.add(type(value))
+        if isinstance(value, torch.amp.GradScaler):
+            self.scalers.append(value)
         return super().reducer_override(value)
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:

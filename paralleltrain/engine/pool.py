@@ -17,7 +17,7 @@ from paralleltrain.engine.ambience import search_path
 from paralleltrain.engine.board import Board, board_bytes
 from paralleltrain.engine.parcel import Shelf
 from paralleltrain.engine.resources import usable_cores
-from paralleltrain.errors import DataError, ParallelTrainError, WorkerError
+from paralleltrain.errors import DataError, DivergedError, ParallelTrainError, WorkerError
 from paralleltrain.transport import wire
 from paralleltrain.transport.memory import SharedFile
 from paralleltrain.transport.shm import mailbox_bytes
@@ -213,13 +213,14 @@ class Pool:
                 outbox.clear()
 
     def _failure(
-        self, slot: int, summary: str, traceback: str, is_data: bool, position: int | None
+        self, slot: int, summary: str, traceback: str, cause: str, position: int | None
     ) -> Exception:
         self.failed_position = position
         where = "" if position is None else f" at batch {position}"
-        if is_data:
+        if cause == messages.BAD_DATA:
             return DataError(f"{summary} (Worker {slot}{where}.)")
-        return WorkerError(f"Worker {slot} failed{where}: {summary}", slot, traceback)
+        kind = DivergedError if cause == messages.DIVERGED else WorkerError
+        return kind(f"Worker {slot} failed{where}: {summary}", slot, traceback)
 
     def _watch(self) -> None:
         now = time.monotonic()

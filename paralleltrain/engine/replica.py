@@ -1,7 +1,7 @@
 """A worker's copy of the trained state, laid out in flat arenas."""
 
 import itertools
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from torch import nn
 
 from paralleltrain.engine.frozen import FrozenTensors
 from paralleltrain.engine.layout import Entry, Layout, Segment, arena_size, placed
-from paralleltrain.engine.state import BUFFER, PARAMETER, RULE, Key, TrainedState
+from paralleltrain.engine.state import BUFFER, OPTIMIZER, PARAMETER, RULE, Key, TrainedState
 from paralleltrain.sync.arenas import Arena, Kind, Span
 from paralleltrain.transport.memory import map_block
 from paralleltrain.transport.wire import tensor_bytes
@@ -113,6 +113,34 @@ class Replica:
         thawed = self._frozen.thaw_changed(self._state.scan(), thorough=True)
         self._outdated |= thawed
         return thawed
+
+    def unfrozen(self) -> tuple[dict[Key, Any], list[Key]]:
+        """The state that training may have changed, and the discrete tensors that it has."""
+        self.audit()
+        values = {
+            key: value for key, value in self._state.scan().items() if key not in self._frozen
+        }
+        changed = [
+            key
+            for key, agreed in self._agreed.items()
+            if key in values and _bytes_of(values[key]) != agreed
+        ]
+        return values, changed
+
+    def take_up(self, values: Mapping[Key, Any], changed: Container[Key]) -> None:
+        """Before the first step, become what `unfrozen` returned."""
+        current = self._state.scan()
+        for key in current.keys() - values.keys():
+            if key[0] == OPTIMIZER:
+                self._state.remove(key)
+        for key, value in values.items():
+            if key[0] in (PARAMETER, BUFFER, OPTIMIZER):
+                self._state.write(key, current.get(key), value)
+        self._agreed = {
+            key: _bytes_of(values[key])
+            for key in self._agreed
+            if key in values and key not in changed
+        }
 
     def needs_layout(self) -> bool:
         """Look at the state again, and return whether something has come, gone or changed shape."""

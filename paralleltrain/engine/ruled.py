@@ -8,7 +8,7 @@ import torch
 
 from paralleltrain.engine.finite import count_not_finite
 from paralleltrain.engine.layout import Entry, arena_size, placed
-from paralleltrain.engine.state import LOCAL, RULE, Key
+from paralleltrain.engine.state import AGREED, LOCAL, RULE, Key
 from paralleltrain.sync.arenas import Arena
 from paralleltrain.sync.rule import SyncRule
 from paralleltrain.transport import wire
@@ -17,12 +17,29 @@ _NOTES_BYTES = 1 << 16
 _LENGTH_BYTES = 4
 
 
+def encode_notes(values: Mapping[str, Any]) -> torch.Tensor:
+    data = wire.encode(values)
+    if len(data) > _NOTES_BYTES - _LENGTH_BYTES:
+        raise ValueError(
+            f"Beside its buffers, a rule's state may hold {_NOTES_BYTES // 1024} KiB, not "
+            f"{len(data):,} bytes. Name tensors like the weights in the rule's `buffers`."
+        )
+    notes = (len(data).to_bytes(_LENGTH_BYTES, "little") + data).ljust(_NOTES_BYTES, b"\0")
+    return torch.frombuffer(bytearray(notes), dtype=torch.uint8)
+
+
+def decode_notes(notes: torch.Tensor) -> dict[str, Any]:
+    length = int.from_bytes(notes[:_LENGTH_BYTES].numpy().tobytes(), "little")
+    return wire.decode(notes[_LENGTH_BYTES:][:length].numpy().tobytes())
+
+
 class RuledWeights:
     """The trained parameters of one dtype, with their agreed values and the rule's state.
 
     On the stage the state is cut up by parameter, so that it outlasts a change in which
     parameters are trained. `(RULE, name, *parameter's key)` is a part of a buffer, or of the
-    replica if `name` is LOCAL; `(RULE, dtype's name)` holds all other values, encoded.
+    replica if `name` is LOCAL; `(RULE, dtype's name)` holds all other values, encoded. An
+    open round also has `(AGREED, *parameter's key)`.
     """
 
     def __init__(
@@ -45,10 +62,9 @@ class RuledWeights:
         self._buffers = {name: self._zeros() for name in rule.buffers}
         self.state: dict[str, Any] = dict(self._buffers)
         if (notes := saved.get(self._notes_key)) is not None:
-            length = int.from_bytes(notes[:_LENGTH_BYTES].numpy().tobytes(), "little")
-            self.state |= wire.decode(notes[_LENGTH_BYTES:][:length].numpy().tobytes())
+            self.state |= decode_notes(notes)
         for key, parameter in parameters.items():
-            self._part(self.agreed, key).copy_(parameter.detach())
+            self._part(self.agreed, key).copy_(saved.get((AGREED, *key), parameter.detach()))
             for name, target in {LOCAL: parameter.detach(), **self.buffers_of(key)}.items():
                 if (value := saved.get((RULE, name, *key))) is not None:
                     target.copy_(value)
@@ -89,18 +105,15 @@ class RuledWeights:
                 yield (RULE, name, *key), self._part(flat, key)
         yield self._notes_key, self._notes()
 
+    def state_beside_replica(self) -> dict[Key, torch.Tensor]:
+        state = {key: value for key, value in self.private_state(self.agreed) if key[1] != LOCAL}
+        return state | {(AGREED, *key): self._part(self.agreed, key) for key in self._places}
+
     def private_entries(self) -> list[Entry]:
         return [Entry.of(key, value) for key, value in self.private_state(self.agreed)]
 
     def _notes(self) -> torch.Tensor:
-        data = wire.encode({k: value for k, value in self.state.items() if k not in self._buffers})
-        if len(data) > _NOTES_BYTES - _LENGTH_BYTES:
-            raise ValueError(
-                f"Beside its buffers, a rule's state may hold {_NOTES_BYTES // 1024} KiB, not "
-                f"{len(data):,} bytes. Name tensors like the weights in the rule's `buffers`."
-            )
-        notes = (len(data).to_bytes(_LENGTH_BYTES, "little") + data).ljust(_NOTES_BYTES, b"\0")
-        return torch.frombuffer(bytearray(notes), dtype=torch.uint8)
+        return encode_notes({k: value for k, value in self.state.items() if k not in self._buffers})
 
     def _zeros(self) -> torch.Tensor:
         count = arena_size(self.entries) // self._dtype.itemsize

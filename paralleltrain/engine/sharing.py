@@ -15,6 +15,7 @@ from paralleltrain.engine.replica import Replica
 from paralleltrain.engine.ruled import RuledWeights
 from paralleltrain.engine.state import Key
 from paralleltrain.engine.tally import Tally
+from paralleltrain.engine.timing import Phase, PhaseTimer, TimedCollective
 from paralleltrain.sync.arenas import Arena
 from paralleltrain.sync.group import (
     Group,
@@ -44,9 +45,11 @@ class Sharing:
         saved: Mapping[Key, torch.Tensor],
         collective: Collective,
         board: Board,
+        timer: PhaseTimer,
     ) -> None:
         self._rule = rule
-        self._collective = collective
+        self._collective = TimedCollective(collective, timer, Phase.EXCHANGE)
+        self._timer = timer
         self._board = board
         by_dtype: dict[torch.dtype, dict[Key, torch.Tensor]] = {}
         for key, weight in weights.items():
@@ -66,6 +69,12 @@ class Sharing:
 
     def private_entries(self) -> list[Entry]:
         return [entry for ruled in self._ruled.values() for entry in ruled.private_entries()]
+
+    def state_beside_replica(self) -> dict[Key, torch.Tensor]:
+        self.finish_transfer()
+        return {
+            k: v for each in self._ruled.values() for k, v in each.state_beside_replica().items()
+        }
 
     def check_layout(self, replica: Replica) -> None:
         if replica.ruled_entries() != {ruled.entries for ruled in self._ruled.values()}:
@@ -169,7 +178,10 @@ class Sharing:
         # The first call may compile kernels.
         is_first = method.__name__ not in self._called
         self._called.add(method.__name__)
-        with self._board.loading(self._collective.rank) if is_first else contextlib.nullcontext():
+        loading = (
+            self._board.loading(self._collective.rank) if is_first else contextlib.nullcontext()
+        )
+        with loading, self._timer.during(Phase.ENCODING):
             method(*arguments)
         # The library's own rules are spared this wait.
         if self._is_users:

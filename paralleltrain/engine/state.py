@@ -14,7 +14,10 @@ from paralleltrain.engine.pickling import is_dense
 Key = tuple[Any, ...]
 PARAMETER, BUFFER, OPTIMIZER = "parameter", "buffer", "optimizer"
 #: Keys of a sync rule's state begin with RULE; `RuledWeights` has their forms.
-RULE, LOCAL = "rule", ""
+RULE, LOCAL, AGREED = "rule", "", "agreed"
+#: Loose state: (ATTRIBUTE, module number, name, or "" for its extra state), (SCALER, its number),
+#: and (IRREGULAR, optimizer number, parameter number or the optimizer's own key).
+LOOSE = ATTRIBUTE, SCALER, IRREGULAR = "attribute", "scaler", "irregular"
 
 NUMBERS = (bool, int, float)
 
@@ -27,6 +30,9 @@ def same_value(first: Any, second: Any) -> bool:
         if (first.shape, first.dtype) != (second.shape, second.dtype):
             return False
         second = second.to(first.device)
+        if first.is_sparse or second.is_sparse:
+            pair = (each.to_sparse().coalesce() for each in (first, second))
+            return same_value(*((each.indices(), each.values()) for each in pair))
         return torch.equal(first, second) or torch.allclose(first, second, 0, 0, equal_nan=True)
     if type(first) is not type(second):
         return False
@@ -51,10 +57,15 @@ class TrainedState:
     """Reads and writes the tensors of some modules and optimizers by `Key`."""
 
     def __init__(
-        self, roots: Sequence[nn.Module], optimizers: Sequence[Optimizer], device: torch.device
+        self,
+        roots: Sequence[nn.Module],
+        optimizers: Sequence[Optimizer],
+        scalers: Sequence[Any],
+        device: torch.device,
     ) -> None:
         self.modules = list(nn.ModuleList(roots).modules())[1:]
         self.optimizers = optimizers
+        self.scalers = scalers
         self._device = device
 
     def scan(self) -> dict[Key, Any]:
@@ -119,45 +130,47 @@ class TrainedState:
         on_host = key[3] == "step" and not (group.get("fused") or group.get("capturable"))
         return torch.device("cpu") if on_host else parameter.device
 
-    def attributes(self) -> dict[Key, Any]:
-        """Plain values on the modules, such as a count of calls, and their extra state."""
-        found = {
-            (number, name): value
+    def loose(self) -> dict[Key, Any]:
+        """What `scan` leaves out: plain values on modules, loss scales, irregular state."""
+        found: dict[Key, Any] = {
+            (ATTRIBUTE, number, name): value
             for number, module in enumerate(self.modules)
             for name, value in vars(module).items()
             if type(value) in (*NUMBERS, str) and name != "training"
         }
         for number, module in enumerate(self.modules):
             if type(module).get_extra_state is not nn.Module.get_extra_state:
-                found[number, ""] = snapshot(module.get_extra_state())
-        return found
-
-    def set_attributes(self, values: Mapping[Key, Any]) -> None:
-        for (number, name), value in values.items():
-            if name:
-                setattr(self.modules[number], name, value)
-            else:
-                self.modules[number].set_extra_state(value)
+                found[ATTRIBUTE, number, ""] = snapshot(module.get_extra_state())
+        found |= {(SCALER, number): each.state_dict() for number, each in enumerate(self.scalers)}
+        return found | self.irregular_state()
 
     def irregular_state(self) -> dict[Key, Any]:
-        """The optimizer state that `scan` leaves out, as it holds lists, sparse tensors or such."""
+        """The optimizer state that holds lists, sparse tensors or such."""
         found: dict[Key, Any] = {
-            (number, position): state
+            (IRREGULAR, number, position): state
             for number, position, state in self._parameter_states()
             if not _is_flat(state)
         }
         for number, optimizer in enumerate(self.optimizers):
             states: Mapping[Any, Any] = optimizer.state
-            found |= {(number, key): state for key, state in states.items() if isinstance(key, str)}
+            found |= {(IRREGULAR, number, k): v for k, v in states.items() if isinstance(k, str)}
         return found
 
-    def set_irregular_state(self, states: Mapping[Key, Any]) -> None:
+    def set_loose(self, values: Mapping[Key, Any]) -> None:
         def move(leaf: Any) -> Any:
             return leaf.to(self._device) if isinstance(leaf, torch.Tensor) else leaf
 
-        for (number, key), state in states.items():
-            owner: Any = key if isinstance(key, str) else self._owner((OPTIMIZER, number, key))[1]
-            self.optimizers[number].state[owner] = map_leaves(move, state)
+        for key, value in values.items():
+            if key[0] == IRREGULAR:
+                owner: Any = key[2] if isinstance(key[2], str) else self._owner(key)[1]
+                self.optimizers[key[1]].state[owner] = map_leaves(move, value)
+            elif key[0] == SCALER:
+                if value and key[1] < len(self.scalers):
+                    self.scalers[key[1]].load_state_dict(value)
+            elif key[2]:
+                setattr(self.modules[key[1]], key[2], value)
+            else:
+                self.modules[key[1]].set_extra_state(value)
 
     def _parameter_states(self) -> Iterator[tuple[int, int, dict[str, Any]]]:
         for number, optimizer in enumerate(self.optimizers):

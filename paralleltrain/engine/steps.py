@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 from paralleltrain.engine.batches import describe, map_leaves
 from paralleltrain.engine.job import Job, optimizers_in
 from paralleltrain.engine.tally import Tally
+from paralleltrain.engine.timing import Phase, PhaseTimer
 from paralleltrain.errors import DataError
 from paralleltrain.sync.momentum import fastest_step
 
@@ -37,27 +39,36 @@ class StepResult:
 class TrainingStep:
     """The user's train_step, or the step of a plain loop."""
 
-    def __init__(self, job: Job, optimizer: Any) -> None:
+    def __init__(self, job: Job, optimizer: Any, timer: PhaseTimer) -> None:
         self._job = job
         self._optimizer = optimizer
-        self._optimizers = [] if job.train_step else optimizers_in(optimizer)
-        self._updates = [fastest_step(each) for each in self._optimizers]
+        self._optimizers = optimizers_in(optimizer)
+        self._updates = [] if job.train_step else list(map(fastest_step, self._optimizers))
+        self._timer = timer
 
-    def __call__(self, batch: Any, samples: int, weight: float, tally: Tally) -> None:
-        job = self._job
+    def __call__(self, batch: Any, samples: int, weight: float, tally: Tally) -> float:
+        """Train on the batch, and return the weight that it had."""
+        job, timer = self._job, self._timer
         tally.batches += 1
         tally.samples += samples
+        timer.switch(Phase.FORWARD)
         if job.train_step is not None:
-            record(job.train_step(job.model, batch, self._optimizer), "train_step", weight, tally)
+            with timer.inside_users_step(self._optimizers) if timer.is_on else nullcontext():
+                result = job.train_step(job.model, batch, self._optimizer)
+            weight = record(result, "train_step", weight, tally)
         elif weight > 0:
             for optimizer in self._optimizers:
                 optimizer.zero_grad()
             loss = loss_of(job, *forward(job, batch, "train_step"), "train_step")
-            value = loss_value(loss)
+            tally.record_means({"loss": loss_value(loss)}, weight)
+            timer.switch(Phase.BACKWARD)
             loss.backward()
+            timer.switch(Phase.OPTIMIZER)
             for update in self._updates:
                 update()
-            tally.record("loss", value * weight, weight)
+        timer.count_step(weight)
+        timer.switch(Phase.DATA)
+        return weight
 
 
 def predict_on(job: Job, batch: Any) -> Any:

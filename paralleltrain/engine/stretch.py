@@ -1,8 +1,9 @@
 """A stretch of training: from one moment when the workers are idle and agreed to the next."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from paralleltrain.engine import messages
 from paralleltrain.engine.dealer import Dealer
@@ -13,6 +14,7 @@ from paralleltrain.engine.pool import Pool
 from paralleltrain.engine.schedule import Schedule
 from paralleltrain.engine.stage import Stage
 from paralleltrain.engine.tally import Tally
+from paralleltrain.engine.timing import Timings
 from paralleltrain.transport import wire
 
 
@@ -22,13 +24,30 @@ class Orders:
 
     max_batches: float
     max_samples: float
-    #: Return after one round, so that listeners can see its weights.
-    one_round: bool
     should_stop: Callable[[], bool]
     #: Gets each round as it commits, while the workers go on.
     on_round: Callable[[Tally], None]
+    #: Return at the first round's end past so many batches, or once this says so. Unlike a limit
+    #: or a stop, a pause never cuts a round short, and so leaves the bits alone.
+    pause_after: float = math.inf
+    should_pause: Callable[[], bool] = lambda: False
+    #: Checkpoints are taken, and need the state from before a round that ends early.
+    is_checkpointed: bool = False
     #: Train nothing, and have the sync rule give up what it has held back.
     flushing: bool = False
+    #: Which of the batches to time, and who gets each slot's Timings.
+    timed: range = range(0)
+    on_timings: Callable[[int, Timings], None] = lambda *_: None
+
+
+class Rounds(NamedTuple):
+    """Where rounds end, beside the end of the pass."""
+
+    batches: int
+    #: What the first one holds already.
+    head_start: int
+    #: The batches that are left of a warm start.
+    warm_left: float
 
 
 class Stretch:
@@ -42,7 +61,7 @@ class Stretch:
         schedule: Schedule,
         cursor: Cursor,
         orders: Orders,
-        round_batches: int,
+        rounds: Rounds,
     ) -> None:
         self._pool = pool
         self._stage = stage
@@ -50,15 +69,18 @@ class Stretch:
         self._schedule = schedule
         self._cursor = cursor
         self._orders = orders
-        self._round_batches = round_batches
-        self._batches_left = orders.max_batches
+        self._rounds = rounds
+        self._most_batches = min(orders.max_batches, rounds.warm_left)
+        self._dealt = 0
+        self._in_round = rounds.head_start
+        self._pausing = False
         self._samples_left = orders.max_samples
         self._dealing = True
         self._manifests: dict[int, Any] = {}
-        self._answers: dict[int, Any] = {}
+        self._answers: dict[int, messages.Settled] = {}
 
-    def run(self, dealer: Dealer, interrupt: DeferredInterrupt) -> list[Any]:
-        """Train, and return worker 0's settings, attributes and irregular optimizer state."""
+    def run(self, dealer: Dealer, interrupt: DeferredInterrupt) -> list[messages.Settled]:
+        """Train, and return each slot's answer."""
         self._schedule.begin()
         self._pool.board.stop_requested = False
         if self._orders.flushing and self._dealing:
@@ -69,44 +91,58 @@ class Stretch:
                 # Workers vote on this at the end of each round, and skip what is dealt beyond.
                 self._pool.board.stop_requested = True
                 self._finish(last=True)
+            elif self._dealt and self._orders.should_pause():
+                self._pool.board.stop_requested = self._pausing = True
+                if not self._in_round:
+                    self._finish(last=True)
             if self._dealing:
                 self._deal(dealer)
             for slot, reply in self._pool.exchange():
                 self._handle(dealer, slot, *reply)
-        return self._answers[0][1:]
+        return [self._answers[slot] for slot in sorted(self._answers)]
 
     def run_empty_round(self, dealer: Dealer, interrupt: DeferredInterrupt) -> None:
         """Agree on frozen tensors whose change came to light only after the last round."""
-        if any(answer[0] for answer in self._answers.values()):
+        if any(answer.thawed for answer in self._answers.values()):
             self._answers.clear()
             self._post_empty_round(flushing=False)
             self.run(dealer, interrupt)
 
     def _post_empty_round(self, flushing: bool) -> None:
         self._dealing = False
-        self._pool.post_to_all(messages.EndRound(self._ledger.seal(), flushing))
+        is_early = flushing and self._orders.is_checkpointed and not self._cursor.finished
+        self._pool.post_to_all(messages.EndRound(self._ledger.seal(), flushing, is_early))
         self._pool.post_to_all(messages.Settle(audit=False))
 
     def _deal(self, dealer: Dealer) -> None:
+        orders = self._orders
         # Every batch has a sample, so no more batches are needed than samples are left.
-        most = min(self._batches_left, self._samples_left)
+        most = min(self._most_batches - self._dealt, self._samples_left)
         for batch in dealer.batches(most, lambda: self._samples_left):
             self._ledger.deal(batch)
-            dealer.post(batch, self._schedule.deal(dealer.slot))
-            self._batches_left -= 1
+            dealer.post(batch, self._schedule.deal(dealer.slot), self._dealt in orders.timed)
+            self._dealt += 1
+            self._in_round += 1
             self._samples_left -= batch.samples
-            if min(self._batches_left, self._samples_left) <= 0:
+            if self._dealt >= self._most_batches or self._samples_left <= 0:
                 return self._finish(last=True)
-            if self._ledger.open_batches == self._round_batches:
-                if self._orders.one_round:
-                    return self._finish(last=self._cursor.finished)
+            if self._is_round_whole():
+                if self._pausing or self._dealt >= orders.pause_after:
+                    return self._finish(last=orders.is_checkpointed or self._cursor.finished)
                 self._end_round()
         if self._cursor.finished:
             self._finish(last=True)
 
+    def _is_round_whole(self) -> bool:
+        return self._in_round >= self._rounds.batches or self._dealt == self._rounds.warm_left
+
     def _end_round(self) -> None:
-        if self._ledger.open_batches:
-            self._pool.post_to_all(messages.EndRound(self._ledger.seal()))
+        if self._in_round:
+            is_early = self._orders.is_checkpointed and not (
+                self._is_round_whole() or self._cursor.finished
+            )
+            self._pool.post_to_all(messages.EndRound(self._ledger.seal(), False, is_early))
+            self._in_round = 0
 
     def _finish(self, last: bool) -> None:
         if self._dealing:
@@ -129,4 +165,6 @@ class Stretch:
                 manifests = [self._manifests.pop(each) for each in sorted(self._manifests)]
                 self._pool.post_to_all(messages.Relayout(self._stage.lay_out(manifests, fields[0])))
         elif kind == messages.DONE:
-            self._answers[slot] = fields[0]
+            answer = self._answers[slot] = messages.Settled(*fields[0])
+            if answer.timings is not None:
+                self._orders.on_timings(slot, Timings(*answer.timings))

@@ -16,6 +16,8 @@ class Tally:
     sums: dict[str, list[float]] = field(default_factory=dict)
     #: The same, for a sync rule's density and threshold.
     sharing: dict[str, list[float]] = field(default_factory=dict)
+    #: The largest loss of a batch; NaN if any was.
+    max_loss: float = -math.inf
 
     def record(self, name: str, total: float, weight: float) -> None:
         _accumulate(self.sums, name, total, weight)
@@ -28,12 +30,19 @@ class Tally:
     def record_means(self, means: Mapping[str, float], weight: float) -> None:
         for name, mean in means.items():
             self.record(name, mean * weight, weight)
+        if weight > 0:
+            self._note_loss(means["loss"])
+
+    def _note_loss(self, loss: float) -> None:
+        if loss > self.max_loss or math.isnan(loss):
+            self.max_loss = loss
 
     def add(self, other: "Tally") -> None:
         self.batches += other.batches
         self.samples += other.samples
         self.bytes_sent += other.bytes_sent
         self.seconds += other.seconds
+        self._note_loss(other.max_loss)
         for name, (total, weight) in other.sums.items():
             self.record(name, total, weight)
         for name, (total, weight) in other.sharing.items():
@@ -42,10 +51,6 @@ class Tally:
     @property
     def has_finite_loss(self) -> bool:
         return "loss" not in self.sums or math.isfinite(self.sums["loss"][0])
-
-    @property
-    def weight(self) -> float:
-        return self.sums["loss"][1] if "loss" in self.sums else 0.0
 
     @property
     def loss(self) -> float:
@@ -59,7 +64,7 @@ class Tally:
 
     def to_wire(self) -> list[object]:
         """The constructor's arguments."""
-        return [self.batches, self.samples, self.bytes_sent, self.seconds, self.sums, self.sharing]
+        return list(vars(self).values())
 
 
 def _accumulate(table: dict[str, list[float]], name: str, total: float, weight: float) -> None:

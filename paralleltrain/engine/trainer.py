@@ -2,8 +2,9 @@
 
 import contextlib
 import logging
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from paralleltrain.engine import messages, pickling
@@ -14,12 +15,15 @@ from paralleltrain.engine.dealer import Dealer
 from paralleltrain.engine.feed import Cursor
 from paralleltrain.engine.interrupts import DeferredInterrupt
 from paralleltrain.engine.job import Job, check_finite, check_model, check_optimizers, optimizers_in
-from paralleltrain.engine.learner import Assignment, Syncing
+from paralleltrain.engine.learner import Assignment, OpenRound, Syncing
 from paralleltrain.engine.ledger import Ledger
 from paralleltrain.engine.pool import Pool
 from paralleltrain.engine.schedule import Schedule
 from paralleltrain.engine.stage import Stage
-from paralleltrain.engine.stretch import Orders, Stretch
+from paralleltrain.engine.state import IRREGULAR
+from paralleltrain.engine.stretch import Orders, Rounds, Stretch
+from paralleltrain.engine.tally import Tally
+from paralleltrain.transport import wire
 
 logger = logging.getLogger("paralleltrain")
 
@@ -51,17 +55,19 @@ class Trainer:
         self._ledger = Ledger(self._workers)
         self._schedule = Schedule(optimizers_in(plan.optimizer), plan.step_schedulers)
         self._received = Mark(0, 0)
-        self._batches_before = agreed.batches
+        self._received_batches = 0
+        self._head_start = 0
         self._syncing = plan.syncing
         #: The last round before the workers were given the caller's objects; None if they must be.
         self._loaded_after: int | None = None
         self._has_warned = False
+        self.unreported = Tally()
 
     def forget_replicas(self) -> None:
         """Send the caller's objects again before the next stretch."""
         self._loaded_after = None
 
-    def load(self) -> None:
+    def load(self, is_checkpointed: bool) -> None:
         plan, agreed = self._plan, self._agreed
         syncing = plan.warm_syncing if agreed.batches < plan.warm_batches else plan.syncing
         if self._loaded_after is not None and syncing is self._syncing:
@@ -71,8 +77,21 @@ class Trainer:
         if syncing.rules:
             check_finite(plan.job, plan.optimizer)
         agreed.rebind()
-        states = agreed.slot_states(), agreed.rule_states() if syncing.rules else []
-        assignment = Assignment(plan.job, plan.optimizer, syncing, plan.lr_factor, *states)
+        reopened = agreed.take_reopened()
+        self._head_start = sum(each.steps for each in reopened or ())
+        agreed.needs_flush |= bool(reopened and syncing.rules)
+        assignment = Assignment(
+            job=plan.job,
+            optimizer=plan.optimizer,
+            syncing=syncing,
+            lr_factor=plan.lr_factor,
+            slot_states=agreed.slot_states(),
+            rule_states=agreed.rule_states() if syncing.rules else [],
+            scalers=agreed.state.scalers,
+            loose_states=agreed.loose_states(),
+            open_rounds=reopened,
+            is_checkpointed=is_checkpointed,
+        )
         with plan.job.naming_what_fails_to_pickle(optimizer=plan.optimizer):
             packed = pickling.dump_shared(assignment)
         parcel = self._pool.shelf.put("model", *packed)
@@ -87,16 +106,16 @@ class Trainer:
         beyond it are back in the cursor. After an exception the workers are dead.
         """
         plan = self._plan
-        round_batches = plan.steps_per_round * self._workers
-        if (warm_left := plan.warm_batches - self._agreed.batches) > 0:
-            orders = replace(orders, max_batches=min(orders.max_batches, warm_left))
+        warm_left = max(plan.warm_batches - self._agreed.batches, 0) or math.inf
+        rounds = Rounds(plan.steps_per_round * self._workers, self._head_start, warm_left)
+        self._head_start = 0
         self._pool.wait_until_ready()
         with Dealer(self._pool, cursor, plan.prefetch) as dealer, DeferredInterrupt() as interrupt:
             stretch = Stretch(
-                self._pool, self._stage, self._ledger, self._schedule, cursor, orders, round_batches
+                self._pool, self._stage, self._ledger, self._schedule, cursor, orders, rounds
             )
             try:
-                settings, attributes, irregular = stretch.run(dealer, interrupt)
+                answers = stretch.run(dealer, interrupt)
                 self._take_back(cursor)
                 stretch.run_empty_round(dealer, interrupt)
                 interrupt.recovering = True
@@ -107,19 +126,27 @@ class Trainer:
                 unreported = self._ledger.commit_through(self._pool.board.committed.round)
                 self._schedule.commit(unreported.batches)
                 cursor.trained.add(unreported)
+                self.unreported = unreported
                 self._receive()
                 self._take_back(cursor)
                 raise
             self._agreed.needs_flush &= not orders.flushing
-            self._schedule.accept(settings)
-            self._agreed.state.set_attributes(attributes)
-            self._agreed.state.set_irregular_state(irregular)
+            self._accept(answers)
+
+    def _accept(self, answers: Sequence[messages.Settled]) -> None:
+        agreed = self._agreed
+        self._schedule.accept(answers[0].settings)
+        agreed.receive_loose([each.loose for each in answers])
+        # Of a short round and the flush after it, the first has the state to go on from.
+        if agreed.unclosed is None and (kept := [a.open_round for a in answers if a.open_round]):
+            agreed.unclosed = [OpenRound(*wire.decode(each)) for each in kept]
+        irregular = any(key[0] == IRREGULAR for key in answers[0].loose)
         is_averaged = self._workers > 1 and not self._syncing.private_optimizer
         if irregular and is_averaged and not self._has_warned:
             self._has_warned = True
             logger.warning(
                 "Optimizer state that holds more than dense tensors and numbers is not averaged. "
-                "Each worker keeps its own during a fit, and the caller gets worker 0's."
+                "Each worker keeps its own, and the caller gets worker 0's."
             )
 
     @contextlib.contextmanager
@@ -136,6 +163,7 @@ class Trainer:
             or not self._agreed.matches(self._stage, self._received)
         ):
             self.forget_replicas()
+            self._agreed.unclosed = None
 
     def free_memory(self) -> None:
         """The workers must have unloaded."""
@@ -153,7 +181,7 @@ class Trainer:
         agreed, mark = self._agreed, self._pool.board.committed
         if self._received.round < mark.round:
             agreed.receive(self._stage, mark, self._syncing.private_optimizer)
-            batches = self._batches_before + self._ledger.committed_batches
-            if batches > agreed.batches:
-                agreed.batches, agreed.needs_flush = batches, bool(self._syncing.rules)
-            self._received = mark
+            batches = self._ledger.committed_batches
+            if new := batches - self._received_batches:
+                agreed.batches, agreed.needs_flush = agreed.batches + new, bool(self._syncing.rules)
+            self._received, self._received_batches = mark, batches

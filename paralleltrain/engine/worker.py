@@ -7,6 +7,7 @@ import importlib
 import os
 import pickle
 import shutil
+import signal
 import threading
 import time
 import traceback
@@ -28,6 +29,7 @@ from paralleltrain.engine.replica import Workspace
 from paralleltrain.engine.seeds import seed_generators
 from paralleltrain.engine.tasks import Task
 from paralleltrain.engine.tickets import Fetcher
+from paralleltrain.engine.timing import Phase, PhaseTimer
 from paralleltrain.errors import DataError
 from paralleltrain.transport.collective import Collective
 from paralleltrain.transport.memory import Block, map_block
@@ -54,6 +56,7 @@ class Worker:
         self._context = zmq.Context()
         self._link = Link(self._context, launch, self._beat)
         self._workspace = Workspace(launch.file, launch.slot, launch.workers)
+        self._timer = PhaseTimer(self._device)
         self._learner: Learner | None = None
         self._fetcher: Fetcher | None = None
         self._task: _RunningTask | None = None
@@ -70,6 +73,7 @@ class Worker:
                 messages.Settle: self._settle,
                 messages.LoadTraining: self._load_training,
                 messages.LoadDataset: self._load_dataset,
+                messages.BeginProfile: lambda command: self._timer.begin(command.operators),
                 messages.BeginTask: self._begin_task,
                 messages.EndTask: self._end_task,
                 messages.Unload: self._unload,
@@ -79,14 +83,16 @@ class Worker:
                 handlers[type(command)](command)
         except BaseException as error:
             summary = "".join(traceback.format_exception_only(error)).strip()
-            is_data = isinstance(error, DataError)
-            speaks_for_itself = is_data or isinstance(error, NotFiniteError)
-            report = (str(error) if speaks_for_itself else summary, traceback.format_exc())
+            causes = {DataError: messages.BAD_DATA, NotFiniteError: messages.DIVERGED}
+            cause = next(
+                (c for kind, c in causes.items() if isinstance(error, kind)), messages.RAISED
+            )
+            report = (summary if cause == messages.RAISED else str(error), traceback.format_exc())
             printable = (text.encode(errors="replace").decode() for text in report)
             position = command.position if isinstance(command, messages.Step) else None
             if isinstance(error, NotFiniteError) and position is None and self._learner:
                 position = self._learner.suspect
-            self._link.send(messages.FAILED, *printable, is_data, position)
+            self._link.send(messages.FAILED, *printable, cause, position)
             time.sleep(_REPORT_SECONDS)
         finally:
             self._context.destroy()
@@ -140,6 +146,9 @@ class Worker:
             self._learner = None
             command.ambience.apply()
             assignment, aliased = command.parcel.open(self._launch.file)
+            # A cluster may signal every process of the job, and the caller needs this one to save.
+            outlives = assignment.is_checkpointed
+            signal.signal(signal.SIGTERM, (lambda *_: None) if outlives else signal.SIG_DFL)
             self._learner = Learner(
                 assignment,
                 aliased,
@@ -148,6 +157,7 @@ class Worker:
                 self._collective,
                 self._link,
                 self._board,
+                self._timer,
             )
 
     def _load_dataset(self, command: messages.LoadDataset) -> None:
@@ -162,6 +172,7 @@ class Worker:
             with torch.no_grad():
                 self._link.add_result(step.position, task(job, batch, samples))
         elif self._learner is not None and not self._learner.stopped:
+            self._timer.begin_step(step.timed)
             if step.settings:
                 self._learner.apply_settings(step.settings)
             self._learner.train_on(*self._batch(step, self._fetcher), step.position)
@@ -180,10 +191,12 @@ class Worker:
 
     def _end_round(self, command: messages.EndRound) -> None:
         if self._learner is not None and not self._learner.stopped:
-            self._learner.end_round(command.number, command.flushing)
+            self._timer.switch(Phase.EXCHANGE)
+            self._learner.end_round(*command)
+            self._timer.switch(Phase.DATA)
 
     def _settle(self, command: messages.Settle) -> None:
-        self._link.send(messages.DONE, self._learner and self._learner.settle(command.audit))
+        self._link.send(messages.DONE, self._learner and list(self._learner.settle(command.audit)))
 
     def _begin_task(self, command: messages.BeginTask) -> None:
         with self._loading():

@@ -1,6 +1,22 @@
 """Listeners: code that follows a fit from the caller's process."""
 
 from paralleltrain.listeners.base import Event, Listener
+from paralleltrain.listeners.checkpoints import CheckpointListener
+from paralleltrain.listeners.evaluative import EvaluativeListener
 from paralleltrain.listeners.logs import PerformanceListener, ScoreIterationListener
+from paralleltrain.listeners.printer import ProgressPrinter
+from paralleltrain.listeners.rows import CSVListener, JSONLinesListener
+from paralleltrain.listeners.tensorboard import TensorBoardListener
 
-__all__ = ["Event", "Listener", "PerformanceListener", "ScoreIterationListener"]
+__all__ = [
+    "CSVListener",
+    "CheckpointListener",
+    "EvaluativeListener",
+    "Event",
+    "JSONLinesListener",
+    "Listener",
+    "PerformanceListener",
+    "ProgressPrinter",
+    "ScoreIterationListener",
+    "TensorBoardListener",
+]

@@ -1,23 +1,26 @@
 """What a listener is, and what it is told."""
 
-from collections.abc import Callable, Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
-from paralleltrain import advice
+from paralleltrain import advice, checks
 
 HOOKS = ("on_fit_start", "on_round_end", "on_epoch_end", "on_fit_end")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
-    """Where a fit stands. Counts are of this call to `fit`, over all workers.
+    """Where a fit stands. Counts are over all workers, of this call to `fit` or the resumed run.
 
     Attributes:
         epoch: The current epoch, from 0.
+        total_batches: Those of all the wrapper's fits, and of any checkpoint that it resumed.
         loss: The mean loss of the round or epoch that has ended; NaN at the start.
+        max_loss: After a round, the largest loss of any batch in it; NaN if any was.
         metrics: Its other means; after an epoch, also those of validation, as `val_<name>`.
         training_seconds: Time spent training, without start-up, validation and listeners.
         bytes_sent: All that has left all workers to keep them in step.
@@ -29,7 +32,9 @@ class Event:
     rounds: int
     batches: int
     samples: int
+    total_batches: int
     loss: float
+    max_loss: float | None
     metrics: Mapping[str, float]
     training_seconds: float
     bytes_sent: int
@@ -43,12 +48,15 @@ class Listener:
     """Override the hooks that you need. Each is called once per event, in the thread of `fit`.
 
     A hook sees the agreed weights in `event.model`, may change the model or the optimizer, and
-    may call `evaluate`, `predict` and `stop_fit` on `event.wrapper`.
+    may call `evaluate`, `predict` and `stop_fit` on `event.wrapper`. A listener that has
+    `state_dict` and `load_state_dict` is part of each checkpoint.
     """
 
     #: Workers wait for `on_round_end`. Set this to False in a listener that only reads the event's
     #: numbers: they then go on, and `on_round_end` follows a moment behind, without the weights.
     needs_weights: bool = True
+    #: `on_round_end` is called only for the first round past each multiple of this; None: never.
+    every_batches: int | None = 1
 
     def on_fit_start(self, event: Event) -> None:
         """Before the first batch."""
@@ -72,6 +80,40 @@ def hooks_named(name: str, listeners: Iterable[Any]) -> list[Callable[[Event], N
     ]
 
 
+def until_next_multiple(count: int, step: int | None) -> float:
+    return math.inf if step is None else step - count % step
+
+
+class RoundHooks:
+    """Which listeners hear of a round in a stretch that begins after `batches`, and when."""
+
+    def __init__(self, listeners: Sequence[Any], batches: int) -> None:
+        self._listeners = [each for each in listeners if hooks_named("on_round_end", [each])]
+        waiting = [each for each in self._listeners if getattr(each, "needs_weights", True)]
+        #: Workers must wait at the first round's end past so many batches.
+        self.pause_after = min(
+            (until_next_multiple(batches, _spacing(each)) for each in waiting), default=math.inf
+        )
+        self._pause_at = batches + self.pause_after
+
+    def at_once(self, batches: int, in_round: int) -> list[Any]:
+        return self._due(batches, in_round) if batches < self._pause_at else []
+
+    def after_pause(self, batches: int, in_round: int) -> list[Any]:
+        return self._due(batches, in_round) if batches >= self._pause_at else []
+
+    def _due(self, batches: int, in_round: int) -> list[Any]:
+        return [
+            each
+            for each in self._listeners
+            if until_next_multiple(batches - in_round, _spacing(each)) <= in_round
+        ]
+
+
+def _spacing(listener: Any) -> int | None:
+    return getattr(listener, "every_batches", 1)
+
+
 def check_listeners(listeners: tuple[Any, ...]) -> tuple[Any, ...]:
     if len(listeners) == 1 and isinstance(listeners[0], list | tuple):
         listeners = tuple(listeners[0])
@@ -84,5 +126,6 @@ def check_listeners(listeners: tuple[Any, ...]) -> tuple[Any, ...]:
                 f"{listener!r} is not a listener. Subclass paralleltrain.Listener, "
                 f"and override any of {', '.join(HOOKS)}."
             )
+        checks.count_or_none(f"{type(listener).__name__}.every_batches", _spacing(listener))
     advice.on_listeners(listeners, HOOKS)
     return listeners

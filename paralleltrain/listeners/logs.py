@@ -36,9 +36,10 @@ class PerformanceListener(Listener):
         self._report_score = checks.flag("report_score", report_score)
         self._logged = (0.0, 0, 0)
 
+    def on_fit_start(self, event: Event) -> None:
+        self._logged = (event.training_seconds, event.samples, event.batches)
+
     def on_round_end(self, event: Event) -> None:
-        if event.rounds == 1:
-            self._logged = (0.0, 0, 0)
         if event.rounds % self._frequency:
             return
         seconds, samples, batches = self._logged

@@ -36,6 +36,17 @@ class OneBitAccumulator(GradientRule):
         for stripe, message in zip(stripes, totals, strict=True):
             _sum_into(stripe, [message])
 
+    def regroup(
+        self, states: Sequence[dict[str, torch.Tensor]], workers: int
+    ) -> list[dict[str, torch.Tensor]]:
+        # The stripes move, and a worker reads only its own of the second residual.
+        zeros = torch.zeros_like(states[0]["residual"])
+        folded = [
+            {"residual": each["residual"] + each["stripe_residual"], "stripe_residual": zeros}
+            for each in states
+        ]
+        return super().regroup(folded, workers)
+
 
 def _stripes(tensors: Sequence[torch.Tensor], workers: int) -> list[list[torch.Tensor]]:
     """For each worker, its rows of each tensor. A vector is one row."""

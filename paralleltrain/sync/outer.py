@@ -1,5 +1,6 @@
 """Outer optimizers: each round's mean change is the gradient of a step with momentum."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,6 +73,12 @@ class _OuterStep(SyncRule):
         change = round.local.sub_(round.agreed).mul_(round.group.share)
         self._sum(change, round.state, round.group)
         round.local.copy_(round.agreed.add_(self._step(change, round.state["velocity"])))
+
+    def regroup(
+        self, states: Sequence[dict[str, torch.Tensor]], workers: int
+    ) -> list[dict[str, torch.Tensor]]:
+        velocity = {"velocity": states[0]["velocity"]}
+        return [each | velocity for each in super().regroup(states, workers)]
 
     def _sum(self, change: torch.Tensor, state: dict[str, Any], group: Group) -> None:
         if self._rounds_off:

@@ -46,6 +46,21 @@ class SyncRule(ABC):
     def flush(self, round: Round) -> None:  # noqa: B027
         """Bring what was held back into `agreed`. Called when an epoch or a fit ends."""
 
+    def regroup(
+        self, states: Sequence[dict[str, torch.Tensor]], workers: int
+    ) -> list[dict[str, torch.Tensor]]:
+        """From each worker's `buffers` for one parameter, make those of another number of workers.
+
+        Called in the caller's process. By default they are residuals, whose sum is kept.
+        """
+        return [
+            {
+                name: sum((each[name] for each in states[rank::workers]), torch.zeros_like(like))
+                for name, like in states[0].items()
+            }
+            for rank in range(workers)
+        ]
+
 
 class GradientRule(SyncRule):
     """Combines gradients inside each `optimizer.step()`, so that all workers take the same step."""

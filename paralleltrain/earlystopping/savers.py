@@ -1,0 +1,79 @@
+"""Where the best and the latest weights are kept."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from paralleltrain import checks
+from paralleltrain.errors import CheckpointError
+from paralleltrain.storage import weights as stored
+
+
+class ModelSaver(ABC):
+    """Keeps two sets of weights, named "best" and "latest". Subclass it for another store."""
+
+    @abstractmethod
+    def save(self, name: str, weights: Mapping[str, Any], epoch: int, score: float) -> None:
+        """Keep a `state_dict`. It is a copy, which nothing changes later."""
+
+    @abstractmethod
+    def load(self, name: str) -> Mapping[str, Any] | None:
+        """What was saved last under this name, if anything was."""
+
+    def load_best(self, model: nn.Module) -> nn.Module:
+        """Copy the best weights into `model`, and return it."""
+        return self._load_into(model, "best")
+
+    def load_latest(self, model: nn.Module) -> nn.Module:
+        """The same, for the weights that `save_last_model(True)` keeps."""
+        return self._load_into(model, "latest")
+
+    def _load_into(self, model: nn.Module, name: str) -> nn.Module:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"load_{name} takes the torch.nn.Module to load into, not {model!r}.")
+        weights = self.load(name)
+        if weights is None:
+            when = "an epoch has been scored" if name == "best" else "save_last_model(True) is set"
+            raise CheckpointError(f"{self!r} has no {name} model. One is saved once {when}.")
+        stored.refuse(f"The {name} model of {self!r}", stored.differences(weights, model))
+        stored.load_into(model, weights)
+        return model
+
+
+class InMemoryModelSaver(ModelSaver):
+    """The default."""
+
+    def __init__(self) -> None:
+        self._saved: dict[str, Mapping[str, Any]] = {}
+
+    def __repr__(self) -> str:
+        return "InMemoryModelSaver()"
+
+    def save(self, name: str, weights: Mapping[str, Any], epoch: int, score: float) -> None:
+        self._saved[name] = weights
+
+    def load(self, name: str) -> Mapping[str, Any] | None:
+        return self._saved.get(name)
+
+
+class LocalFileModelSaver(ModelSaver):
+    """Writes `best_model.safetensors` and `latest_model.safetensors`, each in one step."""
+
+    def __init__(self, directory: str | os.PathLike[str]) -> None:
+        self._directory = checks.folder("directory", directory)
+
+    def __repr__(self) -> str:
+        return f"LocalFileModelSaver({str(self._directory)!r})"
+
+    def save(self, name: str, weights: Mapping[str, Any], epoch: int, score: float) -> None:
+        stored.save(self._path(name), weights, epoch=epoch, score=score)
+
+    def load(self, name: str) -> Mapping[str, Any] | None:
+        return stored.load(self._path(name)) if self._path(name).exists() else None
+
+    def _path(self, name: str) -> Path:
+        return self._directory / f"{name}_model.safetensors"

@@ -1,0 +1,100 @@
+"""`EarlyStoppingParallelTrainer`."""
+
+import copy
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from paralleltrain.earlystopping.configuration import EarlyStoppingConfiguration
+from paralleltrain.earlystopping.result import (
+    EarlyStoppingListener,
+    EarlyStoppingResult,
+    TerminationReason,
+)
+from paralleltrain.earlystopping.tracker import EarlyStopping
+from paralleltrain.errors import DivergedError
+from paralleltrain.storage import weights
+from paralleltrain.wrapper import ParallelWrapper
+
+_STOPPED = TerminationReason.STOPPED, "stop_fit was called, or the data ran out"
+
+
+class EarlyStoppingParallelTrainer:
+    """Trains the wrapper's model on `data`, epoch after epoch, until a condition holds.
+
+    The wrapper keeps its mode, listeners and checkpoints, and stays open afterwards.
+    """
+
+    def __init__(
+        self,
+        config: EarlyStoppingConfiguration,
+        wrapper: ParallelWrapper,
+        data: Iterable[Any],
+        listener: EarlyStoppingListener | None = None,
+    ) -> None:
+        self._config = _instance("config", config, EarlyStoppingConfiguration)
+        self._wrapper = _instance("wrapper", wrapper, ParallelWrapper)
+        self._data = data
+        listener = EarlyStoppingListener() if listener is None else listener
+        self._listener = _instance("listener", listener, EarlyStoppingListener)
+
+    def fit(
+        self, resume: bool = False, *, validation: Iterable[Any] | None = None
+    ) -> EarlyStoppingResult:
+        """Each call is a new search, from the model as it is or from the newest checkpoint.
+
+        Args:
+            resume: Go on from the wrapper's newest checkpoint, if there is one, with its scores.
+            validation: As in the wrapper's `fit`, for a plateau scheduler or listeners.
+        """
+        wrapper, own_listeners = self._wrapper, self._wrapper.listeners
+        tracker = EarlyStopping(self._config, self._listener)
+        wrapper.set_listeners(*own_listeners, tracker)
+        try:
+            wrapper.fit(self._data, epochs=None, validation=validation, resume=resume)
+        except DivergedError as error:
+            tracker.note_divergence(error)
+        finally:
+            wrapper.set_listeners(*(each for each in wrapper.listeners if each is not tracker))
+        history, (reason, details) = tracker.history, tracker.ending or _STOPPED
+        if reason is not TerminationReason.EPOCH_TERMINATION_CONDITION:
+            tracker.save_latest(wrapper.model, math.nan)
+        best_model = _copy_of(wrapper.model)
+        if history.best_weights is not None:
+            weights.load_into(best_model, history.best_weights)
+        result = EarlyStoppingResult(
+            termination_reason=reason,
+            termination_details=details,
+            best_model=best_model,
+            best_model_epoch=history.best_epoch,
+            best_model_score=history.best_score,
+            total_epochs=len(history.losses),
+            score_name=self._config.score_calculator.name,
+            score_vs_epoch=history.scores,
+            loss_vs_epoch=history.losses,
+            training_seconds=history.training_seconds,
+            scoring_seconds=history.scoring_seconds,
+        )
+        self._listener.on_completion(result)
+        return result
+
+
+def _copy_of(model: nn.Module) -> nn.Module:
+    # deepcopy refuses computed tensors, such as those that weight_norm leaves on a layer.
+    computed = {
+        id(value): value.detach().clone()
+        for module in model.modules()
+        for value in vars(module).values()
+        if isinstance(value, torch.Tensor) and not value.is_leaf
+    }
+    return copy.deepcopy(model, computed)
+
+
+def _instance(name: str, value: Any, kind: type) -> Any:
+    if not isinstance(value, kind):
+        hint = " Call its build() first." * hasattr(value, "build")
+        raise TypeError(f"{name} takes a {kind.__name__}, not {type(value).__name__}.{hint}")
+    return value

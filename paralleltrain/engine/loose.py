@@ -1,0 +1,46 @@
+"""State outside the arenas, which is never averaged: each slot keeps its own."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from paralleltrain.engine.state import Key, TrainedState, same_value, snapshot
+
+_MISSING = object()
+
+
+class LooseState:
+    """The caller's objects hold slot 0's values. This holds the others', where they differ."""
+
+    def __init__(self, workers: int) -> None:
+        self._slots: list[dict[Key, Any]] = [{} for _ in range(workers)]
+        #: For each key in those, the caller's value at the time.
+        self._callers: dict[Key, Any] = {}
+
+    def receive(self, state: TrainedState, changed: Sequence[Mapping[Key, Any]]) -> None:
+        """Take what each slot has changed since it was loaded, or last told."""
+        if not any(changed):
+            return
+        before = state.loose()
+        earlier = {key: before[key] for key in changed[0] if key in before}
+        state.set_loose(changed[0])
+        self.assign(
+            state, [earlier | a | dict(b) for a, b in zip(self._slots, changed, strict=True)]
+        )
+
+    def assign(self, state: TrainedState, slots: Sequence[Mapping[Key, Any]]) -> None:
+        current = state.loose()
+        self._slots = [
+            {k: v for k, v in own.items() if slot and not same_value(current.get(k, _MISSING), v)}
+            for slot, own in enumerate(slots)
+        ]
+        self._callers = {k: snapshot(current.get(k, _MISSING)) for own in self._slots for k in own}
+
+    def for_slots(self, state: TrainedState) -> list[dict[Key, Any]]:
+        """A value that the caller has changed replaces every slot's."""
+        if self._callers:
+            now = state.loose()
+            kept = {
+                k for k, value in self._callers.items() if same_value(now.get(k, _MISSING), value)
+            }
+            self._slots = [{k: v for k, v in own.items() if k in kept} for own in self._slots]
+        return self._slots

@@ -1,0 +1,146 @@
+"""The caller's objects and every slot's own state, to and from what a checkpoint holds."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from paralleltrain.engine.agreed import AgreedState
+from paralleltrain.engine.learner import OpenRound
+from paralleltrain.engine.naming import Names
+from paralleltrain.engine.schedule import read_settings, write_settings
+from paralleltrain.engine.state import BUFFER, LOCAL, OPTIMIZER, RULE, Key
+from paralleltrain.engine.trainer import Plan
+from paralleltrain.storage import tree, weights
+from paralleltrain.sync.rule import SyncRule
+
+
+def capture(plan: Plan, agreed: AgreedState) -> dict[str, Any]:
+    """All but the model's own `state_dict`. The workers must be idle; tensors are not copied."""
+    agreed.rebind()
+    state, names = agreed.state, Names(plan.job, agreed.state)
+    found, slots = state.scan(), agreed.slots()
+    common = {key: value for key, value in found.items() if _is_beyond_weights(key, agreed)}
+    slots[0] = {key: value for key, value in slots[0].items() if key not in common}
+    settings = tree.without_objects(read_settings(state.optimizers))
+    loose = tree.without_objects(state.loose())
+    return {
+        **_set_up(plan, names, agreed),
+        "loss": [each.state_dict() for each in plan.job.modules()[1:]],
+        "hyperparameters": [[*key, value] for key, value in settings.items()],
+        "common": names.of(common | loose),
+        "workers": [names.of(each) for each in slots],
+        "private optimizers": agreed.slot_states() is not None,
+        "open round": [_name_open_round(each, names) for each in agreed.unclosed or ()],
+        "batches": agreed.batches,
+        "needs flush": agreed.needs_flush,
+    }
+
+
+def differences(
+    plan: Plan, agreed: AgreedState, model: Mapping[str, Any], saved: Mapping[str, Any]
+) -> list[str]:
+    agreed.rebind()
+    found = weights.differences(model, plan.job.model)
+    losses = plan.job.modules()[1:]
+    for loss in losses:
+        found += [f"in the loss, {text}" for text in weights.differences(_loss_of(saved), loss)]
+    if _loss_of(saved) and not losses:
+        found.append("the loss had weights, and now has none")
+    now = _set_up(plan, Names(plan.job, agreed.state), agreed)
+    for name in ("optimizers", "rule"):
+        if saved[name] != now[name]:
+            found.append(f"the {name.rstrip('s')} was {saved[name]}, and is now {now[name]}")
+    if not found and saved["groups"] != now["groups"]:
+        found.append(_group_difference(saved["groups"], now["groups"]))
+    return found
+
+
+def restore(
+    plan: Plan, agreed: AgreedState, model: Mapping[str, Any], saved: Mapping[str, Any]
+) -> bool:
+    """Load what has no `differences`, and return whether the number of workers has changed."""
+    weights.load_into(plan.job.model, model)
+    for loss in plan.job.modules()[1:]:
+        weights.load_into(loss, _loss_of(saved))
+    state, names = agreed.state, Names(plan.job, agreed.state)
+    write_settings(state.optimizers, {tuple(key): v for *key, v in saved["hyperparameters"]})
+    common, current = names.keyed(saved["common"]), state.scan()
+    for optimizer in state.optimizers:
+        optimizer.state.clear()
+    for key, value in common.items():
+        if key[0] in (BUFFER, OPTIMIZER):
+            state.write(key, current.get(key) if key[0] == BUFFER else None, value)
+    state.set_loose({key: v for key, v in common.items() if key[0] not in (BUFFER, OPTIMIZER)})
+    agreed.rebind()
+
+    slots = [names.keyed(each) for each in saved["workers"]]
+    if saved["private optimizers"]:
+        slots[0] |= {key: value for key, value in common.items() if key[0] == OPTIMIZER}
+    is_regrouped = len(slots) != agreed.workers
+    if is_regrouped:
+        slots = _regrouped(slots, agreed, plan.syncing.rules)
+    agreed.set_slots(slots, saved["private optimizers"])
+    agreed.batches, agreed.needs_flush = saved["batches"], saved["needs flush"]
+    if saved["open round"] and not is_regrouped:
+        agreed.reopen([_key_open_round(each, names) for each in saved["open round"]])
+    return is_regrouped
+
+
+def _set_up(plan: Plan, names: Names, agreed: AgreedState) -> dict[str, Any]:
+    rules = plan.syncing.rules
+    buffers = f" (keeping {', '.join(rules[0].buffers)})" if rules and rules[0].buffers else ""
+    return {
+        "optimizers": " and ".join(type(each).__name__ for each in agreed.state.optimizers),
+        "groups": names.groups,
+        "rule": plan.syncing.name + buffers,
+    }
+
+
+def _is_beyond_weights(key: Key, agreed: AgreedState) -> bool:
+    if key[0] == BUFFER:
+        return key[2] in agreed.state.modules[key[1]]._non_persistent_buffers_set
+    return key[0] == OPTIMIZER
+
+
+def _loss_of(saved: Mapping[str, Any]) -> Mapping[str, Any]:
+    return saved["loss"][0] if saved["loss"] else {}
+
+
+def _group_difference(saved: Sequence[Any], own: Sequence[Any]) -> str:
+    def sizes(optimizers: Sequence[Any]) -> list[int]:
+        return [len(group) for groups in optimizers for group in groups]
+
+    if sizes(saved) == sizes(own):
+        return "the optimizer's groups hold other parameters, or the same in another order"
+    return f"the optimizer's groups held {sizes(saved)} parameters, and now hold {sizes(own)}"
+
+
+def _name_open_round(own: OpenRound, names: Names) -> dict[str, Any]:
+    changed = names.of(dict.fromkeys(own.changed, True))
+    return {**own._asdict(), "values": names.of(own.values), "changed": changed}
+
+
+def _key_open_round(saved: Mapping[str, Any], names: Names) -> OpenRound:
+    values, changed = names.keyed(saved["values"]), list(names.keyed(saved["changed"]))
+    return OpenRound(saved["steps"], saved["weight"], values, changed)
+
+
+def _regrouped(
+    old: Sequence[Mapping[Key, Any]], agreed: AgreedState, rules: Sequence[SyncRule]
+) -> list[dict[Key, Any]]:
+    """Each slot takes after an old one. What the old ones have not sent is shared out."""
+    workers, current = agreed.workers, agreed.state.scan()
+    slots = [dict(old[slot % len(old)]) for slot in range(workers)]
+    for owner in {key[2:] for own in old for key in own if key[0] == RULE and key[2:]}:
+        if replicas := [own[key] for own in old if (key := (RULE, LOCAL, *owner)) in own]:
+            base = current[owner].detach().to("cpu", replicas[0].dtype)
+            mean = base + torch.stack([each - base for each in replicas]).sum(0) / len(old)
+            for own in slots:
+                own[(RULE, LOCAL, *owner)] = mean
+        keys = {name: (RULE, name, *owner) for name in (rules[0].buffers if rules else ())}
+        if keys and all(key in own for key in keys.values() for own in old):
+            states = [{name: own[key] for name, key in keys.items()} for own in old]
+            for own, state in zip(slots, rules[0].regroup(states, workers), strict=True):
+                own |= {key: state[name] for name, key in keys.items()}
+    return slots

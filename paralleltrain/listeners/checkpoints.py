@@ -1,0 +1,36 @@
+"""`CheckpointListener`: where and when a fit saves checkpoints."""
+
+import os
+
+from paralleltrain import checks
+from paralleltrain.listeners.base import Listener
+
+
+class CheckpointListener(Listener):
+    """The Builder's `checkpoints(...)` as a listener, with more ways to choose what is kept.
+
+    It saves at the first round's end past each mark, and when a fit ends or is stopped.
+
+    Args:
+        keep: How many of the newest checkpoints stay; None for all.
+        keep_every: Also keep those whose number is a multiple of this.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        every_epochs: int | None = None,
+        every_batches: int | None = None,
+        every_seconds: float | None = None,
+        keep: int | None = 5,
+        keep_every: int | None = None,
+    ) -> None:
+        self.directory = checks.folder("directory", directory)
+        self.every_epochs = checks.count_or_none("every_epochs", every_epochs)
+        self.every_batches = checks.count_or_none("every_batches", every_batches)
+        self.every_seconds = every_seconds
+        if every_seconds is not None:
+            self.every_seconds = checks.number("every_seconds", every_seconds, above=0)
+        self.keep = checks.count_or_none("keep", keep)
+        self.keep_every = checks.count_or_none("keep_every", keep_every)

@@ -1,0 +1,77 @@
+"""`ProgressPrinter`: lines of progress, in the manner of CNTK's."""
+
+import os
+
+from paralleltrain import checks
+from paralleltrain.engine.tally import Tally
+from paralleltrain.listeners.base import Event, Listener
+
+
+class ProgressPrinter(Listener):
+    """Prints a summary of each epoch, and the mean loss and metrics of every `frequency` rounds.
+
+    Args:
+        frequency: None prints only summaries. 0 prints after rounds 1, 2, 4, 8 and so on.
+        first: Also print after each of the first so many rounds.
+        tag: Begins each line.
+        log_to_file: Append the lines to this file, in place of standard output.
+    """
+
+    needs_weights = False
+
+    def __init__(
+        self,
+        frequency: int | None = None,
+        *,
+        first: int = 0,
+        tag: str = "",
+        log_to_file: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._frequency = frequency
+        if frequency is not None:
+            self._frequency = checks.whole_number("frequency", frequency, 0)
+        self._first = checks.whole_number("first", first, 0)
+        self._tag = f"[{tag}] " if checks.text("tag", tag) else ""
+        self._path = None if log_to_file is None else checks.file("log_to_file", log_to_file)
+        self._unprinted = Tally()
+        self._seen_batches = self._seen_samples = self._epoch_samples = 0
+        self._epoch_began = 0.0
+
+    def on_fit_start(self, event: Event) -> None:
+        self._unprinted = Tally()
+        self._seen_batches, self._seen_samples = event.batches, event.samples
+        self._epoch_samples, self._epoch_began = event.samples, event.training_seconds
+        if self._path is not None:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.touch()
+
+    def on_round_end(self, event: Event) -> None:
+        samples = event.samples - self._seen_samples
+        self._unprinted.add(Tally(event.batches - self._seen_batches, samples))
+        self._unprinted.record_means({"loss": event.loss, **event.metrics}, samples)
+        self._seen_batches, self._seen_samples = event.batches, event.samples
+        if self._is_due(event.rounds):
+            tally, self._unprinted = self._unprinted, Tally()
+            span = f"Batches {event.batches - tally.batches + 1} to {event.batches}"
+            self._print(span, tally.means(), f"{tally.samples:,} samples")
+
+    def on_epoch_end(self, event: Event) -> None:
+        samples = event.samples - self._epoch_samples
+        seconds = event.training_seconds - self._epoch_began
+        self._epoch_samples, self._epoch_began = event.samples, event.training_seconds
+        speed = f"{samples:,} samples in {seconds:.3g} s ({samples / max(seconds, 1e-9):,.0f}/s)"
+        self._print(f"Epoch {event.epoch + 1}", {"loss": event.loss, **event.metrics}, speed)
+
+    def _is_due(self, rounds: int) -> bool:
+        if rounds <= self._first or self._frequency is None:
+            return rounds <= self._first
+        return rounds % self._frequency == 0 if self._frequency else rounds.bit_count() == 1
+
+    def _print(self, title: str, figures: dict[str, float], ending: str) -> None:
+        shown = (f"{name} {value:.6g}" for name, value in figures.items())
+        line = f"{self._tag}{title}: {', '.join([*shown, ending])}"
+        if self._path is None:
+            print(line, flush=True)
+        else:
+            with self._path.open("a", encoding="utf-8") as file:
+                print(line, file=file)

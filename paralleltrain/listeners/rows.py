@@ -1,0 +1,174 @@
+"""Listeners that keep a file with a row for each epoch, and for some rounds."""
+
+import csv
+import io
+import json
+import math
+import os
+from abc import ABC, abstractmethod
+from typing import Any
+
+from paralleltrain import checks
+from paralleltrain.errors import ParallelTrainError
+from paralleltrain.listeners.base import Event, Listener
+
+_VERSION = 1
+_COUNTS = (
+    "epoch",
+    "rounds",
+    "batches",
+    "samples",
+    "total_batches",
+    "training_seconds",
+    "bytes_sent",
+)
+_FIRST_COLUMNS = ["version", "event", *_COUNTS, "loss"]
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_MOST_BYTES = 1 << 30
+
+
+class _RowWriter(Listener, ABC):
+    needs_weights = False
+
+    def __init__(self, path: str | os.PathLike[str], *, every_batches: int | None = None) -> None:
+        self._path = checks.file("path", path)
+        self.every_batches = checks.count_or_none("every_batches", every_batches)
+        self._rows = 0
+        self._has_begun = False
+        #: After a resume, the rows that the checkpoint had seen.
+        self._rows_saved: int | None = None
+
+    def on_fit_start(self, event: Event) -> None:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._path.touch()
+        saved, self._rows_saved = self._rows_saved, None
+        rows = self._read()
+        # The last rows tell of training that was lost, and that this fit does again.
+        while saved is not None and len(rows) > saved and _is_beyond(rows[-1], event):
+            rows.pop()
+        self._rewrite(rows)
+        self._has_begun = True
+
+    def on_round_end(self, event: Event) -> None:
+        self._add("round", event)
+
+    def on_epoch_end(self, event: Event) -> None:
+        self._add("epoch", event)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rows": self._rows}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._rows_saved = state["rows"]
+
+    def _add(self, kind: str, event: Event) -> None:
+        row = {"version": _VERSION, "event": kind}
+        row |= {name: getattr(event, name) for name in (*_COUNTS, "loss")}
+        row |= {
+            n: getattr(event, n) for n in ("density", "threshold") if getattr(event, n) is not None
+        }
+        row |= {f"metric_{n}" if n in row else n: value for n, value in event.metrics.items()}
+        if not self._has_begun:  # It was added in the middle of a fit.
+            self.on_fit_start(event)
+        self._append(row)
+        self._rows += 1
+
+    def _text(self) -> str:
+        if self._path.stat().st_size > _MOST_BYTES:
+            raise self._foreign("it is over 1 GiB")
+        try:
+            return self._path.read_text(encoding="utf-8-sig")
+        except UnicodeError:
+            raise self._foreign("it is not UTF-8") from None
+
+    def _replace(self, text: str, rows: int) -> None:
+        self._rows = rows
+        if self._path.read_bytes() != (data := text.encode()):
+            partial = self._path.with_name(f".{self._path.name}.partial")
+            partial.write_bytes(data)
+            partial.replace(self._path)
+
+    def _append_text(self, text: str) -> None:
+        with self._path.open("a", encoding="utf-8", newline="") as file:
+            file.write(text)
+
+    def _foreign(self, cause: str) -> ParallelTrainError:
+        return ParallelTrainError(
+            f"{type(self).__name__} cannot add to {self._path}: {cause}. The file is unchanged. "
+            "Move it away, or choose another path."
+        )
+
+    @abstractmethod
+    def _read(self) -> list[dict[str, Any]]: ...
+
+    @abstractmethod
+    def _rewrite(self, rows: list[dict[str, Any]]) -> None: ...
+
+    @abstractmethod
+    def _append(self, row: dict[str, Any]) -> None: ...
+
+
+class CSVListener(_RowWriter):
+    """Adds a row to a CSV file after each epoch, and after the round past `every_batches`."""
+
+    _columns: list[str]
+
+    def _read(self) -> list[dict[str, Any]]:
+        text = self._text()
+        try:
+            lines = [cells for cells in csv.reader(io.StringIO(text)) if any(map(str.strip, cells))]
+        except csv.Error as error:
+            raise self._foreign(str(error)) from None
+        self._columns, *body = lines or [_FIRST_COLUMNS]
+        if not {*_FIRST_COLUMNS} <= {*self._columns} or len({*self._columns}) < len(self._columns):
+            raise self._foreign("its first line is not this listener's header, with commas")
+        if any(len(cells) > len(self._columns) for cells in body):
+            raise self._foreign("a row has more cells than the header")
+        return [dict(zip(self._columns, cells, strict=False)) for cells in body]
+
+    def _rewrite(self, rows: list[dict[str, Any]]) -> None:
+        header = dict(zip(self._columns, self._columns, strict=True))
+        self._replace(self._lines([header, *rows]), len(rows))
+
+    def _append(self, row: dict[str, Any]) -> None:
+        # A spreadsheet would run a name that looks like a formula.
+        row = {f"'{n}" if n.startswith(_FORMULA_STARTS) else n: value for n, value in row.items()}
+        if not row.keys() <= {*self._columns}:
+            rows = self._read()
+            self._columns = list(dict.fromkeys([*self._columns, *row]))
+            self._rewrite(rows)
+        self._append_text(self._lines([row]))
+
+    def _lines(self, rows: list[dict[str, Any]]) -> str:
+        text = io.StringIO()
+        csv.DictWriter(text, self._columns, lineterminator="\n").writerows(rows)
+        return text.getvalue()
+
+
+class JSONLinesListener(_RowWriter):
+    """Like CSVListener, with a JSON object on each line. A number that is not finite is null."""
+
+    def _read(self) -> list[dict[str, Any]]:
+        rows, lines = [], self._text().split("\n")
+        for number, line in enumerate(lines, 1):
+            try:
+                rows += [{**json.loads(line)}] if line.strip() else []
+            except (ValueError, TypeError, RecursionError):
+                # A kill may have cut our last line short.
+                if number < len(lines) or not line.startswith('{"version"'[: len(line)]):
+                    raise self._foreign(f"line {number} is not a JSON object") from None
+        return rows
+
+    def _rewrite(self, rows: list[dict[str, Any]]) -> None:
+        self._replace("".join(json.dumps(row) + "\n" for row in rows), len(rows))
+
+    def _append(self, row: dict[str, Any]) -> None:
+        row = {n: None if type(v) is float and not math.isfinite(v) else v for n, v in row.items()}
+        self._append_text(json.dumps(row) + "\n")
+
+
+def _is_beyond(row: dict[str, Any], start: Event) -> bool:
+    try:
+        return float(row["total_batches"]) >= start.total_batches
+    except (KeyError, TypeError, ValueError):
+        return str(row.get("version")) == str(_VERSION)

@@ -1,0 +1,64 @@
+"""`TensorBoardListener`."""
+
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from paralleltrain import checks
+from paralleltrain.listeners.base import Event, Listener
+
+
+class TensorBoardListener(Listener):
+    """Writes scalars for TensorBoard, with the batches trained as the step.
+
+    `epoch/<name>` follows each epoch, and `round/<name>` the first round past `every_batches`.
+    """
+
+    needs_weights = False
+
+    def __init__(self, log_dir: str | os.PathLike[str], *, every_batches: int | None = 100) -> None:
+        self._folder = checks.folder("log_dir", log_dir)
+        self.every_batches = checks.count_or_none("every_batches", every_batches)
+        # torch's SummaryWriter has a thread, which would outlive a fit that fails.
+        self._events, self._records = (
+            checks.optional_module(
+                f"tensorboard.{name}", "TensorBoardListener", extra="tensorboard"
+            )
+            for name in ("compat.proto.event_pb2", "summary.writer.record_writer")
+        )
+        self._path: Path | None = None
+
+    def on_fit_start(self, event: Event) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        # TensorBoard reads a folder's files in the order of their names.
+        stamp = f"{time.time():.6f}.paralleltrain.{os.getpid()}"
+        self._path = self._folder / f"events.out.tfevents.{stamp}"
+        self._write(file_version="brain.Event:2")
+        if event.total_batches:
+            # This has TensorBoard drop later steps, which were lost and are trained again.
+            start = self._events.SessionLog(status=self._events.SessionLog.START)
+            self._write(step=event.total_batches + 1, session_log=start)
+
+    def on_round_end(self, event: Event) -> None:
+        self._write_scalars("round", event)
+
+    def on_epoch_end(self, event: Event) -> None:
+        self._write_scalars("epoch", event)
+
+    def _write_scalars(self, kind: str, event: Event) -> None:
+        figures = {"loss": event.loss, "density": event.density, "threshold": event.threshold}
+        values = [
+            {"tag": f"{kind}/{name}", "simple_value": value}
+            for name, value in {**figures, **event.metrics}.items()
+            if value is not None
+        ]
+        if self._path is None:  # It was added in the middle of a fit.
+            self.on_fit_start(event)
+        self._write(step=event.total_batches, summary={"value": values})
+
+    def _write(self, **fields: Any) -> None:
+        assert self._path is not None
+        with self._path.open("ab") as file:
+            event = self._events.Event(wall_time=time.time(), **fields)
+            self._records.RecordWriter(file).write(event.SerializeToString())

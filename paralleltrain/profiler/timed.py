@@ -1,0 +1,98 @@
+"""`Profiler`, which has the workers time some of a fit's batches."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from paralleltrain import checks
+from paralleltrain.engine.timing import Timings
+from paralleltrain.errors import ParallelTrainError
+from paralleltrain.listeners.base import Event, Listener
+from paralleltrain.profiler.report import SORTED_KEYS, Profile
+
+_MOST_BATCHES_WITH_OPERATORS = 10_000
+
+
+class Profiler(Listener):
+    """A listener that times each fit. Afterwards, `result` holds what it measured.
+
+    Args:
+        first_batches_to_skip: These train untimed, as the first steps also set things up.
+        max_batch_num: Timing ends after this many batches, the skipped ones included.
+            None times the whole fit.
+        operators: Also time each of torch's operators, which slows short steps down.
+        sorted_key: The operators' order, largest first: "total", "calls", "min", "max" or "ave".
+            None keeps the order in which they first ran.
+        unit: The name of what `batch_weight` counts, such as "frames".
+    """
+
+    def __init__(
+        self,
+        *,
+        first_batches_to_skip: int = 20,
+        max_batch_num: int | None = 120,
+        operators: bool = True,
+        sorted_key: str | None = "total",
+        unit: str = "samples",
+    ) -> None:
+        self._first = checks.whole_number("first_batches_to_skip", first_batches_to_skip, 0)
+        self._stop = checks.count_or_none("max_batch_num", max_batch_num) or sys.maxsize
+        self._operators = checks.flag("operators", operators)
+        self._sorted_key = sorted_key
+        if sorted_key is not None:
+            self._sorted_key = checks.choice("sorted_key", sorted_key, list(SORTED_KEYS))
+        self._unit = checks.text("unit", unit)
+        if self._first >= self._stop:
+            raise ValueError(
+                f"max_batch_num ({self._stop}) includes the first_batches_to_skip ({self._first}), "
+                "and leaves none to time. Raise it, or skip fewer."
+            )
+        if operators and self._stop - self._first > _MOST_BATCHES_WITH_OPERATORS:
+            raise ValueError(
+                f"Operators are recorded for at most {_MOST_BATCHES_WITH_OPERATORS:,} batches, as "
+                "each call takes memory. Lower max_batch_num, or pass operators=False."
+            )
+        self._timings: dict[int, list[Timings]] = {}
+
+    @property
+    def result(self) -> Profile:
+        """What was measured in the last fit."""
+        if not any(each.batches for own in self._timings.values() for each in own):
+            raise ParallelTrainError(
+                f"No batch was timed, as no fit has gone beyond the {self._first} to skip. "
+                "Train for longer with this listener, or lower first_batches_to_skip."
+            )
+        return Profile(self._timings, self._sorted_key, self._unit)
+
+    def on_fit_start(self, event: Event) -> None:
+        self._timings = {}
+
+    def _window(self, trained: int) -> range:
+        return range(self._first - trained, self._stop - trained)
+
+    def _add(self, slot: int, timings: Timings) -> None:
+        self._timings.setdefault(slot, []).append(timings)
+
+
+def profiler_among(listeners: Sequence[Any]) -> Profiler | None:
+    found = [each for each in listeners if isinstance(each, Profiler)]
+    if len(found) > 1:
+        raise ValueError("A fit can have only one Profiler. Remove the others.")
+    return found[0] if found else None
+
+
+def profile(
+    wrapper: Any, data: Iterable[Any], *, max_batch_num: int = 120, **options: Any
+) -> Profile:
+    """Train the wrapper's model on `max_batch_num` batches, and time them.
+
+    The options are those of `Profiler`. The wrapper's own listeners stay in place.
+    """
+    most = checks.whole_number("max_batch_num", max_batch_num, 1)
+    profiler, own = Profiler(max_batch_num=most, **options), wrapper.listeners
+    wrapper.set_listeners(*own, profiler)
+    try:
+        wrapper.fit(data, epochs=None, max_batches=most)
+    finally:
+        wrapper.set_listeners(*own)
+    return profiler.result

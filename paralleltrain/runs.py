@@ -1,0 +1,95 @@
+"""A wrapper's run: all that lasts from one fit to the next, and that a checkpoint holds."""
+
+import collections
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from paralleltrain.engine.coordinator import Coordinator
+from paralleltrain.engine.feed import Cursor
+from paralleltrain.engine.job import Job
+from paralleltrain.errors import CheckpointError
+from paralleltrain.optimizers import Scheduling
+from paralleltrain.results import Record
+from paralleltrain.storage import checkpoint, tree, weights
+
+logger = logging.getLogger("paralleltrain")
+
+
+@dataclass
+class Run:
+    job: Job
+    scheduling: Scheduling
+    coordinator: Coordinator
+    record: Record = field(default_factory=Record)
+    #: For each directory, the last checkpoint that this run wrote or resumed from.
+    newest_own: dict[Path, int] = field(default_factory=dict)
+
+    def capture(
+        self, data: Any, cursor: Cursor | None, seed: int, listeners: Sequence[Any]
+    ) -> checkpoint.Packed:
+        schedulers = self.scheduling.schedulers
+        state = {
+            "record": self.record.state_dict(),
+            "seed": seed,
+            "scheduler types": self._scheduler_types(),
+            "schedulers": [tree.without_objects(each.state_dict()) for each in schedulers],
+            "listeners": _states_of(listeners),
+            **self.coordinator.capture(data, cursor),
+        }
+        try:
+            return checkpoint.pack(self.job.model.state_dict(), state)
+        except tree.NotStorableError as error:
+            raise CheckpointError(f"No checkpoint can be taken: {error}") from None
+
+    def restore(self, data: Any, saved: checkpoint.Checkpoint, listeners: Sequence[Any]) -> bool:
+        """Return whether the checkpoint had another number of workers."""
+        state = saved.state
+        found = self.coordinator.differences(saved.model, state)
+        if (was := state["scheduler types"]) != (now := self._scheduler_types()):
+            found.append(f"the scheduler was {was}, and is now {now}")
+        weights.refuse(saved.path, found)
+        own = _stateful(listeners)
+        for name, listener_state in state["listeners"].items():
+            if name in own:
+                own[name].load_state_dict(listener_state)
+            else:
+                logger.warning("The checkpoint has the state of a %s, which this fit lacks.", name)
+        for scheduler, each in zip(self.scheduling.schedulers, state["schedulers"], strict=True):
+            scheduler.load_state_dict(_completed(each, scheduler.state_dict()))
+        self.record.load_state_dict(state["record"])
+        return self.coordinator.restore(data, saved.model, state)
+
+    def _scheduler_types(self) -> str:
+        return " and ".join(type(each).__name__ for each in self.scheduling.schedulers) or "none"
+
+
+def check_storable(listeners: Sequence[Any]) -> None:
+    """Before training, so that the first checkpoint is not the first to find out."""
+    tree.flatten(_states_of(listeners), {}, "listeners")
+
+
+def _states_of(listeners: Sequence[Any]) -> dict[str, Any]:
+    return {name: each.state_dict() for name, each in _stateful(listeners).items()}
+
+
+def _stateful(listeners: Sequence[Any]) -> dict[str, Any]:
+    """The listeners that are checkpointed, by their class's name and their number within it."""
+    found, seen = {}, collections.Counter[str]()
+    for listener in listeners:
+        if all(callable(getattr(listener, n, None)) for n in ("state_dict", "load_state_dict")):
+            name = type(listener).__name__
+            seen[name] += 1
+            found[name if seen[name] == 1 else f"{name} {seen[name]}"] = listener
+    return found
+
+
+def _completed(saved: Any, live: Any) -> Any:
+    """What was stored, with the live scheduler's values for what could not be."""
+    if type(saved) is dict and type(live) is dict:
+        return live | {key: _completed(value, live.get(key)) for key, value in saved.items()}
+    if type(saved) is list and type(live) is list and len(saved) == len(live):
+        return list(map(_completed, saved, live))
+    return saved

@@ -1,0 +1,1 @@
+"""What is kept on disk: weights files and checkpoints, in safetensors and JSON."""
