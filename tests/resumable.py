@@ -69,7 +69,7 @@ def main(folder, victim, fatal_sync):
 
     def tell(event):
         print(event.batches)
-        time.sleep(0.004)
+        time.sleep(0.004 if event.batches < 150 else 100)  # The kill must come before the end.
 
     for mode in KILLED_MODES:
         # A run that has a checkpoint must owe nothing to this process's seed.
@@ -84,8 +84,6 @@ def main(folder, victim, fatal_sync):
         with builder.build() as wrapper:
             wrapper.fit(data(), KILLED_EPOCHS, resume=True)
         torch.save(outcome(wrapper), folder / f"{mode}.pt")
-        if mode == victim:
-            time.sleep(60)
 
 
 if __name__ == "__main__":

@@ -166,9 +166,10 @@ def test_a_batch_of_the_wrong_form_leaves_the_model_untouched(build):
 )
 def test_what_a_step_says_about_wrong_forms(functions, batch, message):
     model = network()
-    timer = PhaseTimer(torch.device("cpu"))
+    job, timer = Job(model, **functions), PhaseTimer(torch.device("cpu"))
+    step = steps.TrainingStep(job, adam(model), timer)
     with pytest.raises((TypeError, ValueError), match=message):
-        steps.TrainingStep(Job(model, **functions), adam(model), timer)(batch, 4, Tally())
+        step(batch, 4, steps.weight_of(job, batch, 4), Tally())
 
 
 def test_a_model_without_forward_needs_its_own_steps():

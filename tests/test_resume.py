@@ -410,7 +410,7 @@ def test_a_sigterm_to_the_whole_job_saves_and_exits(run, tmp_path):
 
 @pytest.mark.timeout(1200)
 def test_runs_that_are_killed_at_any_moment_end_as_unbroken_ones(run, tmp_path):
-    """KILLS_PER_MODE=10 in the environment makes a longer test of it."""
+    """KILLS_PER_MODE=5 in the environment makes a longer test of it."""
 
     def start(victim, fatal_sync):
         command = [sys.executable, "-um", "tests.resumable", tmp_path, victim, str(fatal_sync)]

@@ -181,20 +181,26 @@ def test_ctrl_c_even_twice_leaves_a_completed_round_to_go_on_from(start):
     assert (interrupted % 5, final) == (0, 1000)
 
 
-@pytest.mark.parametrize(
-    "names",
-    [["training", "early-stopping"], ["listeners", "profiler", "checkpoints"], ["modes", "rules"]],
-    ids=str,
-)
-def test_the_code_in_the_docs_runs(start, names):
+@pytest.mark.timeout(320)
+def test_the_code_in_the_docs_runs(start):
     """Each page's examples follow on from the README's."""
-    pages = ["README.md", *(f"docs/{name}.md" for name in names)]
-    blocks = [re.findall(r"```python\n(.*?)```", (ROOT / p).read_text(), re.DOTALL) for p in pages]
-    assert all(blocks)
-    script = start("\n".join(block for each in blocks for block in each))
-    output = script.communicate(timeout=110)[0]
+
+    def code(page):
+        return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+
+    pages = filter(None, map(code, sorted((ROOT / "docs").glob("*.md"))))
+    programs = [f"{code(ROOT / 'README.md')}\n{page}" for page in pages]
+    script = start(
+        "from benchmarks.warm import workers_kept\n"
+        "with workers_kept():\n"
+        f"    for program in {programs!r}:\n"
+        "        exec(program, {'__name__': '__main__'})\n"
+    )
+    output = script.communicate(timeout=300)[0]
     assert script.returncode == 0
-    assert float(re.search(r"'accuracy': ([\d.]+)", output)[1]) > 0.9
+    accuracies = re.findall(r"'accuracy': ([\d.]+)", output)
+    assert len(accuracies) == len(programs) >= 7
+    assert min(map(float, accuracies)) > 0.9
 
 
 def test_a_notebook_with_classes_from_its_cells(start):

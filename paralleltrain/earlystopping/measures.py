@@ -84,10 +84,10 @@ def roc(metric: str, scores: torch.Tensor, labels: torch.Tensor) -> float:
     scores = scores.double()
     if scores.shape[1] == 1:
         return _area(metric, scores[:, 0], labels == 1)
+    if scores.shape[1] == 2:
+        return _area(metric, scores[:, 1] - scores[:, 0], labels == 1)
     are_probabilities = scores.min() >= 0 and (scores.sum(1) - 1).abs().max() < 0.01
     ranks = scores if are_probabilities else scores.log_softmax(1)
-    if scores.shape[1] == 2:
-        return _area(metric, ranks[:, 1] - ranks[:, 0], labels == 1)
     areas = [_area(metric, ranks[:, each], labels == each) for each in labels.unique().tolist()]
     return sum(areas) / len(areas)
 

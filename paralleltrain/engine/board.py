@@ -38,10 +38,10 @@ class Board:
     def loading(self, slot: int) -> Iterator[None]:
         """Around imports and compiling, which get the deadline of a start."""
         self.beat(slot)
-        self._cells[slot * _LINE + _LOADING] = True
+        self._cells[slot * _LINE + _LOADING] += 1
         yield
         self.beat(slot)
-        self._cells[slot * _LINE + _LOADING] = False
+        self._cells[slot * _LINE + _LOADING] -= 1
 
     def is_loading(self, slot: int) -> bool:
         return bool(self._cells[slot * _LINE + _LOADING])

@@ -1,6 +1,7 @@
 """A worker's entry point. It is run as a file, to watch the caller before torch has loaded."""
 
 import fcntl
+import gc
 import json
 import os
 import select
@@ -34,6 +35,8 @@ def main() -> None:
     del sys.argv[1:]
     threading.Thread(target=_die_with_caller, args=(launch, caller), daemon=True).start()
     sys.path[:] = launch["search_path"]
+    # Collecting takes a sixth of the imports' time, and finds nothing. Worker turns it on again.
+    gc.disable()
 
     from paralleltrain.engine.messages import Launch
     from paralleltrain.engine.worker import Worker

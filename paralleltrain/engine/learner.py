@@ -1,5 +1,6 @@
 """Training on a worker: its steps, and its part in each round."""
 
+import contextlib
 import logging
 import struct
 import time
@@ -198,7 +199,10 @@ class Learner:
             self._keep_open_round()
         headers = self._gather(number)
         mark = Mark(number, self._board.free_half(collective.rank))
-        is_staged = self._exchange(headers, mark, leader, flushing)
+        # A new layout may bring a dtype whose kernel has yet to be compiled.
+        is_new = any(each.needs_layout for each in headers)
+        with self._board.loading(collective.rank) if is_new else contextlib.nullcontext():
+            is_staged = self._exchange(headers, mark, leader, flushing)
         self._replica.publish()
         self.stopped = any(each.wants_stop for each in headers)
         tally.bytes_sent, collective.bytes_sent = collective.bytes_sent, 0

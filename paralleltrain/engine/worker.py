@@ -107,6 +107,7 @@ class Worker:
         importlib.import_module("torch._dynamo")
         # The imports' objects live for good; a full collection of them would stall every worker.
         gc.freeze()
+        gc.enable()
         self._collective = self._connect()
         # The first exchange shows each worker that its peers have reached it, and the second that
         # all have seen this. Only then can the sockets' names go.
