@@ -55,8 +55,8 @@ def _encoding(options: argparse.Namespace) -> dict[str, Any]:
 def _overhead(options: argparse.Namespace) -> dict[str, Any]:
     source, data, _ = workloads.load_data(options.quick)
     setup = _announce(f"{options.workers} workers of batch {workloads.BATCH_SIZE}; {source}")
-    repeats, seconds = (1, 0) if options.quick else (options.repeats, options.seconds)
-    return {"setup": setup, "seconds": overhead.run(data, options.workers, repeats, seconds)}
+    seconds = overhead.run(data, options.workers, options.repeats, options.quick)
+    return {"setup": setup, "seconds": seconds}
 
 
 def _real_data(options: argparse.Namespace) -> tuple[Any, ...]:
@@ -95,7 +95,7 @@ def _parser() -> argparse.ArgumentParser:
     command = add(slowlink, _slowlink, {}, workers=2, seeds=3)
     command.add_argument("--megabits", type=positive, nargs="+", default=[100, 1000])
     add(encoding, _encoding, {}, size=10_000_000, repeats=51)
-    add(overhead, _overhead, {}, workers=2, repeats=7, seconds=21)
+    add(overhead, _overhead, {}, workers=2, repeats=9)
     return parser
 
 

@@ -90,6 +90,7 @@ class Fit:
 
     def run(self) -> FitResult:
         began = time.perf_counter()
+        self._run.traits.begin_fit()
         with contextlib.ExitStack() as stack:
             if self._checkpoints:
                 check_storable(self._listeners())

@@ -14,6 +14,7 @@ from paralleltrain.errors import CheckpointError
 from paralleltrain.optimizers import Scheduling
 from paralleltrain.results import Record
 from paralleltrain.storage import checkpoint, tree, weights
+from paralleltrain.traits import Traits
 
 logger = logging.getLogger("paralleltrain")
 
@@ -23,6 +24,7 @@ class Run:
     job: Job
     scheduling: Scheduling
     coordinator: Coordinator
+    traits: Traits
     record: Record = field(default_factory=Record)
     #: For each directory, the last checkpoint that this run wrote or resumed from.
     newest_own: dict[Path, int] = field(default_factory=dict)
@@ -34,6 +36,7 @@ class Run:
         state = {
             "record": self.record.state_dict(),
             "seed": seed,
+            "traits": self.traits.state_dict(),
             "scheduler types": self._scheduler_types(),
             "schedulers": [tree.without_objects(each.state_dict()) for each in schedulers],
             "listeners": _states_of(listeners),
@@ -59,6 +62,7 @@ class Run:
                 logger.warning("The checkpoint has the state of a %s, which this fit lacks.", name)
         for scheduler, each in zip(self.scheduling.schedulers, state["schedulers"], strict=True):
             scheduler.load_state_dict(_completed(each, scheduler.state_dict()))
+        self.traits.load_state_dict(state["traits"])
         self.record.load_state_dict(state["record"])
         return self.coordinator.restore(data, saved.model, state)
 

@@ -26,6 +26,7 @@ from paralleltrain.optimizers import Scheduling
 from paralleltrain.results import FitResult
 from paralleltrain.runs import Run
 from paralleltrain.settings import Settings, WorkspaceMode
+from paralleltrain.traits import Traits
 
 
 class ParallelWrapper:
@@ -67,7 +68,7 @@ class ParallelWrapper:
         wrapper._listeners, wrapper._checkpoints = listeners, checkpoints
         wrapper._lock = threading.RLock()
         wrapper._coordinator = Coordinator(plan, placement)
-        wrapper._run = Run(plan.job, scheduling, wrapper._coordinator)
+        wrapper._run = Run(plan.job, scheduling, wrapper._coordinator, Traits(plan.job))
         return wrapper
 
     @property

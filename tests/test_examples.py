@@ -173,7 +173,7 @@ def test_the_rules_benchmark_counts_against_a_ring(quick):
 
 
 def test_the_overhead_benchmark_runs(quick):
-    assert len(quick("overhead")["seconds"]) == 5
+    assert [len(each) for each in quick("overhead")["seconds"].values()] == [5, 2]
 
 
 def test_the_encoding_benchmark_runs(quick):

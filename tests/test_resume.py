@@ -272,6 +272,28 @@ def test_all_the_state_of_every_worker_is_kept(run, tmp_path):
     assert unbroken[-1] == pytest.approx(3 * 1.1**4)
 
 
+def test_what_a_listener_changed_is_restored_and_settings_are_not(run, tmp_path, caplog):
+    def thaw(event):
+        if event.epoch == 0:
+            event.model[0].requires_grad_(True)
+            event.model[1].eval()
+            event.model[2].p = 0.1
+
+    def part(home, **arguments):
+        model = new_model(dtype=torch.float64)
+        model[0].requires_grad_(False)
+        model.home = home
+        settings = {"listeners": listener(on_epoch_end=thaw), "checkpoints": tmp_path / home[0]}
+        return run(model, loader(20), arguments, **settings).model
+
+    unbroken = part("a", epochs=3)
+    part("b1", epochs=2)
+    resumed = part("b2", epochs=3, resume=True)
+    assert_identical(resumed.state_dict(), unbroken.state_dict())
+    assert resumed.home == "b2"
+    assert "model.home was 'b1', and is now 'b2'" in caplog.text
+
+
 SCHEDULERS = {
     "lambda": lambda o: lr_scheduler.LambdaLR(o, lambda step: 0.9**step),
     "milestones": lambda o: lr_scheduler.MultiStepLR(o, [2, 9]),

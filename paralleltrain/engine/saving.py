@@ -9,26 +9,26 @@ from paralleltrain.engine.agreed import AgreedState
 from paralleltrain.engine.learner import OpenRound
 from paralleltrain.engine.naming import Names
 from paralleltrain.engine.schedule import read_settings, write_settings
-from paralleltrain.engine.state import BUFFER, LOCAL, OPTIMIZER, RULE, Key
+from paralleltrain.engine.state import ATTRIBUTE, BUFFER, LOCAL, OPTIMIZER, RULE, Key
 from paralleltrain.engine.trainer import Plan
 from paralleltrain.storage import tree, weights
 from paralleltrain.sync.rule import SyncRule
 
 
 def capture(plan: Plan, agreed: AgreedState) -> dict[str, Any]:
-    """All but the model's own `state_dict`. The workers must be idle; tensors are not copied."""
+    """All but the model's weights and traits. The workers must be idle; tensors are not copied."""
     agreed.rebind()
     state, names = agreed.state, Names(plan.job, agreed.state)
     found, slots = state.scan(), agreed.slots()
     common = {key: value for key, value in found.items() if _is_beyond_weights(key, agreed)}
     slots[0] = {key: value for key, value in slots[0].items() if key not in common}
     settings = tree.without_objects(read_settings(state.optimizers))
-    loose = tree.without_objects(state.loose())
+    loose = {key: value for key, value in state.loose().items() if key[0] != ATTRIBUTE}
     return {
         **_set_up(plan, names, agreed),
         "loss": [each.state_dict() for each in plan.job.modules()[1:]],
         "hyperparameters": [[*key, value] for key, value in settings.items()],
-        "common": names.of(common | loose),
+        "common": names.of(common | tree.without_objects(loose)),
         "workers": [names.of(each) for each in slots],
         "private optimizers": agreed.slot_states() is not None,
         "open round": [_name_open_round(each, names) for each in agreed.unclosed or ()],
