@@ -139,6 +139,17 @@ def test_a_saved_log_is_added_to_and_a_foreign_file_left_alone(build, tmp_path, 
         assert path.read_bytes() == content
 
 
+@pytest.mark.parametrize("separator", [";", "\t", ", "])
+def test_a_log_that_a_spreadsheet_has_saved_keeps_its_separator(build, tmp_path, separator):
+    path = tmp_path / "log.csv"
+    wrapper = build(network(), listeners=listeners.CSVListener(path))
+    wrapper.fit(loader(8))
+    path.write_text(path.read_text().replace(",", separator).title())
+    wrapper.fit(loader(8))
+    rows = csv.DictReader(path.read_text().splitlines(), delimiter=separator[0])
+    assert [row["total_batches"] for row in rows] == ["2", "4"]
+
+
 def test_summary_counts_frozen_and_tied_parameters(capsys):
     model = nn.Sequential(nn.Embedding(1000, 4), nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 1000))
     model[3].weight = model[0].weight

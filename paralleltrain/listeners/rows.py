@@ -112,16 +112,22 @@ class CSVListener(_RowWriter):
     """Adds a row to a CSV file after each epoch, and after the round past `every_batches`."""
 
     _columns: list[str]
+    _separator: str
 
     def _read(self) -> list[dict[str, Any]]:
         text = self._text()
+        # A spreadsheet may have saved it with another separator, which is then kept.
+        self._separator = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+        reader = csv.reader(io.StringIO(text), delimiter=self._separator, skipinitialspace=True)
         try:
-            lines = [cells for cells in csv.reader(io.StringIO(text)) if any(map(str.strip, cells))]
+            lines = [cells for cells in reader if any(map(str.strip, cells))]
         except csv.Error as error:
             raise self._foreign(str(error)) from None
-        self._columns, *body = lines or [_FIRST_COLUMNS]
+        header, *body = lines or [_FIRST_COLUMNS]
+        names = map(str.strip, header)
+        self._columns = [n.lower() if n.lower() in _FIRST_COLUMNS else n for n in names]
         if not {*_FIRST_COLUMNS} <= {*self._columns} or len({*self._columns}) < len(self._columns):
-            raise self._foreign("its first line is not this listener's header, with commas")
+            raise self._foreign("its first line is not this listener's header")
         if any(len(cells) > len(self._columns) for cells in body):
             raise self._foreign("a row has more cells than the header")
         return [dict(zip(self._columns, cells, strict=False)) for cells in body]
@@ -141,7 +147,9 @@ class CSVListener(_RowWriter):
 
     def _lines(self, rows: list[dict[str, Any]]) -> str:
         text = io.StringIO()
-        csv.DictWriter(text, self._columns, lineterminator="\n").writerows(rows)
+        csv.DictWriter(
+            text, self._columns, delimiter=self._separator, lineterminator="\n"
+        ).writerows(rows)
         return text.getvalue()
 
 

@@ -13,7 +13,7 @@ from paralleltrain.storage import checkpoint, files
 
 logger = logging.getLogger("paralleltrain")
 
-_NAME = re.compile(r"checkpoint-([0-9]+)")
+_NAME = re.compile(r"checkpoint-([0-9]{6,})")
 _PARTIAL = ".partial-checkpoint-"
 # The loader processes of a killed run hold its lock for up to five seconds more.
 _LOCK_SECONDS = 6.0
