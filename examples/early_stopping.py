@@ -45,9 +45,7 @@ def search(model: nn.Module, train: TensorDataset, valid: TensorDataset, out: Pa
         loader = DataLoader(train, 64, shuffle=True)
         result = es.EarlyStoppingParallelTrainer(config, wrapper, loader).fit(resume=True)
     print(f"Stopped after {result.total_epochs} epochs by {result.termination_details}")
-    print(
-        f"Best accuracy: {result.best_model_score:.4%}, in epoch {result.best_model_epoch} (from 0)"
-    )
+    print(f"Best accuracy: {result.best_model_score:.4%}, in epoch {result.best_model_epoch + 1}")
 
 
 def score_saved(model: nn.Module, valid: TensorDataset, out: Path) -> None:

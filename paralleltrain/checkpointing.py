@@ -27,6 +27,7 @@ class _Series:
         self.directory = Directory(wishes.directory, wishes.keep, wishes.keep_every)
         self._wishes = wishes
         self._record = record
+        self.is_failing = False
         self.mark_saved()
 
     def mark_saved(self) -> None:
@@ -81,8 +82,18 @@ class Checkpointing:
                         f"{directory.path} holds checkpoints of another run, which this one would "
                         "push out. Pass resume=True to go on from them, or use another directory."
                     )
+            self._begin_run_if_new()
             held.callback(self._wait_for_writer)
             yield
+
+    def _begin_run_if_new(self) -> None:
+        """Totals leave out earlier fits without checkpoints, such as a pre-training."""
+        directories = [each.directory for each in self._series]
+        if not any(each.newest or self._newest_own.get(each.path) == 0 for each in directories):
+            self._record.restart()
+            for each in self._series:
+                self._newest_own[each.directory.path] = 0
+                each.mark_saved()
 
     def resume(self, restore: Callable[[checkpoint.Checkpoint], None]) -> None:
         """From the first directory that has a checkpoint, if any has."""
@@ -132,8 +143,11 @@ class Checkpointing:
             try:
                 self._add(each, packed)
             except Exception as error:
-                each.is_behind = True
-                logger.error("%s Training goes on, and tries again at the next mark.", error)
+                if not each.is_failing:
+                    logger.error("%s Training goes on, and tries again at each mark.", error)
+                each.is_behind = each.is_failing = True
+            else:
+                each.is_failing = False
 
     def _add(self, series: _Series, packed: checkpoint.Packed) -> None:
         try:

@@ -69,10 +69,12 @@ class Fit:
         self._validation_metrics = run.scheduling.validation_metrics(run.job, has_validation)
         self._progress = Progress() if settings.progress else None
         wishes = [each for each in listeners() if isinstance(each, CheckpointListener)]
+        self._profiler = profiler_among(listeners())
+        if self._profiler and self._profiler._is_a_trial:
+            wishes = []
         if request.resume and not wishes:
             raise ValueError("resume=True needs checkpoints. Add .checkpoints(directory).")
         self._checkpoints = Checkpointing(wishes, run.record, run.newest_own, settings.timeout)
-        self._profiler = profiler_among(listeners())
         self._signal = SaveOnSignal()
         self._own = Record()
         #: What limits and events count.
@@ -100,10 +102,14 @@ class Fit:
                 self._checkpoints.resume(self._restore)
                 self._epoch = len(self._counted.history)
             if self._profiler:
+                workers = len(self._coordinator.worker_pids)
+                self._profiler._check_skip(workers * self._settings.averaging_frequency)
                 self._coordinator.begin_profile(self._profiler._operators)
             self._notify("on_fit_start", self._listeners(), {})
             self._run_epochs()
             self._checkpoints.save_last(self._capture)
+        if self._profiler:
+            self._profiler._add_operators(self._coordinator.end_profile())
         self._notify("on_fit_end", self._listeners(), self._latest.means())
         own, history = self._own, copy.deepcopy(self._counted.history)
         return FitResult(
@@ -128,6 +134,13 @@ class Fit:
 
     def _run_epochs(self) -> None:
         epochs = len(self._counted.history)
+        if epochs >= self._limits.epochs or self._is_at_limit():
+            logger.warning(
+                "Nothing is left to train: the run has had %d epoch(s) and %d batches, and with "
+                "resume=True the limits are totals. Raise them, or use another directory.",
+                epochs,
+                self._counted.total.batches,
+            )
         while epochs < self._limits.epochs and not self._is_over():
             cursor = self._coordinator.pass_over(self._request.data, self.seed)
             batches_before = self._own.total.batches
@@ -140,12 +153,17 @@ class Fit:
                 self._checkpoints.save_if_due(self._capture)
 
     def _should_stop(self) -> bool:
-        return self._stop_requested or self._signal.received is not None
+        if self._signal.received is not None and not self._stop_requested:
+            self._stop_requested = True
+            logger.warning("Stopping after a checkpoint. Another signal ends the fit without it.")
+        return self._stop_requested
 
     def _is_over(self) -> bool:
+        return self._should_stop() or self._is_at_limit()
+
+    def _is_at_limit(self) -> bool:
         return (
-            self._should_stop()
-            or self._counted.total.batches >= self._limits.batches
+            self._counted.total.batches >= self._limits.batches
             or self._counted.total.samples >= self._limits.samples
         )
 
@@ -278,7 +296,7 @@ class Fit:
             rounds=counted.rounds,
             batches=counted.total.batches,
             samples=counted.total.samples,
-            total_batches=self._run.record.total.batches,
+            total_batches=self._run.record.earlier_batches + self._run.record.total.batches,
             loss=figures.get("loss", math.nan),
             max_loss=round.max_loss if round and round.max_loss != -math.inf else None,
             metrics={name: value for name, value in figures.items() if name != "loss"},

@@ -32,7 +32,9 @@ def draw(
     column[-1].set_xlabel("epoch")
     figure.__class__ = type("Figure", (figures.Figure,), {"_repr_png_": _png})
     if path is not None:
-        figure.savefig(checks.path("path", path))
+        file = checks.file("path", path)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(file)
     return figure
 
 

@@ -52,6 +52,12 @@ class Record:
     total: Tally = field(default_factory=Tally)
     rounds: int = 0
     history: list[dict[str, float]] = field(default_factory=list)
+    #: Those trained before the last `restart`.
+    earlier_batches: int = 0
+
+    def restart(self) -> None:
+        self.earlier_batches += self.total.batches
+        self.total, self.rounds, self.history = Tally(), 0, []
 
     def add_round(self, tally: Tally) -> None:
         self.total.add(tally)
@@ -61,8 +67,9 @@ class Record:
         self.history.append({"epoch": len(self.history), **figures})
 
     def state_dict(self) -> dict[str, Any]:
-        return {"total": vars(self.total), "rounds": self.rounds, "history": self.history}
+        return {**vars(self), "total": vars(self.total)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.total = Tally(**state["total"])
         self.rounds, self.history = state["rounds"], state["history"]
+        self.earlier_batches = state["earlier_batches"]

@@ -9,7 +9,7 @@ from typing import Any
 
 from paralleltrain.engine.coordinator import Coordinator
 from paralleltrain.engine.feed import Cursor
-from paralleltrain.engine.job import Job
+from paralleltrain.engine.job import Job, optimizers_in
 from paralleltrain.errors import CheckpointError
 from paralleltrain.optimizers import Scheduling
 from paralleltrain.results import Record
@@ -22,6 +22,7 @@ logger = logging.getLogger("paralleltrain")
 @dataclass
 class Run:
     job: Job
+    optimizer: Any
     scheduling: Scheduling
     coordinator: Coordinator
     traits: Traits
@@ -59,12 +60,28 @@ class Run:
             if name in own:
                 own[name].load_state_dict(listener_state)
             else:
-                logger.warning("The checkpoint has the state of a %s, which this fit lacks.", name)
+                logger.warning(
+                    "The checkpoint has state for the listener %s, which this fit lacks.", name
+                )
         for scheduler, each in zip(self.scheduling.schedulers, state["schedulers"], strict=True):
             scheduler.load_state_dict(_completed(each, scheduler.state_dict()))
         self.traits.load_state_dict(state["traits"])
         self.record.load_state_dict(state["record"])
-        return self.coordinator.restore(data, saved.model, state)
+        built = self._starting_rates()
+        is_regrouped = self.coordinator.restore(data, saved.model, state)
+        if (rates := self._starting_rates()) != built and not self.scheduling.on_plateau:
+            logger.warning(
+                "The checkpoint's learning rate, %s, replaces your %s. To change it, do so in a "
+                "listener's on_fit_start.",
+                rates,
+                built,
+            )
+        return is_regrouped
+
+    def _starting_rates(self) -> str:
+        groups = (group for each in optimizers_in(self.optimizer) for group in each.param_groups)
+        rates = (group.get("initial_lr", group.get("lr")) for group in groups)
+        return ", ".join(f"{float(each):g}" for each in rates if each is not None)
 
     def _scheduler_types(self) -> str:
         return " and ".join(type(each).__name__ for each in self.scheduling.schedulers) or "none"

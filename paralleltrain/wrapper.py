@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import math
+import os
 import threading
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
@@ -68,7 +69,9 @@ class ParallelWrapper:
         wrapper._listeners, wrapper._checkpoints = listeners, checkpoints
         wrapper._lock = threading.RLock()
         wrapper._coordinator = Coordinator(plan, placement)
-        wrapper._run = Run(plan.job, scheduling, wrapper._coordinator, Traits(plan.job))
+        wrapper._run = Run(
+            plan.job, plan.optimizer, scheduling, wrapper._coordinator, Traits(plan.job)
+        )
         return wrapper
 
     @property
@@ -128,6 +131,8 @@ class ParallelWrapper:
                 "fit takes batches and then epochs, not inputs and then targets. "
                 "Pass DataLoader(TensorDataset(inputs, targets), batch_size=64)."
             )
+        if isinstance(resume, str | os.PathLike):
+            raise TypeError("resume takes True or False. Give the directory to checkpoints(...).")
         given = {"epochs": epochs, "max_batches": max_batches, "max_samples": max_samples}
         limits = Limits(
             *(

@@ -188,7 +188,7 @@ def test_a_failed_write_is_reported_and_harms_nothing(build, trained, monkeypatc
         patch.setattr(files, "sync", fail)
         with pytest.raises(CheckpointError, match=f"checkpoint-000003: {errno.errorcode[code]}"):
             wrapper.fit(loader(40), epochs=2, resume=True)
-    assert caplog.text.count("Training goes on") == 2
+    assert caplog.text.count("Training goes on") == 1
     assert batches_in(trained) == [4, 8]
     assert len(list(trained.glob(".partial*"))) == 0
     wrapper.fit(loader(40))
@@ -232,6 +232,7 @@ def test_wrong_use_is_named_before_any_training(build, tmp_path):
     for arguments, kind, message in [
         ((None,), TypeError, "directory takes a path"),
         ((tmp_path / "file",), ValueError, "is a file"),
+        ((FORMATS / "checkpoint-v1/outer/checkpoint-000001",), ValueError, "directory above"),
         (("s3://bucket/run",), ValueError, "this machine"),
         ((tmp_path, 0), ValueError, "every_batches must be at least 1"),
         ((tmp_path, None, "10"), TypeError, "every_seconds takes a number"),
@@ -248,7 +249,7 @@ def test_wrong_use_is_named_before_any_training(build, tmp_path):
     hoarder = Counting()
     hoarder.seen = [object()]
     wrapper.set_listeners(CheckpointListener(tmp_path), hoarder)
-    with pytest.raises(TypeError, match="listeners/Counting/seen/0 is a object"):
+    with pytest.raises(TypeError, match="listeners/Counting/seen/0 is of type object"):
         wrapper.fit(loader(8))
 
 
@@ -283,6 +284,8 @@ def test_any_plain_value_comes_back_the_same(value):
         np.float64(0.1),
         collections.Counter([1, 1, 2]),
         collections.deque([1.0], 3),
+        collections.defaultdict(list, {1: [2]}),
+        collections.OrderedDict(b=1, a=2),
         {1},
     ],
     ids=lambda value: type(value).__name__,

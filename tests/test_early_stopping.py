@@ -378,7 +378,7 @@ def test_a_file_saver_keeps_the_old_model_if_a_write_fails(tmp_path, monkeypatch
     [
         (lambda b: b.epoch_termination_conditions(es.MaxEpochs(1)).build(), "No score is set"),
         (lambda b: b.score_calculator(es.DataSetLoss([])).build(), "would never end"),
-        (lambda b: b.score_calculator(lambda model: 0), "direction takes one of"),
+        (lambda b: b.score_calculator(lambda model: 0), "needs a direction"),
         (lambda b: b.score_calculator(es.DataSetLoss([]), "maximize"), "its own direction"),
         (lambda b: b.score_calculator(es.DataSetLoss), "Pass an instance"),
         (lambda b: b.epoch_termination_conditions(es.MaxTime(1)), "goes to iteration_"),
@@ -387,7 +387,7 @@ def test_a_file_saver_keeps_the_old_model_if_a_write_fails(tmp_path, monkeypatch
         (lambda b: b.evaluate_every_n_epochs(0), "at least 1"),
         (lambda b: es.EarlyStoppingParallelTrainer(b, None, []), "Call its build"),
         (lambda _: es.DataSetLoss(iter([])), "read many times"),
-        (lambda _: es.ClassificationScore([], "auc"), "'f1'"),
+        (lambda _: es.ClassificationScore([], "auc"), "use ROCScore"),
         (lambda _: es.ClassificationScore([], average="macro"), "no effect"),
         (lambda _: es.MaxEpochs(0), "at least 1"),
         (lambda _: es.MaxTime(0), "above 0"),

@@ -82,7 +82,7 @@ def test_the_operator_table_covers_just_the_window_and_changes_no_bit(build):
     def train(*listeners):
         torch.manual_seed(0)
         with build(network(), optimizer=adam, listeners=listeners) as wrapper:
-            wrapper.fit(loader(20), epochs=3)
+            wrapper.fit(loader(20), epochs=3, validation=loader(8))
         return wrapper.model.state_dict()
 
     profiler = Profiler(first_batches_to_skip=3, max_batch_num=12, sorted_key="calls")
@@ -95,9 +95,17 @@ def test_the_operator_table_covers_just_the_window_and_changes_no_bit(build):
     assert found.operators[0].name in str(found)
 
 
-def timings(operators=(), **seconds):
+def test_a_profile_is_no_part_of_a_checkpointed_run(build, tmp_path, caplog):
+    wrapper = build(network(), checkpoints=tmp_path, averaging_frequency=11)
+    profile(wrapper, loader(20), max_batch_num=25, operators=False)
+    assert not list(tmp_path.iterdir())
+    assert "has 22 batches, and the profiler skips only 20" in caplog.text
+    assert wrapper.fit(loader(20), epochs=2, resume=True).batches == 10
+
+
+def timings(**seconds):
     phases = [seconds.get(phase.name.lower(), 0.0) for phase in Phase]
-    return {0: [Timings(1, 1.0, phases, [], dict(operators))]}
+    return {0: [Timings(1, 1.0, phases, [])]}
 
 
 @pytest.mark.parametrize(
@@ -110,7 +118,7 @@ def timings(operators=(), **seconds):
     ],
 )
 def test_the_bottleneck_is_named_with_its_setting(seconds, words):
-    assert re.search(words, Profile(timings(**seconds), None, "samples").bottleneck)
+    assert re.search(words, Profile(timings(**seconds), [], None, "samples").bottleneck)
 
 
 @pytest.mark.parametrize(
@@ -126,7 +134,7 @@ def test_the_bottleneck_is_named_with_its_setting(seconds, words):
 )
 def test_sorted_key(key, order):
     table = {"a": [1, 5, 5, 5], "b": [6, 6, 1, 1], "c": [2, 8, 2, 6]}
-    found = Profile(timings(table, forward=1), key, "samples")
+    found = Profile(timings(forward=1), [table], key, "samples")
     assert "".join(each.name for each in found.operators) == order
 
 

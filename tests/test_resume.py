@@ -399,6 +399,20 @@ def test_listeners_and_events_go_on_and_limits_count_all_fits(build, run, tmp_pa
     assert (result.batches, [each["epoch"] for each in result.history]) == (5, [0, 1, 2])
 
 
+def test_totals_leave_out_fits_before_the_first_with_checkpoints(build, tmp_path, caplog):
+    def script(epochs, lr):
+        with build(network(), optimizer=lambda m: torch.optim.SGD(m.parameters(), lr)) as wrapper:
+            wrapper.fit(loader(8), epochs=2)
+            wrapper.set_listeners(CheckpointListener(tmp_path))
+            return wrapper.fit(loader(20), epochs, resume=True).batches
+
+    assert [script(1, 0.1), script(3, 0.1)] == [5, 10]
+    assert not caplog.records
+    assert script(3, 0.2) == 0
+    assert "Nothing is left to train: the run has had 3 epoch(s)" in caplog.text
+    assert "learning rate, 0.1, replaces your 0.2" in caplog.text
+
+
 def test_a_sigterm_to_the_whole_job_saves_and_exits(run, tmp_path):
     def signal_all(event):
         if event.batches == 12:

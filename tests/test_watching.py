@@ -4,6 +4,7 @@ import csv
 import json
 import math
 import re
+import shutil
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -148,6 +149,35 @@ def test_a_log_that_a_spreadsheet_has_saved_keeps_its_separator(build, tmp_path,
     wrapper.fit(loader(8))
     rows = csv.DictReader(path.read_text().splitlines(), delimiter=separator[0])
     assert [row["total_batches"] for row in rows] == ["2", "4"]
+
+
+@pytest.mark.parametrize(("kind", "read"), WRITERS)
+def test_resuming_leaves_another_runs_rows_alone(build, tmp_path, kind, read):
+    for name, epochs in [("a", 1), ("b", 3), ("a", 2)]:
+        with build(network(), listeners=kind(tmp_path / "log"), checkpoints=tmp_path / name) as run:
+            run.fit(loader(8), epochs, resume=True)
+    rows = read(tmp_path / "log")
+    assert [int(row["epoch"]) for row in rows] == [0, 0, 1, 2, 1]
+    assert [row["run"] == rows[0]["run"] for row in rows] == [True, False, False, False, True]
+
+
+def test_a_log_that_cannot_be_written_is_named_and_ends_no_fit(build, tmp_path, caplog):
+    def writers(folder):
+        printer = listeners.ProgressPrinter(log_to_file=folder / "lines")
+        rows = (kind(folder / kind.__name__) for kind, _ in WRITERS)
+        return [printer, listeners.TensorBoardListener(folder), *rows]
+
+    folder = tmp_path / "logs"
+    removing = listener(on_fit_start=lambda _: shutil.rmtree(folder))
+    wrapper = build(network(), listeners=(*writers(folder), removing))
+    assert wrapper.fit(loader(8), epochs=2).batches == 4
+    assert caplog.text.count(f"Could not write {folder}") == 4
+
+    (tmp_path / "file").touch()
+    for writer in writers(tmp_path / "file" / "below"):
+        wrapper.set_listeners(writer)
+        with pytest.raises(ParallelTrainError, match=r"Could not write .*below"):
+            wrapper.fit(loader(8))
 
 
 def test_summary_counts_frozen_and_tied_parameters(capsys):

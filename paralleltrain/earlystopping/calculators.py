@@ -64,6 +64,8 @@ class ClassificationScore(ScoreCalculator):
         threshold: float | None = None,
     ) -> None:
         self._data = _checked(data)
+        if metric in measures.ROC:
+            raise ValueError(f"For {metric!r}, use ROCScore(data, {metric!r}).")
         self.name = checks.choice("metric", metric, measures.CLASSIFICATION)
         self._average = checks.choice("average", average, measures.AVERAGES)
         self._threshold = None if threshold is None else checks.number("threshold", threshold)

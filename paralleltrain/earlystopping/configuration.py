@@ -41,6 +41,10 @@ class _Builder:
                 )
             return self._set("score_calculator", calculator)
         function = checks.function("score_calculator", calculator, "f(model)")
+        if direction is None:
+            raise TypeError(
+                'A function needs a direction: score_calculator(f, "minimize"), or "maximize".'
+            )
         minimize = checks.choice("direction", direction, ["minimize", "maximize"]) == "minimize"
         return self._set("score_calculator", FunctionScore(function, minimize))
 
@@ -88,6 +92,10 @@ class _Builder:
         if len(conditions) == 1 and isinstance(conditions[0], list | tuple):
             conditions = tuple(conditions[0])
         for each in conditions:
+            if isinstance(each, type):
+                raise TypeError(
+                    f"{name} takes instances: pass {each.__name__}(...), with brackets."
+                )
             if not isinstance(each, _KINDS[name]):
                 homes = (
                     f" That goes to {n}()." for n, kind in _KINDS.items() if isinstance(each, kind)

@@ -25,7 +25,7 @@ class EarlyStoppingResult:
     """Epochs count from 0, and times are of the whole run, also if it was resumed.
 
     Attributes:
-        best_model: A copy of the model, with the best weights. The wrapper's model has the last.
+        best_model: A copy of the model with the best weights, in evaluation mode.
         best_model_epoch: -1 if no epoch had a score other than NaN. Then `best_model_score` is NaN,
             and `best_model` has the last weights.
         total_epochs: Those that were completed.

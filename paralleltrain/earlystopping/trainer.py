@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from paralleltrain.errors import DivergedError
 from paralleltrain.storage import weights
 from paralleltrain.wrapper import ParallelWrapper
 
-_STOPPED = TerminationReason.STOPPED, "stop_fit was called, or the data ran out"
+_RAN_OUT = "The data ran out, as an iterator can be read only once. Pass a DataLoader or a list."
 
 
 class EarlyStoppingParallelTrainer:
@@ -59,7 +59,10 @@ class EarlyStoppingParallelTrainer:
             tracker.note_divergence(error)
         finally:
             wrapper.set_listeners(*(each for each in wrapper.listeners if each is not tracker))
-        history, (reason, details) = tracker.history, tracker.ending or _STOPPED
+        history = tracker.history
+        has_run_out = isinstance(self._data, Iterator) and history.losses
+        stopped = TerminationReason.STOPPED, _RAN_OUT if has_run_out else "stop_fit was called."
+        reason, details = tracker.ending or stopped
         if reason is not TerminationReason.EPOCH_TERMINATION_CONDITION:
             tracker.save_latest(wrapper.model, math.nan)
         best_model = _copy_of(wrapper.model)
@@ -68,7 +71,7 @@ class EarlyStoppingParallelTrainer:
         result = EarlyStoppingResult(
             termination_reason=reason,
             termination_details=details,
-            best_model=best_model,
+            best_model=best_model.eval(),
             best_model_epoch=history.best_epoch,
             best_model_score=history.best_score,
             total_epochs=len(history.losses),
@@ -96,5 +99,7 @@ def _copy_of(model: nn.Module) -> nn.Module:
 def _instance(name: str, value: Any, kind: type) -> Any:
     if not isinstance(value, kind):
         hint = " Call its build() first." * hasattr(value, "build")
-        raise TypeError(f"{name} takes a {kind.__name__}, not {type(value).__name__}.{hint}")
+        raise TypeError(
+            f"{name} takes an instance of {kind.__name__}, not {type(value).__name__}.{hint}"
+        )
     return value

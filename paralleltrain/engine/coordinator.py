@@ -19,6 +19,7 @@ from paralleltrain.engine.stretch import Orders
 from paralleltrain.engine.tally import Tally
 from paralleltrain.engine.tasks import Collector
 from paralleltrain.engine.tickets import fetcher_for
+from paralleltrain.engine.timing import Operators
 from paralleltrain.engine.trainer import Plan, Trainer
 from paralleltrain.errors import DataError
 from paralleltrain.transport import wire
@@ -119,6 +120,11 @@ class Coordinator:
 
     def begin_profile(self, operators: bool) -> None:
         self._pool.post_to_all(messages.BeginProfile(operators))
+
+    def end_profile(self) -> list[Operators]:
+        with self._ending_workers_on_failure():
+            self._pool.wait_until_ready()
+            return self._pool.call_all(messages.EndProfile())
 
     def pass_over(self, data: Any, seed: int) -> Cursor:
         """The unfinished pass over `data`, or a new one."""

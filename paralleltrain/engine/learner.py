@@ -286,8 +286,7 @@ class Learner:
         if self._sharing is not None:
             with self._timer.during(Phase.EXCHANGE):
                 self._sharing.finish_transfer()
-        with self._board.loading(self._collective.rank):
-            timings = self._timer.take()
+        timings = self._timer.take()
         self.stopped, self._round_began = False, None
         thawed = audit and self._replica.audit()
         settings, loose = read_settings(self._optimizers), self._state.loose()

@@ -71,6 +71,10 @@ class BeginProfile(NamedTuple):
     operators: bool
 
 
+class EndProfile(NamedTuple):
+    """Answered with the operators' times."""
+
+
 class Relayout(NamedTuple):
     """Answers MANIFEST, ahead of the commands that are waiting."""
 
@@ -122,7 +126,7 @@ READY = "ready"
 PROGRESS = "progress"
 #: [round number, the worker's entries]
 MANIFEST = "manifest"
-#: [what the command has to tell]; answers Settle, EndTask and Unload
+#: [what the command has to tell]; answers Settle, EndProfile, EndTask and Unload
 DONE = "done"
 #: [summary, traceback, what is to blame, the batch's position or None]
 FAILED = "failed"

@@ -180,12 +180,13 @@ class Pool:
         self._watch()
         return replies
 
-    def call_all(self, command: Any) -> None:
-        """Have every worker carry out a command that is answered by DONE."""
+    def call_all(self, command: Any) -> list[Any]:
+        """Each worker's answer to a command that is answered by DONE."""
         self.post_to_all(command)
-        waiting = self.placement.workers
-        while waiting:
-            waiting -= sum(reply[0] == messages.DONE for _, reply in self.exchange())
+        answers: dict[int, Any] = {}
+        while len(answers) < self.placement.workers:
+            answers |= {slot: r[1] for slot, r in self.exchange() if r[0] == messages.DONE}
+        return [answers[slot] for slot in sorted(answers)]
 
     def kill(self) -> None:
         """End the workers now. Their shared memory can be read until `close`."""

@@ -25,6 +25,8 @@ def worker_environment(threads: int) -> dict[str, str]:
         "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
         # The order of a set of strings must not differ between workers, or between runs.
         "PYTHONHASHSEED": "0",
+        # torch's profiler would print a line at each start and stop.
+        "KINETO_LOG_LEVEL": "6",
     }
     return {**defaults, **os.environ, **dict.fromkeys(_THREAD_VARIABLES, str(threads))}
 

@@ -37,8 +37,10 @@ class Timings(NamedTuple):
     seconds: list[float]
     #: [phase, start, stop]
     spans: list[list[Any]]
-    #: For each operator: calls, and the total, least and most seconds of its own.
-    operators: dict[str, list[float]]
+
+
+#: For each operator: calls, and the total, least and most seconds of its own.
+Operators = dict[str, list[float]]
 
 
 class PhaseTimer:
@@ -60,6 +62,7 @@ class PhaseTimer:
         if operators:  # The first start is slow, and peers must not be timed waiting for it.
             self._record(True)
         self._record(False)
+        self._recordings.clear()
         self._clear()
 
     def begin_step(self, timed: bool) -> None:
@@ -122,13 +125,25 @@ class PhaseTimer:
     def take(self) -> list[Any] | None:
         """The Timings since the last call, if any, at the end of a stretch."""
         self.switch(Phase.CALLER)
-        self._record(False)
         if not any(self._seconds):
             return None
-        taken = Timings(self._batches, self._weight, self._seconds, self._spans, self._operators())
+        taken = Timings(self._batches, self._weight, self._seconds, self._spans)
         self._clear()
-        self._since = time.perf_counter()
         return list(taken)
+
+    def pause_operators(self) -> None:
+        """Until the next timed step."""
+        self._record(False)
+
+    def end(self) -> Operators:
+        """Reading the recordings is slow, so it waits until nothing is timed any more."""
+        self._record(False)
+        found: Operators = {}
+        for event in (event for each in self._recordings for event in each.function_events):
+            own = event.self_device_time_total if self._is_cuda else event.self_cpu_time_total
+            add_operator(found, event.name, [1, own / 1e6, own / 1e6, own / 1e6])
+        self.begin(operators=False)
+        return found
 
     @contextlib.contextmanager
     def _during(self, phase: Phase) -> Iterator[None]:
@@ -141,7 +156,6 @@ class PhaseTimer:
         self._batches, self._weight = 0, 0.0
         self._seconds = [0.0] * len(Phase)
         self._spans: list[list[Any]] = []
-        self._recordings.clear()
 
     def _record(self, wanted: bool) -> None:
         if wanted and not self._is_recording:
@@ -151,15 +165,8 @@ class PhaseTimer:
             self._recordings[-1].__exit__(None, None, None)
         self._is_recording = wanted
 
-    def _operators(self) -> dict[str, list[float]]:
-        found: dict[str, list[float]] = {}
-        for event in (event for each in self._recordings for event in each.function_events):
-            own = event.self_device_time_total if self._is_cuda else event.self_cpu_time_total
-            add_operator(found, event.name, [1, own / 1e6, own / 1e6, own / 1e6])
-        return found
 
-
-def add_operator(table: dict[str, list[float]], name: str, figures: Sequence[float]) -> None:
+def add_operator(table: Operators, name: str, figures: Sequence[float]) -> None:
     calls, total, least, most = figures
     old = table.get(name, [0, 0.0, least, most])
     table[name] = [old[0] + calls, old[1] + total, min(old[2], least), max(old[3], most)]

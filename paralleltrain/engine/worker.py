@@ -73,7 +73,8 @@ class Worker:
                 messages.Settle: self._settle,
                 messages.LoadTraining: self._load_training,
                 messages.LoadDataset: self._load_dataset,
-                messages.BeginProfile: lambda command: self._timer.begin(command.operators),
+                messages.BeginProfile: self._begin_profile,
+                messages.EndProfile: self._end_profile,
                 messages.BeginTask: self._begin_task,
                 messages.EndTask: self._end_task,
                 messages.Unload: self._unload,
@@ -199,8 +200,17 @@ class Worker:
     def _settle(self, command: messages.Settle) -> None:
         self._link.send(messages.DONE, self._learner and list(self._learner.settle(command.audit)))
 
+    def _begin_profile(self, command: messages.BeginProfile) -> None:
+        with self._loading():
+            self._timer.begin(command.operators)
+
+    def _end_profile(self, _: messages.EndProfile) -> None:
+        with self._loading():
+            self._link.send(messages.DONE, self._timer.end())
+
     def _begin_task(self, command: messages.BeginTask) -> None:
         with self._loading():
+            self._timer.pause_operators()
             command.ambience.apply()
             job, task = self._open(command.parcel)
             for module in job.modules():

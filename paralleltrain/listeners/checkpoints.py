@@ -27,6 +27,11 @@ class CheckpointListener(Listener):
         keep_every: int | None = None,
     ) -> None:
         self.directory = checks.folder("directory", directory)
+        if os.path.exists(self.directory / "checkpoint.json"):
+            raise ValueError(
+                f"{self.directory} is one checkpoint. Give the directory above it, whose newest "
+                "checkpoint is the one that is resumed."
+            )
         self.every_epochs = checks.count_or_none("every_epochs", every_epochs)
         self.every_batches = checks.count_or_none("every_batches", every_batches)
         self.every_seconds = every_seconds

@@ -5,6 +5,7 @@ import os
 from paralleltrain import checks
 from paralleltrain.engine.tally import Tally
 from paralleltrain.listeners.base import Event, Listener
+from paralleltrain.listeners.output import Output
 
 
 class ProgressPrinter(Listener):
@@ -32,7 +33,9 @@ class ProgressPrinter(Listener):
             self._frequency = checks.whole_number("frequency", frequency, 0)
         self._first = checks.whole_number("first", first, 0)
         self._tag = f"[{tag}] " if checks.text("tag", tag) else ""
-        self._path = None if log_to_file is None else checks.file("log_to_file", log_to_file)
+        self._output = None
+        if log_to_file is not None:
+            self._output = Output(checks.file("log_to_file", log_to_file))
         self._unprinted = Tally()
         self._seen_batches = self._seen_samples = self._epoch_samples = 0
         self._epoch_began = 0.0
@@ -41,9 +44,9 @@ class ProgressPrinter(Listener):
         self._unprinted = Tally()
         self._seen_batches, self._seen_samples = event.batches, event.samples
         self._epoch_samples, self._epoch_began = event.samples, event.training_seconds
-        if self._path is not None:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._path.touch()
+        if self._output is not None:
+            with self._output.preparing():
+                self._output.append(b"")
 
     def on_round_end(self, event: Event) -> None:
         samples = event.samples - self._seen_samples
@@ -70,8 +73,8 @@ class ProgressPrinter(Listener):
     def _print(self, title: str, figures: dict[str, float], ending: str) -> None:
         shown = (f"{name} {value:.6g}" for name, value in figures.items())
         line = f"{self._tag}{title}: {', '.join([*shown, ending])}"
-        if self._path is None:
+        if self._output is None:
             print(line, flush=True)
         else:
-            with self._path.open("a", encoding="utf-8") as file:
-                print(line, file=file)
+            with self._output.tolerating_failure():
+                self._output.append(f"{line}\n".encode())

@@ -5,12 +5,14 @@ import io
 import json
 import math
 import os
+import secrets
 from abc import ABC, abstractmethod
 from typing import Any
 
 from paralleltrain import checks
 from paralleltrain.errors import ParallelTrainError
 from paralleltrain.listeners.base import Event, Listener
+from paralleltrain.listeners.output import Output
 
 _VERSION = 1
 _COUNTS = (
@@ -22,7 +24,7 @@ _COUNTS = (
     "training_seconds",
     "bytes_sent",
 )
-_FIRST_COLUMNS = ["version", "event", *_COUNTS, "loss"]
+_FIRST_COLUMNS = ["version", "run", "event", *_COUNTS, "loss"]
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _MOST_BYTES = 1 << 30
 
@@ -30,24 +32,23 @@ _MOST_BYTES = 1 << 30
 class _RowWriter(Listener, ABC):
     needs_weights = False
 
-    def __init__(self, path: str | os.PathLike[str], *, every_batches: int | None = None) -> None:
+    def __init__(self, path: str | os.PathLike[str], every_batches: int | None = None) -> None:
         self._path = checks.file("path", path)
+        self._output = Output(self._path)
         self.every_batches = checks.count_or_none("every_batches", every_batches)
+        #: Marks this run's rows, as others may share the file.
+        self._run = f"run-{secrets.token_hex(4)}"
         self._rows = 0
-        self._has_begun = False
-        #: After a resume, the rows that the checkpoint had seen.
-        self._rows_saved: int | None = None
+        self._has_begun = self._has_resumed = False
 
     def on_fit_start(self, event: Event) -> None:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        self._path.touch()
-        saved, self._rows_saved = self._rows_saved, None
-        rows = self._read()
-        # The last rows tell of training that was lost, and that this fit does again.
-        while saved is not None and len(rows) > saved and _is_beyond(rows[-1], event):
-            rows.pop()
-        self._rewrite(rows)
-        self._has_begun = True
+        with self._output.preparing():
+            rows = self._read()
+            own = [number for number, row in enumerate(rows) if row.get("run") == self._run]
+            # Rows beyond the checkpoint tell of training that this fit does again.
+            lost = set(own[self._rows :] if self._has_resumed else ())
+            self._rewrite([row for number, row in enumerate(rows) if number not in lost])
+        self._rows, self._has_begun, self._has_resumed = len(own) - len(lost), True, False
 
     def on_round_end(self, event: Event) -> None:
         self._add("round", event)
@@ -56,13 +57,13 @@ class _RowWriter(Listener, ABC):
         self._add("epoch", event)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"rows": self._rows}
+        return {"run": self._run, "rows": self._rows}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._rows_saved = state["rows"]
+        self._run, self._rows, self._has_resumed = state["run"], state["rows"], True
 
     def _add(self, kind: str, event: Event) -> None:
-        row = {"version": _VERSION, "event": kind}
+        row = {"version": _VERSION, "run": self._run, "event": kind}
         row |= {name: getattr(event, name) for name in (*_COUNTS, "loss")}
         row |= {
             n: getattr(event, n) for n in ("density", "threshold") if getattr(event, n) is not None
@@ -70,8 +71,9 @@ class _RowWriter(Listener, ABC):
         row |= {f"metric_{n}" if n in row else n: value for n, value in event.metrics.items()}
         if not self._has_begun:  # It was added in the middle of a fit.
             self.on_fit_start(event)
-        self._append(row)
-        self._rows += 1
+        with self._output.tolerating_failure():
+            self._append(row)
+            self._rows += 1
 
     def _text(self) -> str:
         if self._path.stat().st_size > _MOST_BYTES:
@@ -81,16 +83,9 @@ class _RowWriter(Listener, ABC):
         except UnicodeError:
             raise self._foreign("it is not UTF-8") from None
 
-    def _replace(self, text: str, rows: int) -> None:
-        self._rows = rows
+    def _replace(self, text: str) -> None:
         if self._path.read_bytes() != (data := text.encode()):
-            partial = self._path.with_name(f".{self._path.name}.partial")
-            partial.write_bytes(data)
-            partial.replace(self._path)
-
-    def _append_text(self, text: str) -> None:
-        with self._path.open("a", encoding="utf-8", newline="") as file:
-            file.write(text)
+            self._output.replace(data)
 
     def _foreign(self, cause: str) -> ParallelTrainError:
         return ParallelTrainError(
@@ -134,16 +129,20 @@ class CSVListener(_RowWriter):
 
     def _rewrite(self, rows: list[dict[str, Any]]) -> None:
         header = dict(zip(self._columns, self._columns, strict=True))
-        self._replace(self._lines([header, *rows]), len(rows))
+        self._replace(self._lines([header, *rows]))
 
     def _append(self, row: dict[str, Any]) -> None:
         # A spreadsheet would run a name that looks like a formula.
         row = {f"'{n}" if n.startswith(_FORMULA_STARTS) else n: value for n, value in row.items()}
         if not row.keys() <= {*self._columns}:
             rows = self._read()
-            self._columns = list(dict.fromkeys([*self._columns, *row]))
-            self._rewrite(rows)
-        self._append_text(self._lines([row]))
+            columns, self._columns = self._columns, list(dict.fromkeys([*self._columns, *row]))
+            try:
+                self._rewrite(rows)
+            except OSError:
+                self._columns = columns
+                raise
+        self._output.append(self._lines([row]).encode())
 
     def _lines(self, rows: list[dict[str, Any]]) -> str:
         text = io.StringIO()
@@ -168,15 +167,8 @@ class JSONLinesListener(_RowWriter):
         return rows
 
     def _rewrite(self, rows: list[dict[str, Any]]) -> None:
-        self._replace("".join(json.dumps(row) + "\n" for row in rows), len(rows))
+        self._replace("".join(json.dumps(row) + "\n" for row in rows))
 
     def _append(self, row: dict[str, Any]) -> None:
         row = {n: None if type(v) is float and not math.isfinite(v) else v for n, v in row.items()}
-        self._append_text(json.dumps(row) + "\n")
-
-
-def _is_beyond(row: dict[str, Any], start: Event) -> bool:
-    try:
-        return float(row["total_batches"]) >= start.total_batches
-    except (KeyError, TypeError, ValueError):
-        return str(row.get("version")) == str(_VERSION)
+        self._output.append(f"{json.dumps(row)}\n".encode())

@@ -1,12 +1,13 @@
 """`TensorBoardListener`."""
 
+import io
 import os
 import time
-from pathlib import Path
 from typing import Any
 
 from paralleltrain import checks
 from paralleltrain.listeners.base import Event, Listener
+from paralleltrain.listeners.output import Output
 
 
 class TensorBoardListener(Listener):
@@ -17,7 +18,7 @@ class TensorBoardListener(Listener):
 
     needs_weights = False
 
-    def __init__(self, log_dir: str | os.PathLike[str], *, every_batches: int | None = 100) -> None:
+    def __init__(self, log_dir: str | os.PathLike[str], every_batches: int | None = 100) -> None:
         self._folder = checks.folder("log_dir", log_dir)
         self.every_batches = checks.count_or_none("every_batches", every_batches)
         # torch's SummaryWriter has a thread, which would outlive a fit that fails.
@@ -27,18 +28,16 @@ class TensorBoardListener(Listener):
             )
             for name in ("compat.proto.event_pb2", "summary.writer.record_writer")
         )
-        self._path: Path | None = None
+        self._output: Output | None = None
+        self._begins_at = 0
 
     def on_fit_start(self, event: Event) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
         # TensorBoard reads a folder's files in the order of their names.
         stamp = f"{time.time():.6f}.paralleltrain.{os.getpid()}"
-        self._path = self._folder / f"events.out.tfevents.{stamp}"
-        self._write(file_version="brain.Event:2")
-        if event.total_batches:
-            # This has TensorBoard drop later steps, which were lost and are trained again.
-            start = self._events.SessionLog(status=self._events.SessionLog.START)
-            self._write(step=event.total_batches + 1, session_log=start)
+        self._output = Output(self._folder / f"events.out.tfevents.{stamp}")
+        with self._output.preparing():
+            self._output.append(self._record(file_version="brain.Event:2"))
+        self._begins_at = event.total_batches
 
     def on_round_end(self, event: Event) -> None:
         self._write_scalars("round", event)
@@ -53,12 +52,18 @@ class TensorBoardListener(Listener):
             for name, value in {**figures, **event.metrics}.items()
             if value is not None
         ]
-        if self._path is None:  # It was added in the middle of a fit.
+        if self._output is None:  # It was added in the middle of a fit.
             self.on_fit_start(event)
-        self._write(step=event.total_batches, summary={"value": values})
+        assert self._output is not None
+        with self._output.tolerating_failure():
+            if self._begins_at:
+                # This has TensorBoard drop later steps, which were lost and are trained again.
+                start = self._events.SessionLog(status=self._events.SessionLog.START)
+                self._output.append(self._record(step=self._begins_at + 1, session_log=start))
+                self._begins_at = 0
+            self._output.append(self._record(step=event.total_batches, summary={"value": values}))
 
-    def _write(self, **fields: Any) -> None:
-        assert self._path is not None
-        with self._path.open("ab") as file:
-            event = self._events.Event(wall_time=time.time(), **fields)
-            self._records.RecordWriter(file).write(event.SerializeToString())
+    def _record(self, **fields: Any) -> bytes:
+        record, event = io.BytesIO(), self._events.Event(wall_time=time.time(), **fields)
+        self._records.RecordWriter(record).write(event.SerializeToString())
+        return record.getvalue()

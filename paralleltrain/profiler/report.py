@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from paralleltrain import checks, tables
-from paralleltrain.engine.timing import Phase, Timings, add_operator
+from paralleltrain.engine.timing import Operators, Phase, Timings, add_operator
 
 SORTED_KEYS = ("total", "calls", "min", "max", "ave")
 _OPERATORS_SHOWN = 20
@@ -18,8 +18,8 @@ _OVERHEADS = [
     (
         ["data"],
         "waiting for data",
-        "Raise prefetch_buffer, or make batches cheaper to load: a map-style DataLoader is loaded "
-        "by all workers at once, and a TensorDataset fastest",
+        "Make batches cheaper to load: all workers load from a map-style DataLoader at once, and "
+        "fastest from a TensorDataset. If loading is slow only at times, raise prefetch_buffer",
     ),
     (["exchange"], "the exchange", "Raise averaging_frequency"),
     (["encoding"], "the sync rule's encoding", "Raise averaging_frequency"),
@@ -70,7 +70,11 @@ class Profile:
     """
 
     def __init__(
-        self, timings: Mapping[int, Sequence[Timings]], sorted_key: str | None, unit: str
+        self,
+        timings: Mapping[int, Sequence[Timings]],
+        recorded: Sequence[Operators],
+        sorted_key: str | None,
+        unit: str,
     ) -> None:
         self._timings = {slot: list(timings[slot]) for slot in sorted(timings)}
         self._unit = unit
@@ -82,7 +86,7 @@ class Profile:
         self.batches = sum(each.batches for each in every)
         self.seconds = max(sum(own.values()) for own in self.phases.values())
         self.rate = sum(each.weight for each in every) / self.seconds
-        self.operators = _operators(every, sorted_key)
+        self.operators = _operators(recorded, sorted_key)
         self.bottleneck = _bottleneck(list(self.phases.values()))
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
@@ -120,12 +124,15 @@ class Profile:
                 for each in self.operators[:_OPERATORS_SHOWN]
             ]
             parts.append(tables.text([["operator, ms", *Operator._fields[1:]], *rows]))
+            parts.append(
+                "Recording operators slows short steps; operators=False gives truer phases."
+            )
         return "\n\n".join([*parts, self.bottleneck])
 
 
-def _operators(timings: Sequence[Timings], sorted_key: str | None) -> list[Operator]:
-    table: dict[str, list[float]] = {}
-    for name, figures in (item for each in timings for item in each.operators.items()):
+def _operators(recorded: Sequence[Operators], sorted_key: str | None) -> list[Operator]:
+    table: Operators = {}
+    for name, figures in (item for each in recorded for item in each.items()):
         add_operator(table, name, figures)
     operators = [
         Operator(name, int(calls), total, least, most, total / calls)

@@ -1,14 +1,17 @@
 """`Profiler`, which has the workers time some of a fit's batches."""
 
+import logging
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from paralleltrain import checks
-from paralleltrain.engine.timing import Timings
+from paralleltrain.engine.timing import Operators, Timings
 from paralleltrain.errors import ParallelTrainError
 from paralleltrain.listeners.base import Event, Listener
 from paralleltrain.profiler.report import SORTED_KEYS, Profile
+
+logger = logging.getLogger("paralleltrain")
 
 _MOST_BATCHES_WITH_OPERATORS = 10_000
 
@@ -53,6 +56,9 @@ class Profiler(Listener):
                 "each call takes memory. Lower max_batch_num, or pass operators=False."
             )
         self._timings: dict[int, list[Timings]] = {}
+        self._recorded: list[Operators] = []
+        #: The fit is run only to be timed, and is not part of a checkpointed run.
+        self._is_a_trial = False
 
     @property
     def result(self) -> Profile:
@@ -62,10 +68,22 @@ class Profiler(Listener):
                 f"No batch was timed, as no fit has gone beyond the {self._first} to skip. "
                 "Train for longer with this listener, or lower first_batches_to_skip."
             )
-        return Profile(self._timings, self._sorted_key, self._unit)
+        return Profile(self._timings, self._recorded, self._sorted_key, self._unit)
 
     def on_fit_start(self, event: Event) -> None:
-        self._timings = {}
+        self._timings, self._recorded = {}, []
+
+    def _check_skip(self, round_batches: int) -> None:
+        if 0 < self._first < round_batches:
+            logger.warning(
+                "The first round, which also compiles, has %d batches, and the profiler skips only "
+                "%d. Raise first_batches_to_skip and max_batch_num.",
+                round_batches,
+                self._first,
+            )
+
+    def _add_operators(self, recorded: list[Operators]) -> None:
+        self._recorded = recorded
 
     def _window(self, trained: int) -> range:
         return range(self._first - trained, self._stop - trained)
@@ -86,10 +104,11 @@ def profile(
 ) -> Profile:
     """Train the wrapper's model on `max_batch_num` batches, and time them.
 
-    The options are those of `Profiler`. The wrapper's own listeners stay in place.
+    The options are those of `Profiler`. The wrapper's listeners stay, but no checkpoint is taken.
     """
     most = checks.whole_number("max_batch_num", max_batch_num, 1)
     profiler, own = Profiler(max_batch_num=most, **options), wrapper.listeners
+    profiler._is_a_trial = True
     wrapper.set_listeners(*own, profiler)
     try:
         wrapper.fit(data, epochs=None, max_batches=most)

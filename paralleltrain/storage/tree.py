@@ -21,7 +21,12 @@ _SAFETENSORS_TYPES = (
     *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
 )
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
-_MAPPINGS: dict[str, Any] = {"dict": dict, "counter": collections.Counter}
+_MAPPINGS: dict[str, Any] = {
+    "dict": dict,
+    "counter": collections.Counter,
+    "ordered": collections.OrderedDict,
+}
+_FACTORIES = {each.__name__: each for each in (list, dict, set, int, float)}
 
 
 class NotStorableError(TypeError):
@@ -83,13 +88,18 @@ def flatten(value: Any, tensors: dict[str, torch.Tensor], path: str = "") -> Any
         return {"$": "deque", "items": items(value), "maxlen": value.maxlen}
     if type(value) in _SEQUENCES.values() or isinstance(value, torch.Size):
         return {"$": type(value).__name__.replace("Size", "tuple"), "items": items(value)}
-    if isinstance(value, Mapping):
-        kind = "counter" if isinstance(value, collections.Counter) else "dict"
+    if isinstance(value, collections.defaultdict):
+        factory = value.default_factory
+        if factory is not None and factory in _FACTORIES.values():
+            plain = flatten(dict(value), tensors, path)
+            return {"$": "defaultdict", "items": plain, "factory": factory.__name__}
+    elif isinstance(value, Mapping):
+        kind = next((name for name, each in _MAPPINGS.items() if type(value) is each), "dict")
         if kind == "dict" and all(type(key) is str and key != "$" for key in value):
             return {key: part(key, item) for key, item in value.items()}
         return {"$": kind, "items": [[part("key", k), part(k, item)] for k, item in value.items()]}
     raise NotStorableError(
-        f"{path} is a {type(value).__name__}, which cannot be stored without a pickle. Use "
+        f"{path} is of type {type(value).__name__}, which cannot be stored without a pickle. Use "
         "tensors, arrays, numbers and strings, alone or in lists, tuples and dicts."
     )
 
@@ -109,6 +119,8 @@ def rebuild(node: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
     items = rebuild(node["items"], tensors)
     if kind == "sparse tensor":
         return torch.sparse_coo_tensor(*items, check_invariants=True)
+    if kind == "defaultdict":
+        return collections.defaultdict(_FACTORIES[node["factory"]], items)
     if kind == "deque":
         return collections.deque(items, node["maxlen"])
     return _MAPPINGS[kind](dict(items)) if kind in _MAPPINGS else _SEQUENCES[kind](items)
