@@ -75,7 +75,7 @@ def test_a_folder_reads_the_same_however_it_was_saved(tmp_path, rename, unpack):
         b"",
         b"<html>",
         idx_file("labels")[:-1],
-        gzip.compress(idx_file("labels"))[:-9],
+        gzip.compress(idx_file("labels"), mtime=0)[:-9],
         idx_file("images"),
     ],
 )
