@@ -173,8 +173,10 @@ class Builder:
 
         `fit(..., resume=True)` goes on from the newest. `keep=None` keeps them all.
         """
-        marks: dict[str, Any] = {"every_batches": every_batches, "every_seconds": every_seconds}
-        self._checkpoints = (CheckpointListener(directory, keep=keep, **marks),)
+        saving = CheckpointListener(
+            directory, every_batches=every_batches, every_seconds=every_seconds, keep=keep
+        )
+        self._checkpoints = (saving,)
         return self
 
     def listeners(self, *listeners: Any) -> Builder:

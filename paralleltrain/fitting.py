@@ -224,10 +224,8 @@ class Fit:
             if tally.batches:
                 self._epoch, self._latest, last[:] = epoch, trained, [tally]
                 self._report(tally, trained)
-                for hook in hooks_named(
-                    "on_round_end", hooks.at_once(counted.batches, tally.batches)
-                ):
-                    hook(self._event(tally.means(), tally))
+                for listener in hooks.at_once(counted.batches, tally.batches):
+                    listener.on_round_end(self._event(tally.means(), tally))
 
         orders = Orders(
             max_batches=self._limits.batches - counted.batches,

@@ -54,7 +54,7 @@ class Traits:
     def _owners(self) -> dict[str, Any]:
         return {
             path: owner
-            for prefix, root in zip(("model", "loss"), self._job.modules(), strict=False)
+            for prefix, root in self._job.named_roots().items()
             for path, owner in (*root.named_modules(prefix=prefix), *root.named_parameters(prefix))
         }
 

@@ -45,6 +45,10 @@ def optimizer_state(optimizer):
     return {key: state for key, state in optimizer.state_dict()["state"].items() if state}
 
 
+def weights_of(model):
+    return {name: each.clone() for name, each in model.state_dict().items()}
+
+
 class Journal:
     """A train_step that only writes down what `note(model, batch, optimizer)` says."""
 

@@ -22,7 +22,7 @@ from paralleltrain.listeners import CheckpointListener
 from paralleltrain.storage import checkpoint, directory, files, tree, weights
 from tests import oracle
 from tests.formats import make
-from tests.helpers import adam, assert_identical, listener, loader, network
+from tests.helpers import adam, assert_identical, listener, loader, network, weights_of
 from tests.test_resume import Counting, saved
 
 FORMATS = Path(__file__).parent / "formats"
@@ -171,7 +171,7 @@ def two_groups(model):
 def test_another_set_up_is_refused_with_the_difference(build, trained, change, message):
     settings = {"optimizer": adam, "checkpoints": trained, **change}
     model = settings.pop("model", network)()
-    before = {name: each.clone() for name, each in model.state_dict().items()}
+    before = weights_of(model)
     with pytest.raises(CheckpointError, match=message):
         build(model, **settings).fit(loader(40), resume=True)
     assert_identical(dict(model.state_dict()), before)

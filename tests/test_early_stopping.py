@@ -26,6 +26,7 @@ from tests.helpers import (
     loader,
     network,
     samples,
+    weights_of,
 )
 from tests.test_resume import alone, saved
 
@@ -48,10 +49,6 @@ def search(wrapper, config, data=None, **arguments):
 def scripted(*scores, direction="maximize"):
     remaining = iter(scores)
     return lambda model: next(remaining), direction
-
-
-def weights_of(model):
-    return {name: each.clone() for name, each in model.state_dict().items()}
 
 
 class Recorder(es.EarlyStoppingListener):

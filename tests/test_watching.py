@@ -13,7 +13,7 @@ from torch import nn
 from paralleltrain import ParallelTrainError, StepResult, listeners, summary
 from paralleltrain import earlystopping as es
 from tests import oracle
-from tests.helpers import adam, assert_close, listener, loader, network, numbered
+from tests.helpers import adam, assert_close, listener, loader, network, numbered, weights_of
 from tests.test_early_stopping import configure, search
 from tests.test_resume import saved
 
@@ -36,7 +36,7 @@ WRITERS = [(listeners.CSVListener, read_csv), (listeners.JSONLinesListener, read
 
 def test_a_listener_with_a_spacing_sees_the_weights_of_just_those_rounds(build):
     def keep(event):
-        seen[event.batches] = {n: each.clone() for n, each in event.model.state_dict().items()}
+        seen[event.batches] = weights_of(event.model)
 
     model, seen, every = network(), {}, []
     rounds = oracle.Simulation(model, adam, 2).run(loader(48)).rounds

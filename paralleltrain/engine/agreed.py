@@ -68,11 +68,12 @@ class AgreedState:
     def loose_states(self) -> list[dict[Key, Any]]:
         return self._loose.for_slots(self.state)
 
-    def slots(self) -> list[dict[Key, Any]]:
-        """All that each slot has of its own."""
-        optimizers = self.slot_states() or [{}] * self.workers
+    def slots(self) -> tuple[list[dict[Key, Any]], bool]:
+        """All that each slot has of its own, and whether that includes optimizer state."""
+        private = self.slot_states()
+        optimizers = private or [{}] * self.workers
         parts = zip(optimizers, self.rule_states(), self.loose_states(), strict=True)
-        return [optimizer | rule | loose for optimizer, rule, loose in parts]
+        return [optimizer | rule | loose for optimizer, rule, loose in parts], private is not None
 
     def set_slots(self, slots: Sequence[Mapping[Key, Any]], private_optimizer: bool) -> None:
         def only(*kinds: str) -> list[dict[Key, Any]]:

@@ -10,9 +10,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from paralleltrain.engine.batches import parts_of
-from paralleltrain.engine.pickling import is_dense
 from paralleltrain.engine.seeds import PrivateRandom
-from paralleltrain.transport.wire import tensor_bytes
+from paralleltrain.transport.wire import is_dense, tensor_bytes
 
 _OWNERS = ("", "sampler", "batch_sampler", "batch_sampler.sampler", "dataset")
 _COUNTERS = ("epoch", "_epoch")
@@ -38,7 +37,7 @@ def checksum(batch: Any, so_far: int = 0) -> int:
         for part in parts.values():
             so_far = checksum(part, so_far)
         return so_far
-    if isinstance(batch, torch.Tensor) and is_dense(batch):
+    if is_dense(batch):
         return zlib.crc32(tensor_bytes(batch).data, so_far)
     if isinstance(batch, np.ndarray | np.generic) and not batch.dtype.hasobject:
         return zlib.crc32(batch.tobytes(), so_far)

@@ -13,6 +13,7 @@ from paralleltrain.engine import pickling
 from paralleltrain.engine.finite import count_not_finite
 from paralleltrain.engine.resources import require_memory
 from paralleltrain.errors import NotPicklableError
+from paralleltrain.transport.wire import is_dense
 
 # What a worker holds after importing torch and taking a step, less the code that workers share.
 _PROCESS_BYTES = 200_000_000
@@ -30,8 +31,12 @@ class Job:
     batch_weight: Callable[..., Any] | None = None
 
     def modules(self) -> list[nn.Module]:
-        """The model, and the loss if it may have state of its own."""
-        return [root for root in (self.model, self.loss) if isinstance(root, nn.Module)]
+        return list(self.named_roots().values())
+
+    def named_roots(self) -> dict[str, nn.Module]:
+        """The model, and the loss if it may have state of its own, as checkpoints name them."""
+        roots = {"model": self.model, "loss": self.loss}
+        return {name: root for name, root in roots.items() if isinstance(root, nn.Module)}
 
     def parameters(self) -> list[nn.Parameter]:
         return list(nn.ModuleList(self.modules()).parameters())
@@ -82,7 +87,7 @@ def check_model(job: Job) -> None:
                 raise ValueError(
                     f"{name} is on the meta device and has no values. Load or initialise it first."
                 )
-            if tensor.requires_grad and not pickling.is_dense(tensor):
+            if tensor.requires_grad and not is_dense(tensor):
                 raise ValueError(f"{name} is not a dense tensor. Make it dense, or freeze it.")
 
 
@@ -126,7 +131,7 @@ def check_memory(
     """
 
     def size(tensor: torch.Tensor) -> int:
-        return tensor.numel() * tensor.element_size() if pickling.is_dense(tensor) else 0
+        return tensor.numel() * tensor.element_size() if is_dense(tensor) else 0
 
     parameters = job.parameters()
     trained = sum(size(parameter) for parameter in parameters if parameter.requires_grad)

@@ -8,11 +8,10 @@ import numpy as np
 import torch
 
 from paralleltrain.engine.parcel import ALIGNMENT
-from paralleltrain.engine.pickling import dense_strides
 from paralleltrain.engine.state import NUMBERS, OPTIMIZER, Key
 from paralleltrain.sync.arenas import Kind
 from paralleltrain.transport.memory import Block, map_block, round_up
-from paralleltrain.transport.wire import dtype_name, named_dtype
+from paralleltrain.transport.wire import dense_strides, dtype_name, named_dtype
 
 _COUNTER_TYPES = (torch.float32, torch.float64, torch.int64)
 _CONTINUOUS_TYPES = (

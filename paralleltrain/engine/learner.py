@@ -19,7 +19,7 @@ from paralleltrain.engine.messages import Settled
 from paralleltrain.engine.replica import Replica, Workspace
 from paralleltrain.engine.schedule import Setting, changes, read_settings, write_settings
 from paralleltrain.engine.sharing import Sharing
-from paralleltrain.engine.state import OPTIMIZER, Key, TrainedState
+from paralleltrain.engine.state import IRREGULAR, OPTIMIZER, Key, TrainedState
 from paralleltrain.engine.steps import TrainingStep, weight_of
 from paralleltrain.engine.tally import Tally
 from paralleltrain.engine.timing import Phase, PhaseTimer
@@ -292,7 +292,8 @@ class Learner:
         settings, loose = read_settings(self._optimizers), self._state.loose()
         own_settings = changes(self._settings, settings) if self._collective.rank == 0 else {}
         # Irregular state changes in place, so it is sent whole.
-        own_loose = changes(self._loose, loose) | self._state.irregular_state()
+        irregular = {key: value for key, value in loose.items() if key[0] == IRREGULAR}
+        own_loose = changes(self._loose, loose) | irregular
         self._settings, self._loose = settings, loose
         open_round, self._open_round = self._open_round, None
         unscaled = _scale_rates(own_settings, 1 / self._assignment.lr_factor)

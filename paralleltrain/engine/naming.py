@@ -26,7 +26,7 @@ Named = dict[str, Any]
 class Names:
     def __init__(self, job: Job, state: TrainedState) -> None:
         paths: dict[int, str] = {}
-        for prefix, root in zip(("model", "loss"), job.modules(), strict=False):
+        for prefix, root in job.named_roots().items():
             paths = {id(each): path for path, each in root.named_modules(prefix=prefix)} | paths
         self._paths = [paths[id(each)] for each in state.modules]
         self._numbers = {path: number for number, path in enumerate(self._paths)}

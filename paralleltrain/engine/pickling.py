@@ -17,28 +17,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from paralleltrain.transport.wire import tensor_bytes, tensor_from_bytes
+from paralleltrain.transport.wire import dense_strides, is_dense, tensor_bytes, tensor_from_bytes
 
 #: Smaller buffers travel inside the stream; larger ones are shared.
 SHARED_BUFFER_BYTES = 1 << 16
 
 _TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _by_value_lock = threading.RLock()
-
-
-def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether it is ordinary numbers in ordinary memory."""
-    return tensor.layout is torch.strided and not (
-        tensor.is_quantized or tensor.is_nested or tensor.is_meta
-    )
-
-
-def dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
-    """Strides without gaps that keep the tensor's memory format."""
-    # Even the stride of a dimension of size 1 matters: it tells convolutions the format.
-    if tensor.is_contiguous():
-        return tensor.stride()
-    return torch.empty_like(tensor, device="meta").stride()
 
 
 def dump_shared(value: Any) -> tuple[bytes, list[memoryview]]:

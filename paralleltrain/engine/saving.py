@@ -19,7 +19,8 @@ def capture(plan: Plan, agreed: AgreedState) -> dict[str, Any]:
     """All but the model's weights and traits. The workers must be idle; tensors are not copied."""
     agreed.rebind()
     state, names = agreed.state, Names(plan.job, agreed.state)
-    found, slots = state.scan(), agreed.slots()
+    found = state.scan()
+    slots, private_optimizers = agreed.slots()
     common = {key: value for key, value in found.items() if _is_beyond_weights(key, agreed)}
     slots[0] = {key: value for key, value in slots[0].items() if key not in common}
     settings = tree.without_objects(read_settings(state.optimizers))
@@ -30,7 +31,7 @@ def capture(plan: Plan, agreed: AgreedState) -> dict[str, Any]:
         "hyperparameters": [[*key, value] for key, value in settings.items()],
         "common": names.of(common | tree.without_objects(loose)),
         "workers": [names.of(each) for each in slots],
-        "private optimizers": agreed.slot_states() is not None,
+        "private optimizers": private_optimizers,
         "open round": [_name_open_round(each, names) for each in agreed.unclosed or ()],
         "batches": agreed.batches,
         "needs flush": agreed.needs_flush,

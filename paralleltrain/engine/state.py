@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from paralleltrain.engine.batches import map_leaves
-from paralleltrain.engine.pickling import is_dense
+from paralleltrain.transport.wire import is_dense
 
 #: (PARAMETER or BUFFER, module number, name), or (OPTIMIZER, its number, parameter number, name).
 Key = tuple[Any, ...]

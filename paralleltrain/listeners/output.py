@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from paralleltrain.errors import ParallelTrainError
+from paralleltrain.storage import files
 
 logger = logging.getLogger("paralleltrain")
 
@@ -52,9 +53,5 @@ class Output:
                 raise
 
     def replace(self, data: bytes) -> None:
-        partial = self.path.with_name(f".{self.path.name}.partial")
-        try:
+        with files.replacing(self.path) as partial:
             partial.write_bytes(data)
-            partial.replace(self.path)
-        finally:
-            partial.unlink(missing_ok=True)

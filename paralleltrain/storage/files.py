@@ -68,6 +68,17 @@ def discard(path: Path) -> None:
 
 
 @contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A hidden file to write, which then takes the place of `path` in one step."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        discard(partial)
+
+
+@contextlib.contextmanager
 def blaming(path: Path) -> Iterator[None]:
     """Around reading a file. One that cannot be read just now does not count as damaged."""
     try:

@@ -35,7 +35,7 @@ class NotStorableError(TypeError):
 
 def is_plain_tensor(value: Any) -> bool:
     """Whether safetensors holds it as it is."""
-    return _is_dense(value) and value.dtype in _SAFETENSORS_TYPES
+    return wire.is_dense(value) and value.dtype in _SAFETENSORS_TYPES
 
 
 def packed_copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -73,10 +73,9 @@ def flatten(value: Any, tensors: dict[str, torch.Tensor], path: str = "") -> Any
         return {"$": "bytes", "name": stored_bytes(value)}
     if is_plain_tensor(value):
         # Kernels may round differently on another memory format.
-        stride = torch.empty_like(value, device="meta").stride()
-        layout = {} if value.is_contiguous() else {"stride": list(stride)}
+        layout = {} if value.is_contiguous() else {"stride": list(wire.dense_strides(value))}
         return {"$": "tensor", "name": stored(value), **layout}
-    if _is_dense(value):
+    if wire.is_dense(value):
         form = {"dtype": wire.dtype_name(value.dtype), "shape": list(value.shape)}
         return {"$": "raw tensor", "name": stored_bytes(wire.tensor_bytes(value).data), **form}
     if isinstance(value, torch.Tensor) and value.is_sparse:
@@ -136,7 +135,7 @@ def without_objects(value: Any) -> Any:
     for key, item in value.items():
         pruned = without_objects(item)
         with contextlib.suppress(NotStorableError):
-            if not _is_dense(pruned):
+            if not wire.is_dense(pruned):
                 flatten(pruned, {})
             kept[key] = pruned
     return kept
@@ -155,11 +154,3 @@ def _rebuild_stored(kind: str, node: Mapping[str, Any], tensor: torch.Tensor) ->
         return wire.tensor_from_bytes(data, wire.named_dtype(node["dtype"]), node["shape"])
     array = np.frombuffer(data, node["dtype"]).reshape(node["shape"]).copy()
     return array if kind == "array" else array[()]
-
-
-def _is_dense(value: Any) -> bool:
-    return (
-        isinstance(value, torch.Tensor)
-        and value.layout is torch.strided
-        and not (value.is_quantized or value.is_nested or value.is_meta)
-    )

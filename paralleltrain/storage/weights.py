@@ -2,7 +2,6 @@
 
 import collections
 import json
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from torch import nn
 
 from paralleltrain.errors import CheckpointError
 from paralleltrain.storage import files, tree
+from paralleltrain.transport.wire import dtype_name
 
 VERSION = 1
 _METADATA_KEY = "paralleltrain"
@@ -43,14 +43,12 @@ def pack(weights: Mapping[str, Any], **facts: Any) -> PackedWeights:
 
 def save(path: Path, weights: Mapping[str, Any], **facts: Any) -> None:
     """Replace the file in one step. If that fails, the old one stays."""
-    partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        files.write_tensors(partial, *pack(weights, **facts))
-        os.replace(partial, path)
+        with files.replacing(path) as partial:
+            files.write_tensors(partial, *pack(weights, **facts))
         files.sync(path.parent)
     except OSError as error:
-        files.discard(partial)
         raise files.write_failure(path, error) from error
 
 
@@ -112,4 +110,4 @@ def _buffer_places(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
 
 
 def _form(tensor: torch.Tensor) -> str:
-    return f"{str(tensor.dtype).removeprefix('torch.')} of shape {tuple(tensor.shape)}"
+    return f"{dtype_name(tensor.dtype)} of shape {tuple(tensor.shape)}"

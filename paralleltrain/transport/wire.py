@@ -34,6 +34,23 @@ def named_dtype(name: str) -> torch.dtype:
     return dtype
 
 
+def is_dense(value: Any) -> bool:
+    """Whether it is a tensor of ordinary numbers in ordinary memory."""
+    return (
+        isinstance(value, torch.Tensor)
+        and value.layout is torch.strided
+        and not (value.is_quantized or value.is_nested or value.is_meta)
+    )
+
+
+def dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Strides without gaps that keep the tensor's memory format."""
+    # Even the stride of a dimension of size 1 matters: it tells convolutions the format.
+    if tensor.is_contiguous():
+        return tensor.stride()
+    return torch.empty_like(tensor, device="meta").stride()
+
+
 def tensor_bytes(tensor: torch.Tensor) -> np.ndarray:
     """A dense tensor's bytes in row-major order; a view, if it is contiguous and on the CPU."""
     flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
