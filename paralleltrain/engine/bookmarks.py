@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from paralleltrain.engine.batches import parts_of
+from paralleltrain.batches import parts_of
 from paralleltrain.engine.seeds import PrivateRandom
 from paralleltrain.transport.wire import is_dense, tensor_bytes
 

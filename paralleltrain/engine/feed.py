@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset
 
+from paralleltrain.batches import count_samples, describe, split_batch
 from paralleltrain.engine import bookmarks, pickling
-from paralleltrain.engine.batches import count_samples, describe, split_batch
 from paralleltrain.engine.bookmarks import Bookmark
 from paralleltrain.engine.seeds import PrivateRandom, derive_seed
 from paralleltrain.engine.tally import Tally

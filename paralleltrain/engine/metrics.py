@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from paralleltrain.engine.batches import describe
+from paralleltrain.batches import describe
 from paralleltrain.engine.steps import check_metric_name
 from paralleltrain.errors import DataError
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from paralleltrain.engine.batches import map_leaves
+from paralleltrain.batches import map_leaves
 from paralleltrain.transport.wire import is_dense
 
 #: (PARAMETER or BUFFER, module number, name), or (OPTIMIZER, its number, parameter number, name).

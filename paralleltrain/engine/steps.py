@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
-from paralleltrain.engine.batches import describe, map_leaves
+from paralleltrain.batches import describe, map_leaves
 from paralleltrain.engine.job import Job, optimizers_in
 from paralleltrain.engine.tally import Tally
 from paralleltrain.engine.timing import Phase, PhaseTimer

@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 import torch
 
+from paralleltrain.batches import describe, join_outputs, to_device
 from paralleltrain.engine import metrics, steps
-from paralleltrain.engine.batches import describe, join_outputs, to_device
 from paralleltrain.engine.job import Job
 from paralleltrain.engine.tally import Tally
 from paralleltrain.errors import DataError

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import torch
 import zmq
 
+from paralleltrain.batches import count_samples, to_device
 from paralleltrain.engine import messages
-from paralleltrain.engine.batches import count_samples, to_device
 from paralleltrain.engine.board import Board
 from paralleltrain.engine.finite import NotFiniteError
 from paralleltrain.engine.job import Job
