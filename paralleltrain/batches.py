@@ -9,7 +9,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from paralleltrain.errors import DataError
-from paralleltrain.transport.wire import record_fields
+from paralleltrain.transport.wire import is_dense, record_fields
 
 _ARRAYS = (torch.Tensor, np.ndarray)
 
@@ -46,10 +46,25 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
 
 def to_device(batch: Any, device: torch.device) -> Any:
     def move(leaf: Any) -> Any:
-        movable = isinstance(leaf, torch.Tensor | PackedSequence)
-        return leaf.to(device=device) if movable else leaf
+        if isinstance(leaf, PackedSequence):
+            data, sizes, *orders = leaf
+            return PackedSequence(move(data), sizes, *map(move, orders))
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        if device.type == "cuda" and leaf.is_cpu and is_dense(leaf) and 0 not in leaf.stride():
+            # Only from pinned memory does the copy queue up behind the last step's kernels.
+            return leaf.pin_memory().to(device, non_blocking=True)
+        return leaf.to(device)
 
     return batch if device.type == "cpu" else map_leaves(move, batch)
+
+
+def tensor_of(array: np.ndarray) -> torch.Tensor:
+    """It shares the array's memory, unless that is read-only, reversed or of foreign byte order."""
+    is_usable = (
+        array.flags.writeable and array.dtype.isnative and min(array.strides, default=0) >= 0
+    )
+    return torch.from_numpy(array if is_usable else array.astype(array.dtype.newbyteorder("=")))
 
 
 def count_samples(batch: Any, indices: int | None = None) -> int:

@@ -11,7 +11,15 @@ from torch import nn
 
 from paralleltrain import advice, checks, environment
 from paralleltrain.engine import pickling
-from paralleltrain.engine.job import Job, check_finite, check_memory, check_model, check_optimizers
+from paralleltrain.engine.job import (
+    Job,
+    check_finite,
+    check_memory,
+    check_model,
+    check_optimizers,
+    check_own_step,
+)
+from paralleltrain.engine.precision import make_scaler
 from paralleltrain.engine.trainer import Plan
 from paralleltrain.listeners.base import check_listeners
 from paralleltrain.listeners.checkpoints import CheckpointListener
@@ -85,7 +93,7 @@ class Builder:
         """A scheduler, a factory `f(optimizer)`, or a dict of either.
 
         Args:
-            interval: "step" steps it once per batch, whichever worker trains that; or "epoch".
+            interval: "step" steps it once per step, whichever worker takes that; or "epoch".
             monitor: The figure for ReduceLROnPlateau, which always steps per epoch. By default
                 "val_loss", or "loss" in a fit without validation.
         """
@@ -158,6 +166,18 @@ class Builder:
         """Multiply learning rates by 1 ("none", the default), √W ("sqrt") or W ("linear")."""
         return self._set("lr_scaling", scaling)
 
+    def precision(self, precision: str) -> Builder:
+        """Compute in "fp32" (the default), or under autocast in "bf16" or, loss-scaled, "fp16"."""
+        return self._set("precision", precision)
+
+    def accumulate(self, batches: int) -> Builder:
+        """Make one step of so many consecutive batches, as if they were joined. Default: 1."""
+        return self._set("accumulate", batches)
+
+    def clip_grad_norm(self, max_norm: float) -> Builder:
+        """Scale each step's gradients down to this Euclidean norm, if they exceed it."""
+        return self._set("clip_grad_norm", max_norm)
+
     def transport(self, transport: str) -> Builder:
         """How replicas are exchanged: "shm", "zmq", or "auto" (the default), which is "shm"."""
         return self._set("transport", transport)
@@ -212,8 +232,7 @@ class Builder:
         from_variables = environment.settings_from(self._variables, outranked=self._settings)
         settings = Settings(**from_variables, **self._settings)
         placement = settings.placement()
-        job = Job(self._model, **self._functions)
-        check_model(job)
+        job = self._job(settings)
         if self._optimizer is None:
             raise ValueError(
                 "No optimizer is set. Add .optimizer(torch.optim.Adam(model.parameters())), or "
@@ -229,6 +248,7 @@ class Builder:
         check_memory(job, optimizer, cpu_workers, placement.workers, rule_copies)
         with job.naming_what_fails_to_pickle(optimizer=optimizer, **{"The sync rule": syncing}):
             advice.on_types_sent(pickling.types_within((job, optimizer, syncing)))
+        check_own_step(job, settings.accumulate)
         scheduling = Scheduling()
         if self._scheduler is not None:
             scheduling = Scheduling.make(*self._scheduler, optimizer, job)
@@ -240,12 +260,24 @@ class Builder:
             warm_syncing=warm_syncing(placement.workers),
             warm_batches=settings.warm_start,
             steps_per_round=settings.averaging_frequency,
+            batches_per_step=settings.accumulate,
             lr_factor=settings.lr_factor(placement.workers),
             prefetch=settings.prefetch_buffer,
         )
         return ParallelWrapper._create(
             plan, placement, settings, scheduling, self._listeners, self._checkpoints
         )
+
+    def _job(self, settings: Settings) -> Job:
+        job = Job(
+            self._model,
+            **self._functions,
+            precision=settings.precision,
+            max_grad_norm=settings.clip_grad_norm,
+            scaler=None if "train_step" in self._functions else make_scaler(settings.precision),
+        )
+        check_model(job)
+        return job
 
     def _set(self, name: str, value: Any) -> Builder:
         self._settings[name] = CHECKS[name](name, value)

@@ -102,8 +102,8 @@ class Fit:
                 self._checkpoints.resume(self._restore)
                 self._epoch = len(self._counted.history)
             if self._profiler:
-                workers = len(self._coordinator.worker_pids)
-                self._profiler._check_skip(workers * self._settings.averaging_frequency)
+                steps = len(self._coordinator.worker_pids) * self._settings.averaging_frequency
+                self._profiler._check_skip(steps * self._settings.accumulate)
                 self._coordinator.begin_profile(self._profiler._operators)
             self._notify("on_fit_start", self._listeners(), {})
             self._run_epochs()

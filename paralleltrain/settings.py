@@ -12,10 +12,12 @@ import torch
 
 from paralleltrain import checks
 from paralleltrain.engine.pool import Placement
+from paralleltrain.engine.precision import COMPUTE_TYPES
 from paralleltrain.engine.resources import usable_cores
 
 _MOST_WORKERS = 256
 _MOST_THREADS = 1024
+_MOST_ACCUMULATED = 65_536
 _MOST_PREFETCHED = 1_000_000
 _RATE_EXPONENTS = {"none": 0.0, "sqrt": 0.5, "linear": 1.0}
 
@@ -53,6 +55,9 @@ class Settings:
     report_score_after_averaging: bool = False
     workspace_mode: WorkspaceMode = WorkspaceMode.SINGLE
     lr_scaling: str = "none"
+    precision: str = "fp32"
+    accumulate: int = 1
+    clip_grad_norm: float | None = None
     transport: str = "auto"
     progress: bool = True
     seed: int | None = None
@@ -130,6 +135,9 @@ CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "warm_start": partial(checks.whole_number, minimum=0),
     "workspace_mode": partial(_mode, WorkspaceMode),
     "lr_scaling": partial(checks.choice, options=list(_RATE_EXPONENTS)),
+    "precision": partial(checks.choice, options=list(COMPUTE_TYPES)),
+    "accumulate": partial(checks.whole_number, minimum=1, maximum=_MOST_ACCUMULATED),
+    "clip_grad_norm": partial(checks.number, above=0),
     "transport": partial(checks.choice, options=["auto", "shm", "zmq"]),
     "progress": checks.flag,
     "seed": partial(checks.whole_number, minimum=0),

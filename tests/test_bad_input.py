@@ -16,6 +16,7 @@ from paralleltrain.engine import resources, steps
 from paralleltrain.engine.job import Job
 from paralleltrain.engine.tally import Tally
 from paralleltrain.engine.timing import PhaseTimer
+from paralleltrain.engine.update import BuiltInStep, UsersStep
 from paralleltrain.environment import settings_from
 from paralleltrain.listeners import ScoreIterationListener
 from tests.helpers import adam, assert_identical, listener, loader, network, samples
@@ -76,7 +77,6 @@ def test_a_wrong_setting_fails_by_build(build, options, error, message):
     ("make", "error", "message"),
     [
         (lambda: nn.Linear, TypeError, "not the class Linear"),
-        (lambda: nn.LazyLinear(3), ValueError, "Call the model on one batch"),
         (lambda: nn.Linear(2, 2, device="meta"), ValueError, "meta device"),
     ],
 )
@@ -167,9 +167,10 @@ def test_a_batch_of_the_wrong_form_leaves_the_model_untouched(build):
 def test_what_a_step_says_about_wrong_forms(functions, batch, message):
     model = network()
     job, timer = Job(model, **functions), PhaseTimer(torch.device("cpu"))
-    step = steps.TrainingStep(job, adam(model), timer)
+    kind = UsersStep if job.train_step else BuiltInStep
+    step = kind(job, adam(model), torch.device("cpu"), timer, lambda weight: None)
     with pytest.raises((TypeError, ValueError), match=message):
-        step(batch, 4, steps.weight_of(job, batch, 4), Tally())
+        step([(batch, 4)], Tally())
 
 
 def test_a_model_without_forward_needs_its_own_steps():

@@ -46,10 +46,9 @@ class AgreedState:
 
     def rebind(self) -> None:
         """Take the objects as they are now: the model may have other layers than before."""
-        device = next((each.device for each in self._job.parameters()), torch.device("cpu"))
         with self._job.naming_what_fails_to_pickle():
             scalers = pickling.scalers_within(self._job)
-        self.state = TrainedState(self._job.modules(), self._optimizers, scalers, device)
+        self.state = TrainedState(self._job.modules(), self._optimizers, scalers, self._job.device)
         if self._modules != self.state.modules:  # Keys hold the modules' numbers.
             self._modules, self._loose = self.state.modules, LooseState(self.workers)
         self._received = {key for key in self.state.scan() if key[0] == OPTIMIZER}

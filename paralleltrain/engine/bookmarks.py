@@ -20,7 +20,7 @@ _RUNNING = "loader processes are running"
 
 class Bookmark(NamedTuple):
     seed: int
-    #: The steps trained in this pass.
+    #: The batches trained in this pass.
     position: int
     #: The data's batches that are trained whole, and the samples that are cut off the next.
     batches: int

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from paralleltrain.engine import bookmarks, messages, pickling, saving
+from paralleltrain.engine import bookmarks, lazy, messages, pickling, saving
 from paralleltrain.engine.agreed import AgreedState
 from paralleltrain.engine.ambience import Ambience
 from paralleltrain.engine.bookmarks import Bookmark
@@ -14,10 +14,10 @@ from paralleltrain.engine.feed import Cursor
 from paralleltrain.engine.parcel import Parcel
 from paralleltrain.engine.passes import UnfinishedPasses
 from paralleltrain.engine.pool import Placement, Pool
-from paralleltrain.engine.seeds import derive_seed
+from paralleltrain.engine.seeds import PrivateRandom, derive_seed
 from paralleltrain.engine.stretch import Orders
 from paralleltrain.engine.tally import Tally
-from paralleltrain.engine.tasks import Collector
+from paralleltrain.engine.tasks import Collector, Task
 from paralleltrain.engine.tickets import fetcher_for
 from paralleltrain.engine.timing import Operators
 from paralleltrain.engine.trainer import Plan, Trainer
@@ -149,6 +149,8 @@ class Coordinator:
 
     def train(self, cursor: Cursor, orders: Orders) -> None:
         with self._ending_workers_on_failure():
+            if not self._trainer.is_loaded:
+                self._shape_lazy_layers(cursor, None)
             self._trainer.load(orders.is_checkpointed)
             if cursor.tickets and not self._share_for_training(cursor.data):
                 self._unfinished.discard(cursor)
@@ -171,15 +173,17 @@ class Coordinator:
         """Give `collector` the result of each batch, computed with the caller's own weights."""
         job = self._plan.job
         with job.naming_what_fails_to_pickle(metrics=collector.task):
-            packed = pickling.dump_shared((job, collector.task))
+            pickling.fingerprint((job, collector.task))
         self._tasks_begun += 1
         with self._ending_workers_on_failure():
             pool = self._pool
             dataset = self._share(data, "evaluation data")
-            parcel = pool.shelf.put("weights", *packed)
-            pool.post_to_all(messages.BeginTask(Ambience.capture(), parcel, dataset))
             cursor = self._open(data, derive_seed(seed, "task", self._tasks_begun), bool(dataset))
             with contextlib.closing(cursor), Dealer(pool, cursor, self._plan.prefetch) as dealer:
+                self._shape_lazy_layers(cursor, collector.task)
+                packed = pickling.dump_shared((job, collector.task))
+                parcel = pool.shelf.put("weights", *packed, job.frozen_addresses())
+                pool.post_to_all(messages.BeginTask(Ambience.capture(), parcel, dataset))
                 pool.wait_until_ready()
                 _collect_in_order(pool, cursor, dealer, collector)
             pool.call_all(messages.EndTask())
@@ -216,6 +220,22 @@ class Coordinator:
             self._close_pool()
             raise
 
+    def _shape_lazy_layers(self, cursor: Cursor, task: Task | None) -> None:
+        job = self._plan.job
+        if not lazy.unshaped(job):
+            return
+        with Dealer(self._pool, cursor, 0) as dealer:
+            try:
+                batch = dealer.first_batch()
+            except DataError:
+                self._unfinished.after_failure(cursor, None)
+                raise
+        if batch is None:
+            self._unfinished.discard(cursor)
+            raise no_batches(cursor)
+        with PrivateRandom(cursor.seed_at(-1)):
+            lazy.shape_layers(job, self._plan.optimizer, batch, task)
+
     def _open(self, data: Any, seed: int, tickets: bool, start: Bookmark | None = None) -> Cursor:
         return Cursor(data, seed, tickets=tickets, background=self._plan.prefetch != 0, start=start)
 
@@ -241,8 +261,8 @@ def _collect_in_order(pool: Pool, cursor: Cursor, dealer: Dealer, collector: Col
     arrived: dict[int, bytes] = {}
     collected = 0
     while True:
-        for batch in dealer.all_batches():
-            dealer.post(batch)
+        for step in dealer.steps():
+            dealer.post(step)
         if cursor.finished and collected == cursor.position:
             return
         for _, (_, steps, results) in pool.exchange():

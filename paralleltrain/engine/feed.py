@@ -50,7 +50,7 @@ class Batch(NamedTuple):
         if isinstance(self.content, list):
             head, tail = (Batch(len(p), p) for p in (self.content[:count], self.content[count:]))
         else:
-            head, tail = map(Batch.of, split_batch(pickle.loads(self.content), count))
+            head, tail = map(Batch.of, split_batch(pickling.load_at_home(self.content), count))
         number, cut = self.place
         return head._replace(place=self.place), tail._replace(place=(number, cut + count))
 
@@ -128,9 +128,9 @@ class Cursor:
             return self._exhausted and not self._ready
 
     @property
-    def stalled_seconds(self) -> float:
-        """For how long the current read has kept the buffer empty."""
-        return 0.0 if self._ready else time.monotonic() - self._reading_since
+    def reading_seconds(self) -> float:
+        """For how long the current read, if any, has been going on."""
+        return time.monotonic() - self._reading_since
 
     def bookmark(self) -> Bookmark:
         """Of the first batch that has not been taken."""
@@ -162,21 +162,37 @@ class Cursor:
                 while self._should_read():
                     self._read()
 
-    def take(self, max_samples: float = math.inf) -> Batch | None:
-        """The next batch if it is ready, cut to `max_samples`. The rest stays in the buffer."""
+    def take(self, count: int, max_samples: float = math.inf) -> list[Batch]:
+        """The next `count` batches if all are ready; fewer at the end, or at `max_samples`.
+
+        The rest of a batch that is cut stays in the buffer.
+        """
         with self._changed:
-            if not self._ready:
-                if self._error is not None:
-                    error, self._error, self.has_failed = self._error, None, True
-                    raise error
-                return None
-            if self._ready[0].samples > max_samples:
-                batch, self._ready[0] = self._ready[0].split(int(max_samples))
-            else:
-                batch = self._ready.popleft()
-            self._wanted -= 1
-            self.position += 1
-            return batch
+            ready = self._ready
+            is_short = len(ready) < count and not self._exhausted
+            if is_short and sum(each.samples for each in ready) < max_samples:
+                self._raise_any_error()
+                return []
+            batches: list[Batch] = []
+            while ready and len(batches) < count and max_samples > 0:
+                if ready[0].samples > max_samples:
+                    try:
+                        batch, ready[0] = ready[0].split(int(max_samples))
+                    except DataError:
+                        ready.extendleft(reversed(batches))
+                        raise
+                else:
+                    batch = ready.popleft()
+                batches.append(batch)
+                max_samples -= batch.samples
+            self._wanted -= len(batches)
+            self.position += len(batches)
+            return batches
+
+    def _raise_any_error(self) -> None:
+        if self._error is not None:
+            error, self._error, self.has_failed = self._error, None, True
+            raise error
 
     def give_back(self, batches: Sequence[Batch]) -> None:
         """Return the batches taken last, untrained."""

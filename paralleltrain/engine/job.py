@@ -1,6 +1,7 @@
 """What the user asked to have trained, and the checks that it can be."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -29,6 +30,15 @@ class Job:
     eval_step: Callable[..., Any] | None = None
     predict_step: Callable[..., Any] | None = None
     batch_weight: Callable[..., Any] | None = None
+    precision: str = "fp32"
+    max_grad_norm: float | None = None
+    #: The built-in step's, under fp16. Checkpoints number scalers in order, so it comes last.
+    scaler: torch.amp.GradScaler | None = None
+
+    @property
+    def device(self) -> torch.device:
+        tensors = itertools.chain(self.model.parameters(), self.model.buffers())
+        return next((each.device for each in tensors), torch.device("cpu"))
 
     def modules(self) -> list[nn.Module]:
         return list(self.named_roots().values())
@@ -40,6 +50,11 @@ class Job:
 
     def parameters(self) -> list[nn.Parameter]:
         return list(nn.ModuleList(self.modules()).parameters())
+
+    def frozen_addresses(self) -> set[int]:
+        """Where the storages of the parameters without gradients begin."""
+        frozen = (each for each in self.parameters() if not each.requires_grad and is_dense(each))
+        return {each.untyped_storage().data_ptr() for each in frozen if type(each) is nn.Parameter}
 
     def parameter_names(self) -> dict[int, str]:
         """By the parameter's id."""
@@ -78,17 +93,17 @@ def optimizers_in(optimizer: Any) -> list[Optimizer]:
 def check_model(job: Job) -> None:
     for root in job.modules():
         for name, tensor in (*root.named_parameters(), *root.named_buffers()):
-            if nn.parameter.is_lazy(tensor):
-                raise ValueError(
-                    f"{name} belongs to a lazy layer that has no shape yet. "
-                    "Call the model on one batch first."
-                )
             if tensor.is_meta:
                 raise ValueError(
                     f"{name} is on the meta device and has no values. Load or initialise it first."
                 )
             if tensor.requires_grad and not is_dense(tensor):
                 raise ValueError(f"{name} is not a dense tensor. Make it dense, or freeze it.")
+            if tensor.requires_grad and tensor.dtype is torch.float16 and job.scaler is not None:
+                raise ValueError(
+                    f"{name} is float16, in which a scaled gradient cannot be unscaled. Keep "
+                    "trained weights in float32: precision('fp16') casts them as it computes."
+                )
 
 
 def check_optimizers(job: Job, optimizer: Any) -> None:
@@ -109,11 +124,28 @@ def check_optimizers(job: Job, optimizer: Any) -> None:
             )
 
 
+def check_own_step(job: Job, batches_per_step: int) -> None:
+    """Refuse what a train_step, which calls backward itself, would leave undone."""
+    if job.train_step is None:
+        return
+    if batches_per_step > 1:
+        raise ValueError(
+            "accumulate needs the built-in step, as a train_step updates the weights itself after "
+            "each batch. Use loss(f), or give the train_step larger batches to go through in parts."
+        )
+    if job.precision == "fp16" and not pickling.scalers_within(job):
+        raise ValueError(
+            "precision('fp16') needs loss scaling, and a train_step calls backward itself. Use a "
+            "torch.amp.GradScaler in it, or precision('bf16'), which needs none."
+        )
+
+
 def check_finite(job: Job, optimizer: Any) -> None:
     """Sync rules subtract weights from weights, which only works for finite ones."""
     names = job.parameter_names()
     for each in optimizers_in(optimizer):
-        for parameter in (p for group in each.param_groups for p in group["params"]):
+        held = (p for group in each.param_groups for p in group["params"])
+        for parameter in (p for p in held if not nn.parameter.is_lazy(p)):
             if parameter.requires_grad and count_not_finite(parameter):
                 raise ValueError(
                     f"{names[id(parameter)]} holds values that are not finite, which only plain "
@@ -131,7 +163,8 @@ def check_memory(
     """
 
     def size(tensor: torch.Tensor) -> int:
-        return tensor.numel() * tensor.element_size() if is_dense(tensor) else 0
+        has_size = is_dense(tensor) and not nn.parameter.is_lazy(tensor)
+        return tensor.numel() * tensor.element_size() if has_size else 0
 
     parameters = job.parameters()
     trained = sum(size(parameter) for parameter in parameters if parameter.requires_grad)

@@ -60,12 +60,12 @@ class Entry(NamedTuple):
             return not self.is_number and value.shape == self.shape and value.dtype == self.dtype
         return isinstance(value, NUMBERS) and self == Entry.of(self.key, value)
 
-    def view(self, arena: np.ndarray, offset: int) -> torch.Tensor:
-        """The tensor at `offset`. Its storage is its own bytes only, as torch.save would copy."""
+    def view(self, arena: np.ndarray | torch.Tensor, offset: int) -> torch.Tensor:
+        """The tensor at `offset`. In an array, it has a storage of its own, as torch.save needs."""
+        own = as_tensor(arena[offset : offset + self.size])
         if not self.size:
-            return torch.empty(self.shape, dtype=self.dtype)
-        flat = torch.from_numpy(arena[offset : offset + self.size]).view(self.dtype)
-        return flat.as_strided(self.shape, self.stride)
+            return own.new_empty(self.shape, dtype=self.dtype)
+        return own.view(self.dtype).as_strided(self.shape, self.stride)
 
 
 class Segment(NamedTuple):
@@ -93,6 +93,10 @@ class Layout(NamedTuple):
     segments: tuple[Segment, ...]
     #: For each entry that some workers lack, the workers that have it.
     holders: Mapping[Key, tuple[int, ...]]
+
+
+def as_tensor(memory: np.ndarray | torch.Tensor) -> torch.Tensor:
+    return memory if isinstance(memory, torch.Tensor) else torch.from_numpy(memory)
 
 
 def placed(entries: Sequence[Entry]) -> Iterator[tuple[Entry, int]]:

@@ -13,24 +13,30 @@ import torch
 from paralleltrain.engine.board import Board, Mark
 from paralleltrain.engine.finite import FiniteCheck
 from paralleltrain.engine.gradients import JointSteps
+from paralleltrain.engine.inputs import StepInputs
 from paralleltrain.engine.job import Job, optimizers_in
 from paralleltrain.engine.link import Link
 from paralleltrain.engine.messages import Settled
-from paralleltrain.engine.replica import Replica, Workspace
+from paralleltrain.engine.replica import Replica
 from paralleltrain.engine.schedule import Setting, changes, read_settings, write_settings
 from paralleltrain.engine.sharing import Sharing
 from paralleltrain.engine.state import IRREGULAR, OPTIMIZER, Key, TrainedState
-from paralleltrain.engine.steps import TrainingStep, weight_of
 from paralleltrain.engine.tally import Tally
 from paralleltrain.engine.timing import Phase, PhaseTimer
-from paralleltrain.sync.arenas import Contribution, Kind, shares_of
+from paralleltrain.engine.update import BuiltInStep, UsersStep
+from paralleltrain.engine.workspace import Workspace
+from paralleltrain.sync.arenas import Arena, Contribution, Kind, shares_of
 from paralleltrain.sync.averaging import average, compile_mean
+from paralleltrain.sync.on_device import stage_own_share
 from paralleltrain.sync.rule import GradientRule, SyncRule
 from paralleltrain.transport import wire
 from paralleltrain.transport.collective import Collective
 
 logger = logging.getLogger("paralleltrain")
 
+# The part of the time that staging may take, where it is by vote.
+_STAGING_BUDGET = 0.02
+_LONGEST_UNSTAGED_SECONDS = 5.0
 _HEADER = struct.Struct("<qd???")
 
 
@@ -110,8 +116,12 @@ class Learner:
         self._prepare(device)
         weights = self._state.weights()
         self._finite = FiniteCheck(weights, assignment.job.parameter_names())
-        self._sharing, self._joint_steps = self._set_up_rule(weights, reopened)
-        self._step = TrainingStep(assignment.job, assignment.optimizer, timer)
+        self._sharing, self._joint_steps = self._set_up_rule(weights, reopened, workspace.device)
+        workspace.place_ruled(self._sharing.device if self._sharing else None)
+        step = BuiltInStep if assignment.job.train_step is None else UsersStep
+        self._step = step(
+            assignment.job, assignment.optimizer, device, timer, self._announce_weight
+        )
         ruled = weights if self._sharing else {}
         self._replica = Replica(
             self._state, aliased, workspace, ruled.keys(), assignment.syncing.private_optimizer
@@ -129,6 +139,7 @@ class Learner:
         #: Rounds that have ended, and are reported once they or a later one are on the stage.
         self._unreported: dict[int, Tally] = {}
         self._rounds = 0
+        self._staging_due = 0.0
         self._round_began: float | None = None
         #: The workers have agreed to stop, and skip what has been dealt beyond that round.
         self.stopped = False
@@ -157,14 +168,17 @@ class Learner:
             compile_mean()
 
     def _set_up_rule(
-        self, weights: Mapping[Key, torch.Tensor], reopened: OpenRound | None
+        self,
+        weights: Mapping[Key, torch.Tensor],
+        reopened: OpenRound | None,
+        device: torch.device | None,
     ) -> tuple[Sharing | None, JointSteps | None]:
         assignment, collective = self._assignment, self._collective
         if not assignment.syncing.rules:
             return None, None
         rule = assignment.syncing.rules[collective.rank]
         saved = reopened.values if reopened else assignment.rule_states[collective.rank]
-        sharing = Sharing(rule, weights, saved, collective, self._board, self._timer)
+        sharing = Sharing(rule, weights, saved, collective, self._board, self._timer, device)
         if not isinstance(rule, GradientRule):
             return sharing, None
         joint = JointSteps(
@@ -177,18 +191,22 @@ class Learner:
         write_settings(self._optimizers, scaled)
         self._settings |= scaled
 
-    def train_on(self, batch: Any, samples: int, position: int) -> None:
+    def train_on(self, inputs: StepInputs) -> None:
         tally = self._tally
         self._round_began = self._round_began or time.perf_counter()
-        weight = weight_of(self._assignment.job, batch, samples)
-        if self._joint_steps is not None:
-            self._joint_steps.weight = weight
-        was_sound = tally.has_finite_loss
-        weight = self._step(batch, samples, weight, tally)
+        was_sound, is_first = tally.has_finite_loss, not tally.batches
+        tally.batches += inputs.batches
+        tally.samples += inputs.samples
+        weight = self._step(inputs, tally)
+        self._timer.switch(Phase.DATA)
         self._part = Contribution(self._part.steps + 1, self._part.weight + weight)
         if was_sound:
-            is_to_blame = tally.batches == 1 or not tally.has_finite_loss
-            self.suspect = position if is_to_blame else None
+            is_to_blame = inputs.batches == 1 and (is_first or not tally.has_finite_loss)
+            self.suspect = inputs.position if is_to_blame else None
+
+    def _announce_weight(self, weight: float) -> None:
+        if self._joint_steps is not None:
+            self._joint_steps.weight = weight
 
     def end_round(self, number: int, flushing: bool, is_early: bool) -> None:
         collective, tally = self._collective, self._tally
@@ -230,24 +248,41 @@ class Learner:
         replica, collective, sharing = self._replica, self._collective, self._sharing
         contributions = [Contribution(each.steps, each.weight) for each in headers]
         arenas = replica.arenas(mark.half)
-        if sharing is None:
+        if not self._stages_by_vote:
             replica.stage_private(mark.half)
             average(arenas, contributions, collective)
-        else:
-            ruled = [each for each in arenas if each.kind is Kind.RULED]
-            if others := [each for each in arenas if each.kind is not Kind.RULED]:
-                average(others, contributions, collective)
-            if leader is not None:
-                sharing.follow(ruled, leader)
-            if flushing or any(each.steps for each in headers):
-                share = shares_of(contributions, range(collective.size))[collective.rank]
-                sharing.exchange(ruled, share, flushing, self._tally)
-            # The caller frees a layout once the next one exists, so a new one is staged at once.
-            if not any(h.wants_staging or h.wants_stop or h.needs_layout for h in headers):
-                return False
-            sharing.stage(ruled, replica, mark.half)
-        self._board.commit(collective.rank, mark, for_all=sharing is None)
+            self._board.commit(collective.rank, mark, for_all=True)
+            return True
+        ruled = [each for each in arenas if each.kind is Kind.RULED]
+        if averaged := [each for each in arenas if each.kind is not Kind.RULED]:
+            average(averaged, contributions, collective)
+        if sharing is not None and leader is not None:
+            sharing.follow(ruled, leader)
+        if sharing is not None and (flushing or any(each.steps for each in headers)):
+            share = shares_of(contributions, range(collective.size))[collective.rank]
+            sharing.exchange(ruled, share, flushing, self._tally)
+        # The caller frees a layout once the next one exists, so a new one is staged at once.
+        if not any(h.wants_staging or h.wants_stop or h.needs_layout for h in headers):
+            return False
+        self._stage(ruled, averaged, mark)
         return True
+
+    @property
+    def _stages_by_vote(self) -> bool:
+        """Whether staging would cost more than the exchange, and so is left out of most rounds."""
+        return self._sharing is not None or self._replica.is_on_device
+
+    def _stage(self, ruled: Sequence[Arena], averaged: Sequence[Arena], mark: Mark) -> None:
+        collective, began = self._collective, time.perf_counter()
+        self._replica.stage_private(mark.half)
+        for arena in averaged:
+            if arena.is_on_device:
+                stage_own_share(arena, collective.rank, collective.size)
+        if self._sharing is not None:
+            self._sharing.stage(ruled, self._replica, mark.half)
+        self._board.commit(collective.rank, mark, for_all=False)
+        now = time.perf_counter()
+        self._staging_due = now + min((now - began) / _STAGING_BUDGET, _LONGEST_UNSTAGED_SECONDS)
 
     def _gather(self, number: int) -> list[_Header]:
         """Bring this worker's state into its arenas, and wait until all have."""
@@ -263,7 +298,7 @@ class Learner:
         if not outdated:
             self._collect()
         # Unless the next round has been dealt, it may be long in coming, or never come.
-        wants_staging = not self._link.rounds_waiting or sharing is None or sharing.is_staging_due
+        wants_staging = not self._link.rounds_waiting or time.perf_counter() >= self._staging_due
         wishes = (self._board.stop_requested, wants_staging)
         own = _HEADER.pack(*self._part, outdated, *wishes)
         self._timer.switch(Phase.WAITING)

@@ -24,8 +24,8 @@ class Ledger:
         self.committed = 0
         self.committed_batches = 0
 
-    def deal(self, batch: Batch) -> None:
-        self._open.append(batch)
+    def deal(self, batches: list[Batch]) -> None:
+        self._open += batches
 
     def seal(self) -> int:
         """End the open round, and return its number."""

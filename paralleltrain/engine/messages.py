@@ -17,6 +17,8 @@ class Launch(NamedTuple):
     slot: int
     workers: int
     device: str
+    #: Whether arenas lie on that device, where they can.
+    arenas_on_device: bool
     threads: int
     search_path: list[str]
     #: A private folder for the sockets' names, which goes once all are connected.
@@ -49,9 +51,11 @@ class LoadDataset(NamedTuple):
 
 
 class Step(NamedTuple):
+    #: Of its first batch, in the pass.
     position: int
     seed: int
-    content: list[Any] | bytes
+    #: For each batch, its indices in the data set, or its pickle.
+    contents: list[list[Any] | bytes]
     #: Hyperparameters to set first, by (optimizer, group, name).
     settings: dict[tuple[int, int, str], Any] | None
     timed: bool

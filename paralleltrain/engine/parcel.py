@@ -1,5 +1,6 @@
 """Objects written once to shared memory, for every worker to open."""
 
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,19 +15,35 @@ ALIGNMENT = 64
 _SLACK_BYTES = 1 << 20
 
 
+class _Box(NamedTuple):
+    """Pieces of bytes, end to end in one block."""
+
+    block: Block
+    extents: tuple[tuple[int, int], ...]
+
+    def open(self, fd: int, copy_on_write: bool) -> list[np.ndarray]:
+        memory = map_block(fd, self.block, copy_on_write=copy_on_write)
+        return [memory[start:stop] for start, stop in self.extents]
+
+
 class Parcel(NamedTuple):
     """Where a packed object lies: its pickle, then each of its large buffers."""
 
-    block: Block
-    extents: list[tuple[int, int]]
+    own: _Box
+    #: The buffers of frozen weights, which other parcels may use too, and their numbers.
+    frozen: _Box | None = None
+    frozen_numbers: tuple[int, ...] = ()
 
     def open(self, fd: int) -> tuple[Any, list[torch.Tensor]]:
         """The object, and those of its tensors that share memory with another.
 
         Large tensors are mapped copy-on-write: workers share them until one writes.
         """
-        memory = map_block(fd, self.block, copy_on_write=True)
-        stream, *buffers = (memory[start:stop] for start, stop in self.extents)
+        stream, *buffers = self.own.open(fd, copy_on_write=True)
+        if self.frozen is not None:
+            frozen = self.frozen.open(fd, copy_on_write=True)
+            for number, buffer in zip(self.frozen_numbers, frozen, strict=True):
+                buffers.insert(number, buffer)
         return pickling.load_shared(stream, buffers)
 
 
@@ -36,25 +53,28 @@ class Shelf:
     def __init__(self, file: SharedFile) -> None:
         self._file = file
         self._parcels: dict[str, Parcel] = {}
-        self._mappings: dict[str, np.ndarray] = {}
+        self._mappings: dict[_Box, list[np.ndarray]] = {}
 
-    def put(self, name: str, stream: bytes, buffers: list[memoryview]) -> Parcel:
-        """Store what `pickling.dump_shared` returned. No worker may still use the old parcel."""
-        pieces = [memoryview(stream), *buffers]
-        extents, size = [], 0
-        for piece in pieces:
-            extents.append((size, size + piece.nbytes))
-            size = round_up(size + piece.nbytes, ALIGNMENT)
-        old = self._parcels.get(name)
-        if old is not None and size <= old.block.size <= 2 * size + _SLACK_BYTES:
-            block = old.block
-        else:
-            self._remove(name)
-            require_memory(size, f"Sharing the {name} with the workers")
-            block = self._file.allocate(size)
-        parcel = self._parcels[name] = Parcel(block, extents)
-        for piece, (start, _) in zip(pieces, extents, strict=True):
-            self._file.write(block.offset + start, piece)
+    def put(
+        self, name: str, stream: bytes, buffers: list[memoryview], frozen: Container[int] = ()
+    ) -> Parcel:
+        """Store what `pickling.dump_shared` returned. No worker may still use the old parcel.
+
+        Args:
+            frozen: The addresses of buffers that another parcel is likely to hold already.
+        """
+        numbers = tuple(n for n, each in enumerate(buffers) if _address(each) in frozen)
+        constant = [buffers[number] for number in numbers]
+        pieces = [memoryview(stream), *(each for each in buffers if _address(each) not in frozen)]
+        boxes = dict.fromkeys(each.frozen for each in self._parcels.values())
+        shared = next((box for box in boxes if box and self._holds(box, constant)), None)
+        old = self._parcels.pop(name, None)
+        if old and old.frozen not in (shared, *(each.frozen for each in self._parcels.values())):
+            self._release(old.frozen)
+        parcel = self._parcels[name] = Parcel(self._fill(name, pieces, old and old.own))
+        if constant:
+            shared = shared or self._fill("frozen weights", constant, None)
+            parcel = self._parcels[name] = Parcel(parcel.own, shared, numbers)
         return parcel
 
     def put_if_changed(self, name: str, stream: bytes, buffers: list[memoryview]) -> Parcel:
@@ -62,28 +82,51 @@ class Shelf:
 
         Comparing is cheaper than copying, and workers that have the parcel open can keep it.
         """
-        old, pieces = self._parcels.get(name), [memoryview(stream), *buffers]
-        if old is not None and len(old.extents) == len(pieces):
-            if name not in self._mappings:
-                self._mappings[name] = map_block(self._file.fd, old.block)
-            stored = (self._mappings[name][start:stop] for start, stop in old.extents)
-            if all(map(_same_bytes, stored, pieces)):
-                return old
+        old = self._parcels.get(name)
+        if old is not None and self._holds(old.own, [memoryview(stream), *buffers]):
+            return old
         return self.put(name, stream, buffers)
 
     def clear(self) -> None:
-        for name in list(self._parcels):
-            self._remove(name)
+        boxes = {box for each in self._parcels.values() for box in (each.own, each.frozen)}
+        self._parcels.clear()
+        for box in boxes:
+            self._release(box)
 
-    def _remove(self, name: str) -> None:
-        self._mappings.pop(name, None)
-        if name in self._parcels:
-            self._file.release(self._parcels.pop(name).block)
+    def _holds(self, box: _Box, pieces: list[memoryview]) -> bool:
+        if [stop - start for start, stop in box.extents] != [each.nbytes for each in pieces]:
+            return False
+        if box not in self._mappings:
+            self._mappings[box] = box.open(self._file.fd, copy_on_write=False)
+        return all(map(_same_bytes, self._mappings[box], pieces))
+
+    def _fill(self, name: str, pieces: list[memoryview], old: _Box | None) -> _Box:
+        extents, size = [], 0
+        for piece in pieces:
+            extents.append((size, size + piece.nbytes))
+            size = round_up(size + piece.nbytes, ALIGNMENT)
+        if old is not None and size <= old.block.size <= 2 * size + _SLACK_BYTES:
+            block = old.block
+            self._mappings.pop(old, None)
+        else:
+            self._release(old)
+            require_memory(size, f"Sharing the {name} with the workers")
+            block = self._file.allocate(size)
+        for piece, (start, _) in zip(pieces, extents, strict=True):
+            self._file.write(block.offset + start, piece)
+        return _Box(block, tuple(extents))
+
+    def _release(self, box: _Box | None) -> None:
+        if box is not None:
+            self._mappings.pop(box, None)
+            self._file.release(box.block)
+
+
+def _address(buffer: memoryview) -> int:
+    return np.frombuffer(buffer, np.uint8).ctypes.data
 
 
 def _same_bytes(stored: np.ndarray, piece: memoryview) -> bool:
-    if len(stored) != len(piece):
-        return False
     # torch compares whole words on all cores, with no temporary; it takes only writable memory.
     fresh = np.frombuffer(piece, np.uint8)
     words = 0 if piece.readonly else len(piece) // 8 * 8

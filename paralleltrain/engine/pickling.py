@@ -50,6 +50,18 @@ def dump_copy(value: Any) -> bytes:
     return _CopyingPickler().dumps(value)
 
 
+def load_at_home(stream: bytes) -> Any:
+    """Load in the process that dumped, whose own classes cloudpickle would overwrite."""
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if module.startswith("cloudpickle") and name == "_class_setstate":
+                return lambda kind, _: kind
+            return super().find_class(module, name)
+
+    return Unpickler(io.BytesIO(stream)).load()
+
+
 def fingerprint(value: Any) -> bytes:
     """Bytes that change when `value` does. Tensors count by identity and version, not content."""
     return _FingerprintPickler().dumps(value)

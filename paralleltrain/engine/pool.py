@@ -43,6 +43,11 @@ class Placement:
     def workers(self) -> int:
         return len(self.devices)
 
+    @property
+    def arenas_on_device(self) -> bool:
+        # Replicas on the CPU and on a GPU meet on the host, as the two may round differently.
+        return "cpu" not in self.devices
+
 
 @dataclass
 class _Slot:
@@ -109,6 +114,7 @@ class Pool:
                 slot=slot,
                 workers=placement.workers,
                 device=device,
+                arenas_on_device=placement.arenas_on_device,
                 threads=placement.threads,
                 search_path=search_path(),
                 folder=folder,
@@ -122,6 +128,8 @@ class Pool:
             )
             bells = [fd for doorbell in doorbells for fd in doorbell]
             process = processes.start_worker(launch, [lifeline, self.file.fd, *bells])
+            if device != "cpu":
+                resources.callback(processes.remove_handle_counters, process)
             resources.callback(processes.kill_workers, [process])
             self._slots.append(_Slot(process))
 

@@ -1,6 +1,7 @@
 """Starting and ending the operating system's processes for workers."""
 
 import contextlib
+import glob
 import json
 import os
 import signal
@@ -62,6 +63,13 @@ def kill_workers(processes: Iterable[subprocess.Popen[bytes]]) -> None:
     for process in living:
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(_KILL_SECONDS)
+
+
+def remove_handle_counters(process: subprocess.Popen[bytes]) -> None:
+    """torch counts the users of a GPU's shared memory in a file, which a killed process leaves."""
+    for path in glob.glob(f"/dev/shm/torch_{process.pid}_*"):
+        with contextlib.suppress(OSError):
+            os.unlink(path)
 
 
 def cause_of_death(code: int) -> str:

@@ -5,52 +5,23 @@ from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import nn
 
 from paralleltrain.engine.frozen import FrozenTensors
-from paralleltrain.engine.layout import Entry, Layout, Segment, arena_size, placed
+from paralleltrain.engine.layout import Entry, Layout, Segment, as_tensor, placed
 from paralleltrain.engine.state import BUFFER, OPTIMIZER, PARAMETER, RULE, Key, TrainedState
+from paralleltrain.engine.workspace import Memory, Workspace
 from paralleltrain.sync.arenas import Arena, Kind, Span
-from paralleltrain.transport.memory import map_block
+from paralleltrain.transport.peers import synchronize
 from paralleltrain.transport.wire import tensor_bytes
-
-
-class _Memory(NamedTuple):
-    values: np.ndarray
-    rows: np.ndarray | None
-    stage: np.ndarray
-
-
-class Workspace:
-    """A worker's mappings of the arenas, kept from one fit to the next."""
-
-    def __init__(self, fd: int, rank: int, workers: int) -> None:
-        self.rank = rank
-        self.workers = workers
-        self._fd = fd
-        self.memory: dict[Segment, _Memory] = {}
-
-    def use(self, segments: Iterable[Segment]) -> None:
-        self.memory = {each: self.memory.get(each) or self._map(each) for each in segments}
-
-    def _map(self, segment: Segment) -> _Memory:
-        size = arena_size(segment.entries)
-        stage = segment.map_stage(self._fd, self.workers)
-        if segment.owner == RULE:  # The rule has its own memory.
-            return _Memory(np.empty(0, np.uint8), None, stage)
-        if segment.replicas is None:
-            return _Memory(torch.zeros(size, dtype=torch.uint8).numpy(), None, stage)
-        rows = map_block(self._fd, segment.replicas)[: self.workers * size].reshape(-1, size)
-        return _Memory(rows[self.rank], rows, stage)
 
 
 @dataclass(slots=True)
 class _Binding:
     """An entry's place in its arena.
 
-    A trained tensor on the CPU is made `resident`: it lives there, and is never copied. Any
+    A trained tensor on the same device is made `resident`: it lives there, and is never copied. Any
     other value is copied in before an exchange and out after it.
     """
 
@@ -65,7 +36,7 @@ class _Bound(NamedTuple):
     """A segment, its memory, and the bindings of the entries that this worker has in it."""
 
     segment: Segment
-    memory: _Memory
+    memory: Memory
     bindings: list[_Binding]
 
 
@@ -104,7 +75,11 @@ class Replica:
                 continue
             if Entry.of(key, value).kind(private_optimizer=False) is Kind.DISCRETE:
                 self._agreed[key] = _bytes_of(value)
-            if self._can_reside(key, value):
+            if not self._can_reside(key, value):
+                continue
+            if not value.is_cpu and value.untyped_storage().nbytes() > value.nbytes:
+                self._aliased[id(value)] = value  # As cuDNN wants a recurrent layer's weights.
+            elif value.is_cpu:
                 # Out of the parcel, whose written pages would stay with this worker for good.
                 value.data = value.data.clone()
 
@@ -174,7 +149,7 @@ class Replica:
             if segment.owner == RULE:
                 continue
             if segment.owner == PARAMETER and segment.kind is not Kind.DISCRETE:
-                flat = torch.from_numpy(memory.values).view(segment.entries[0].dtype)
+                flat = as_tensor(memory.values).view(segment.entries[0].dtype)
                 self.parameter_arenas.append(flat)
             bindings = []
             for entry, offset in placed(segment.entries):
@@ -201,10 +176,12 @@ class Replica:
                 continue
             if value.data_ptr() != binding.view.data_ptr():
                 binding.view.copy_(value.detach())
-            if self._can_reside(binding.entry.key, value):
+            if value.device == binding.view.device and self._can_reside(binding.entry.key, value):
                 value.data = binding.view
                 binding.resident, binding.address = value, binding.view.data_ptr()
         self._loose = [binding for binding in self._loose if binding.resident is None]
+        if self._workspace.device is not None:
+            synchronize([self._workspace.device])
 
     def arenas(self, half: int) -> list[Arena]:
         """All state that is not private, to be staged in that half."""
@@ -216,13 +193,17 @@ class Replica:
                 arenas.append(Arena(kind, dtype, values, rows, stage[half, 0], self._spans(each)))
         return arenas
 
+    @property
+    def is_on_device(self) -> bool:
+        return any(isinstance(each.memory.values, torch.Tensor) for each in self._bound)
+
     def ruled_entries(self) -> set[tuple[Entry, ...]]:
         return {each.segment.entries for each in self._bound if each.segment.kind is Kind.RULED}
 
     def stage_private(self, half: int) -> None:
         for segment, memory, _ in self._bound:
             if segment.kind is Kind.PRIVATE:
-                memory.stage[half, self._workspace.rank] = memory.values
+                as_tensor(memory.stage[half, self._workspace.rank]).copy_(as_tensor(memory.values))
 
     def rule_stage(self, half: int) -> dict[Key, torch.Tensor]:
         """Where this worker stages its rule's state."""
@@ -237,6 +218,8 @@ class Replica:
         """Give the agreed values to whatever does not live in the arenas."""
         for binding in self._loose:
             key = binding.entry.key
+            if self._private_optimizer and key[0] == OPTIMIZER:
+                continue
             current = self._found[key]
             # A buffer that was assigned anew may be part of a batch, which must not be written to.
             if key[0] == BUFFER and current is not self._previous.get(key):
@@ -289,7 +272,6 @@ class Replica:
         return (
             key[0] != BUFFER
             and type(value) in (torch.Tensor, nn.Parameter)
-            and value.is_cpu
             and value._base is None
             and id(value) not in self._aliased
         )

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from paralleltrain.engine.finite import count_not_finite
-from paralleltrain.engine.layout import Entry, arena_size, placed
+from paralleltrain.engine.layout import Entry, arena_size, as_tensor, placed
 from paralleltrain.engine.state import AGREED, LOCAL, RULE, Key
 from paralleltrain.sync.arenas import Arena
 from paralleltrain.sync.rule import SyncRule
@@ -47,7 +47,9 @@ class RuledWeights:
         parameters: Mapping[Key, torch.Tensor],
         rule: SyncRule,
         saved: Mapping[Key, torch.Tensor],
+        device: torch.device,
     ) -> None:
+        self._device = device
         self._rule_name = type(rule).__name__
         self.entries = tuple(Entry.of(key, each) for key, each in parameters.items())
         self._dtype = self.entries[0].dtype
@@ -75,9 +77,10 @@ class RuledWeights:
     def widened(self, key: Key, tensor: torch.Tensor) -> torch.Tensor:
         """`tensor` in the device, dtype and layout of the parameter's buffers; itself if it is."""
         like = self._part(self.agreed, key)
-        if tensor.is_cpu and (tensor.dtype, tensor.stride()) == (like.dtype, like.stride()):
+        is_alike = (tensor.dtype, tensor.stride()) == (like.dtype, like.stride())
+        if is_alike and tensor.device == like.device:
             return tensor
-        return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype).copy_(tensor)
+        return like.new_empty_strided(like.shape, like.stride()).copy_(tensor)
 
     def replica(self, arena: Arena) -> torch.Tensor:
         """The replica, for the rule to change."""
@@ -117,10 +120,10 @@ class RuledWeights:
 
     def _zeros(self) -> torch.Tensor:
         count = arena_size(self.entries) // self._dtype.itemsize
-        return torch.zeros(count, dtype=self._wide).view(self._wide.to_real())
+        return torch.zeros(count, dtype=self._wide, device=self._device).view(self._wide.to_real())
 
-    def _as_numbers(self, data: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(data).view(self._dtype.to_real())
+    def _as_numbers(self, data: np.ndarray | torch.Tensor) -> torch.Tensor:
+        return as_tensor(data).view(self._dtype.to_real())
 
     def _part(self, flat: torch.Tensor, key: Key) -> torch.Tensor:
         entry, offset = self._places[key]

@@ -51,7 +51,7 @@ def step_scheduler(scheduler: Any, *metric: float) -> None:
     except Exception as error:
         raise ParallelTrainError(
             f"{type(scheduler).__name__}.step() raised {type(error).__name__}: {error}. Size a "
-            "schedule as for a plain loop: by the batches of all workers together, over all fits."
+            "schedule as for a plain loop: by the steps of all workers together, over all fits."
         ) from error
 
 
@@ -70,23 +70,31 @@ class Schedule:
         self._known: list[dict[Setting, Any]] = []
         self._current: dict[Setting, Any] = {}
         self._marks: deque[_Mark] = deque()
+        #: In steps of the schedulers.
         self._dealt = 0
         self._committed = 0
+        #: For each step that is dealt and not committed, the batches dealt up to its end.
+        self._ends: deque[int] = deque()
+        self._batches_dealt = 0
+        self._batches_committed = 0
 
     def note_loaded(self, workers: int) -> None:
         """Every worker now has the caller's settings."""
         self._known = [read_settings(self._optimizers)] * workers
 
     def begin(self) -> None:
-        self._dealt = self._committed = 0
+        self._dealt = self._committed = self._batches_dealt = self._batches_committed = 0
+        self._ends.clear()
         self._marks.clear()
         self._current = read_settings(self._optimizers)
 
-    def deal(self, slot: int) -> dict[Setting, Any] | None:
+    def deal(self, slot: int, batches: int, is_complete: bool) -> dict[Setting, Any] | None:
         """What `slot` must change for the next step of the data."""
         current, known = self._current, self._known[slot]
         self._known[slot] = current
-        if self._schedulers:
+        self._batches_dealt += batches
+        if self._schedulers and is_complete:
+            self._ends.append(self._batches_dealt)
             if self._dealt % _STEPS_BETWEEN_MARKS == 0:
                 states = [snapshot(scheduler.state_dict()) for scheduler in self._schedulers]
                 self._marks.append(_Mark(self._dealt, states, current))
@@ -95,13 +103,19 @@ class Schedule:
             self._current = read_settings(self._optimizers)
         return None if current is known else changes(known, current)
 
-    def commit(self, steps: int) -> None:
-        self._committed += steps
+    def commit(self, batches: int) -> None:
+        self._batches_committed += batches
+        while self._ends and self._ends[0] <= self._batches_committed:
+            self._ends.popleft()
+            self._committed += 1
         while len(self._marks) > 1 and self._marks[1].steps <= self._committed:
             self._marks.popleft()
 
     def rewind(self) -> None:
         """Leave the schedulers where a plain loop over the committed steps would have."""
+        if self._batches_dealt > self._batches_committed:
+            # Workers skipped steps, and with them changes that were taken as known.
+            self._known = [{} for _ in self._known]
         if self._dealt <= self._committed:
             return
         mark = self._marks[0]
@@ -111,8 +125,6 @@ class Schedule:
         for _ in range(self._committed - mark.steps):
             self._step()
         self._dealt = self._committed
-        # Workers skipped steps, and with them changes that were taken as known.
-        self._known = [{} for _ in self._known]
 
     def accept(self, settings: Mapping[Setting, Any]) -> None:
         """Take over what a train_step or the optimizer itself changed on worker 0."""

@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import logging
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -30,9 +29,6 @@ from paralleltrain.transport.collective import Collective
 logger = logging.getLogger("paralleltrain")
 
 _WAIT_SECONDS = 0.1
-# Staging copies several times what a round sends, so it gets only this part of the time.
-_STAGING_BUDGET = 0.02
-_LONGEST_UNSTAGED_SECONDS = 5.0
 
 
 class Sharing:
@@ -46,18 +42,22 @@ class Sharing:
         collective: Collective,
         board: Board,
         timer: PhaseTimer,
+        device: torch.device | None,
     ) -> None:
         self._rule = rule
         self._collective = TimedCollective(collective, timer, Phase.EXCHANGE)
         self._timer = timer
         self._board = board
+        self._is_users = not type(rule).__module__.startswith("paralleltrain.")
+        #: Where the rule works, if not on the host, where users' rules are promised their tensors.
+        self.device = None if self._is_users else device
         by_dtype: dict[torch.dtype, dict[Key, torch.Tensor]] = {}
         for key, weight in weights.items():
             by_dtype.setdefault(weight.dtype, {})[key] = weight
         self._ruled = {
-            dtype: RuledWeights(members, rule, saved) for dtype, members in by_dtype.items()
+            dtype: RuledWeights(members, rule, saved, self.device or torch.device("cpu"))
+            for dtype, members in by_dtype.items()
         }
-        self._is_users = not type(rule).__module__.startswith("paralleltrain.")
         self._first_checksums = {
             dtype: checksum(ruled.agreed)
             for dtype, ruled in self._ruled.items()
@@ -65,7 +65,6 @@ class Sharing:
         }
         self._called: set[str] = set()
         self._transfer: concurrent.futures.Future[None] | None = None
-        self._staging_due = 0.0
 
     def private_entries(self) -> list[Entry]:
         return [entry for ruled in self._ruled.values() for entry in ruled.private_entries()]
@@ -152,21 +151,13 @@ class Sharing:
                 self._board.beat(self._collective.rank)
             self._transfer.result()
 
-    @property
-    def is_staging_due(self) -> bool:
-        return time.perf_counter() >= self._staging_due
-
     def stage(self, arenas: Sequence[Arena], replica: Replica, half: int) -> None:
-        began = time.perf_counter()
-        replica.stage_private(half)
         places = replica.rule_stage(half)
         for arena in arenas:
             ruled = self._ruled[arena.dtype]
             ruled.stage_agreed(arena, self._collective.rank, self._collective.size)
             for key, value in ruled.private_state(ruled.replica(arena)):
                 places[key].copy_(value)
-        now = time.perf_counter()
-        self._staging_due = now + min((now - began) / _STAGING_BUDGET, _LONGEST_UNSTAGED_SECONDS)
 
     def _transfer_all(self) -> None:
         if isinstance(self._rule, OverlappingRule):

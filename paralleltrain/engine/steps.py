@@ -1,9 +1,10 @@
-"""What a worker does with one batch."""
+"""Giving a batch to the model, whatever its form, and reading what comes back."""
 
+import contextlib
+import inspect
 import math
 from collections.abc import Mapping
-from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,13 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
-from paralleltrain.batches import describe, map_leaves
-from paralleltrain.engine.job import Job, optimizers_in
+from paralleltrain.batches import describe, map_leaves, tensor_of, to_device
+from paralleltrain.engine.job import Job
 from paralleltrain.engine.tally import Tally
-from paralleltrain.engine.timing import Phase, PhaseTimer
 from paralleltrain.errors import DataError
-from paralleltrain.sync.momentum import fastest_step
+from paralleltrain.transport.wire import record_fields
 
-_FORMS = "(inputs, target), ((input1, input2), target) or a mapping"
+_FORMS = "(inputs, target), ((input1, input2), target), a mapping, or a dataclass or named tuple"
 
 
 @dataclass(frozen=True)
@@ -36,44 +36,14 @@ class StepResult:
     metrics: Mapping[str, torch.Tensor | float] | None = None
 
 
-class TrainingStep:
-    """The user's train_step, or the step of a plain loop."""
-
-    def __init__(self, job: Job, optimizer: Any, timer: PhaseTimer) -> None:
-        self._job = job
-        self._optimizer = optimizer
-        self._optimizers = optimizers_in(optimizer)
-        self._updates = [] if job.train_step else list(map(fastest_step, self._optimizers))
-        self._timer = timer
-
-    def __call__(self, batch: Any, samples: int, weight: float, tally: Tally) -> float:
-        """Train on the batch, and return the weight that it had."""
-        job, timer = self._job, self._timer
-        tally.batches += 1
-        tally.samples += samples
-        timer.switch(Phase.FORWARD)
-        if job.train_step is not None:
-            with timer.inside_users_step(self._optimizers) if timer.is_on else nullcontext():
-                result = job.train_step(job.model, batch, self._optimizer)
-            weight = record(result, "train_step", weight, tally)
-        elif weight > 0:
-            for optimizer in self._optimizers:
-                optimizer.zero_grad()
-            loss = loss_of(job, *forward(job, batch, "train_step"), "train_step")
-            tally.record_means({"loss": loss_value(loss)}, weight)
-            timer.switch(Phase.BACKWARD)
-            loss.backward()
-            timer.switch(Phase.OPTIMIZER)
-            for update in self._updates:
-                update()
-        timer.count_step(weight)
-        timer.switch(Phase.DATA)
-        return weight
-
-
 def predict_on(job: Job, batch: Any) -> Any:
     if job.predict_step is not None:
         return job.predict_step(job.model, batch)
+    if is_dataclass(batch) and not isinstance(batch, Mapping):
+        # It may be the model's one input, or hold inputs and a target. Only trying can tell.
+        with contextlib.suppress(TypeError, AttributeError):
+            return _call(job, batch)
+    batch = _as_standard(batch, job)
     if isinstance(batch, Mapping):
         return forward(job, batch, "predict_step", needs_target=False)[0]
     if isinstance(batch, list | tuple) and not isinstance(batch, PackedSequence):
@@ -87,8 +57,9 @@ def predict_on(job: Job, batch: Any) -> Any:
 def forward(job: Job, batch: Any, step: str, needs_target: bool = True) -> tuple[Any, Any]:
     """The model's output and the batch's target. `step` names the way out of a wrong form."""
     _check_callable(job, step)
+    batch = _as_standard(batch, job)
     if isinstance(batch, Mapping):
-        inputs = {name: _tensors(value) for name, value in batch.items()}
+        inputs = {name: _tensors(value, job) for name, value in batch.items()}
         if job.loss is None:
             return job.model(**inputs), inputs.get("labels")
         if needs_target and "labels" not in inputs:
@@ -100,7 +71,7 @@ def forward(job: Job, batch: Any, step: str, needs_target: bool = True) -> tuple
         return job.model(**inputs), target
     if not isinstance(batch, list | tuple) or len(batch) != 2:
         raise _wrong_form(batch, step)
-    return _call(job, batch[0]), _tensors(batch[1])
+    return _call(job, batch[0]), _tensors(batch[1], job)
 
 
 def loss_of(job: Job, output: Any, target: Any, step: str) -> Any:
@@ -173,6 +144,24 @@ def _as_weight(value: Any, what: str) -> float:
     return weight
 
 
+def _as_standard(batch: Any, job: Job) -> Any:
+    """A dataclass or named tuple as (inputs, target), or as a mapping of its fields."""
+    if type(batch) in (list, tuple) or isinstance(batch, Mapping | PackedSequence):
+        return batch
+    fields = record_fields(batch)
+    if fields is None or (isinstance(batch, tuple) and len(fields) <= 2):
+        return batch
+    if len(fields) <= 2 and job.loss is not None:
+        return tuple(fields[name] for name in sorted(fields, key="labels".__eq__))
+    inputs = fields.keys() - ({"labels"} if job.loss is not None else set())
+    try:
+        inspect.signature(job.model.forward).bind(**dict.fromkeys(inputs))
+    except TypeError:
+        if job.loss is None or "labels" in fields:
+            return (batch,), fields.get("labels")
+    return fields
+
+
 def _check_callable(job: Job, step: str) -> None:
     if type(job.model).forward is nn.Module.forward and "forward" not in vars(job.model):
         raise DataError(
@@ -182,20 +171,19 @@ def _check_callable(job: Job, step: str) -> None:
 
 
 def _call(job: Job, inputs: Any) -> Any:
-    inputs = _tensors(inputs)
+    inputs = _tensors(inputs, job)
     if isinstance(inputs, list | tuple) and not isinstance(inputs, PackedSequence):
         return job.model(*inputs)
     return job.model(inputs)
 
 
-def _tensors(value: Any) -> Any:
+def _tensors(value: Any, job: Job) -> Any:
     if isinstance(value, torch.Tensor):
         return value
 
     def convert(leaf: Any) -> Any:
         is_numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
-        device = "cuda" if torch.cuda.is_initialized() else "cpu"
-        return torch.as_tensor(leaf, device=device) if is_numeric else leaf
+        return to_device(tensor_of(leaf), job.device) if is_numeric else leaf
 
     return map_leaves(convert, value)
 

@@ -43,7 +43,7 @@ class Orders:
 class Rounds(NamedTuple):
     """Where rounds end, beside the end of the pass."""
 
-    batches: int
+    steps: int
     #: What the first one holds already.
     head_start: int
     #: The batches that are left of a warm start.
@@ -70,7 +70,7 @@ class Stretch:
         self._cursor = cursor
         self._orders = orders
         self._rounds = rounds
-        self._most_batches = min(orders.max_batches, rounds.warm_left)
+        #: In batches.
         self._dealt = 0
         self._in_round = rounds.head_start
         self._pausing = False
@@ -115,16 +115,15 @@ class Stretch:
         self._pool.post_to_all(messages.Settle(audit=False))
 
     def _deal(self, dealer: Dealer) -> None:
-        orders = self._orders
-        # Every batch has a sample, so no more batches are needed than samples are left.
-        most = min(self._most_batches - self._dealt, self._samples_left)
-        for batch in dealer.batches(most, lambda: self._samples_left):
-            self._ledger.deal(batch)
-            dealer.post(batch, self._schedule.deal(dealer.slot), self._dealt in orders.timed)
-            self._dealt += 1
+        orders, warm_left = self._orders, self._rounds.warm_left
+        for step in dealer.steps(orders.max_batches - self._dealt, self._samples_left):
+            self._ledger.deal(step.batches)
+            settings = self._schedule.deal(step.slot, len(step.batches), step.is_complete)
+            dealer.post(step, settings, self._dealt in orders.timed)
+            self._dealt += len(step.batches)
             self._in_round += 1
-            self._samples_left -= batch.samples
-            if self._dealt >= self._most_batches or self._samples_left <= 0:
+            self._samples_left -= sum(each.samples for each in step.batches)
+            if self._dealt >= min(orders.max_batches, warm_left) or self._samples_left <= 0:
                 return self._finish(last=True)
             if self._is_round_whole():
                 if self._pausing or self._dealt >= orders.pause_after:
@@ -134,7 +133,7 @@ class Stretch:
             self._finish(last=True)
 
     def _is_round_whole(self) -> bool:
-        return self._in_round >= self._rounds.batches or self._dealt == self._rounds.warm_left
+        return self._in_round >= self._rounds.steps or self._dealt >= self._rounds.warm_left
 
     def _end_round(self) -> None:
         if self._in_round:

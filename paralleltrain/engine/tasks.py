@@ -1,15 +1,19 @@
 """Evaluation and prediction: what a worker makes of a batch, and how the caller joins it up."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 
-from paralleltrain.batches import describe, join_outputs, to_device
+from paralleltrain.batches import describe, join_outputs, rebuild, to_device
 from paralleltrain.engine import metrics, steps
 from paralleltrain.engine.job import Job
+from paralleltrain.engine.precision import autocast, widened
 from paralleltrain.engine.tally import Tally
 from paralleltrain.errors import DataError
+
+_CACHE = "past_key_values"
 
 
 class Task(Protocol):
@@ -37,8 +41,11 @@ class _Score:
     def __call__(self, job: Job, batch: Any, samples: int) -> Any:
         tally = Tally(1, samples)
         weight = steps.weight_of(job, batch, samples)
+        computing = autocast(job.precision, job.device)
         if job.eval_step is not None:
-            weight = steps.record(job.eval_step(job.model, batch), "eval_step", weight, tally)
+            with computing():
+                result = job.eval_step(job.model, batch)
+            weight = steps.record(result, "eval_step", weight, tally)
         wanted = {key: each for key, each in self.measures.items() if key not in tally.sums}
         for each in wanted.values():
             if isinstance(each, str) and each not in metrics.NAMED_METRICS:
@@ -49,11 +56,15 @@ class _Score:
         if job.eval_step is not None and not wanted and not self.send_outputs:
             return [tally.to_wire(), None]
 
-        output, target = steps.forward(job, batch, "eval_step")
+        with computing():
+            output, target = steps.forward(job, batch, "eval_step")
         only_metrics = (wanted or self.send_outputs) and job.loss is None
         if job.eval_step is None and not (only_metrics and steps.own_loss(output) is None):
-            loss = steps.loss_value(steps.loss_of(job, output, target, "eval_step"))
+            with computing():
+                loss = steps.loss_value(steps.loss_of(job, output, target, "eval_step"))
             tally.record("loss", loss * weight, weight)
+        if wanted or self.send_outputs:
+            output = widened(output, job.precision)
         for key, each in wanted.items():
             if isinstance(each, str):
                 values = metrics.measure(each, output, target, job.loss)
@@ -96,7 +107,16 @@ class Evaluation:
 
 
 def _predict(job: Job, batch: Any, samples: int) -> Any:
-    return [samples, steps.predict_on(job, batch)]
+    with autocast(job.precision, job.device)():
+        output = steps.predict_on(job, batch)
+    return [samples, widened(_without_caches(output), job.precision)]
+
+
+def _without_caches(output: Any) -> Any:
+    """A Transformers decoder also returns an object that serves only its own next call."""
+    if isinstance(output, Mapping) and hasattr(output.get(_CACHE), "get_seq_length"):
+        return rebuild(output, {**output, _CACHE: None})
+    return output
 
 
 class Prediction:

@@ -71,9 +71,9 @@ class PhaseTimer:
             self._record(timed and self._wants_operators)
             self.is_on, self._since = timed, time.perf_counter()
 
-    def count_step(self, weight: float) -> None:
+    def count_step(self, batches: int, weight: float) -> None:
         if self.is_on:
-            self._batches += 1
+            self._batches += batches
             self._weight += weight
 
     def switch(self, phase: Phase) -> None:

@@ -40,6 +40,7 @@ class Plan:
     warm_syncing: Syncing
     warm_batches: int
     steps_per_round: int
+    batches_per_step: int
     lr_factor: float
     prefetch: int | None
 
@@ -66,6 +67,10 @@ class Trainer:
     def forget_replicas(self) -> None:
         """Send the caller's objects again before the next stretch."""
         self._loaded_after = None
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._loaded_after is not None
 
     def load(self, is_checkpointed: bool) -> None:
         plan, agreed = self._plan, self._agreed
@@ -94,7 +99,7 @@ class Trainer:
         )
         with plan.job.naming_what_fails_to_pickle(optimizer=plan.optimizer):
             packed = pickling.dump_shared(assignment)
-        parcel = self._pool.shelf.put("model", *packed)
+        parcel = self._pool.shelf.put("model", *packed, plan.job.frozen_addresses())
         self._pool.post_to_all(messages.LoadTraining(Ambience.capture(), parcel))
         self._schedule.note_loaded(self._workers)
         self._loaded_after, self._syncing = self._ledger.committed, syncing
@@ -110,7 +115,8 @@ class Trainer:
         rounds = Rounds(plan.steps_per_round * self._workers, self._head_start, warm_left)
         self._head_start = 0
         self._pool.wait_until_ready()
-        with Dealer(self._pool, cursor, plan.prefetch) as dealer, DeferredInterrupt() as interrupt:
+        dealer = Dealer(self._pool, cursor, plan.prefetch, plan.batches_per_step)
+        with dealer, DeferredInterrupt() as interrupt:
             stretch = Stretch(
                 self._pool, self._stage, self._ledger, self._schedule, cursor, orders, rounds
             )

@@ -5,7 +5,6 @@ import ctypes
 import gc
 import importlib
 import os
-import pickle
 import shutil
 import signal
 import threading
@@ -17,19 +16,18 @@ from typing import Any, NamedTuple
 import torch
 import zmq
 
-from paralleltrain.batches import count_samples, to_device
 from paralleltrain.engine import messages
 from paralleltrain.engine.board import Board
 from paralleltrain.engine.finite import NotFiniteError
+from paralleltrain.engine.inputs import StepInputs
 from paralleltrain.engine.job import Job
 from paralleltrain.engine.learner import Learner
 from paralleltrain.engine.link import Link
 from paralleltrain.engine.parcel import Parcel
-from paralleltrain.engine.replica import Workspace
-from paralleltrain.engine.seeds import seed_generators
 from paralleltrain.engine.tasks import Task
 from paralleltrain.engine.tickets import Fetcher
 from paralleltrain.engine.timing import Phase, PhaseTimer
+from paralleltrain.engine.workspace import Workspace
 from paralleltrain.errors import DataError
 from paralleltrain.transport.collective import Collective
 from paralleltrain.transport.memory import Block, map_block
@@ -55,14 +53,14 @@ class Worker:
         self._board = Board(launch.file, Block(*launch.board), launch.workers)
         self._context = zmq.Context()
         self._link = Link(self._context, launch, self._beat)
-        self._workspace = Workspace(launch.file, launch.slot, launch.workers)
         self._timer = PhaseTimer(self._device)
         self._learner: Learner | None = None
         self._fetcher: Fetcher | None = None
         self._task: _RunningTask | None = None
+        #: Those of the step that is running.
+        self._inputs: StepInputs | None = None
 
     def serve(self, on_connected: Callable[[], None]) -> None:
-        command = None
         try:
             self._start()
             on_connected()
@@ -82,6 +80,9 @@ class Worker:
             while type(command := self._link.next_command()) is not messages.Exit:
                 self._beat()
                 handlers[type(command)](command)
+            if self._device.type != "cpu":  # Peers must let go of this worker's memory first.
+                self._drop_training()
+                self._collective.all_gather(b"")
         except BaseException as error:
             summary = "".join(traceback.format_exception_only(error)).strip()
             causes = {DataError: messages.BAD_DATA, NotFiniteError: messages.DIVERGED}
@@ -90,7 +91,7 @@ class Worker:
             )
             report = (summary if cause == messages.RAISED else str(error), traceback.format_exc())
             printable = (text.encode(errors="replace").decode() for text in report)
-            position = command.position if isinstance(command, messages.Step) else None
+            position = None if self._inputs is None else self._inputs.position
             if isinstance(error, NotFiniteError) and position is None and self._learner:
                 position = self._learner.suspect
             self._link.send(messages.FAILED, *printable, cause, position)
@@ -101,15 +102,17 @@ class Worker:
     def _start(self) -> None:
         launch = self._launch
         torch.set_num_threads(launch.threads)
-        if self._device.type == "cuda":
-            torch.cuda.set_device(self._device)
-            torch.cuda.init()
+        if self._device.type != "cpu":
+            torch.get_device_module(self._device).set_device(self._device)
+            torch.empty(1, device=self._device)  # Its context, too, is part of starting.
         # The first optimizer step imports this, which takes seconds and would count as silence.
         importlib.import_module("torch._dynamo")
         # The imports' objects live for good; a full collection of them would stall every worker.
         gc.freeze()
         gc.enable()
         self._collective = self._connect()
+        arenas_on = self._device if launch.arenas_on_device else None
+        self._workspace = Workspace(launch.file, self._collective, arenas_on)
         # The first exchange shows each worker that its peers have reached it, and the second that
         # all have seen this. Only then can the sockets' names go.
         for _ in range(2):
@@ -168,28 +171,20 @@ class Worker:
             self._fetcher = self._open(command.parcel)
 
     def _step(self, step: messages.Step) -> None:
+        inputs = self._inputs = StepInputs(step)
         if self._task is not None:
             job, task, fetcher = self._task
-            batch, samples = self._batch(step, fetcher)
+            inputs.load(fetcher, self._device)
+            ((batch, samples),) = inputs
             with torch.no_grad():
                 self._link.add_result(step.position, task(job, batch, samples))
         elif self._learner is not None and not self._learner.stopped:
             self._timer.begin_step(step.timed)
             if step.settings:
                 self._learner.apply_settings(step.settings)
-            self._learner.train_on(*self._batch(step, self._fetcher), step.position)
-
-    def _batch(self, step: messages.Step, fetcher: Fetcher | None) -> tuple[Any, int]:
-        seed_generators(step.seed)
-        if self._device.type == "cuda":
-            torch.cuda.manual_seed(step.seed)
-        if isinstance(step.content, bytes):
-            batch, indices = pickle.loads(step.content), None
-        elif fetcher is None:
-            raise RuntimeError("A ticket arrived before its data set.")
-        else:
-            batch, indices = fetcher(step.content), len(step.content)
-        return to_device(batch, self._device), count_samples(batch, indices)
+            inputs.load(self._fetcher, self._device)
+            self._learner.train_on(inputs)
+        self._inputs = None
 
     def _end_round(self, command: messages.EndRound) -> None:
         if self._learner is not None and not self._learner.stopped:
@@ -222,11 +217,16 @@ class Worker:
         self._task = None
         self._link.send(messages.DONE, None)
 
-    def _unload(self, _: messages.Unload) -> None:
+    def _drop_training(self) -> None:
         self._learner = self._fetcher = None
         self._workspace.use(())
         gc.collect()
+
+    def _unload(self, _: messages.Unload) -> None:
+        self._drop_training()
         if self._device.type == "cuda":
+            self._collective.all_gather(b"")
+            torch.cuda.ipc_collect()
             torch.cuda.empty_cache()
         with contextlib.suppress(AttributeError, OSError):  # Only glibc has it.
             ctypes.CDLL(None).malloc_trim(0)

@@ -72,6 +72,8 @@ def differences(weights: Mapping[str, Any], model: nn.Module) -> list[str]:
             continue
         if not isinstance(saved := weights.get(name), torch.Tensor):
             found.append(f"{name} was not saved")
+        elif nn.parameter.is_lazy(value):
+            continue
         elif name not in buffers and (saved.shape, saved.dtype) != (value.shape, value.dtype):
             found.append(f"{name} was {_form(saved)}, and is now {_form(value)}")
     return found
@@ -92,6 +94,8 @@ def load_into(model: nn.Module, weights: Mapping[str, Any]) -> None:
     """Copy in weights that have no `differences`."""
     for name, (module, own_name) in _buffer_places(model).items():
         current, saved = module._buffers[own_name], weights.get(name)
+        if current is not None and nn.parameter.is_lazy(current):  # Loading will shape it.
+            continue
         if saved is not None and (current is None or _form(current) != _form(saved)):
             like = next(model.parameters(), saved) if current is None else current
             module._buffers[own_name] = saved.to(like.device, copy=True)

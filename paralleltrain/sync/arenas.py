@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -35,17 +35,24 @@ class Span(NamedTuple):
 
 
 class Arena(NamedTuple):
-    """One worker's tensors of one kind and dtype, end to end, as bytes."""
+    """One worker's tensors of one kind and dtype, end to end, as bytes.
+
+    `values` and `rows` are arrays in host memory, or else tensors on the workers' devices.
+    """
 
     kind: Kind
     dtype: torch.dtype
-    values: np.ndarray
+    values: Any
     #: Every worker's `values` as rows, if the collective shares memory.
-    rows: np.ndarray | None
+    rows: Any
     #: Where the agreed values go. They count only once the round commits.
     staged: np.ndarray
     #: What to reduce. In a DISCRETE arena, the tensors that this worker has changed.
     spans: Sequence[Span]
+
+    @property
+    def is_on_device(self) -> bool:
+        return isinstance(self.values, torch.Tensor)
 
 
 class Contribution(NamedTuple):

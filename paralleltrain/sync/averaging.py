@@ -8,6 +8,7 @@ import torch
 
 from paralleltrain.sync.arenas import Arena, Contribution, Kind, Span, shares_of
 from paralleltrain.sync.mean import weighted_mean
+from paralleltrain.sync.on_device import reduce_own_share
 from paralleltrain.transport import wire
 from paralleltrain.transport.collective import Collective, Combine, Reduction
 
@@ -34,16 +35,18 @@ def average(
 ) -> None:
     """Continuous state is averaged, counters take the largest, discrete tensors are copied.
 
-    On return, every worker has written its share of the result to `staged`.
+    On return, every worker has written its share of the result to `staged`, except on a device.
     """
     discrete = [arena for arena in arenas if arena.kind is Kind.DISCRETE]
     if discrete:
         _agree_on_discrete(discrete, contributions, collective)
+    if on_device := [arena for arena in arenas if arena.is_on_device]:
+        reduce_own_share(on_device, contributions, collective)
     collective.all_reduce(
         [
             _reduction(arena, span, contributions)
             for arena in arenas
-            if arena.kind is not Kind.DISCRETE
+            if arena.kind is not Kind.DISCRETE and not arena.is_on_device
             for span in arena.spans
         ]
     )

@@ -43,7 +43,7 @@ class EncodedGradientsAccumulator(SyncRule):
         if self._clipping is not None:
             self._clipping.apply(residual, own.quantum, state["rounds"])
         for message in round.group.all_gather(ternary.encode(own, len(local))):
-            ternary.decode(message, len(local)).add_to(agreed)
+            ternary.decode(message, len(local), local.device).add_to(agreed)
         local.copy_(agreed)
 
 

@@ -32,7 +32,7 @@ class TopKAccumulator(SyncRule):
             if rank == group.rank:
                 own.add_to(agreed)
             else:
-                ternary.decode(message, len(local)).add_to(agreed, local)
+                ternary.decode(message, len(local), local.device).add_to(agreed, local)
 
     def flush(self, round: Round) -> None:
         # The mean, not the sum: each worker has been making the whole correction by itself.

@@ -1,0 +1,197 @@
+"""A worker's training step: accumulation, mixed precision, clipping and the update."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from paralleltrain.engine import steps
+from paralleltrain.engine.finite import count_not_finite
+from paralleltrain.engine.inputs import StepInputs
+from paralleltrain.engine.job import Job, optimizers_in
+from paralleltrain.engine.precision import autocast, outside_autocast
+from paralleltrain.engine.tally import Tally
+from paralleltrain.engine.timing import Phase, PhaseTimer
+from paralleltrain.sync.momentum import fastest_step
+
+
+class BuiltInStep:
+    """The step of a plain loop.
+
+    Args:
+        announce: Is told the step's weight, before any optimizer steps.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        optimizer: Any,
+        device: torch.device,
+        timer: PhaseTimer,
+        announce: Callable[[float], None],
+    ) -> None:
+        self._job = job
+        self._optimizers = optimizers_in(optimizer)
+        self._update = _Update(self._optimizers, job.max_grad_norm)
+        self._autocast = autocast(job.precision, device)
+        self._statistics = _RunningStatistics(job.modules() if job.scaler else ())
+        self._timer = timer
+        self._announce = announce
+
+    def __call__(self, inputs: StepInputs, tally: Tally) -> float:
+        """Train on the batches, and return the weight that the step has in the replicas' mean."""
+        job, timer, scaler = self._job, self._timer, self._job.scaler
+        weights = [steps.weight_of(job, batch, samples) for batch, samples in inputs]
+        total = sum(weights)
+        timer.count_step(len(weights), total)
+        if not total:
+            return 0.0
+        self._announce(total)
+        timer.switch(Phase.FORWARD)
+        for optimizer in self._optimizers:
+            optimizer.zero_grad()
+        self._statistics.remember()
+        for (batch, _), weight in zip(inputs, weights, strict=True):
+            if weight:
+                self._add_gradients(batch, weight, weight / total, tally)
+        timer.switch(Phase.OPTIMIZER)
+        if scaler is None:
+            self._update.step()
+            return total
+        has_stepped = scaler.step(self._update)  # type: ignore[arg-type]
+        scaler.update()
+        if not has_stepped:
+            self._statistics.undo_overflow()
+        return total if has_stepped else 0.0
+
+    def _add_gradients(self, batch: Any, weight: float, share: float, tally: Tally) -> None:
+        job = self._job
+        self._timer.switch(Phase.FORWARD)
+        with self._autocast():
+            loss = steps.loss_of(job, *steps.forward(job, batch, "train_step"), "train_step")
+        tally.record_means({"loss": steps.loss_value(loss)}, weight)
+        self._timer.switch(Phase.BACKWARD)
+        if share != 1:
+            loss = loss * share
+        (loss if job.scaler is None else job.scaler.scale(loss)).backward()
+
+
+class UsersStep:
+    """A train_step. It runs under autocast, and each `optimizer.step()` in it clips first."""
+
+    def __init__(
+        self,
+        job: Job,
+        optimizer: Any,
+        device: torch.device,
+        timer: PhaseTimer,
+        announce: Callable[[float], None],
+    ) -> None:
+        assert job.train_step is not None
+        self._job = job
+        self._step = job.train_step
+        self._optimizer = optimizer
+        self._optimizers = optimizers_in(optimizer)
+        # A cached copy of a weight would be stale after a step's first update.
+        self._autocast = autocast(job.precision, device, cache=False)
+        self._timer = timer
+        self._announce = announce
+        for each in self._optimizers:
+            if job.max_grad_norm is not None:
+                vars(each)["step"] = _clipping_first(each, job.max_grad_norm)
+            if job.precision != "fp32":
+                vars(each)["step"] = outside_autocast(each.step, device)
+
+    def __call__(self, inputs: StepInputs, tally: Tally) -> float:
+        job, timer = self._job, self._timer
+        ((batch, samples),) = inputs
+        weight = steps.weight_of(job, batch, samples)
+        self._announce(weight)
+        timer.switch(Phase.FORWARD)
+        timed = timer.inside_users_step(self._optimizers) if timer.is_on else None
+        with timed or contextlib.nullcontext(), self._autocast():
+            result = self._step(job.model, batch, self._optimizer)
+        weight = steps.record(result, "train_step", weight, tally)
+        timer.count_step(1, weight)
+        return weight
+
+
+class _Update:
+    """All optimizers as one, so that they clip by one norm and an overflow skips them all."""
+
+    def __init__(self, optimizers: Sequence[Optimizer], max_norm: float | None) -> None:
+        self._parameters = _parameters_of(optimizers)
+        self._steps = list(map(fastest_step, optimizers))
+        self._max_norm = max_norm
+        #: Where a GradScaler looks for gradients.
+        self.param_groups = [{"params": self._parameters}]
+
+    def step(self) -> bool:
+        if self._max_norm is not None:
+            _clip(self._parameters, self._max_norm)
+        for step in self._steps:
+            step()
+        return True
+
+
+class _RunningStatistics:
+    """Normalisation layers' statistics, which an overflow in a forward pass would ruin for good."""
+
+    def __init__(self, roots: Iterable[nn.Module]) -> None:
+        modules = (module for root in roots for module in root.modules())
+        found = (m._buffers.get(name) for m in modules for name in ("running_mean", "running_var"))
+        self._live = [each for each in found if each is not None]
+        self._kept = [each.clone() for each in self._live]
+
+    def remember(self) -> None:
+        if self._live:
+            torch._foreach_copy_(self._kept, self._live)
+
+    def undo_overflow(self) -> None:
+        if any(map(count_not_finite, self._live)):
+            torch._foreach_copy_(self._live, self._kept)
+
+
+def _clipping_first(optimizer: Optimizer, max_norm: float) -> Callable[..., Any]:
+    step, parameters = optimizer.step, _parameters_of([optimizer])
+
+    def clip() -> None:
+        # A GradScaler leaves it to a fused optimizer to divide by the scale.
+        scale = getattr(optimizer, "grad_scale", None)
+        _clip(parameters, max_norm * (1 if scale is None else float(scale)))
+
+    def clipped(closure: Callable[[], Any]) -> Any:
+        loss = closure()
+        clip()
+        return loss
+
+    def clip_and_step(closure: Callable[[], Any] | None = None, **options: Any) -> Any:
+        if closure is not None:
+            return step(functools.partial(clipped, closure), **options)
+        clip()
+        return step(**options)
+
+    return clip_and_step
+
+
+def _clip(parameters: Sequence[torch.Tensor], max_norm: float) -> None:
+    """`clip_grad_norm_`, which itself refuses sparse gradients."""
+    gradients = []
+    for parameter in parameters:
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            parameter.grad = parameter.grad.coalesce()
+            gradients.append(parameter.grad._values())
+        elif parameter.grad is not None:
+            gradients.append(parameter.grad)
+    if gradients:
+        factor = (max_norm / (nn.utils.get_total_norm(gradients) + 1e-6)).clamp(max=1.0)
+        torch._foreach_mul_(gradients, factor)
+
+
+def _parameters_of(optimizers: Sequence[Optimizer]) -> list[torch.Tensor]:
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    return list({id(each): each for group in groups for each in group["params"]}.values())
