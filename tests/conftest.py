@@ -11,15 +11,19 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+import tqdm
 from hypothesis import settings
 
 from benchmarks.warm import Lender, WarmPool
 from paralleltrain import ParallelWrapper
-from paralleltrain.engine import coordinator
+from paralleltrain.engine import coordinator, processes
 from paralleltrain.engine.pool import Pool
+from tests.incubator import Incubator
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+# Other libraries' progress bars would start a thread that outlives the test.
+tqdm.tqdm.monitor_interval = 0
 
 
 def held_resources():
@@ -50,8 +54,20 @@ def lender():
         yield lender
 
 
+@pytest.fixture(scope="session")
+def incubator():
+    with contextlib.closing(Incubator()) as incubator:
+        yield incubator
+
+
 @pytest.fixture(autouse=True)
-def no_leaks(lender):
+def quick_starts(request, incubator, monkeypatch):
+    if not request.node.get_closest_marker("real_start"):
+        monkeypatch.setattr(processes, "start_worker", incubator.start_worker)
+
+
+@pytest.fixture(autouse=True)
+def no_leaks(lender, incubator):
     """Fail any test that leaves a process, a thread or a descriptor behind."""
     torch.manual_seed(0)
     before = held_resources()

@@ -257,6 +257,7 @@ def test_a_worker_that_died_while_idle_is_replaced(build, caplog):
     assert "died while idle" in caplog.text
 
 
+@pytest.mark.real_start
 def test_a_worker_that_cannot_start_is_reported(build, monkeypatch):
     monkeypatch.setattr("sys.executable", "/bin/false")
     with pytest.raises(ParallelTrainError, match="exited with code 1 while starting"):

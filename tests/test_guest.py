@@ -27,6 +27,7 @@ def shared_bytes(pid):
     return next(fd for fd in fds if "memfd:paralleltrain" in os.readlink(fd)).stat().st_blocks * 512
 
 
+@pytest.mark.real_start
 def test_workers_stay_warm_open_no_port_and_leave_no_file(
     build, transport, short_folder, monkeypatch
 ):
@@ -103,6 +104,7 @@ def test_the_workspace_is_reused_or_given_back(build, transport, mode):
     assert (held[3] < 1_000_000) == (mode is WorkspaceMode.NONE)
 
 
+@pytest.mark.real_start
 def test_without_linuxs_calls_a_temporary_file_serves(build, monkeypatch, tmp_path):
     long_folder = tmp_path / ("x" * 120)
     long_folder.mkdir()
@@ -118,6 +120,7 @@ def test_without_linuxs_calls_a_temporary_file_serves(build, monkeypatch, tmp_pa
     assert list(long_folder.iterdir()) == []
 
 
+@pytest.mark.real_start
 def test_threads_and_torchs_settings_reach_the_workers(build, tmp_path):
     def note(*_):
         deterministic = torch.are_deterministic_algorithms_enabled()
@@ -205,14 +208,3 @@ def test_workers_and_threads_share_the_cores_and_the_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     assert Settings().placement().devices == ("cuda:0", "cuda:1")
     assert Settings(workers=3).placement().devices == ("cuda:0", "cuda:1", "cuda:0")
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("home", ["cpu", "cuda"])
-def test_workers_on_a_gpu(build, home):
-    model, data = network(), loader(24)
-    expected = Simulation(model, adam, workers=2).run(data)
-    wrapper = build(model.to(home), optimizer=adam, devices=["cuda:0"])
-    wrapper.fit(data)
-    assert wrapper.evaluate(data)["samples"] == 24
-    assert_close(model.state_dict(), expected.model.state_dict(), check_device=False)

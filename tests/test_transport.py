@@ -14,7 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from zmq.utils import garbage
 
-from paralleltrain.engine import batches, pickling
+from paralleltrain import batches
+from paralleltrain.engine import pickling
 from paralleltrain.engine.parcel import Shelf
 from paralleltrain.errors import DataError
 from paralleltrain.sync.averaging import mean_of

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from paralleltrain.engine.compiled import reduce_compiled
 from paralleltrain.transport.wire import dense_strides, is_dense, tensor_bytes, tensor_from_bytes
 
 #: Smaller buffers travel inside the stream; larger ones are shared.
@@ -104,6 +105,8 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, nn.Module) and nn.utils.parametrize.is_parametrized(value):
             # These refuse pickling only because their class is made at run time.
             return copyreg.__newobj__, (type(value),), vars(value)  # type: ignore[attr-defined]
+        if (reduced := reduce_compiled(value)) is not NotImplemented:
+            return reduced
         if isinstance(value, types.CodeType):
             # cloudpickle leaves the file's name out, and tracebacks would show no source.
             return _restore_code, (cloudpickle.dumps(value), value.co_filename)
