@@ -1,0 +1,84 @@
+"""Taking nested inputs and outputs apart into their leaves, and putting them together again."""
+
+import copy
+import dataclasses
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from paralleltrain.batches import parts_of, rebuild
+
+
+def flatten(value: Any, leaves: list[Any]) -> Any:
+    """Append the leaves of `value`, and return what is equal for values that nest alike."""
+    if (parts := _parts(value)) is None:
+        leaves.append(value)
+        return None
+    return type(value), tuple([(key, flatten(part, leaves)) for key, part in parts.items()])
+
+
+def refill(like: Any, leaves: Iterator[Any]) -> Any:
+    """New containers that nest as `like` does, holding the next of `leaves`."""
+    if (parts := _parts(like)) is None:
+        return next(leaves)
+    filled = {key: refill(part, leaves) for key, part in parts.items()}
+    if not _is_plain_dataclass(like):
+        rebuilt = rebuild(like, filled)
+        if getattr(like, "__dict__", None) is like:  # A dict whose keys are its attributes.
+            rebuilt.__dict__ = rebuilt
+        return rebuilt
+    # Its constructor would apply `__post_init__` a second time.
+    rebuilt = copy.copy(like)
+    for name, part in filled.items():
+        object.__setattr__(rebuilt, name, part)
+    return rebuilt
+
+
+def own_copy(output: Any, device: torch.device) -> Any:
+    """A model may return its own state, or a buffer that its next pass writes to."""
+
+    def copied(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return (leaf.detach() if leaf.requires_grad else leaf).to(device, copy=True)
+        if isinstance(leaf, PackedSequence):
+            return leaf.to(device)
+        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+    if isinstance(output, torch.Tensor):
+        return copied(output)
+    leaves: list[Any] = []
+    flatten(output, leaves)
+    return refill(output, map(copied, leaves))
+
+
+def has_rows(leaf: Any) -> bool:
+    """Whether it is a tensor that can be joined and cut along an axis."""
+    return (
+        isinstance(leaf, torch.Tensor)
+        and leaf.layout is torch.strided
+        and not (leaf.is_nested or leaf.is_quantized)
+        and leaf.ndim > 0
+    )
+
+
+def _parts(value: Any) -> Mapping[Any, Any] | None:
+    if type(value) is torch.Tensor:
+        return None
+    if isinstance(value, MutableMapping) and not _copies_its_store(value):
+        return None
+    if not _is_plain_dataclass(value):
+        return parts_of(value)
+    names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+    return {name: getattr(value, name) for name in (*names, *getattr(value, "__dict__", ()))}
+
+
+def _copies_its_store(mapping: MutableMapping[Any, Any]) -> bool:
+    """Otherwise, filling a shallow copy of it would change the original."""
+    return isinstance(mapping, dict) or hasattr(mapping, "__copy__")
+
+
+def _is_plain_dataclass(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type | Mapping)

@@ -1,0 +1,108 @@
+"""One call of `output`: its inputs, which others it may be joined with, and its answer."""
+
+import enum
+from collections.abc import Hashable, Iterator, Sequence
+from threading import Lock
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from paralleltrain.inference.forms import flatten, has_rows, refill
+
+_CPU = torch.device("cpu")
+_IMMUTABLE = (type(None), int, str, bytes, enum.Enum, torch.dtype, torch.device)
+_NUMBERS = (float, complex, np.number, np.bool_)
+
+
+class Request:
+    """Made in the caller's thread, and answered in any.
+
+    Attributes:
+        kind: Equal for requests that may be joined. None if this one can only run alone.
+        tensors: The inputs that hold samples.
+        rows: How many samples each of them holds.
+        device: Where the answer goes.
+        answered: Held until the caller may go on.
+        relay: Each step wakes another caller of the same batch.
+    """
+
+    __slots__ = (
+        *("answered", "device", "error", "inputs", "kind"),
+        *("named", "relay", "result", "rows", "tensors"),
+    )
+
+    def __init__(self, inputs: tuple[Any, ...], named: dict[str, Any]) -> None:
+        self.inputs, self.named = inputs, named
+        self.kind: Hashable
+        self.tensors: Sequence[Tensor]
+        # The usual call is worth a short cut: on a small model, this method is a large share.
+        if len(inputs) == 1 and not named and has_rows(only := inputs[0]):
+            shape = only.shape
+            self.tensors, self.rows, self.device = inputs, shape[0], only.device
+            self.kind = (only.dtype, self.device, tuple(shape)[1:]) if self.rows else None
+        else:
+            self._examine()
+        self.result: Any = None
+        self.error: BaseException | None = None
+        self.relay: Iterator[None] | None = None
+        self.answered = Lock()
+        self.answered.acquire()
+
+    def collect(self) -> Any:
+        """Return or raise the answer, and forget it, as a worker may still hold this request."""
+        try:
+            if self.error is not None:
+                raise self.error
+            return self.result
+        finally:
+            self.result = self.error = None
+
+    def _examine(self) -> None:
+        leaves: list[Any] = []
+        form = flatten((self.inputs, self.named), leaves)
+        if any(isinstance(leaf, np.ndarray) for leaf in leaves):
+            leaves = [_as_tensor(leaf) for leaf in leaves]
+            self.inputs, self.named = refill((self.inputs, self.named), iter(leaves))
+        self.tensors = [leaf for leaf in leaves if has_rows(leaf)]
+        placed = (each.data if isinstance(each, PackedSequence) else each for each in leaves)
+        self.device = next((each.device for each in placed if isinstance(each, Tensor)), _CPU)
+        sizes = {tensor.shape[0] for tensor in self.tensors}
+        self.rows = sizes.pop() if len(sizes) == 1 else 0
+        marks = tuple(map(_mark, leaves))
+        self.kind = (form, marks) if self.rows and None not in marks else None
+
+
+def join(requests: Sequence[Request]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The inputs and named inputs of one call that holds the samples of all, in new tensors."""
+    first = requests[0]
+    with torch.no_grad():
+        joined = [torch.cat(each) for each in zip(*[r.tensors for r in requests], strict=True)]
+    if first.tensors is first.inputs:
+        return tuple(joined), {}
+    leaves: list[Any] = []
+    flatten((first.inputs, first.named), leaves)
+    filling = (joined.pop(0) if has_rows(leaf) else leaf for leaf in leaves)
+    return refill((first.inputs, first.named), filling)
+
+
+def _as_tensor(leaf: Any) -> Any:
+    if not isinstance(leaf, np.ndarray) or leaf.dtype.kind not in "biufc":
+        return leaf
+    # A copy, as torch takes no array that is read-only, reversed or of the other byte order.
+    return torch.from_numpy(np.array(leaf, leaf.dtype.newbyteorder("="), order="C"))
+
+
+def _mark(leaf: Any) -> tuple[Any, ...] | None:
+    """What must agree for two leaves to be joined, or for one to stand for both."""
+    if has_rows(leaf):
+        return leaf.dtype, leaf.device, leaf.shape[1:]
+    if isinstance(leaf, _IMMUTABLE):
+        return type(leaf), leaf
+    if isinstance(leaf, _NUMBERS):
+        return type(leaf), repr(leaf)  # As text, NaN equals NaN, and 0.0 differs from -0.0.
+    if type(leaf) is Tensor and leaf.ndim == 0 and leaf.is_cpu:
+        return leaf.dtype, repr(leaf.item())
+    return None  # The model may change any other object, as it does a cache.

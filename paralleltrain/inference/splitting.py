@@ -1,0 +1,96 @@
+"""Finding where a joined output holds its samples, and cutting it up there."""
+
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from paralleltrain.batches import describe
+from paralleltrain.inference.forms import flatten, has_rows, refill
+
+# Its stub says that it returns None.
+_split_copies: Any = torch.split_with_sizes_copy
+
+
+class NotSplittableError(Exception):
+    """Says why an output cannot be shared out among its requests."""
+
+
+class Cut(NamedTuple):
+    """A tensor's shape on either side of the axis that holds its samples."""
+
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+
+    def fits(self, leaf: Any, rows: int) -> bool:
+        return has_rows(leaf) and leaf.shape == (*self.before, rows, *self.after)
+
+
+class Layout(NamedTuple):
+    """How an output nests, and a Cut for each of its leaves but None."""
+
+    form: Hashable
+    cuts: tuple[Cut | None, ...]
+
+    def split(self, output: Any, rows: list[int], device: torch.device) -> Sequence[Any]:
+        """An output of its own for each request, sharing no memory with the others."""
+        leaves: list[Any] = []
+        if flatten(output, leaves) != self.form:
+            raise NotSplittableError("the form of its output varies")
+        columns: list[Any] = []
+        for leaf, cut in zip(leaves, self.cuts, strict=True):
+            if cut is None and leaf is None:
+                columns.append(itertools.repeat(None, len(rows)))
+            elif cut is not None and cut.fits(leaf, sum(rows)):
+                whole = (leaf.detach() if leaf.requires_grad else leaf).to(device)
+                columns.append(_split_copies(whole, rows, len(cut.before)))
+            else:
+                raise NotSplittableError("the shape of its output varies")
+        if self.form is None:
+            return list(columns[0])
+        return [refill(output, iter(own)) for own in zip(*columns, strict=True)]
+
+
+def find_layout(joined: Any, joined_rows: int, alone: Any, alone_rows: int) -> Layout:
+    """The samples are on the axis that grew as they did. One output alone cannot tell which."""
+    large: list[Any] = []
+    small: list[Any] = []
+    form = flatten(joined, large)
+    if form != flatten(alone, small):
+        raise NotSplittableError("the form of its output depends on the number of samples")
+    if not large:
+        raise NotSplittableError("its output is empty")
+
+    def find_cut(whole: Any, part: Any) -> Cut | None:
+        if whole is None and part is None:
+            return None
+        shape = tuple(whole.shape) if has_rows(whole) else ()
+        for axis, size in enumerate(shape):
+            cut = Cut(shape[:axis], shape[axis + 1 :])
+            if size == joined_rows and cut.fits(part, alone_rows):
+                return cut
+        raise NotSplittableError(f"its output holds {describe(part)}, with no axis of samples")
+
+    return Layout(form, tuple(map(find_cut, large, small)))
+
+
+def agree(first: Any, second: Any) -> bool:
+    """Whether two outputs differ by no more than another order of summing would explain."""
+    ones: list[Any] = []
+    others: list[Any] = []
+    return flatten(first, ones) == flatten(second, others) and all(map(_close, ones, others))
+
+
+def _close(one: Any, other: Any) -> bool:
+    if not (has_rows(one) and has_rows(other)):
+        return one is None and other is None
+    if (one.shape, one.dtype) != (other.shape, other.dtype):
+        return False
+    if not (one.is_floating_point() or one.is_complex()):
+        return torch.equal(one, other)
+    tolerance = torch.finfo(one.dtype).eps ** 0.5
+    # The median, as masked entries may be huge.
+    sizes = one[one.isfinite() & (one != 0)].abs()
+    typical = sizes.median().item() if len(sizes) else 0.0
+    return torch.allclose(one, other, tolerance, tolerance * typical, equal_nan=True)
