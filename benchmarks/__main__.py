@@ -7,7 +7,17 @@ from typing import Any
 
 import torch
 
-from benchmarks import encoding, network, overhead, rules, slowlink, throughput, warm, workloads
+from benchmarks import (
+    encoding,
+    network,
+    overhead,
+    rules,
+    serving,
+    slowlink,
+    throughput,
+    warm,
+    workloads,
+)
 from examples.demo import positive
 from paralleltrain.engine.resources import usable_cores
 
@@ -59,6 +69,13 @@ def _overhead(options: argparse.Namespace) -> dict[str, Any]:
     return {"setup": setup, "seconds": seconds}
 
 
+def _serving(options: argparse.Namespace) -> dict[str, Any]:
+    setup = _announce(f"{options.callers} callers of one sample each; {workloads.RANDOM_IMAGES}")
+    repeats, seconds = (1, 0) if options.quick else (options.repeats, options.milliseconds / 1000)
+    trials = serving.run(options.workloads, options.callers, repeats, seconds)
+    return {"setup": setup, "trials": trials}
+
+
 def _real_data(options: argparse.Namespace) -> tuple[Any, ...]:
     data = workloads.load_data(options.quick)
     if data[0] == workloads.RANDOM_IMAGES and not options.quick:
@@ -96,6 +113,8 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--megabits", type=positive, nargs="+", default=[100, 1000])
     add(encoding, _encoding, {}, size=10_000_000, repeats=51)
     add(overhead, _overhead, {}, workers=2, repeats=9)
+    command = add(serving, _serving, {"workloads": workloads.WORKLOADS}, callers=32, repeats=7)
+    command.add_argument("--milliseconds", type=positive, default=1000, help="of each trial (1000)")
     return parser
 
 
