@@ -44,7 +44,8 @@ def own_copy(output: Any, device: torch.device) -> Any:
         if isinstance(leaf, torch.Tensor):
             return (leaf.detach() if leaf.requires_grad else leaf).to(device, copy=True)
         if isinstance(leaf, PackedSequence):
-            return leaf.to(device)
+            order = copied(leaf.sorted_indices), copied(leaf.unsorted_indices)
+            return PackedSequence(copied(leaf.data), leaf.batch_sizes.clone(), *order)
         return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
     if isinstance(output, torch.Tensor):

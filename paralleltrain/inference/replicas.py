@@ -1,5 +1,6 @@
 """The copies of the model that are served: one for each worker, all replaced at once."""
 
+import contextlib
 import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -68,7 +69,7 @@ def _replicate(model: nn.Module, devices: Sequence[torch.device]) -> list[Replic
     _check_values(model)
     replicas: list[Replica] = []
     findings = Findings()
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), torch.no_grad():
         for device in devices:
             # Each has its own modules and buffers, as a forward pass may write to them.
             if neighbour := next((each for each in replicas if each.device == device), None):
@@ -76,7 +77,9 @@ def _replicate(model: nn.Module, devices: Sequence[torch.device]) -> list[Replic
             else:
                 copied = _copy(replicas[0].model if replicas else model, [])
                 copied.to(device)
-                copied.eval()
+                # An exported model has its mode built in, and refuses this.
+                with contextlib.suppress(NotImplementedError):
+                    copied.eval()
             replicas.append(Replica(copied, device, findings))
     return replicas
 
