@@ -10,6 +10,7 @@ from paralleltrain.errors import (
     ParallelTrainError,
     WorkerError,
 )
+from paralleltrain.inference import InferenceMode, ParallelInference
 from paralleltrain.layers import summary
 from paralleltrain.listeners import Listener
 from paralleltrain.results import FitResult
@@ -25,7 +26,9 @@ __all__ = [
     "DivergedError",
     "EncodedGradientsAccumulator",
     "FitResult",
+    "InferenceMode",
     "Listener",
+    "ParallelInference",
     "ParallelTrainError",
     "ParallelWrapper",
     "StepResult",

@@ -1,6 +1,7 @@
 """The forms that a batch takes: counting, cutting and moving any of them."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -27,10 +28,21 @@ def parts_of(value: Any) -> Mapping[Any, Any] | None:
 
 def rebuild(like: Any, parts: dict[Any, Any]) -> Any:
     """A container of the same type as `like`, holding `parts`."""
+    if dataclasses.is_dataclass(like) and not isinstance(like, Mapping):
+        # Its constructor would apply `__post_init__` a second time.
+        rebuilt: Any = copy.copy(like)
+        for name, part in parts.items():
+            object.__setattr__(rebuilt, name, part)
+        return rebuilt
     if record_fields(like) is not None:
         return type(like)(**parts)
     if isinstance(like, MutableMapping):
         rebuilt = copy.copy(like)
+        if getattr(like, "__dict__", None) is like:  # A dict whose keys are its attributes.
+            rebuilt.__dict__ = rebuilt
+        elif not isinstance(like, dict):  # The copy must not write to the original's store.
+            stores = getattr(rebuilt, "__dict__", {})
+            stores |= {name: copy.copy(v) for name, v in stores.items() if isinstance(v, dict)}
         rebuilt.update(parts)
         return rebuilt
     return parts if isinstance(like, Mapping) else type(like)(parts.values())

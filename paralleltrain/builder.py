@@ -46,13 +46,7 @@ class Builder:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        if not isinstance(model, nn.Module):
-            got = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
-            raise TypeError(
-                f"The model must be an instance of torch.nn.Module, not {got}. "
-                "To train several modules, put them in an nn.ModuleDict."
-            )
-        self._model = model
+        self._model = checks.model(model, "To train several modules, put them in an nn.ModuleDict.")
         self._optimizer: Any = None
         self._scheduler: tuple[Any, str, str | None] | None = None
         self._functions: dict[str, Callable[..., Any]] = {}

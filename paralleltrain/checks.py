@@ -1,5 +1,6 @@
 """Checks of arguments, each raising an error that names the argument and what it takes."""
 
+import enum
 import importlib
 import inspect
 import math
@@ -10,6 +11,8 @@ import reprlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+from torch import nn
 
 
 def whole_number(name: str, value: Any, minimum: int, maximum: int | None = None) -> int:
@@ -111,6 +114,29 @@ def choice(name: str, value: Any, options: Sequence[str]) -> str:
         return value.lower()
     error = ValueError if isinstance(value, str) else TypeError
     raise error(f"{name} takes one of {', '.join(map(repr, options))}, not {value!r}.")
+
+
+def member(modes: type[enum.Enum], name: str, value: Any) -> enum.Enum:
+    if isinstance(value, modes):
+        return value
+    return modes(choice(name, value, [mode.value for mode in modes]))
+
+
+def model(value: Any, advice: str = "") -> nn.Module:
+    if not isinstance(value, nn.Module):
+        got = f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__
+        raise TypeError(
+            f"The model must be an instance of torch.nn.Module, not {got}. {advice}".strip()
+        )
+    return value
+
+
+def has_values(module: nn.Module) -> None:
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        if tensor.is_meta:
+            raise ValueError(
+                f"{name} is on the meta device and has no values. Load or initialise it first."
+            )
 
 
 def function(name: str, value: Any, form: str) -> Any:

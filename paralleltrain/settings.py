@@ -108,12 +108,6 @@ def _devices(name: str, value: Any) -> tuple[str, ...]:
     return tuple(devices)
 
 
-def _mode(modes: type[enum.Enum], name: str, value: Any) -> enum.Enum:
-    if isinstance(value, modes):
-        return value
-    return modes(checks.choice(name, value, [mode.value for mode in modes]))
-
-
 def _seconds(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} takes a number of seconds, not {value!r}.")
@@ -131,9 +125,9 @@ CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "averaging_frequency": partial(checks.whole_number, minimum=1),
     "average_updaters": checks.flag,
     "report_score_after_averaging": checks.flag,
-    "training_mode": partial(_mode, TrainingMode),
+    "training_mode": partial(checks.member, TrainingMode),
     "warm_start": partial(checks.whole_number, minimum=0),
-    "workspace_mode": partial(_mode, WorkspaceMode),
+    "workspace_mode": partial(checks.member, WorkspaceMode),
     "lr_scaling": partial(checks.choice, options=list(_RATE_EXPONENTS)),
     "precision": partial(checks.choice, options=list(COMPUTE_TYPES)),
     "accumulate": partial(checks.whole_number, minimum=1, maximum=_MOST_ACCUMULATED),

@@ -79,8 +79,6 @@ class Incubator:
 def _serve():
     import torch._dynamo  # noqa: F401
 
-    import paralleltrain.engine.worker
-    import paralleltrain.sync.codecs.compiled
     from paralleltrain.sync.averaging import compile_mean
 
     compile_mean()

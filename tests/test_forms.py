@@ -1,5 +1,6 @@
 """Unusual batches, data sources and layers, each against the same training written plainly."""
 
+import collections
 import copy
 import dataclasses
 import itertools
@@ -16,6 +17,7 @@ from torch.nn.utils import parametrizations
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, TensorDataset
 
 from paralleltrain import DataError
+from paralleltrain.batches import map_leaves, to_device
 from paralleltrain.data import FrameBalancedSampler
 from paralleltrain.engine import lazy
 from paralleltrain.engine.job import Job
@@ -114,6 +116,23 @@ def test_a_batch_form_trains_scores_and_predicts(build, form, wrap, loss):
     assert wrapper.evaluate(batches)["loss"] == pytest.approx(cross_entropy(outputs, LABELS).item())
     predicted = wrapper.predict(batches)
     assert_close(predicted if loss else predicted["out"], outputs)
+
+
+def test_moving_a_batch_keeps_its_form_and_leaves_the_original_alone():
+    @dataclasses.dataclass(frozen=True)
+    class Scaled:
+        image: torch.Tensor
+
+        def __post_init__(self):
+            object.__setattr__(self, "image", self.image / 2)
+
+    assert map_leaves(torch.neg, Scaled(torch.tensor(8.0))).image == -4
+    packed = nn.utils.rnn.pack_sequence([torch.ones(1), torch.ones(2)], enforce_sorted=False)
+    batch = collections.UserDict(frames=packed, pair=Pair(INPUTS, LABELS))
+    moved = to_device(batch, torch.device("meta"))
+    assert [each.is_meta for each in moved["frames"]] == [True, False, True, True]
+    assert moved["pair"].target.is_meta
+    assert batch["frames"] is packed
 
 
 def test_cutting_a_batch_leaves_the_callers_class_alone(build):

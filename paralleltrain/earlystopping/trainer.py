@@ -1,13 +1,10 @@
 """`EarlyStoppingParallelTrainer`."""
 
-import copy
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import torch
-from torch import nn
-
+from paralleltrain.copying import copy_model
 from paralleltrain.earlystopping.configuration import EarlyStoppingConfiguration
 from paralleltrain.earlystopping.result import (
     EarlyStoppingListener,
@@ -65,7 +62,7 @@ class EarlyStoppingParallelTrainer:
         reason, details = tracker.ending or stopped
         if reason is not TerminationReason.EPOCH_TERMINATION_CONDITION:
             tracker.save_latest(wrapper.model, math.nan)
-        best_model = _copy_of(wrapper.model)
+        best_model = copy_model(wrapper.model)
         if history.best_weights is not None:
             weights.load_into(best_model, history.best_weights)
         result = EarlyStoppingResult(
@@ -83,17 +80,6 @@ class EarlyStoppingParallelTrainer:
         )
         self._listener.on_completion(result)
         return result
-
-
-def _copy_of(model: nn.Module) -> nn.Module:
-    # deepcopy refuses computed tensors, such as those that weight_norm leaves on a layer.
-    computed = {
-        id(value): value.detach().clone()
-        for module in model.modules()
-        for value in vars(module).values()
-        if isinstance(value, torch.Tensor) and not value.is_leaf
-    }
-    return copy.deepcopy(model, computed)
 
 
 def _instance(name: str, value: Any, kind: type) -> Any:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from paralleltrain import checks
 from paralleltrain.engine import pickling
 from paralleltrain.engine.finite import count_not_finite
 from paralleltrain.engine.resources import require_memory
@@ -92,11 +93,8 @@ def optimizers_in(optimizer: Any) -> list[Optimizer]:
 
 def check_model(job: Job) -> None:
     for root in job.modules():
+        checks.has_values(root)
         for name, tensor in (*root.named_parameters(), *root.named_buffers()):
-            if tensor.is_meta:
-                raise ValueError(
-                    f"{name} is on the meta device and has no values. Load or initialise it first."
-                )
             if tensor.requires_grad and not is_dense(tensor):
                 raise ValueError(f"{name} is not a dense tensor. Make it dense, or freeze it.")
             if tensor.requires_grad and tensor.dtype is torch.float16 and job.scaler is not None:

@@ -15,7 +15,7 @@ from paralleltrain import checks
 from paralleltrain.inference.inplace import InPlace
 from paralleltrain.inference.replicas import Replicas, check_module
 from paralleltrain.inference.workers import Workers
-from paralleltrain.settings import CHECKS, Settings, _mode
+from paralleltrain.settings import CHECKS, Settings
 
 if TYPE_CHECKING:
     from paralleltrain.inference.server import ParallelInference
@@ -33,7 +33,7 @@ class InferenceMode(enum.Enum):
 
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "inference_mode": partial(_mode, InferenceMode),
+    "inference_mode": partial(checks.member, InferenceMode),
     "batch_limit": partial(checks.whole_number, minimum=1),
     "queue_limit": partial(checks.whole_number, minimum=1),
     **{name: CHECKS[name] for name in ("workers", "devices", "timeout")},

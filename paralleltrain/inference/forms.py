@@ -1,6 +1,5 @@
 """Taking nested inputs and outputs apart into their leaves, and putting them together again."""
 
-import copy
 import dataclasses
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
@@ -24,17 +23,7 @@ def refill(like: Any, leaves: Iterator[Any]) -> Any:
     """New containers that nest as `like` does, holding the next of `leaves`."""
     if (parts := _parts(like)) is None:
         return next(leaves)
-    filled = {key: refill(part, leaves) for key, part in parts.items()}
-    if not _is_plain_dataclass(like):
-        rebuilt = rebuild(like, filled)
-        if getattr(like, "__dict__", None) is like:  # A dict whose keys are its attributes.
-            rebuilt.__dict__ = rebuilt
-        return rebuilt
-    # Its constructor would apply `__post_init__` a second time.
-    rebuilt = copy.copy(like)
-    for name, part in filled.items():
-        object.__setattr__(rebuilt, name, part)
-    return rebuilt
+    return rebuild(like, {key: refill(part, leaves) for key, part in parts.items()})
 
 
 def own_copy(output: Any, device: torch.device) -> Any:

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from paralleltrain import checks
 from paralleltrain.batches import to_device
-from paralleltrain.inference.copying import copy_model
+from paralleltrain.copying import copy_model
 from paralleltrain.inference.errors import ClosedError
 from paralleltrain.inference.forms import own_copy
 from paralleltrain.inference.requests import Request
@@ -17,13 +18,7 @@ from paralleltrain.inference.trials import Findings
 
 
 def check_module(model: Any) -> nn.Module:
-    if not isinstance(model, nn.Module):
-        got = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
-        raise TypeError(
-            f"The model must be an instance of torch.nn.Module, not {got}. To serve saved weights, "
-            "load them into a model and pass that."
-        )
-    return model
+    return checks.model(model, "To serve saved weights, load them into a model and pass that.")
 
 
 class Replica(NamedTuple):
@@ -101,7 +96,4 @@ def _check_values(model: nn.Module) -> None:
                 f"{name} belongs to a lazy layer that has no shape yet. "
                 "Call the model on one batch first."
             )
-        if tensor.is_meta:
-            raise ValueError(
-                f"{name} is on the meta device and has no values. Load or initialise it first."
-            )
+    checks.has_values(model)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from paralleltrain.batches import tensor_of
 from paralleltrain.inference.forms import flatten, has_rows, refill
 
 _CPU = torch.device("cpu")
@@ -89,10 +90,8 @@ def join(requests: Sequence[Request]) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 
 def _as_tensor(leaf: Any) -> Any:
-    if not isinstance(leaf, np.ndarray) or leaf.dtype.kind not in "biufc":
-        return leaf
-    # A copy, as torch takes no array that is read-only, reversed or of the other byte order.
-    return torch.from_numpy(np.array(leaf, leaf.dtype.newbyteorder("="), order="C"))
+    is_numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
+    return tensor_of(leaf.copy()) if is_numeric else leaf
 
 
 def _mark(leaf: Any) -> tuple[Any, ...] | None:

@@ -81,7 +81,8 @@ class Progress:
 
     def _show(self) -> None:
         figures = [f"{name} {value:.4g}" for name, value in self._figures.items()]
-        text = ", ".join([*figures, f"{self._speed:,.0f} samples/s"])
+        speed = f"{self._speed:,.0f}" if self._speed >= 10 else f"{self._speed:.2g}"
+        text = ", ".join([*figures, f"{speed} samples/s"])
         if self._bar is not None:
             self._bar.n = self._done
             if self._total and self._done > self._total:
