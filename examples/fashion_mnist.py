@@ -7,7 +7,6 @@ The data set is by Han Xiao, Kashif Rasul and Roland Vollgraf of Zalando Researc
 import gzip
 import hashlib
 import http.client
-import math
 import os
 import re
 import tempfile
@@ -18,9 +17,11 @@ import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch.utils.data import TensorDataset
+
+from paralleltrain import DataError
+from paralleltrain.data import read_idx
 
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
 MIRRORS = (
@@ -35,6 +36,8 @@ SHA256 = {
     "t10k-labels-idx1-ubyte": "0402a96d92fd2663957122ceb108a494c5af83dab82d92729df917d7dec38c34",
 }
 CLASSES = 10
+#: Of the pixels, on their scale of 0 to 255.
+MEAN, DEVIATION = 73.0, 90.0
 _MOST_BYTES = 1 << 30
 _SILENCE_SECONDS = 3.0
 _DOWNLOAD_SECONDS = 300.0
@@ -42,6 +45,9 @@ _DOWNLOAD_SECONDS = 300.0
 
 class UnavailableError(Exception):
     """Fashion-MNIST cannot be had; the message says why."""
+
+
+_DOWNLOAD_ERRORS = (OSError, EOFError, zlib.error, http.client.HTTPException, UnavailableError)
 
 
 def cache_folder() -> Path:
@@ -74,7 +80,7 @@ def download(folder: Path, mirrors: Sequence[str] = MIRRORS) -> Path:
                 packed = _fetch(f"{mirror}{name}.gz")
                 _store(packed, folder / f"{name}.gz", SHA256[name])
                 break
-            except (OSError, http.client.HTTPException, UnavailableError) as error:
+            except _DOWNLOAD_ERRORS as error:
                 problems.append(str(error))
         else:
             reasons = "; ".join(dict.fromkeys(problems))
@@ -111,7 +117,9 @@ def _store(packed: bytes, path: Path, sha256: str) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         partial = Path(scratch) / "download"
         partial.write_bytes(packed)
-        if hashlib.sha256(_unpack(partial)).hexdigest() != sha256:
+        with gzip.open(partial) as file:
+            unpacked = file.read(_MOST_BYTES)
+        if hashlib.sha256(unpacked).hexdigest() != sha256:
             raise UnavailableError("wrong checksum")
         partial.replace(path)
 
@@ -133,33 +141,21 @@ def _missing(folder: Path) -> list[str]:
     return [name for name in SHA256 if _key(name) not in files]
 
 
-def _unpack(path: Path) -> bytes:
+def _read_bytes(path: Path) -> torch.Tensor:
     try:
-        with path.open("rb") as file:
-            is_packed = file.peek(2)[:2] == b"\x1f\x8b"
-            data = (gzip.GzipFile(fileobj=file) if is_packed else file).read(_MOST_BYTES + 1)
-    except (OSError, EOFError, zlib.error) as error:
-        raise UnavailableError(f"{path} cannot be read ({error}); fetch it again") from error
-    if len(data) > _MOST_BYTES:
-        raise UnavailableError(f"{path} holds more than 1 GiB, so it is not Fashion-MNIST")
-    return data
-
-
-def _read_idx(path: Path, dimensions: int) -> np.ndarray:
-    data, start = _unpack(path), 4 + 4 * dimensions
-    if len(data) < start or data[:4] != bytes([0, 0, 8, dimensions]):
-        raise UnavailableError(f"{path} is not an IDX file of {dimensions}-dimensional bytes")
-    shape = np.frombuffer(data, ">u4", dimensions, 4).tolist()
-    if len(data) - start != math.prod(shape):
-        raise UnavailableError(f"{path} does not hold the {shape} values it names; fetch it again")
-    return np.frombuffer(data, np.uint8, offset=start).reshape(shape)
+        values = read_idx(path)
+    except DataError as error:
+        raise UnavailableError(str(error).rstrip(".")) from error
+    if values.dtype != torch.uint8:
+        raise UnavailableError(f"{path} holds {values.dtype}, not bytes")
+    return values
 
 
 def _read_pair(image_file: Path, label_file: Path) -> TensorDataset:
-    images, labels = _read_idx(image_file, 3), _read_idx(label_file, 1)
-    if not len(labels) or images.shape != (len(labels), 28, 28) or labels.max() >= CLASSES:
+    images, labels = _read_bytes(image_file), _read_bytes(label_file)
+    is_paired = labels.dim() == 1 and images.shape == (len(labels), 28, 28)
+    if not is_paired or not len(labels) or labels.max() >= CLASSES:
         raise UnavailableError(
             f"{image_file} and {label_file.name} are not 28x28 images with a label of 0 to 9 each"
         )
-    pixels = torch.from_numpy(images.astype(np.float32)).unsqueeze(1)
-    return TensorDataset(pixels.sub_(73.0).div_(90.0), torch.from_numpy(labels.astype(np.int64)))
+    return TensorDataset(images.float().unsqueeze(1).sub_(MEAN).div_(DEVIATION), labels.long())
