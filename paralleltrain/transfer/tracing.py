@@ -1,0 +1,164 @@
+"""The graph of a model's forward pass, found without data.
+
+Only modules that hold a layer of the cut are looked into. Every other module is one node, whatever
+its code does. The pass runs on shallow copies of the modules: `torch.fx.symbolic_trace` would add
+attributes to the model, and patch `nn.Module` for every thread while it runs.
+"""
+
+import functools
+import pickle
+import random
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx, nn
+
+from paralleltrain.transport.wire import record_fields
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+
+def is_within(path: str, layers: Collection[str]) -> bool:
+    return any(path == layer or path.startswith(f"{layer}.") for layer in layers)
+
+
+def join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def trace(
+    model: nn.Module, layers: Collection[str], inputs: Sequence[str], training: bool
+) -> fx.Graph:
+    """`model(**inputs)` in one mode, with each call of one of `layers` as a node."""
+    tracer = _Tracer(layers, training)
+    arguments = {name: tracer.create_proxy("placeholder", name, (), {}) for name in inputs}
+    shadow, generators = tracer.shadow(model, ""), _random_state()
+    try:
+        tracer.graph.output(tracer.create_arg(shadow(**arguments)))
+        if _random_state() != generators:
+            raise ValueError("it draws random numbers of its own, which a cut would fix for good")
+    except Exception as error:
+        path = tracer.entered[-1] if tracer.entered else ""
+        kind = type(model.get_submodule(path)).__name__
+        fix = (
+            f"Freeze {path!r} as a whole, or cut before it."
+            if path
+            else "Move that code into a layer of its own, or set requires_grad = False on the "
+            "frozen parameters and train the whole model."
+        )
+        raise ValueError(
+            f"The model cannot be cut at {', '.join(map(repr, layers))}: the forward pass of "
+            f"{repr(path) if path else 'the model'}, a {kind}, cannot be followed without data "
+            f"({error}). {fix}"
+        ) from error
+    _chain_writes(tracer.graph, model)
+    return tracer.graph
+
+
+class _Proxy(fx.Proxy):
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.tracer.create_proxy("call_function", _assign_, (self, index, value), {})
+
+    def __len__(self) -> int:
+        raise TypeError("it takes len() of a tensor, where .size(0) could be followed")
+
+
+def _assign_(tensor: Any, index: Any, value: Any) -> Any:
+    tensor[index] = value
+    return tensor
+
+
+class _Tracer(fx.proxy.GraphAppendingTracer):
+    def __init__(self, layers: Collection[str], training: bool) -> None:
+        super().__init__(fx.Graph())
+        #: The modules whose forward is running, outermost first.
+        self.entered: list[str] = []
+        self._layers = layers
+        self._training = training
+        self._tensors: dict[int, fx.Proxy] = {}
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _Proxy(node, self)
+
+    def to_bool(self, obj: fx.Proxy) -> bool:
+        raise TypeError("it branches on a tensor's values or shape")
+
+    def create_arg(self, a: Any) -> Any:
+        if isinstance(a, torch.Tensor):
+            return self._tensors[id(a)].node if id(a) in self._tensors else a.detach()
+        # Before fx takes one, such as a Transformers output, for a plain dict.
+        if not isinstance(a, fx.Proxy) and (fields := record_fields(a)) is not None:
+            return self.create_proxy("call_function", type(a), (), fields).node
+        return super().create_arg(a)
+
+    def shadow(self, module: nn.Module, path: str) -> nn.Module:
+        """A copy whose tensors are proxies, and whose layers only note that they were called."""
+        shadow = object.__new__(type(module))
+        state = vars(shadow)
+        # Lists and dicts are copied, so that a forward that adds to one leaves no proxy behind.
+        state.update(
+            {n: v.copy() if type(v) in (list, dict) else v for n, v in vars(module).items()}
+        )
+        state.update(training=self._training, _compiled_call_impl=None)
+        state.update({name: OrderedDict() for name in _HOOKS})
+        for kind in ("_parameters", "_buffers"):
+            state[kind] = {n: self._stand_in(t, join(path, n)) for n, t in state[kind].items()}
+        state["_modules"] = {
+            name: None if child is None else self.shadow(child, join(path, name))
+            for name, child in module._modules.items()
+        }
+        holds_cut = not path or any(layer.startswith(f"{path}.") for layer in self._layers)
+        if holds_cut and not is_within(path, self._layers):
+            _check_plain(module, path)
+            state["forward"] = functools.partial(self._enter, path, shadow.forward)
+        else:
+            state["forward"] = lambda *a, **k: self.create_proxy("call_module", path, a, k)
+        return shadow
+
+    def _stand_in(self, tensor: torch.Tensor | None, path: str) -> fx.Proxy | None:
+        if tensor is None:
+            return None
+        self._tensors[id(tensor)] = self.create_proxy("get_attr", path, (), {})
+        return self._tensors[id(tensor)]
+
+    def _enter(self, path: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self.entered.append(path)
+        output = forward(*args, **kwargs)
+        self.entered.pop()  # Not after an error, whose message names the innermost.
+        return output
+
+
+def _check_plain(module: nn.Module, path: str) -> None:
+    if "forward" in vars(module) or any(getattr(module, name) for name in _HOOKS):
+        raise ValueError(
+            f"The cut runs through {repr(path) if path else 'the model itself'}, whose hooks or "
+            "replaced forward would then run in neither part. Remove them, or move them to a layer "
+            "on one side of the cut. Cut a model before compiling it."
+        )
+
+
+def _random_state() -> bytes:
+    return pickle.dumps((torch.get_rng_state().tolist(), np.random.get_state(), random.getstate()))
+
+
+def _chain_writes(graph: fx.Graph, model: nn.Module) -> None:
+    """Make whatever reads a tensor after a change in place depend on that change."""
+    passed = set()
+    for node in graph.nodes:
+        passed.add(node)
+        if node.op == "call_module":
+            writes = getattr(model.get_submodule(node.target), "inplace", False) is True
+        else:
+            name = getattr(node.target, "__name__", node.target)
+            named_so = (
+                name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_")
+            )
+            writes = node.op.startswith("call") and (named_so or node.kwargs.get("inplace") is True)
+        if writes and node.args and isinstance(written := node.args[0], fx.Node):
+            # A write to a view or a buffer matters even if nothing reads its result.
+            node.meta["writes"] = True
+            for user in set(written.users) - passed:
+                user.replace_input_with(written, node)
