@@ -9,6 +9,7 @@ import struct
 import tempfile
 import threading
 import traceback
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -274,6 +275,10 @@ def test_the_size_limit_counts_unpacked_bytes_and_binds_the_writer_too(tmp_path,
         Existing(tmp_path)[0]
     with pytest.raises(DataError, match="limit"):
         save_minibatches([torch.zeros(5000)], tmp_path / "new")
+    with zipfile.ZipFile(tmp_path / "batch.npz", "w", zipfile.ZIP_BZIP2) as archive:
+        archive.writestr("x.npy", "Unpacking this has no bound.")
+    with pytest.raises(DataError, match="compressed by a method"):
+        Existing(tmp_path)[0]
 
 
 def test_an_interrupted_save_never_looks_complete(tmp_path):

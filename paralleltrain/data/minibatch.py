@@ -44,7 +44,7 @@ def write(path: Path, batch: Any) -> None:
             "version": VERSION,
             "batch": structure,
             "tensors": [[name, wire.dtype_name(each.dtype)] for name, each in tensors.items()],
-            "crc32": _checksum(tensors.values()),
+            "crc32": _checksum(structure, tensors.values()),
         }
     )
     # By number, as not every key of a dict can name an entry of a file.
@@ -74,7 +74,7 @@ def read(path: Path) -> Any:
             (name, torch.as_tensor(entries[str(number)], device="cpu").view(wire.named_dtype(kind)))
             for number, (name, kind) in enumerate(content["tensors"])
         )
-        if _checksum(tensors.values()) != content["crc32"]:
+        if _checksum(content["batch"], tensors.values()) != content["crc32"]:
             raise ValueError("its checksum is wrong")
         return tree.rebuild(content["batch"], tensors)
 
@@ -103,8 +103,8 @@ def _plain(value: Any) -> Any:
     return list(plain.values()) if isinstance(value, list) else plain
 
 
-def _checksum(tensors: Iterable[torch.Tensor]) -> int:
-    checksum = 0
+def _checksum(structure: Any, tensors: Iterable[torch.Tensor]) -> int:
+    checksum = zlib.crc32(json.dumps(structure).encode())
     for tensor in tensors:
         checksum = zlib.crc32(wire.tensor_bytes(tensor).data, checksum)
     return checksum
@@ -121,9 +121,11 @@ def _read_safetensors(path: Path) -> tuple[dict[str, Any], str | None]:
 def _read_npz(path: Path) -> tuple[dict[str, Any], bytes | None]:
     arrays = {}
     with zipfile.ZipFile(path) as archive:
-        # zipfile unpacks no more of a member than its stated size.
+        # zipfile unpacks no more than a member's stated size, if it is packed as NumPy packs.
         reading.check_size(path, sum(member.file_size for member in archive.infolist()))
         for member in archive.infolist():
+            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise ValueError("it is compressed by a method that NumPy does not use")
             with archive.open(member) as stream:
                 array = np.lib.format.read_array(stream, allow_pickle=False)
             # torch takes only this machine's byte order.
