@@ -1,6 +1,7 @@
 """Measure paralleltrain beside its peers. Run it on an otherwise idle machine."""
 
 import argparse
+import functools
 import json
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,12 @@ from typing import Any
 import torch
 
 from benchmarks import (
+    adapters,
     encoding,
+    jobs,
     network,
     overhead,
+    recipes,
     rules,
     serving,
     slowlink,
@@ -20,6 +24,8 @@ from benchmarks import (
 )
 from examples.demo import positive
 from paralleltrain.engine.resources import usable_cores
+
+_LICENSE = Path(__file__).parent.parent / "LICENSE"
 
 
 def _throughput(options: argparse.Namespace) -> dict[str, Any]:
@@ -76,6 +82,46 @@ def _serving(options: argparse.Namespace) -> dict[str, Any]:
     return {"setup": setup, "trials": trials}
 
 
+def _jobs(options: argparse.Namespace) -> dict[str, Any]:
+    quick, names = options.quick, options.jobs
+    if "speech" in names and options.recordings is None:
+        raise SystemExit("The speech job needs --recordings. Give it, or choose other --jobs.")
+    data = functools.cache(lambda: _real_data(options)[1:])
+    makers = {
+        "lora": lambda: recipes.language_model(_text(options), True, 10 if quick else 300),
+        "language": lambda: recipes.language_model(_text(options), False, 10 if quick else 300),
+        "bf16": lambda: recipes.cnn(*data(), "bf16", 1 if quick else 2),
+        "fp16": lambda: recipes.cnn(*data(), "fp16", 1 if quick else 2),
+        "speech": lambda: recipes.spoken_digits(options.recordings, 1 if quick else 20),
+        "transfer": lambda: recipes.transfer(*data(), *((64, 1) if quick else (4000, 10))),
+    }
+    setup, seeds, trials = _announce("one thread each"), 1 if quick else options.seeds, {}
+    with warm.workers_kept():
+        for name in names:
+            recipe = makers[name]() if name in makers else None
+            threads = torch.get_num_threads()
+            torch.set_num_threads(1)
+            if recipe is None:
+                trials[name] = jobs.compare_gans(4 if quick else 3000, seeds)
+            else:
+                trials[name] = jobs.compare(name, recipe, seeds)
+            torch.set_num_threads(threads)
+    return {"setup": setup, "trials": trials}
+
+
+def _adapters(options: argparse.Namespace) -> dict[str, Any]:
+    setup = _announce(f"{recipes.LANGUAGE_MODEL} with LoRA")
+    recipe = recipes.language_model(_text(options), True, 100)
+    return {"setup": setup, "bytes": adapters.run(recipe, 4 if options.quick else 16)}
+
+
+def _text(options: argparse.Namespace) -> str:
+    try:
+        return options.text.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise SystemExit(f"--text takes a UTF-8 file: {error}") from None
+
+
 def _real_data(options: argparse.Namespace) -> tuple[Any, ...]:
     data = workloads.load_data(options.quick)
     if data[0] == workloads.RANDOM_IMAGES and not options.quick:
@@ -115,6 +161,11 @@ def _parser() -> argparse.ArgumentParser:
     add(overhead, _overhead, {}, workers=2, repeats=9)
     command = add(serving, _serving, {"workloads": workloads.WORKLOADS}, callers=32, repeats=7)
     command.add_argument("--milliseconds", type=positive, default=1000, help="of each trial (1000)")
+    names = ["lora", "language", "gan", "bf16", "fp16", "speech", "transfer"]
+    command = add(jobs, _jobs, {"jobs": names}, seeds=3)
+    command.add_argument("--recordings", type=Path, help="spoken digits, as the example takes them")
+    for each in (command, add(adapters, _adapters, {})):
+        each.add_argument("--text", type=Path, default=_LICENSE, help="to fine-tune on")
     return parser
 
 

@@ -1,6 +1,6 @@
 """Train a PyTorch model on every core and GPU, with no launcher."""
 
-from paralleltrain import earlystopping, listeners, profiler, sync
+from paralleltrain import data, earlystopping, listeners, profiler, sync
 from paralleltrain.engine.resources import device_count
 from paralleltrain.engine.steps import StepResult
 from paralleltrain.errors import (
@@ -16,6 +16,7 @@ from paralleltrain.listeners import Listener
 from paralleltrain.results import FitResult
 from paralleltrain.settings import TrainingMode, WorkspaceMode
 from paralleltrain.sync import EncodedGradientsAccumulator, SymmetricTrainerContext, TrainerContext
+from paralleltrain.transfer import TransferLearningHelper
 from paralleltrain.wrapper import ParallelWrapper
 
 __version__ = "0.1.0"
@@ -35,8 +36,10 @@ __all__ = [
     "SymmetricTrainerContext",
     "TrainerContext",
     "TrainingMode",
+    "TransferLearningHelper",
     "WorkerError",
     "WorkspaceMode",
+    "data",
     "device_count",
     "earlystopping",
     "listeners",

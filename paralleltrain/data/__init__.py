@@ -1,12 +1,14 @@
-"""Getting batches to a fit: prefetching, folders of ready-made minibatches, and IDX files."""
+"""Getting batches to a fit: prefetching, minibatch folders, IDX files and a sampler."""
 
 from paralleltrain.data.folders import ExistingMiniBatchDataSetIterator, save_minibatches
 from paralleltrain.data.idx import read_idx
 from paralleltrain.data.prefetching import AsyncDataSetIterator
+from paralleltrain.data.sampling import FrameBalancedSampler
 
 __all__ = [
     "AsyncDataSetIterator",
     "ExistingMiniBatchDataSetIterator",
+    "FrameBalancedSampler",
     "read_idx",
     "save_minibatches",
 ]
