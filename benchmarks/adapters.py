@@ -2,45 +2,62 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
+from torch import nn
 
-from benchmarks import jobs
+from benchmarks import jobs, recipes
 from benchmarks.recipes import Recipe
+from paralleltrain import tables
 
-_MEGABYTE = 1e6
+
+class Pss(NamedTuple):
+    """A process's share of memory, in bytes."""
+
+    shared_file: int
+    other: int
 
 
-def proportional_bytes(pid: int) -> dict[str, int]:
-    """A process's share of memory (PSS): all of it, and that in the pool's shared file."""
-    sizes, is_shared_file = {"all": 0, "shared file": 0}, False
+def pss(pid: int) -> Pss:
+    sizes, is_shared_file = {True: 0, False: 0}, False
     for line in Path(f"/proc/{pid}/smaps").read_text().splitlines():
         label, *fields = line.split()
         if not label.endswith(":"):
             is_shared_file = "memfd:paralleltrain" in line
         elif label == "Pss:":
-            sizes["all"] += 1024 * int(fields[0])
-            sizes["shared file"] += 1024 * int(fields[0]) * is_shared_file
-    return sizes
+            sizes[is_shared_file] += 1024 * int(fields[0])
+    return Pss(sizes[True], sizes[False])
 
 
-def run(recipe: Recipe, batches: int) -> dict[str, Any]:
-    model, loader = recipe.model().train(), recipe.loader(torch.Generator())
+def _measure(recipe: Recipe, model: nn.Module, batches: int) -> dict[str, float]:
+    loader = recipe.loader(torch.Generator())
     figures: dict[str, float] = {
         f"{kind} weights": sum(p.nbytes for p in model.parameters() if p.requires_grad is trained)
         for kind, trained in (("frozen", False), ("trained", True))
     }
-    with jobs.builder_for(recipe, model, recipe.optimizer, workers=2).build() as wrapper:
+    with jobs.builder_for(recipe, model.train(), recipe.optimizer, workers=2).build() as wrapper:
         validation = [next(iter(loader))] * 2
         wrapper.evaluate(validation)
         result = wrapper.fit(loader, max_batches=batches)
         wrapper.evaluate(validation)
-        caller, *workers = map(proportional_bytes, (os.getpid(), *wrapper.worker_pids))
-    figures["sent by a worker in a round"] = result.bytes_sent / result.rounds / len(workers)
-    figures["PSS in the shared file"] = sum(each["shared file"] for each in (caller, *workers))
-    for name, sizes in zip(("caller", "worker 0", "worker 1"), (caller, *workers), strict=True):
-        figures[f"other PSS of the {name}"] = sizes["all"] - sizes["shared file"]
-    for name, size in figures.items():
-        print(f"{name:<30}{size / _MEGABYTE:>10,.2f} MB")
-    return figures
+        everyone = caller, *workers = list(map(pss, (os.getpid(), *wrapper.worker_pids)))
+    return figures | {
+        "sent by a worker in a round": result.bytes_sent / result.rounds / len(workers),
+        "PSS of the shared file": sum(each.shared_file for each in everyone),
+        "other PSS of the caller": caller.other,
+        "other PSS of both workers": sum(each.other for each in workers),
+        "total PSS": sum(map(sum, everyone)),
+    }
+
+
+def run(recipe: Recipe, batches: int) -> dict[str, dict[str, float]]:
+    """The control has the same libraries and vocabulary, and next to no weights."""
+    control = _measure(recipe, recipes.load_language_model(True, is_hollow=True), batches)
+    real = _measure(recipe, recipe.model(), batches)
+    rows = [
+        [name, *(f"{each / 1e6:,.2f}" for each in (size, control[name], size - control[name]))]
+        for name, size in real.items()
+    ]
+    print(tables.text([["MB", "model", "control", "difference"], *rows]))
+    return {"model": real, "control": control}

@@ -149,12 +149,15 @@ def language_model(text: str, lora: bool, paragraphs: int) -> Recipe:
     )
 
 
-def load_language_model(lora: bool) -> nn.Module:
+def load_language_model(lora: bool, is_hollow: bool = False) -> nn.Module:
     import peft
     import transformers
 
     no_dropout = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
-    model = transformers.AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL, **no_dropout)
+    if is_hollow:
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=12, n_layer=1))
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL, **no_dropout)
     adapters = peft.LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=16, fan_in_fan_out=True)
     return peft.get_peft_model(model, adapters) if lora else model
 

@@ -18,7 +18,8 @@ def reduce_compiled(value: Any) -> Any:
     if frames is None:
         return NotImplemented
     if isinstance(value, nn.Module) and vars(value).get("_compiled_call_impl") is not None:
-        rebuild, arguments, state, *others = value.__reduce_ex__(2)
+        usual: Any = value.__reduce_ex__(2)
+        rebuild, arguments, state, *others = usual
         if isinstance(state, dict):
             state = state | {"_compiled_call_impl": value._compiled_call_impl}
         return rebuild, arguments, state, *others
