@@ -46,7 +46,7 @@ def _classified(scores: torch.Tensor, labels: torch.Tensor) -> dict[str, float]:
 
 def cnn(train: TensorDataset, test: TensorDataset, precision: str, epochs: int) -> Recipe:
     return Recipe(
-        model=lambda: mixed_precision.make_model(28),
+        model=lambda: mixed_precision.make_model(train.tensors[0].shape[-1]),
         loader=lambda order: DataLoader(train, mixed_precision.BATCH_SIZE, True, generator=order),
         optimizer=mixed_precision.make_optimizer,
         scheduler=mixed_precision.one_cycle,
@@ -118,6 +118,14 @@ def language_model(text: str, lora: bool, paragraphs: int) -> Recipe:
     texts = texts[:: max(len(texts) // paragraphs, 1)][:paragraphs]
     rows = list(map(torch.tensor, tokenizer(texts, truncation=True, max_length=48)["input_ids"]))
     train, test = [row for at, row in enumerate(rows) if at % 5], rows[::5]
+    model = functools.partial(load_language_model, lora)
+    return fine_tuning(model, train, test, rate=1e-3 if lora else 5e-5)
+
+
+def fine_tuning(
+    model: Callable[[], nn.Module], train: list[torch.Tensor], test: list[torch.Tensor], rate: float
+) -> Recipe:
+    import transformers
 
     def optimizer(model: nn.Module) -> torch.optim.Optimizer:
         trained = [each for each in model.parameters() if each.requires_grad]
@@ -125,16 +133,16 @@ def language_model(text: str, lora: bool, paragraphs: int) -> Recipe:
             {"params": [each for each in trained if each.dim() > 1], "weight_decay": 0.01},
             {"params": [each for each in trained if each.dim() <= 1], "weight_decay": 0.0},
         ]
-        return torch.optim.AdamW(groups, lr=1e-3 if lora else 5e-5)
+        return torch.optim.AdamW(groups, lr=rate)
 
     def score(model: nn.Module) -> dict[str, float]:
-        batches = list(DataLoader(test, 2, collate_fn=_padded_tokens))
+        batches = list(DataLoader(test, 2, collate_fn=padded_tokens))
         total = sum(model(**each).loss * _predicted_tokens(each) for each in batches)
         return {"loss": float(total / sum(map(_predicted_tokens, batches)))}
 
     return Recipe(
-        model=functools.partial(load_language_model, lora),
-        loader=lambda order: DataLoader(train, 2, True, generator=order, collate_fn=_padded_tokens),
+        model=model,
+        loader=lambda order: DataLoader(train, 2, True, generator=order, collate_fn=padded_tokens),
         optimizer=optimizer,
         scheduler=lambda o, steps: transformers.get_linear_schedule_with_warmup(
             o, steps // 10, steps
@@ -162,7 +170,7 @@ def load_language_model(lora: bool, is_hollow: bool = False) -> nn.Module:
     return peft.get_peft_model(model, adapters) if lora else model
 
 
-def _padded_tokens(rows: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+def padded_tokens(rows: list[torch.Tensor]) -> dict[str, torch.Tensor]:
     labels = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-100)
     return {"input_ids": labels.clamp(min=0), "attention_mask": labels >= 0, "labels": labels}
 

@@ -13,8 +13,6 @@ from paralleltrain.engine.precision import autocast, widened
 from paralleltrain.engine.tally import Tally
 from paralleltrain.errors import DataError
 
-_CACHE = "past_key_values"
-
 
 class Task(Protocol):
     def __call__(self, job: Job, batch: Any, samples: int) -> Any:
@@ -114,9 +112,10 @@ def _predict(job: Job, batch: Any, samples: int) -> Any:
 
 def _without_caches(output: Any) -> Any:
     """A Transformers decoder also returns an object that serves only its own next call."""
-    if isinstance(output, Mapping) and hasattr(output.get(_CACHE), "get_seq_length"):
-        return rebuild(output, {**output, _CACHE: None})
-    return output
+    if not isinstance(output, Mapping):
+        return output
+    caches = [name for name, value in output.items() if hasattr(value, "get_seq_length")]
+    return rebuild(output, {**output, **dict.fromkeys(caches)}) if caches else output
 
 
 class Prediction:
