@@ -18,6 +18,7 @@ from paralleltrain.engine.job import (
     check_model,
     check_optimizers,
     check_own_step,
+    optimizers_in,
 )
 from paralleltrain.engine.precision import make_scaler
 from paralleltrain.engine.trainer import Plan
@@ -234,7 +235,8 @@ class Builder:
             )
         optimizer = make_optimizer(self._optimizer, self._model)
         check_optimizers(job, optimizer)
-        syncing = choose_syncing(settings, Parts(**self._parts), placement.workers)
+        has_rivals = job.train_step is not None and len(optimizers_in(optimizer)) > 1
+        syncing = choose_syncing(settings, Parts(**self._parts), placement.workers, has_rivals)
         if syncing.rules or settings.warm_start:
             check_finite(job, optimizer)
         rule_copies = 1 + len(syncing.rules[0].buffers) if syncing.rules else 0

@@ -13,8 +13,12 @@ from paralleltrain.sync.outer import BlockMomentum, OuterNesterov
 from paralleltrain.sync.rule import GradientRule, SyncRule
 from paralleltrain.sync.synchronous import Synchronous
 from paralleltrain.sync.thresholds import ResidualClipping, ThresholdAlgorithm
+from paralleltrain.sync.top_k import TopKAccumulator
 
 logger = logging.getLogger("paralleltrain")
+
+# Left apart, each worker's rivals settle on a balance of their own, and the mean of those is none.
+_RIVALS_FLUSH_ROUNDS = 25
 
 #: For each Builder method, the type that it takes and words for that.
 _PARTS: dict[str, tuple[Any, str]] = {
@@ -51,11 +55,17 @@ def check_part(name: str, value: Any) -> Any:
     raise TypeError(f"{name} takes {wanted}, not {type(value).__name__}.{next(homes, '')}")
 
 
-def choose_syncing(settings: Settings, parts: Parts, workers: int) -> Syncing:
-    """Raises ValueError for a part that the mode would leave unused."""
+def choose_syncing(settings: Settings, parts: Parts, workers: int, has_rivals: bool) -> Syncing:
+    """Raises ValueError for a part that the mode would leave unused.
+
+    Args:
+        has_rivals: Networks may train against each other, as in a GAN.
+    """
     _check_mode(settings, parts)
     rules: list[SyncRule] = []
     if settings.training_mode is not TrainingMode.AVERAGING:
+        if has_rivals and all(part is None for part in vars(parts).values()):
+            parts = Parts(TopKAccumulator(flush_every=_RIVALS_FLUSH_ROUNDS))
         rules = _created_rules(parts, workers)
     elif parts.outer_optimizer is not None:
         rules = [outer.rule_for(parts.outer_optimizer, workers) for _ in range(workers)]

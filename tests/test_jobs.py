@@ -20,9 +20,9 @@ from torch.utils.data import TensorDataset
 
 from benchmarks import adapters, jobs, recipes
 from examples import demo, gan, mixed_precision, model_forms, recordings, speech
-from paralleltrain import ParallelWrapper
+from paralleltrain import ParallelWrapper, sync
 from paralleltrain.engine import coordinator
-from tests.helpers import assert_identical, optimizer_state, weights_of
+from tests.helpers import adam, assert_identical, optimizer_state, weights_of
 
 ROOT = Path(__file__).parent.parent
 
@@ -146,6 +146,28 @@ def test_both_of_a_gans_optimizers_train_and_survive_a_checkpoint(build, tmp_pat
     assert [states[name][0]["step"] for name in ("generator", "critic")] == [4, 12]
     unchanged = [n for n, each in start.state_dict().items() if torch.equal(each, weights[n])]
     assert set(unchanged) <= {"critic.6.bias"}  # It cancels out of the critic's loss.
+
+
+def test_rival_networks_are_flushed_as_if_an_epoch_had_ended(build):
+    def step(model, batch, optimizers):
+        for each in model.parameters():
+            each.data += torch.rand_like(each) * batch[0]
+        return 0.0
+
+    def run(optimizer, *lengths, **options):
+        torch.manual_seed(0)
+        model = gan.make_gan()
+        options |= {"optimizer": optimizer, "train_step": step, "seed": 0}
+        with build(model, training_mode="shared_gradients", **options) as wrapper:
+            data = [torch.ones(1)] * sum(lengths)
+            sent = sum(wrapper.fit(data, max_batches=each).bytes_sent for each in lengths)
+        return weights_of(model), sent
+
+    rivals, sent = run(gan.make_optimizers, 120)
+    in_parts, sent_in_parts = run(adam, 50, 50, 20)
+    assert_identical(rivals, in_parts)
+    assert sent == pytest.approx(sent_in_parts, rel=0.02)
+    assert run(gan.make_optimizers, 120, gradients_accumulator=sync.TopKAccumulator())[1] < sent / 2
 
 
 @pytest.mark.usefixtures("warm")

@@ -13,12 +13,15 @@ class TopKAccumulator(SyncRule):
 
     Args:
         density: The share of the weights that each worker sends in a round.
+        flush_every: Also flush after so many rounds, and not only when an epoch or a fit ends.
     """
 
     density: float = 0.0015
+    flush_every: int | None = None
 
     def __post_init__(self) -> None:
         checks.number("density", self.density, above=0, at_most=1)
+        checks.count_or_none("flush_every", self.flush_every)
 
     def exchange(self, round: Round) -> None:
         local, agreed, group = round.local, round.agreed, round.group
@@ -33,8 +36,13 @@ class TopKAccumulator(SyncRule):
                 own.add_to(agreed)
             else:
                 ternary.decode(message, len(local), local.device).add_to(agreed, local)
+        if self.flush_every is not None:
+            round.state["unflushed"] = round.state.get("unflushed", 0) + 1
+            if round.state["unflushed"] >= self.flush_every:
+                self.flush(round)
 
     def flush(self, round: Round) -> None:
+        round.state.pop("unflushed", None)
         # The mean, not the sum: each worker has been making the whole correction by itself.
         if round.group.workers > 1:
             unsent = (round.local - round.agreed).div_(round.group.workers)
