@@ -15,6 +15,7 @@ from benchmarks import (
     network,
     overhead,
     recipes,
+    recovery,
     rules,
     serving,
     slowlink,
@@ -80,6 +81,14 @@ def _serving(options: argparse.Namespace) -> dict[str, Any]:
     repeats, seconds = (1, 0) if options.quick else (options.repeats, options.milliseconds / 1000)
     trials = serving.run(options.workloads, options.callers, repeats, seconds)
     return {"setup": setup, "trials": trials}
+
+
+def _recovery(options: argparse.Namespace) -> dict[str, Any]:
+    network.isolate()  # torchrun listens on every interface.
+    network.open_loopback()
+    setup = _announce(f"{options.workers} workers of batch {workloads.BATCH_SIZE}")
+    repeats = 1 if options.quick else options.repeats
+    return {"setup": setup, "seconds": recovery.run(options.workers, repeats)}
 
 
 def _jobs(options: argparse.Namespace) -> dict[str, Any]:
@@ -161,6 +170,7 @@ def _parser() -> argparse.ArgumentParser:
     add(overhead, _overhead, {}, workers=2, repeats=9)
     command = add(serving, _serving, {"workloads": workloads.WORKLOADS}, callers=32, repeats=7)
     command.add_argument("--milliseconds", type=positive, default=1000, help="of each trial (1000)")
+    add(recovery, _recovery, {}, workers=2, repeats=7)
     names = ["lora", "language", "gan", "bf16", "fp16", "speech", "transfer"]
     command = add(jobs, _jobs, {"jobs": names}, seeds=3)
     command.add_argument("--recordings", type=Path, help="spoken digits, as the example takes them")

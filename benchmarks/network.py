@@ -44,6 +44,11 @@ def isolate() -> None:
     os.execvp("unshare", [*_UNSHARE, sys.executable, *sys.orig_argv[1:]])
 
 
+def open_loopback() -> None:
+    """Call `isolate` first."""
+    _run("ip", "link", "set", "lo", "up")
+
+
 class Network:
     """Call `isolate` first. The hosts go with this process and its children."""
 

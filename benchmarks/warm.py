@@ -6,27 +6,28 @@ from typing import Any
 from unittest import mock
 
 from paralleltrain.engine import coordinator, messages
-from paralleltrain.engine.board import Mark
+from paralleltrain.engine.casualties import Casualties
 from paralleltrain.engine.pool import Placement, Pool
 
 
 class WarmPool(Pool):
-    def __init__(self, placement: Placement, generation: int) -> None:
-        super().__init__(placement, generation)
+    def __init__(self, placement: Placement) -> None:
+        super().__init__(placement)
         self.wait_until_ready()
         self.is_lent = False
+        self._founders = self.pids
         self._own_blocks = set(self.file._used)
 
     def take_back(self) -> None:
-        if self.has_lost_a_worker():
+        if self.has_lost_a_worker() or self.pids != self._founders:
             self.close()
             return
+        self.expect(Casualties(0), [])
         self.call_all(messages.Unload())
         self.shelf.clear()
         for block in set(self.file._used) - self._own_blocks:
             self.file.release(block)
-        for slot in range(self.placement.workers):
-            self.board.commit(slot, Mark(0, 0), for_all=True)
+        self.board.begin_group()
         self.is_lent = False
 
 
@@ -53,11 +54,11 @@ class Lender:
         self.pools: list[WarmPool] = []
         self._pool_type = pool_type
 
-    def __call__(self, placement: Placement, generation: int) -> Loan:
+    def __call__(self, placement: Placement) -> Loan:
         for pool in self.pools:
             if pool.placement == placement and pool.is_open and not pool.is_lent:
                 return Loan(pool)
-        self.pools.append(self._pool_type(placement, generation))
+        self.pools.append(self._pool_type(placement))
         return Loan(self.pools[-1])
 
     def close(self) -> None:

@@ -211,6 +211,10 @@ class Builder:
         """The longest that one step, or the reading of one batch, may take. Default: 600."""
         return self._set("timeout", seconds)
 
+    def max_worker_failures(self, count: int) -> Builder:
+        """The deaths and timeouts of workers that one call goes on after. Default: 3."""
+        return self._set("max_worker_failures", count)
+
     def from_env(self) -> Builder:
         """Read PARALLELTRAIN_WORKERS and the like. Explicit calls outrank them, in any order."""
         self._variables = {
@@ -236,7 +240,8 @@ class Builder:
         optimizer = make_optimizer(self._optimizer, self._model)
         check_optimizers(job, optimizer)
         has_rivals = job.train_step is not None and len(optimizers_in(optimizer)) > 1
-        syncing = choose_syncing(settings, Parts(**self._parts), placement.workers, has_rivals)
+        syncing_for = choose_syncing(settings, Parts(**self._parts), placement.workers, has_rivals)
+        syncing = syncing_for(placement.workers)
         if syncing.rules or settings.warm_start:
             check_finite(job, optimizer)
         rule_copies = 1 + len(syncing.rules[0].buffers) if syncing.rules else 0
@@ -252,12 +257,13 @@ class Builder:
             job=job,
             optimizer=optimizer,
             step_schedulers=scheduling.per_step,
-            syncing=syncing,
-            warm_syncing=warm_syncing(placement.workers),
+            syncing=syncing_for,
+            warm_syncing=warm_syncing,
             warm_batches=settings.warm_start,
             steps_per_round=settings.averaging_frequency,
             batches_per_step=settings.accumulate,
-            lr_factor=settings.lr_factor(placement.workers),
+            lr_factor=settings.lr_factor,
+            max_worker_failures=settings.max_worker_failures,
             prefetch=settings.prefetch_buffer,
         )
         return ParallelWrapper._create(

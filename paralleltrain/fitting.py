@@ -81,7 +81,6 @@ class Fit:
         self._counted = run.record if request.resume else self._own
         self._latest = Tally()
         self._epoch = 0
-        self._flushes_first = False
         self._stop_requested = False
         #: The workers are in the middle of training, and can take no other work.
         self.workers_busy = False
@@ -119,13 +118,12 @@ class Fit:
             loss=history[-1]["loss"] if history and not self._latest.batches else self._latest.loss,
             seconds=time.perf_counter() - began,
             bytes_sent=own.total.bytes_sent,
-            worker_failures=0,
+            worker_failures=len(self._coordinator.casualties),
             history=history,
         )
 
     def _restore(self, saved: checkpoint.Checkpoint) -> None:
-        # What the old workers held back is folded in before the new ones add to it.
-        self._flushes_first = self._run.restore(self._request.data, saved, self._listeners())
+        self._run.restore(self._request.data, saved, self._listeners())
         if self._settings.seed is None:
             self.seed = saved.state["seed"]
 
@@ -199,15 +197,16 @@ class Fit:
         return True
 
     def _train_pass(self, cursor: Cursor, number: int, trained: Tally) -> None:
-        if self._flushes_first and self._coordinator.needs_flush:
+        coordinator = self._coordinator
+        # A lost worker ends any stretch early, a flush too, and gives batches back to the cursor.
+        while (has_more := not cursor.finished and not self._is_over()) or coordinator.needs_flush:
+            if has_more and not coordinator.must_flush:
+                self._checkpoints.save_if_due(self._capture)
+                self._train_stretch(cursor, number, trained)
+                continue
             self._train_stretch(cursor, number, trained, flushing=True)
-            self._coordinator.forget_open_rounds()
-        self._flushes_first = False
-        while not cursor.finished and not self._is_over():
-            self._checkpoints.save_if_due(self._capture)
-            self._train_stretch(cursor, number, trained)
-        if self._coordinator.needs_flush:
-            self._train_stretch(cursor, number, trained, flushing=True)
+            if has_more:
+                coordinator.forget_open_rounds()
 
     def _train_stretch(
         self, cursor: Cursor, epoch: int, trained: Tally, flushing: bool = False
@@ -253,7 +252,9 @@ class Fit:
                 self._coordinator.train(cursor, orders)
             finally:
                 self.workers_busy = False
-                self._run.record.total.add(self._coordinator.take_unreported())
+                unreported = self._coordinator.take_unreported()
+                self._run.record.total.add(unreported)
+                cursor.trained.add(unreported)
         except ParallelTrainError as error:
             # A signal to the whole job also ends its loader processes.
             if self._signal.received is None:

@@ -1,6 +1,8 @@
 """From the Builder's training mode and its parts to each worker's sync rule."""
 
+import functools
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,25 +57,37 @@ def check_part(name: str, value: Any) -> Any:
     raise TypeError(f"{name} takes {wanted}, not {type(value).__name__}.{next(homes, '')}")
 
 
-def choose_syncing(settings: Settings, parts: Parts, workers: int, has_rivals: bool) -> Syncing:
-    """Raises ValueError for a part that the mode would leave unused.
+def choose_syncing(
+    settings: Settings, parts: Parts, workers: int, has_rivals: bool
+) -> Callable[[int], Syncing]:
+    """For a group of any size. Raises ValueError for a part that the mode would leave unused.
 
     Args:
         has_rivals: Networks may train against each other, as in a GAN.
     """
     _check_mode(settings, parts)
+    _check_parties(parts.gradients_accumulator, workers)
+    is_default = all(part is None for part in vars(parts).values())
+    if has_rivals and is_default and settings.training_mode is not TrainingMode.AVERAGING:
+        parts = Parts(TopKAccumulator(flush_every=_RIVALS_FLUSH_ROUNDS))
+    has_momentum = parts.outer_optimizer is not None and parts.outer_optimizer.momentum != 0
+    if has_momentum and settings.averaging_frequency == 1:
+        logger.warning(
+            "The outer optimizer steps after every batch, which often diverges. "
+            "Set averaging_frequency to 20 or more."
+        )
+    syncing_for = functools.cache(functools.partial(_syncing, settings, parts))
+    for rule in syncing_for(workers).rules:
+        _check_parties(rule, workers)
+    return syncing_for
+
+
+def _syncing(settings: Settings, parts: Parts, workers: int) -> Syncing:
     rules: list[SyncRule] = []
     if settings.training_mode is not TrainingMode.AVERAGING:
-        if has_rivals and all(part is None for part in vars(parts).values()):
-            parts = Parts(TopKAccumulator(flush_every=_RIVALS_FLUSH_ROUNDS))
         rules = _created_rules(parts, workers)
     elif parts.outer_optimizer is not None:
         rules = [outer.rule_for(parts.outer_optimizer, workers) for _ in range(workers)]
-        if settings.averaging_frequency == 1 and parts.outer_optimizer.momentum != 0:
-            logger.warning(
-                "The outer optimizer steps after every batch, which often diverges. "
-                "Set averaging_frequency to 20 or more."
-            )
     averaged = not rules if settings.average_updaters is None else settings.average_updaters
     chosen = parts.outer_optimizer or next(iter(rules), None)
     return Syncing(
@@ -84,6 +98,7 @@ def choose_syncing(settings: Settings, parts: Parts, workers: int, has_rivals: b
     )
 
 
+@functools.cache
 def warm_syncing(workers: int) -> Syncing:
     # Optimizers that take the same steps need no averaging.
     return Syncing([Synchronous()] * workers, private_optimizer=workers > 1)
@@ -123,13 +138,12 @@ def _check_mode(settings: Settings, parts: Parts) -> None:
 
 def _created_rules(parts: Parts, workers: int) -> list[SyncRule]:
     context = parts.trainer_factory or SymmetricTrainerContext()
-    accumulator = _accumulator(parts, workers)
+    accumulator = _accumulator(parts)
     rules = [context.create(rank, workers, accumulator) for rank in range(workers)]
     creator = f"{type(context).__name__}.create"
     for rule in rules:
         if not isinstance(rule, SyncRule):
             raise TypeError(f"{creator} must return a sync.SyncRule, not {rule!r}.")
-        _check_parties(rule, workers)
         names = rule.buffers
         if not isinstance(names, tuple | list) or not all(n and type(n) is str for n in names):
             raise TypeError(
@@ -146,10 +160,9 @@ def _created_rules(parts: Parts, workers: int) -> list[SyncRule]:
     return rules
 
 
-def _accumulator(parts: Parts, workers: int) -> SyncRule | None:
+def _accumulator(parts: Parts) -> SyncRule | None:
     given = parts.gradients_accumulator
     algorithm, clipping = parts.threshold_algorithm, parts.residual_post_processor
-    _check_parties(given, workers)
     if algorithm is None and clipping is None:
         return given
     if given is not None and not isinstance(given, EncodedGradientsAccumulator):

@@ -18,7 +18,7 @@ class FitResult:
         loss: The mean training loss over what it trained of its last epoch.
         seconds: The whole call's duration, start-up and validation included.
         bytes_sent: All that left all workers to keep them in step.
-        worker_failures: Deaths survived. As a death ends the fit with WorkerError, this is 0.
+        worker_failures: The deaths and timeouts of workers that it went on after.
         history: For each epoch that it completed: `epoch`, `loss`, `samples`, `batches`,
             `seconds` of training, the train_step's metrics, and validation's as `val_<name>`.
             With `resume=True`, the run's earlier epochs come first.

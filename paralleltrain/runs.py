@@ -48,8 +48,7 @@ class Run:
         except tree.NotStorableError as error:
             raise CheckpointError(f"No checkpoint can be taken: {error}") from None
 
-    def restore(self, data: Any, saved: checkpoint.Checkpoint, listeners: Sequence[Any]) -> bool:
-        """Return whether the checkpoint had another number of workers."""
+    def restore(self, data: Any, saved: checkpoint.Checkpoint, listeners: Sequence[Any]) -> None:
         state = saved.state
         found = self.coordinator.differences(saved.model, state)
         if (was := state["scheduler types"]) != (now := self._scheduler_types()):
@@ -68,7 +67,7 @@ class Run:
         self.traits.load_state_dict(state["traits"])
         self.record.load_state_dict(state["record"])
         built = self._starting_rates()
-        is_regrouped = self.coordinator.restore(data, saved.model, state)
+        self.coordinator.restore(data, saved.model, state)
         if (rates := self._starting_rates()) != built and not self.scheduling.on_plateau:
             logger.warning(
                 "The checkpoint's learning rate, %s, replaces your %s. To change it, do so in a "
@@ -76,7 +75,6 @@ class Run:
                 rates,
                 built,
             )
-        return is_regrouped
 
     def _starting_rates(self) -> str:
         groups = (group for each in optimizers_in(self.optimizer) for group in each.param_groups)

@@ -62,6 +62,7 @@ class Settings:
     progress: bool = True
     seed: int | None = None
     timeout: float = 600.0
+    max_worker_failures: int = 3
 
     def placement(self) -> Placement:
         gpus = tuple(f"cuda:{index}" for index in range(torch.cuda.device_count()))
@@ -136,4 +137,5 @@ CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "progress": checks.flag,
     "seed": partial(checks.whole_number, minimum=0),
     "timeout": _seconds,
+    "max_worker_failures": partial(checks.whole_number, minimum=0),
 }

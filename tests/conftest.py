@@ -42,9 +42,9 @@ def held_resources():
 
 
 class AccountedPool(WarmPool):
-    def __init__(self, placement, generation):
+    def __init__(self, placement):
         before = held_resources()
-        super().__init__(placement, generation)
+        super().__init__(placement)
         self.resources = held_resources() - before
 
 

@@ -106,7 +106,9 @@ def test_a_listener_sees_each_round_and_a_death_leaves_a_whole_one(on_device):
     model, data, seen = network(), loader(162), []
     rounds = Simulation(model, adam, workers=2).run(data).rounds
     watch = listener(on_round_end=lambda event: seen.append(event.model[0].weight.clone()))
-    wrapper = on_device(model, optimizer=adam, train_step=dying, listeners=watch)
+    wrapper = on_device(
+        model, optimizer=adam, train_step=dying, listeners=watch, max_worker_failures=0
+    )
     wrapper.fit(data, max_batches=6)
     assert_close(seen, [each["0.weight"] for each in rounds[1:4]])
     wrapper.set_listeners()

@@ -95,6 +95,7 @@ def test_a_death_in_mid_reduction_loses_no_sample(
         average_updaters=average_updaters,
         workers=workers,
         transport=transport,
+        max_worker_failures=0,
     )
     pids = wrapper.worker_pids
     with pytest.raises(WorkerError, match=r"Worker 1 .* was killed by SIGKILL"):
@@ -123,7 +124,13 @@ def test_a_kill_at_an_arbitrary_moment_leaves_a_run_that_ends_as_an_unbroken_one
         if event.rounds == 20:
             os.kill(event.wrapper.worker_pids[0], signal.SIGKILL)
 
-    wrapper = build(broken, optimizer=adam, seed=0, listeners=listener(False, on_round_end=kill))
+    wrapper = build(
+        broken,
+        optimizer=adam,
+        seed=0,
+        listeners=listener(False, on_round_end=kill),
+        max_worker_failures=0,
+    )
     with pytest.raises(WorkerError, match="Worker 0"):
         wrapper.fit(data)
     wrapper.set_listeners()
@@ -139,7 +146,12 @@ def test_a_sleeping_worker_times_out_by_name(build, transport):
 
     # The round lasts longer than the timeout, which bounds each step alone.
     wrapper = build(
-        network(), train_step=step, timeout=1.5, averaging_frequency=5, transport=transport
+        network(),
+        train_step=step,
+        timeout=1.5,
+        averaging_frequency=5,
+        transport=transport,
+        max_worker_failures=0,
     )
     rounds = []
     wrapper.set_listeners(listener(False, on_round_end=rounds.append))
@@ -155,7 +167,9 @@ def test_a_stopped_worker_times_out_but_a_slow_listener_does_not(build):
         else:
             os.kill(event.wrapper.worker_pids[0], signal.SIGSTOP)
 
-    wrapper = build(network(), timeout=1.5, listeners=listener(on_round_end=hook))
+    wrapper = build(
+        network(), timeout=1.5, listeners=listener(on_round_end=hook), max_worker_failures=0
+    )
     pids = wrapper.worker_pids
     with pytest.raises(WorkerError, match=r"Worker 0 .* timed out"):
         wrapper.fit(loader(40))

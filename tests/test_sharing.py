@@ -87,7 +87,9 @@ def test_a_kill_loses_no_residual(build, name):
         if event.rounds == 20:
             os.kill(event.wrapper.worker_pids[0], signal.SIGKILL)
 
-    wrapper = build(broken, optimizer=adam, seed=0, prefetch_buffer=8, **RULES[name])
+    wrapper = build(
+        broken, optimizer=adam, seed=0, prefetch_buffer=8, max_worker_failures=0, **RULES[name]
+    )
     wrapper.set_listeners(listener(False, on_round_end=kill))
     with pytest.raises(WorkerError, match="Worker 0"):
         wrapper.fit(data)

@@ -13,6 +13,7 @@ from paralleltrain.engine.learner import OpenRound
 from paralleltrain.engine.loose import LooseState
 from paralleltrain.engine.stage import Stage
 from paralleltrain.engine.state import (
+    LOCAL,
     LOOSE,
     OPTIMIZER,
     RULE,
@@ -21,6 +22,7 @@ from paralleltrain.engine.state import (
     same_value,
     snapshot,
 )
+from paralleltrain.sync.rule import SyncRule
 
 
 class AgreedState:
@@ -35,6 +37,8 @@ class AgreedState:
         self.batches = 0
         #: Some have been trained since the sync rule last flushed.
         self.needs_flush = False
+        #: The number of workers has changed since the last round.
+        self.is_regrouped = False
         self._slot_states: list[dict[Key, Any]] | None = None
         self._received: set[Key] = set()
         self._loose = LooseState(workers)
@@ -52,6 +56,11 @@ class AgreedState:
         if self._modules != self.state.modules:  # Keys hold the modules' numbers.
             self._modules, self._loose = self.state.modules, LooseState(self.workers)
         self._received = {key for key in self.state.scan() if key[0] == OPTIMIZER}
+
+    @property
+    def modules_needed(self) -> list[str]:
+        """Those that define the model's layers."""
+        return sorted({type(each).__module__ for each in self.state.modules} - {"__main__"})
 
     def slot_states(self) -> list[dict[Key, Any]] | None:
         """Each slot's own optimizer state, unless the caller has changed worker 0's."""
@@ -74,7 +83,14 @@ class AgreedState:
         parts = zip(optimizers, self.rule_states(), self.loose_states(), strict=True)
         return [optimizer | rule | loose for optimizer, rule, loose in parts], private is not None
 
-    def set_slots(self, slots: Sequence[Mapping[Key, Any]], private_optimizer: bool) -> None:
+    def set_slots(
+        self, slots: Sequence[Mapping[Key, Any]], private_optimizer: bool, rules: Sequence[SyncRule]
+    ) -> None:
+        """Take what `slots` returned, perhaps for another number of workers."""
+        self.is_regrouped = len(slots) != self.workers
+        if self.is_regrouped:
+            slots = _regrouped(slots, self.workers, self.state.scan(), rules)
+
         def only(*kinds: str) -> list[dict[Key, Any]]:
             return [{key: v for key, v in own.items() if key[0] in kinds} for own in slots]
 
@@ -82,6 +98,13 @@ class AgreedState:
         self._carried = CarriedState(self.workers)
         self._carried.receive(self.state.scan(), [own.items() for own in only(RULE)])
         self._loose.assign(self.state, only(*LOOSE))
+
+    def regroup(self, workers: int, rules: Sequence[SyncRule]) -> None:
+        if workers != self.workers:
+            slots, private_optimizer = self.slots()
+            self.workers = workers
+            self.set_slots(slots, private_optimizer, rules)
+            self.forget_open_rounds()
 
     def reopen(self, rounds: list[OpenRound]) -> None:
         """Have the slots go on from these, unless the caller changes its objects first."""
@@ -105,7 +128,7 @@ class AgreedState:
             received.add(key)
         for key in (self._received - received) & current.keys():
             self.state.remove(key)
-        self._received = received
+        self._received, self.is_regrouped = received, False
         slots = range(self.workers)
         self._slot_states = None
         if private_optimizer:
@@ -122,3 +145,25 @@ class AgreedState:
     def matches(self, stage: Stage, mark: Mark) -> bool:
         current = self.state.scan()
         return all(same_value(current.get(key), value) for key, value in stage.read(mark))
+
+
+def _regrouped(
+    old: Sequence[Mapping[Key, Any]],
+    workers: int,
+    current: Mapping[Key, Any],
+    rules: Sequence[SyncRule],
+) -> list[dict[Key, Any]]:
+    """Each slot takes after an old one. What the old ones have not sent is shared out."""
+    slots = [dict(old[slot % len(old)]) for slot in range(workers)]
+    for owner in {key[2:] for own in old for key in own if key[0] == RULE and key[2:]}:
+        if replicas := [own[key] for own in old if (key := (RULE, LOCAL, *owner)) in own]:
+            base = current[owner].detach().to("cpu", replicas[0].dtype)
+            mean = base + torch.stack([each - base for each in replicas]).sum(0) / len(old)
+            for own in slots:
+                own[(RULE, LOCAL, *owner)] = mean
+        keys = {name: (RULE, name, *owner) for name in (rules[0].buffers if rules else ())}
+        if keys and all(key in own for key in keys.values() for own in old):
+            states = [{name: own[key] for name, key in keys.items()} for own in old]
+            for own, state in zip(slots, rules[0].regroup(states, workers), strict=True):
+                own |= {key: state[name] for name, key in keys.items()}
+    return slots

@@ -2,13 +2,14 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 from paralleltrain.engine import bookmarks, lazy, messages, pickling, saving
 from paralleltrain.engine.agreed import AgreedState
 from paralleltrain.engine.ambience import Ambience
 from paralleltrain.engine.bookmarks import Bookmark
+from paralleltrain.engine.casualties import Casualties, WorkerLostError
 from paralleltrain.engine.dealer import Dealer
 from paralleltrain.engine.feed import Cursor
 from paralleltrain.engine.parcel import Parcel
@@ -22,15 +23,17 @@ from paralleltrain.engine.tickets import fetcher_for
 from paralleltrain.engine.timing import Operators
 from paralleltrain.engine.trainer import Plan, Trainer
 from paralleltrain.errors import DataError
-from paralleltrain.transport import wire
 
 logger = logging.getLogger("paralleltrain")
+
+_Result = TypeVar("_Result")
 
 
 class Coordinator:
     """What must outlive a worker is kept here: the position in the data, and each slot's state.
 
-    A failure ends the whole generation of workers, and the next call starts another.
+    When a worker is lost, the others go on as a smaller group until its replacement is ready.
+    Any other failure ends them all, and the next call starts new ones.
     """
 
     def __init__(self, plan: Plan, placement: Placement) -> None:
@@ -40,15 +43,41 @@ class Coordinator:
         self._unfinished = UnfinishedPasses()
         self._passes_begun = 0
         self._tasks_begun = 0
-        self._start(generation=1)
+        #: Those of the user's current call.
+        self.casualties = Casualties(plan.max_worker_failures)
+        self._start()
 
-    def _start(self, generation: int) -> None:
-        self._pool = Pool(self._placement, generation)
-        self._trainer = Trainer(self._plan, self._pool, self._agreed)
+    def _start(self) -> None:
+        self._pool = Pool(self._placement)
         self._shared_loader: Any = None
         self._shared_dataset: Parcel | None = None
+        self._begin_group()
+
+    def _begin_group(self) -> None:
+        pool = self._pool
+        self._agreed.regroup(pool.size, self._plan.syncing(pool.size).rules)
+        self._trainer = Trainer(self._plan, pool, self._agreed)
         self._loaded_dataset: Parcel | None = None
-        logger.debug("Started generation %d of workers: %s", generation, self._pool.pids)
+        pool.expect(self.casualties, self._agreed.modules_needed)
+        logger.debug("The group is now slots %s of the workers %s", pool.members, pool.pids)
+
+    def _regroup(self, whole: bool = False) -> None:
+        """Make a new group of the workers that are ready, or of all once they are."""
+        while True:
+            self._pool.disband()
+            self._trainer.free_memory()
+            with contextlib.suppress(WorkerLostError):
+                self._pool.form_group(whole)
+                return self._begin_group()
+
+    def _surviving(self, action: Callable[[], _Result]) -> _Result:
+        """Do it again, with the workers that are left, whenever one is lost."""
+        with self._ending_workers_on_failure():
+            while True:
+                try:
+                    return action()
+                except WorkerLostError:
+                    self._regroup()
 
     @property
     def worker_pids(self) -> list[int]:
@@ -59,13 +88,23 @@ class Coordinator:
         """Whether the sync rule may be holding something back from the caller's model."""
         return self._agreed.needs_flush
 
+    @property
+    def must_flush(self) -> bool:
+        """Whether what an earlier group held back must be folded in, before this one adds to it."""
+        return self._agreed.needs_flush and self._agreed.is_regrouped
+
     def begin_call(self) -> None:
         """Before a call from the user, who may have changed anything since the last one."""
         if self._pool.is_open and self._pool.has_lost_a_worker():
             logger.warning("A worker died while idle. Starting the workers again.")
             self._pool.kill()
             self._close_pool()
-        self._ensure_workers()
+        self.casualties = Casualties(self._plan.max_worker_failures)
+        with self._ending_workers_on_failure():
+            self._pool.expect(self.casualties, self._agreed.modules_needed)
+            # A seed fixes a call's bits only if the call begins with every worker.
+            if self._pool.size < self._placement.workers:
+                self._regroup(whole=True)
         self._trainer.forget_replicas()
         self._agreed.forget_open_rounds()
         self.forget_dataset()
@@ -92,9 +131,9 @@ class Coordinator:
     def differences(self, model: Mapping[str, Any], saved: Mapping[str, Any]) -> list[str]:
         return saving.differences(self._plan, self._agreed, model, saved["training"])
 
-    def restore(self, data: Any, model: Mapping[str, Any], saved: Mapping[str, Any]) -> bool:
-        """Go back to what `capture` returned, and say whether that had other workers."""
-        is_regrouped = saving.restore(self._plan, self._agreed, model, saved["training"])
+    def restore(self, data: Any, model: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+        """Go back to what `capture` returned."""
+        saving.restore(self._plan, self._agreed, model, saved["training"])
         place = saved["data"]
         self._passes_begun, self._tasks_begun = place["passes begun"], place["tasks begun"]
         start = Bookmark(**place["pass"]) if place["pass"] else None
@@ -108,23 +147,22 @@ class Coordinator:
         if start is not None:
             cursor = cursor or self._begin_pass(data, start.seed, start)
             cursor.trained = Tally(**place["trained"])
-        return is_regrouped
 
     def forget_open_rounds(self) -> None:
         self._agreed.forget_open_rounds()
 
     def take_unreported(self) -> Tally:
         """What a failure left committed, without a call of `on_round`."""
-        unreported, self._trainer.unreported = self._trainer.unreported, Tally()
-        return unreported
+        total = Tally()
+        while self._trainer.unreported:
+            total.add(self._trainer.unreported.popleft())
+        return total
 
     def begin_profile(self, operators: bool) -> None:
         self._pool.post_to_all(messages.BeginProfile(operators))
 
     def end_profile(self) -> list[Operators]:
-        with self._ending_workers_on_failure():
-            self._pool.wait_until_ready()
-            return self._pool.call_all(messages.EndProfile())
+        return self._surviving(lambda: self._pool.call_all(messages.EndProfile()))
 
     def pass_over(self, data: Any, seed: int) -> Cursor:
         """The unfinished pass over `data`, or a new one."""
@@ -148,26 +186,36 @@ class Coordinator:
             self._passes_begun -= 1
 
     def train(self, cursor: Cursor, orders: Orders) -> None:
+        """Train a stretch. A change of the group ends it early, or takes its place."""
         with self._ending_workers_on_failure():
-            if not self._trainer.is_loaded:
-                self._shape_lazy_layers(cursor, None)
-            self._trainer.load(orders.is_checkpointed)
-            if cursor.tickets and not self._share_for_training(cursor.data):
-                self._unfinished.discard(cursor)
-                raise DataError(
-                    "The data set can no longer be sent to the workers, so its unfinished pass "
-                    "has been dropped. Call fit again to begin a new one."
-                )
-            dataset = self._shared_dataset
-            if cursor.tickets and dataset is not None and dataset is not self._loaded_dataset:
-                self._pool.post_to_all(messages.LoadDataset(dataset))
-                self._loaded_dataset = dataset
             try:
-                self._trainer.train(cursor, orders)
-            except BaseException:
-                if self._pool.failed_position is not None or cursor.has_failed:
-                    self._unfinished.after_failure(cursor, self._pool.failed_position)
-                raise
+                if orders.flushing or not self._pool.has_newcomers:
+                    return self._train(cursor, orders)
+            except WorkerLostError:
+                pass
+            self._regroup()
+
+    def _train(self, cursor: Cursor, orders: Orders) -> None:
+        if not self._trainer.is_loaded:
+            self._shape_lazy_layers(cursor, None)
+        self._trainer.load(orders.is_checkpointed)
+        self._pool.expect(self.casualties, self._agreed.modules_needed)
+        if cursor.tickets and not self._share_for_training(cursor.data):
+            self._unfinished.discard(cursor)
+            raise DataError(
+                "The data set can no longer be sent to the workers, so its unfinished pass "
+                "has been dropped. Call fit again to begin a new one."
+            )
+        dataset = self._shared_dataset
+        if cursor.tickets and dataset is not None and dataset is not self._loaded_dataset:
+            self._pool.post_to_all(messages.LoadDataset(dataset))
+            self._loaded_dataset = dataset
+        try:
+            self._trainer.train(cursor, orders)
+        except BaseException:
+            if self._pool.failed_position is not None or cursor.has_failed:
+                self._unfinished.after_failure(cursor, self._pool.failed_position)
+            raise
 
     def run_task(self, data: Any, seed: int, collector: Collector) -> None:
         """Give `collector` the result of each batch, computed with the caller's own weights."""
@@ -176,27 +224,30 @@ class Coordinator:
             pickling.fingerprint((job, collector.task))
         self._tasks_begun += 1
         with self._ending_workers_on_failure():
-            pool = self._pool
             dataset = self._share(data, "evaluation data")
             cursor = self._open(data, derive_seed(seed, "task", self._tasks_begun), bool(dataset))
-            with contextlib.closing(cursor), Dealer(pool, cursor, self._plan.prefetch) as dealer:
-                self._shape_lazy_layers(cursor, collector.task)
-                packed = pickling.dump_shared((job, collector.task))
-                parcel = pool.shelf.put("weights", *packed, job.frozen_addresses())
-                pool.post_to_all(messages.BeginTask(Ambience.capture(), parcel, dataset))
-                pool.wait_until_ready()
-                _collect_in_order(pool, cursor, dealer, collector)
-            pool.call_all(messages.EndTask())
+        with contextlib.closing(cursor):
+            self._surviving(lambda: self._run_task(cursor, dataset, collector))
         if cursor.position == 0:
             raise no_batches(cursor)
 
+    def _run_task(self, cursor: Cursor, dataset: Parcel | None, collector: Collector) -> None:
+        job, pool = self._plan.job, self._pool
+        self._shape_lazy_layers(cursor, collector.task)
+        packed = pickling.dump_shared((job, collector.task))
+        parcel = pool.shelf.put("weights", *packed, job.frozen_addresses())
+        pool.post_to_all(messages.BeginTask(Ambience.capture(), parcel, dataset))
+        with Dealer(pool, cursor, self._plan.prefetch) as dealer:
+            pool.wait_until_ready()
+            dealer.collect_in_order(collector.add)
+        pool.call_all(messages.EndTask())
+
     def free_memory(self) -> None:
         if self._pool.is_open:
-            with self._ending_workers_on_failure():
-                self._pool.call_all(messages.Unload())
-                self._trainer.free_memory()
-                self._pool.shelf.clear()
-                self.forget_dataset()
+            self._surviving(lambda: self._pool.call_all(messages.Unload()))
+            self._trainer.free_memory()
+            self._pool.shelf.clear()
+            self.forget_dataset()
 
     def close(self) -> None:
         self._close_pool()
@@ -208,7 +259,7 @@ class Coordinator:
 
     def _ensure_workers(self) -> None:
         if not self._pool.is_open:
-            self._start(self._pool.generation + 1)
+            self._start()
 
     @contextlib.contextmanager
     def _ending_workers_on_failure(self) -> Iterator[None]:
@@ -255,22 +306,6 @@ class Coordinator:
         except Exception as error:
             logger.info("The %s will be loaded in this process, not by workers: %s", name, error)
             return None
-
-
-def _collect_in_order(pool: Pool, cursor: Cursor, dealer: Dealer, collector: Collector) -> None:
-    arrived: dict[int, bytes] = {}
-    collected = 0
-    while True:
-        for step in dealer.steps():
-            dealer.post(step)
-        if cursor.finished and collected == cursor.position:
-            return
-        for _, (_, steps, results) in pool.exchange():
-            dealer.note_done(steps)
-            arrived.update(results)
-        while collected in arrived:
-            collector.add(wire.decode(arrived.pop(collected)))
-            collected += 1
 
 
 def no_batches(cursor: Cursor) -> DataError:

@@ -1,7 +1,8 @@
 """Dealing a pass's steps to the slots in turn, no further ahead than the prefetch buffer."""
 
 import math
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from paralleltrain.engine import pickling
@@ -10,6 +11,7 @@ from paralleltrain.engine.messages import Step
 from paralleltrain.engine.pool import Pool
 from paralleltrain.engine.tickets import Fetcher
 from paralleltrain.errors import DataError
+from paralleltrain.transport import wire
 
 # Batches ahead per worker, by default. Tickets are tiny, and more of them mean fewer messages.
 _DEFAULT_TICKETS = 64
@@ -35,7 +37,7 @@ class Dealer:
     ) -> None:
         self._pool = pool
         self._cursor = cursor
-        self._workers = pool.placement.workers
+        self._workers = pool.size
         self.batches_per_step = batches_per_step
         if prefetch is None:
             each = _DEFAULT_TICKETS if cursor.tickets else _DEFAULT_BATCHES
@@ -76,6 +78,27 @@ class Dealer:
 
     def note_done(self, steps: int) -> None:
         self._room += steps
+
+    def collect_in_order(self, add: Callable[[Any], None]) -> None:
+        """Deal the rest of the pass to a task. Batches with no result go back to the cursor."""
+        cursor = self._cursor
+        waiting: deque[Batch] = deque()
+        arrived: dict[int, bytes] = {}
+        try:
+            while True:
+                for step in self.steps():
+                    waiting += step.batches
+                    self.post(step)
+                if cursor.finished and not waiting:
+                    return
+                for _, (_, steps, results) in self._pool.exchange():
+                    self.note_done(steps)
+                    arrived.update(results)
+                while (first := cursor.position - len(waiting)) in arrived:
+                    add(wire.decode(arrived.pop(first)))
+                    waiting.popleft()
+        finally:
+            cursor.give_back(waiting)
 
     def first_batch(self) -> Any:
         """The next batch as a worker would load it, left in the buffer; None if there is none."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from paralleltrain.engine.board import Board, Mark
+from paralleltrain.engine.board import Mark, Seat
 from paralleltrain.engine.finite import FiniteCheck
 from paralleltrain.engine.gradients import JointSteps
 from paralleltrain.engine.inputs import StepInputs
@@ -101,13 +101,13 @@ class Learner:
         workspace: Workspace,
         collective: Collective,
         link: Link,
-        board: Board,
+        seat: Seat,
         timer: PhaseTimer,
     ) -> None:
         self._assignment = assignment
         self._collective = collective
         self._link = link
-        self._board = board
+        self._seat = seat
         self._timer = timer
         self._optimizers = optimizers_in(assignment.optimizer)
         modules = assignment.job.modules()
@@ -178,7 +178,7 @@ class Learner:
             return None, None
         rule = assignment.syncing.rules[collective.rank]
         saved = reopened.values if reopened else assignment.rule_states[collective.rank]
-        sharing = Sharing(rule, weights, saved, collective, self._board, self._timer, device)
+        sharing = Sharing(rule, weights, saved, collective, self._seat, self._timer, device)
         if not isinstance(rule, GradientRule):
             return sharing, None
         joint = JointSteps(
@@ -216,10 +216,10 @@ class Learner:
         if is_early and leader is None:
             self._keep_open_round()
         headers = self._gather(number)
-        mark = Mark(number, self._board.free_half(collective.rank))
+        mark = Mark(number, self._seat.free_half)
         # A new layout may bring a dtype whose kernel has yet to be compiled.
         is_new = any(each.needs_layout for each in headers)
-        with self._board.loading(collective.rank) if is_new else contextlib.nullcontext():
+        with self._seat.loading() if is_new else contextlib.nullcontext():
             is_staged = self._exchange(headers, mark, leader, flushing)
         self._replica.publish()
         self.stopped = any(each.wants_stop for each in headers)
@@ -251,7 +251,7 @@ class Learner:
         if not self._stages_by_vote:
             replica.stage_private(mark.half)
             average(arenas, contributions, collective)
-            self._board.commit(collective.rank, mark, for_all=True)
+            self._seat.commit(mark, for_all=True)
             return True
         ruled = [each for each in arenas if each.kind is Kind.RULED]
         if averaged := [each for each in arenas if each.kind is not Kind.RULED]:
@@ -280,7 +280,7 @@ class Learner:
                 stage_own_share(arena, collective.rank, collective.size)
         if self._sharing is not None:
             self._sharing.stage(ruled, self._replica, mark.half)
-        self._board.commit(collective.rank, mark, for_all=False)
+        self._seat.commit(mark, for_all=False)
         now = time.perf_counter()
         self._staging_due = now + min((now - began) / _STAGING_BUDGET, _LONGEST_UNSTAGED_SECONDS)
 
@@ -299,7 +299,7 @@ class Learner:
             self._collect()
         # Unless the next round has been dealt, it may be long in coming, or never come.
         wants_staging = not self._link.rounds_waiting or time.perf_counter() >= self._staging_due
-        wishes = (self._board.stop_requested, wants_staging)
+        wishes = (self._seat.stop_requested, wants_staging)
         own = _HEADER.pack(*self._part, outdated, *wishes)
         self._timer.switch(Phase.WAITING)
         headers = [_Header(*_HEADER.unpack(each)) for each in collective.all_gather(own)]
@@ -317,10 +317,13 @@ class Learner:
         self._replica.collect()
         self._finite.check_weights(self._replica.parameter_arenas)
 
-    def settle(self, audit: bool) -> Settled:
+    def finish_transfer(self) -> None:
         if self._sharing is not None:
             with self._timer.during(Phase.EXCHANGE):
                 self._sharing.finish_transfer()
+
+    def settle(self, audit: bool) -> Settled:
+        self.finish_transfer()
         timings = self._timer.take()
         self.stopped, self._round_began = False, None
         thawed = audit and self._replica.audit()

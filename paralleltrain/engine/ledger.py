@@ -33,24 +33,20 @@ class Ledger:
         self._open = []
         return self.committed + len(self._sealed)
 
-    def report(self, slot: int, number: int, tally: Tally) -> Tally | None:
-        """Note a worker's part in a round. The last one commits it, and gets the round's total."""
-        reports = self._sealed[number - self.committed - 1].reports
-        reports[slot] = tally
-        if len(reports) < self._workers:
-            return None
-        self._commit_next()
-        total = Tally()
-        for rank in range(self._workers):
-            total.add(reports[rank])
-        return total
+    def note(self, slot: int, number: int, tally: Tally) -> None:
+        """Note a worker's part in a round."""
+        self._sealed[number - self.committed - 1].reports[slot] = tally
 
-    def commit_through(self, number: int) -> Tally:
-        """Commit rounds whose reports were lost with their workers, and return their counts."""
-        batches: list[Batch] = []
-        while self.committed < number:
-            batches += self._commit_next()
-        return Tally(len(batches), sum(batch.samples for batch in batches))
+    def report(self, slot: int, number: int, tally: Tally) -> Tally | None:
+        """Like `note`, but the last one commits the round, and gets its total."""
+        self.note(slot, number, tally)
+        if len(self._sealed[number - self.committed - 1].reports) < self._workers:
+            return None
+        return self._commit_next()
+
+    def commit_through(self, number: int) -> list[Tally]:
+        """Commit rounds of which reports were lost with their workers, and return their totals."""
+        return [self._commit_next() for _ in range(number - self.committed)]
 
     def withdraw(self) -> list[Batch]:
         """Forget the uncommitted batches, and return them in the order of the data."""
@@ -59,8 +55,13 @@ class Ledger:
         self._open = []
         return batches
 
-    def _commit_next(self) -> list[Batch]:
-        batches = self._sealed.popleft().batches
+    def _commit_next(self) -> Tally:
+        round, total = self._sealed.popleft(), Tally()
         self.committed += 1
-        self.committed_batches += len(batches)
-        return batches
+        self.committed_batches += len(round.batches)
+        for rank in sorted(round.reports):
+            total.add(round.reports[rank])
+        if len(round.reports) < self._workers:
+            total.batches = len(round.batches)
+            total.samples = sum(batch.samples for batch in round.batches)
+        return total

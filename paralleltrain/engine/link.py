@@ -20,16 +20,22 @@ _REPORT_SECONDS = 0.1
 class Link:
     """Receives commands, and reports progress as seldom as keeps them coming.
 
-    Its waits last as long as the caller lives, and call `on_wait` several times a second.
+    Its waits last as long as the caller lives, and call `on_wait` several times a second; one
+    that also depends on other workers calls `on_blocked`.
     """
 
     def __init__(
-        self, context: zmq.Context, launch: messages.Launch, on_wait: Callable[[], None]
+        self,
+        context: zmq.Context,
+        launch: messages.Launch,
+        on_wait: Callable[[], None],
+        on_blocked: Callable[[], None],
     ) -> None:
-        self._socket = open_socket(context, zmq.DEALER, launch.slot)
+        self._socket = open_socket(context, zmq.DEALER, launch.identity)
         self._socket.immediate = True
         self._socket.connect(messages.endpoint(launch.folder))
         self._on_wait = on_wait
+        self._on_blocked = on_blocked
         self._commands: deque[Any] = deque()
         self._steps_done = 0
         self._steps_waiting = 0
@@ -70,7 +76,9 @@ class Link:
     def request_layout(self, round_number: int, manifest: list[Any]) -> Layout:
         self.send(messages.MANIFEST, round_number, manifest)
         while not (self._commands and type(self._commands[0]) is messages.Relayout):
-            self._receive()
+            if self._socket.poll(_WAIT_MS):
+                self._receive()
+            self._on_blocked()
         return self._commands.popleft().layout
 
     def _report(self) -> None:

@@ -15,7 +15,8 @@ class Launch(NamedTuple):
     """A worker's command line, as JSON."""
 
     slot: int
-    workers: int
+    slots: int
+    identity: int
     device: str
     #: Whether arenas lie on that device, where they can.
     arenas_on_device: bool
@@ -31,12 +32,26 @@ class Launch(NamedTuple):
     mailboxes: tuple[int, int]
     doorbells: list[tuple[int, int]]
     spin_seconds: float
-    #: For the ZeroMQ transport, where each slot listens.
+    #: Where each slot listens, on the ZeroMQ transport. Empty for a replacement.
     endpoints: list[str]
+    #: Modules for a replacement to import before it is ready.
+    preload: list[str]
 
 
 def endpoint(folder: str, name: object = "caller") -> str:
     return f"ipc://{folder}/{name}"
+
+
+class Leave(NamedTuple):
+    """Follows the disbanding of a group, and ends the commands to skip. Answered by LEFT."""
+
+
+class Join(NamedTuple):
+    #: The group's slots, by rank.
+    members: list[int]
+    #: It holds the endpoints, and goes once all are connected.
+    folder: str
+    endpoints: list[str]
 
 
 class LoadTraining(NamedTuple):
@@ -125,12 +140,12 @@ class Exit(NamedTuple):
 
 
 #: []
-READY = "ready"
+READY, LEFT = "ready", "left"
 #: [steps done since the last report, [[round number or batch position, its result], ...]]
 PROGRESS = "progress"
 #: [round number, the worker's entries]
 MANIFEST = "manifest"
-#: [what the command has to tell]; answers Settle, EndProfile, EndTask and Unload
+#: [what the command has to tell]; answers Join, Settle, EndProfile, EndTask and Unload
 DONE = "done"
 #: [summary, traceback, what is to blame, the batch's position or None]
 FAILED = "failed"

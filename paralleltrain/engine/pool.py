@@ -1,11 +1,12 @@
-"""One generation of workers: a process in each slot, their shared memory, and a watch on them."""
+"""The workers: a process in each slot, their shared memory, and a watch on them."""
 
 import contextlib
+import itertools
 import os
 import shutil
-import subprocess
 import time
 import weakref
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,18 +15,18 @@ import zmq
 
 from paralleltrain.engine import messages, processes
 from paralleltrain.engine.ambience import search_path
-from paralleltrain.engine.board import Board, board_bytes
+from paralleltrain.engine.board import Board, Mark, board_bytes
+from paralleltrain.engine.casualties import Casualties, WorkerLostError
 from paralleltrain.engine.parcel import Shelf
 from paralleltrain.engine.resources import usable_cores
+from paralleltrain.engine.slots import WATCH_SECONDS, Occupant
 from paralleltrain.errors import DataError, DivergedError, ParallelTrainError, WorkerError
 from paralleltrain.transport import wire
 from paralleltrain.transport.memory import SharedFile
 from paralleltrain.transport.shm import mailbox_bytes
 from paralleltrain.transport.zeromq import open_socket, routing_id
 
-_START_SECONDS = 300.0
 _EXIT_SECONDS = 3.0
-_WATCH_SECONDS = 0.1
 _SPIN_SECONDS = 0.002
 _READABLE = int(zmq.POLLIN)
 
@@ -49,38 +50,34 @@ class Placement:
         return "cpu" not in self.devices
 
 
-@dataclass
-class _Slot:
-    """A logical worker, and the process that fills it."""
-
-    process: subprocess.Popen[bytes]
-    ready: bool = False
-    beats: int = 0
-    silent_seconds: float = 0.0
-
-
 class Pool:
-    """Starts its workers at once, without waiting. They end with it, or with this process."""
+    """Starts its workers at once, without waiting. They end with it, or with this process.
 
-    def __init__(self, placement: Placement, generation: int) -> None:
+    The `members` form the group that trains, and are addressed by their rank in it. When one is
+    lost, `exchange` starts its replacement and raises WorkerLostError. `disband` and `form_group`
+    then make a new group of the workers that are ready.
+    """
+
+    def __init__(self, placement: Placement) -> None:
         self.placement = placement
-        self.generation = generation
-        self._slots: list[_Slot] = []
-        self._outboxes: list[list[Any]] = [[] for _ in placement.devices]
+        self.members = list(range(placement.workers))
+        self._occupants: dict[int, Occupant] = {}
+        self._identities = itertools.count()
+        self._outboxes: dict[int, list[Any]] = {slot: [] for slot in self.members}
+        self._replies: list[tuple[int, list[Any]]] = []
+        self._casualties = Casualties(0)
+        self._preload: list[str] = []
+        self._is_disbanded = False
         self._watched_at = time.monotonic()
         #: The position of the batch at which a worker raised an exception, if one did.
         self.failed_position: int | None = None
         self._resources = contextlib.ExitStack()
         self._finalizer = weakref.finalize(self, _release, self._resources, os.getpid())
         try:
-            self._start()
-        except BaseException as error:
+            with self._naming_shortages(placement.workers):
+                self._start()
+        except BaseException:
             self._finalizer()
-            if isinstance(error, OSError | zmq.ZMQError):
-                raise ParallelTrainError(
-                    f"Could not start {placement.workers} worker(s): {error}. If a limit on open "
-                    "files or processes is the cause, raise it with ulimit, or use fewer workers."
-                ) from error
             raise
 
     def _start(self) -> None:
@@ -88,12 +85,12 @@ class Pool:
         self.file = resources.enter_context(contextlib.closing(SharedFile()))
         self.shelf = Shelf(self.file)
         resources.callback(self.shelf.clear)
-        board = self.file.allocate(board_bytes(placement.workers))
-        mailboxes = self.file.allocate(mailbox_bytes(placement.workers))
-        self.board = Board(self.file.fd, board, placement.workers)
+        self._board_block = self.file.allocate(board_bytes(placement.workers))
+        self._mailboxes = self.file.allocate(mailbox_bytes(placement.workers))
+        self.board = Board(self.file.fd, self._board_block, placement.workers)
         resources.callback(self.board.close)
-        doorbells = [self._pipe() for _ in placement.devices if placement.shared_memory]
-        self._wake_read, self._wake_write = self._pipe()
+        self._doorbells = [_pipe(resources) for _ in self.members if placement.shared_memory]
+        self._wake_read, self._wake_write = _pipe(resources)
         os.set_blocking(self._wake_write, False)
 
         context = zmq.Context()
@@ -103,63 +100,99 @@ class Pool:
         self._poller = zmq.Poller()
         self._poller.register(self._socket, zmq.POLLIN)
         self._poller.register(self._wake_read, zmq.POLLIN)
-        folder = processes.make_socket_folder()
-        resources.callback(shutil.rmtree, folder, ignore_errors=True)
-        self._socket.bind(messages.endpoint(folder))
+        folder = self._listen(resources)
+        resources.callback(_dismiss, self._occupants)
+        for slot in self.members:
+            self._launch(slot, folder, contextlib.ExitStack(), is_replacement=False)
 
+    def _listen(self, resources: contextlib.ExitStack) -> str:
+        folder = _socket_folder(resources)
+        resources.enter_context(self._socket.bind(messages.endpoint(folder)))
+        return folder
+
+    def _launch(
+        self, slot: int, folder: str, resources: contextlib.ExitStack, is_replacement: bool
+    ) -> None:
+        placement, identity = self.placement, next(self._identities)
         has_own_cores = placement.workers * placement.threads <= usable_cores()
-        for slot, device in enumerate(placement.devices):
-            lifeline, _ = self._pipe()
+        with resources:
+            lifeline, _ = _pipe(resources)
             launch = messages.Launch(
                 slot=slot,
-                workers=placement.workers,
-                device=device,
+                slots=placement.workers,
+                identity=identity,
+                device=placement.devices[slot],
                 arenas_on_device=placement.arenas_on_device,
                 threads=placement.threads,
                 search_path=search_path(),
                 folder=folder,
                 lifeline=lifeline,
                 file=self.file.fd,
-                board=board,
-                mailboxes=mailboxes,
-                doorbells=doorbells,
+                board=self._board_block,
+                mailboxes=self._mailboxes,
+                doorbells=self._doorbells,
                 spin_seconds=_SPIN_SECONDS if has_own_cores else 0.0,
-                endpoints=[messages.endpoint(folder, each) for each in range(placement.workers)],
+                endpoints=[] if is_replacement else _endpoints(folder, self.members),
+                preload=self._preload,
             )
-            bells = [fd for doorbell in doorbells for fd in doorbell]
+            bells = [fd for doorbell in self._doorbells for fd in doorbell]
             process = processes.start_worker(launch, [lifeline, self.file.fd, *bells])
-            if device != "cpu":
+            if launch.device != "cpu":
                 resources.callback(processes.remove_handle_counters, process)
             resources.callback(processes.kill_workers, [process])
-            self._slots.append(_Slot(process))
+            seat, held = self.board.seats[slot], resources.pop_all()
+        self._occupants[slot] = Occupant(slot, identity, process, seat, held, is_replacement)
 
-    def _pipe(self) -> tuple[int, int]:
-        ends = os.pipe()
-        for end in ends:
-            self._resources.callback(os.close, end)
-        return ends
+    @staticmethod
+    @contextlib.contextmanager
+    def _naming_shortages(workers: int) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, zmq.ZMQError) as error:
+            raise ParallelTrainError(
+                f"Could not start {workers} worker(s): {error}. If a limit on open files or "
+                "processes is the cause, raise it with ulimit, or use fewer workers."
+            ) from error
 
     @property
     def is_open(self) -> bool:
         return self._finalizer.alive
 
     @property
+    def size(self) -> int:
+        return len(self.members)
+
+    @property
     def pids(self) -> list[int]:
-        return [slot.process.pid for slot in self._slots]
+        """By slot, replacements included."""
+        return [self._occupants[slot].process.pid for slot in sorted(self._occupants)]
+
+    @property
+    def committed(self) -> Mark:
+        return self.board.committed(self.members)
+
+    @property
+    def has_newcomers(self) -> bool:
+        """Whether a replacement is ready to join."""
+        return self.size < len(self._occupants) and len(self._ready()) > self.size
 
     def has_lost_a_worker(self) -> bool:
-        return any(processes.has_ended(slot.process) for slot in self._slots)
+        return any(processes.has_ended(each.process) for each in self._occupants.values())
+
+    def expect(self, casualties: Casualties, preload: list[str]) -> None:
+        """Where to count deaths, and what replacements import before they hold anyone up."""
+        self._casualties, self._preload = casualties, preload
 
     def wait_until_ready(self) -> None:
-        while not all(slot.ready for slot in self._slots):
+        while not all(self._occupants[slot].ready for slot in self.members):
             self.exchange()
 
-    def post(self, slot: int, command: Any) -> None:
+    def post(self, rank: int, command: Any) -> None:
         """Queue a command for the next `exchange`."""
-        self._outboxes[slot].append(command)
+        self._outboxes[self.members[rank]].append(command)
 
     def post_to_all(self, command: Any) -> None:
-        for outbox in self._outboxes:
+        for outbox in self._outboxes.values():
             outbox.append(command)
 
     def wake(self) -> None:
@@ -168,58 +201,98 @@ class Pool:
             os.write(self._wake_write, b"\0")
 
     def exchange(self) -> list[tuple[int, list[Any]]]:
-        """Send what is queued, and return the replies that arrive within a moment, by slot.
+        """Send what is queued, and return the replies that arrive within a moment, by rank.
 
         Raises if a worker has raised, died or stayed silent for too long.
         """
         self._flush()
-        events = dict(self._poller.poll(int(_WATCH_SECONDS * 1000)))
+        events = dict(self._poller.poll(int(WATCH_SECONDS * 1000)))
         if self._wake_read in events:
             os.read(self._wake_read, 4096)
-        replies = []
         while int(self._socket.getsockopt(zmq.EVENTS)) & _READABLE:
-            slot, reply = int(self._socket.recv()), wire.decode(self._socket.recv())
-            if reply[0] == messages.FAILED:
-                raise self._failure(slot, *reply[1:])
-            if reply[0] == messages.READY:
-                self._slots[slot].ready = True
-            else:
-                replies.append((slot, reply))
+            self._receive(int(self._socket.recv()), wire.decode(self._socket.recv()))
         self._watch()
+        replies, self._replies = self._replies, []
         return replies
 
     def call_all(self, command: Any) -> list[Any]:
-        """Each worker's answer to a command that is answered by DONE."""
+        """Each member's answer to a command that is answered by DONE."""
         self.post_to_all(command)
         answers: dict[int, Any] = {}
-        while len(answers) < self.placement.workers:
-            answers |= {slot: r[1] for slot, r in self.exchange() if r[0] == messages.DONE}
-        return [answers[slot] for slot in sorted(answers)]
+        while len(answers) < self.size:
+            answers |= {rank: r[1] for rank, r in self.exchange() if r[0] == messages.DONE}
+        return [answers[rank] for rank in sorted(answers)]
+
+    def disband(self, on_wait: Callable[[], None] = lambda: None) -> list[tuple[int, list[Any]]]:
+        """Have the living members drop their work, and return their last replies.
+
+        Afterwards no process writes to the stage or the board.
+        """
+        replies, self._replies = self._replies, []
+        if not self._is_disbanded:
+            self._is_disbanded = True
+            self.board.disband()
+            self._outboxes = {slot: [messages.Leave()] for slot in self._outboxes}
+            while self._outboxes:
+                on_wait()
+                replies += self.exchange()
+        return replies
+
+    def form_group(self, whole: bool) -> None:
+        """After `disband`: make members of the ready workers, having waited for one or for all."""
+        while len(self._ready()) < (self.placement.workers if whole else 1):
+            self.exchange()
+        for bell, _ in self._doorbells:
+            processes.drain(bell)
+        self.members = self._ready()
+        self._outboxes = {slot: [] for slot in self.members}
+        self._is_disbanded = False
+        self.board.begin_group()
+        with contextlib.ExitStack() as resources:
+            folder = _socket_folder(resources)
+            self.call_all(messages.Join(self.members, folder, _endpoints(folder, self.members)))
 
     def kill(self) -> None:
         """End the workers now. Their shared memory can be read until `close`."""
-        processes.kill_workers(slot.process for slot in self._slots)
+        processes.kill_workers(each.process for each in self._occupants.values())
 
     def close(self) -> None:
-        """Let idle workers exit by themselves, kill the rest, and free everything."""
+        """Let idle members exit by themselves, kill the rest, and free everything."""
         try:
-            if self.is_open and all(slot.ready for slot in self._slots):
+            members = [self._occupants[slot] for slot in self._outboxes if self.is_open]
+            if members and all(each.ready for each in members):
                 self.post_to_all(messages.Exit())
                 self._flush()
                 deadline = time.monotonic() + _EXIT_SECONDS
-                for slot in self._slots:
-                    while not processes.has_ended(slot.process) and time.monotonic() < deadline:
+                for each in members:
+                    while not processes.has_ended(each.process) and time.monotonic() < deadline:
                         time.sleep(0.01)
         finally:
             self._finalizer()
 
+    def _ready(self) -> list[int]:
+        return sorted(slot for slot, each in self._occupants.items() if each.ready)
+
     def _flush(self) -> None:
-        for slot, outbox in enumerate(self._outboxes):
-            if outbox and self._slots[slot].ready:
-                self._socket.send(routing_id(slot), zmq.SNDMORE)
+        for slot, outbox in self._outboxes.items():
+            if outbox and self._occupants[slot].ready:
+                self._socket.send(routing_id(self._occupants[slot].identity), zmq.SNDMORE)
                 # Copied, since copy=False makes pyzmq start a thread that it never ends.
                 self._socket.send(cloudpickle.dumps(outbox))
                 outbox.clear()
+
+    def _receive(self, identity: int, reply: list[Any]) -> None:
+        sender = next((o for o in self._occupants.values() if o.identity == identity), None)
+        if sender is None:  # It has died since.
+            return
+        if reply[0] == messages.FAILED:
+            raise self._failure(sender.slot, *reply[1:])
+        if reply[0] == messages.READY:
+            sender.ready = True
+        elif reply[0] == messages.LEFT:
+            del self._outboxes[sender.slot]
+        else:
+            self._replies.append((self.members.index(sender.slot), reply))
 
     def _failure(
         self, slot: int, summary: str, traceback: str, cause: str, position: int | None
@@ -233,29 +306,51 @@ class Pool:
 
     def _watch(self) -> None:
         now = time.monotonic()
-        if now - self._watched_at < _WATCH_SECONDS:
+        if now - self._watched_at < WATCH_SECONDS:
             return
         # Time for which this process was itself suspended or busy is not held against a worker.
         elapsed, self._watched_at = min(now - self._watched_at, 1.0), now
-        for number, slot in enumerate(self._slots):
-            name = f"Worker {number} (pid {slot.process.pid})"
-            if processes.has_ended(slot.process):
-                cause = processes.cause_of_death(slot.process.returncode)
-                moment = "" if slot.ready else " while starting; see its output on standard error"
-                raise WorkerError(f"{name} {cause}{moment}.", number)
-            limit = self.placement.timeout_seconds
-            if not slot.ready or self.board.is_loading(number):
-                limit = max(limit, _START_SECONDS)
-            beats = self.board.beats(number) if slot.ready else 0
-            slot.silent_seconds = slot.silent_seconds + elapsed if beats == slot.beats else 0.0
-            slot.beats = beats
-            # An idle worker beats only every so often, which a tiny timeout must allow for.
-            if slot.silent_seconds > limit + 2 * _WATCH_SECONDS:
-                raise WorkerError(
-                    f"{name} timed out: it was silent for more than {limit:g} s. "
-                    "If one step can take that long, raise timeout(seconds).",
-                    number,
-                )
+        members = len(self._outboxes)
+        for occupant in list(self._occupants.values()):
+            if fate := occupant.fate(elapsed, self.placement.timeout_seconds):
+                self._replace(occupant, *fate)
+        if len(self._outboxes) < members and not self._is_disbanded:
+            raise WorkerLostError
+
+    def _replace(self, occupant: Occupant, fate: str, advice: str) -> None:
+        slot, starting = occupant.slot, [o for o in self._occupants.values() if not o.ready]
+        # The first group cannot form without all its members, and would fail alike again.
+        is_founding = any(not each.is_replacement for each in starting)
+        casualties = Casualties(0) if is_founding else self._casualties
+        casualties.add(slot, occupant.process.pid, fate, occupant.seat.position, advice)
+        occupant.resources.close()
+        self.board.vacate(slot)
+        self._outboxes.pop(slot, None)
+        with self._naming_shortages(1), contextlib.ExitStack() as resources:
+            self._launch(slot, self._listen(resources), resources, is_replacement=True)
+
+
+def _pipe(resources: contextlib.ExitStack) -> tuple[int, int]:
+    ends = os.pipe()
+    for end in ends:
+        resources.callback(os.close, end)
+    return ends
+
+
+def _socket_folder(resources: contextlib.ExitStack) -> str:
+    folder = processes.make_socket_folder()
+    resources.callback(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+def _endpoints(folder: str, members: list[int]) -> list[str]:
+    return [messages.endpoint(folder, slot) for slot in members]
+
+
+def _dismiss(occupants: dict[int, Occupant]) -> None:
+    processes.kill_workers(each.process for each in occupants.values())
+    for each in occupants.values():
+        each.resources.close()
 
 
 def _release(resources: contextlib.ExitStack, owner: int) -> None:

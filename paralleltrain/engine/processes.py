@@ -4,6 +4,7 @@ import contextlib
 import glob
 import json
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -63,6 +64,13 @@ def kill_workers(processes: Iterable[subprocess.Popen[bytes]]) -> None:
     for process in living:
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(_KILL_SECONDS)
+
+
+def drain(pipe: int) -> None:
+    poller = select.poll()
+    poller.register(pipe, select.POLLIN)
+    while poller.poll(0):
+        os.read(pipe, 4096)
 
 
 def remove_handle_counters(process: subprocess.Popen[bytes]) -> None:

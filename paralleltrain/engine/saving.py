@@ -3,16 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
-
 from paralleltrain.engine.agreed import AgreedState
 from paralleltrain.engine.learner import OpenRound
 from paralleltrain.engine.naming import Names
 from paralleltrain.engine.schedule import read_settings, write_settings
-from paralleltrain.engine.state import ATTRIBUTE, BUFFER, LOCAL, OPTIMIZER, RULE, Key
+from paralleltrain.engine.state import ATTRIBUTE, BUFFER, OPTIMIZER, Key
 from paralleltrain.engine.trainer import Plan
 from paralleltrain.storage import tree, weights
-from paralleltrain.sync.rule import SyncRule
 
 
 def capture(plan: Plan, agreed: AgreedState) -> dict[str, Any]:
@@ -59,8 +56,8 @@ def differences(
 
 def restore(
     plan: Plan, agreed: AgreedState, model: Mapping[str, Any], saved: Mapping[str, Any]
-) -> bool:
-    """Load what has no `differences`, and return whether the number of workers has changed."""
+) -> None:
+    """Load what has no `differences`."""
     weights.load_into(plan.job.model, model)
     for loss in plan.job.modules()[1:]:
         weights.load_into(loss, _loss_of(saved))
@@ -78,23 +75,20 @@ def restore(
     slots = [names.keyed(each) for each in saved["workers"]]
     if saved["private optimizers"]:
         slots[0] |= {key: value for key, value in common.items() if key[0] == OPTIMIZER}
-    is_regrouped = len(slots) != agreed.workers
-    if is_regrouped:
-        slots = _regrouped(slots, agreed, plan.syncing.rules)
-    agreed.set_slots(slots, saved["private optimizers"])
+    agreed.set_slots(slots, saved["private optimizers"], plan.syncing(agreed.workers).rules)
     agreed.batches, agreed.needs_flush = saved["batches"], saved["needs flush"]
-    if saved["open round"] and not is_regrouped:
+    if saved["open round"] and not agreed.is_regrouped:
         agreed.reopen([_key_open_round(each, names) for each in saved["open round"]])
-    return is_regrouped
 
 
 def _set_up(plan: Plan, names: Names, agreed: AgreedState) -> dict[str, Any]:
-    rules = plan.syncing.rules
+    syncing = plan.syncing(agreed.workers)
+    rules = syncing.rules
     buffers = f" (keeping {', '.join(rules[0].buffers)})" if rules and rules[0].buffers else ""
     return {
         "optimizers": " and ".join(type(each).__name__ for each in agreed.state.optimizers),
         "groups": names.groups,
-        "rule": plan.syncing.name + buffers,
+        "rule": syncing.name + buffers,
     }
 
 
@@ -125,23 +119,3 @@ def _name_open_round(own: OpenRound, names: Names) -> dict[str, Any]:
 def _key_open_round(saved: Mapping[str, Any], names: Names) -> OpenRound:
     values, changed = names.keyed(saved["values"]), list(names.keyed(saved["changed"]))
     return OpenRound(saved["steps"], saved["weight"], values, changed)
-
-
-def _regrouped(
-    old: Sequence[Mapping[Key, Any]], agreed: AgreedState, rules: Sequence[SyncRule]
-) -> list[dict[Key, Any]]:
-    """Each slot takes after an old one. What the old ones have not sent is shared out."""
-    workers, current = agreed.workers, agreed.state.scan()
-    slots = [dict(old[slot % len(old)]) for slot in range(workers)]
-    for owner in {key[2:] for own in old for key in own if key[0] == RULE and key[2:]}:
-        if replicas := [own[key] for own in old if (key := (RULE, LOCAL, *owner)) in own]:
-            base = current[owner].detach().to("cpu", replicas[0].dtype)
-            mean = base + torch.stack([each - base for each in replicas]).sum(0) / len(old)
-            for own in slots:
-                own[(RULE, LOCAL, *owner)] = mean
-        keys = {name: (RULE, name, *owner) for name in (rules[0].buffers if rules else ())}
-        if keys and all(key in own for key in keys.values() for own in old):
-            states = [{name: own[key] for name, key in keys.items()} for own in old]
-            for own, state in zip(slots, rules[0].regroup(states, workers), strict=True):
-                own |= {key: state[name] for name, key in keys.items()}
-    return slots

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from paralleltrain.engine.board import Board
+from paralleltrain.engine.board import Seat
 from paralleltrain.engine.layout import Entry
 from paralleltrain.engine.replica import Replica
 from paralleltrain.engine.ruled import RuledWeights
@@ -40,14 +40,14 @@ class Sharing:
         weights: Mapping[Key, torch.Tensor],
         saved: Mapping[Key, torch.Tensor],
         collective: Collective,
-        board: Board,
+        seat: Seat,
         timer: PhaseTimer,
         device: torch.device | None,
     ) -> None:
         self._rule = rule
         self._collective = TimedCollective(collective, timer, Phase.EXCHANGE)
         self._timer = timer
-        self._board = board
+        self._seat = seat
         self._is_users = not type(rule).__module__.startswith("paralleltrain.")
         #: Where the rule works, if not on the host, where users' rules are promised their tensors.
         self.device = None if self._is_users else device
@@ -148,7 +148,7 @@ class Sharing:
     def finish_transfer(self) -> None:
         if self._transfer is not None:
             while concurrent.futures.wait([self._transfer], _WAIT_SECONDS).not_done:
-                self._board.beat(self._collective.rank)
+                self._seat.beat()
             self._transfer.result()
 
     def stage(self, arenas: Sequence[Arena], replica: Replica, half: int) -> None:
@@ -169,9 +169,7 @@ class Sharing:
         # The first call may compile kernels.
         is_first = method.__name__ not in self._called
         self._called.add(method.__name__)
-        loading = (
-            self._board.loading(self._collective.rank) if is_first else contextlib.nullcontext()
-        )
+        loading = self._seat.loading() if is_first else contextlib.nullcontext()
         with loading, self._timer.during(Phase.ENCODING):
             method(*arguments)
         # The library's own rules are spared this wait.

@@ -82,17 +82,18 @@ class Stretch:
     def run(self, dealer: Dealer, interrupt: DeferredInterrupt) -> list[messages.Settled]:
         """Train, and return each slot's answer."""
         self._schedule.begin()
-        self._pool.board.stop_requested = False
+        self._pool.board.request_stop(False)
         if self._orders.flushing and self._dealing:
             self._post_empty_round(flushing=True)
-        while len(self._answers) < self._pool.placement.workers:
+        while len(self._answers) < self._pool.size:
             interrupt.check()
             if self._orders.should_stop():
                 # Workers vote on this at the end of each round, and skip what is dealt beyond.
-                self._pool.board.stop_requested = True
+                self._pool.board.request_stop(True)
                 self._finish(last=True)
-            elif self._dealt and self._orders.should_pause():
-                self._pool.board.stop_requested = self._pausing = True
+            elif self._dealt and (self._orders.should_pause() or self._pool.has_newcomers):
+                self._pool.board.request_stop(True)
+                self._pausing = True
                 if not self._in_round:
                     self._finish(last=True)
             if self._dealing:
@@ -100,6 +101,12 @@ class Stretch:
             for slot, reply in self._pool.exchange():
                 self._handle(dealer, slot, *reply)
         return [self._answers[slot] for slot in sorted(self._answers)]
+
+    def note_last_reports(self, replies: list[tuple[int, list[Any]]]) -> None:
+        """Of a group that has been disbanded. The board says which rounds they commit."""
+        for slot, (kind, *fields) in replies:
+            for number, report in fields[1] if kind == messages.PROGRESS else ():
+                self._ledger.note(slot, number, Tally(*wire.decode(report)))
 
     def run_empty_round(self, dealer: Dealer, interrupt: DeferredInterrupt) -> None:
         """Agree on frozen tensors whose change came to light only after the last round."""
@@ -153,14 +160,13 @@ class Stretch:
         if kind == messages.PROGRESS:
             dealer.note_done(fields[0])
             for number, report in fields[1]:
-                total = self._ledger.report(slot, number, Tally(*wire.decode(report)))
-                if total is not None:
+                if total := self._ledger.report(slot, number, Tally(*wire.decode(report))):
                     self._schedule.commit(total.batches)
                     self._stage.retire_before(number)
                     self._orders.on_round(total)
         elif kind == messages.MANIFEST:
             self._manifests[slot] = fields[1]
-            if len(self._manifests) == self._pool.placement.workers:
+            if len(self._manifests) == self._pool.size:
                 manifests = [self._manifests.pop(each) for each in sorted(self._manifests)]
                 self._pool.post_to_all(messages.Relayout(self._stage.lay_out(manifests, fields[0])))
         elif kind == messages.DONE:

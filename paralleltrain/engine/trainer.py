@@ -1,9 +1,10 @@
-"""Training on one generation of workers, seen from the caller."""
+"""Training on one group of workers, seen from the caller."""
 
 import contextlib
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from paralleltrain.engine import messages, pickling
 from paralleltrain.engine.agreed import AgreedState
 from paralleltrain.engine.ambience import Ambience
 from paralleltrain.engine.board import Mark
+from paralleltrain.engine.casualties import WorkerLostError
 from paralleltrain.engine.dealer import Dealer
 from paralleltrain.engine.feed import Cursor
 from paralleltrain.engine.interrupts import DeferredInterrupt
@@ -35,13 +37,15 @@ class Plan:
     job: Job
     optimizer: Any
     step_schedulers: Sequence[Any]
-    syncing: Syncing
+    #: For each number of workers, as a death or a join changes that.
+    syncing: Callable[[int], Syncing]
     #: What takes its place for the wrapper's first `warm_batches`.
-    warm_syncing: Syncing
+    warm_syncing: Callable[[int], Syncing]
     warm_batches: int
     steps_per_round: int
     batches_per_step: int
-    lr_factor: float
+    lr_factor: Callable[[int], float]
+    max_worker_failures: int
     prefetch: int | None
 
 
@@ -50,19 +54,19 @@ class Trainer:
         self._plan = plan
         self._pool = pool
         self._agreed = agreed
-        placement = pool.placement
-        self._workers = placement.workers
-        self._stage = Stage(pool.file, self._workers, placement.shared_memory)
+        self._workers = pool.size
+        self._stage = Stage(pool.file, self._workers, pool.placement.shared_memory)
         self._ledger = Ledger(self._workers)
         self._schedule = Schedule(optimizers_in(plan.optimizer), plan.step_schedulers)
         self._received = Mark(0, 0)
         self._received_batches = 0
         self._head_start = 0
-        self._syncing = plan.syncing
+        self._syncing = plan.syncing(self._workers)
         #: The last round before the workers were given the caller's objects; None if they must be.
         self._loaded_after: int | None = None
         self._has_warned = False
-        self.unreported = Tally()
+        #: Rounds that a failure left committed, and for which `on_round` has not been called.
+        self.unreported: deque[Tally] = deque()
 
     def forget_replicas(self) -> None:
         """Send the caller's objects again before the next stretch."""
@@ -74,7 +78,8 @@ class Trainer:
 
     def load(self, is_checkpointed: bool) -> None:
         plan, agreed = self._plan, self._agreed
-        syncing = plan.warm_syncing if agreed.batches < plan.warm_batches else plan.syncing
+        is_warm = agreed.batches < plan.warm_batches
+        syncing = (plan.warm_syncing if is_warm else plan.syncing)(self._workers)
         if self._loaded_after is not None and syncing is self._syncing:
             return
         check_model(plan.job)
@@ -89,7 +94,7 @@ class Trainer:
             job=plan.job,
             optimizer=plan.optimizer,
             syncing=syncing,
-            lr_factor=plan.lr_factor,
+            lr_factor=plan.lr_factor(self._workers),
             slot_states=agreed.slot_states(),
             rule_states=agreed.rule_states() if syncing.rules else [],
             scalers=agreed.state.scalers,
@@ -108,7 +113,8 @@ class Trainer:
         """Train one stretch.
 
         However it ends, the caller's objects hold the last committed round, and the batches
-        beyond it are back in the cursor. After an exception the workers are dead.
+        beyond it are back in the cursor. After WorkerLostError the group is disbanded, and after
+        any other exception the workers are dead.
         """
         plan = self._plan
         warm_left = max(plan.warm_batches - self._agreed.batches, 0) or math.inf
@@ -121,23 +127,41 @@ class Trainer:
                 self._pool, self._stage, self._ledger, self._schedule, cursor, orders, rounds
             )
             try:
-                answers = stretch.run(dealer, interrupt)
-                self._take_back(cursor)
-                stretch.run_empty_round(dealer, interrupt)
-                interrupt.recovering = True
-                self._receive()
+                answers = self._run(stretch, dealer, interrupt, cursor)
+            except WorkerLostError:
+                self._salvage(cursor, interrupt)
+                while self.unreported:
+                    orders.on_round(self.unreported.popleft())
+                raise
             except BaseException:
                 interrupt.recovering = True
                 self._pool.kill()
-                unreported = self._ledger.commit_through(self._pool.board.committed.round)
-                self._schedule.commit(unreported.batches)
-                cursor.trained.add(unreported)
-                self.unreported = unreported
-                self._receive()
-                self._take_back(cursor)
+                self._salvage(cursor, interrupt)
                 raise
             self._agreed.needs_flush &= not orders.flushing
             self._accept(answers)
+
+    def _run(
+        self, stretch: Stretch, dealer: Dealer, interrupt: DeferredInterrupt, cursor: Cursor
+    ) -> list[messages.Settled]:
+        try:
+            answers = stretch.run(dealer, interrupt)
+            self._take_back(cursor)
+            stretch.run_empty_round(dealer, interrupt)
+        except WorkerLostError:
+            stretch.note_last_reports(self._pool.disband(interrupt.check))
+            raise
+        interrupt.recovering = True
+        self._receive()
+        return answers
+
+    def _salvage(self, cursor: Cursor, interrupt: DeferredInterrupt) -> None:
+        """Take what the board says is committed. No worker may be writing."""
+        interrupt.recovering = True
+        self.unreported += self._ledger.commit_through(self._pool.committed.round)
+        self._schedule.commit(sum(each.batches for each in self.unreported))
+        self._receive()
+        self._take_back(cursor)
 
     def _accept(self, answers: Sequence[messages.Settled]) -> None:
         agreed = self._agreed
@@ -164,9 +188,13 @@ class Trainer:
             return
         before = self._agreed.fingerprint()
         yield
-        if self._pool.is_open and (
-            self._agreed.fingerprint() != before
-            or not self._agreed.matches(self._stage, self._received)
+        if (
+            self._pool.is_open
+            and self.is_loaded
+            and (
+                self._agreed.fingerprint() != before
+                or not self._agreed.matches(self._stage, self._received)
+            )
         ):
             self.forget_replicas()
             self._agreed.unclosed = None
@@ -184,7 +212,7 @@ class Trainer:
         self._schedule.rewind()
 
     def _receive(self) -> None:
-        agreed, mark = self._agreed, self._pool.board.committed
+        agreed, mark = self._agreed, self._pool.committed
         if self._received.round < mark.round:
             agreed.receive(self._stage, mark, self._syncing.private_optimizer)
             batches = self._ledger.committed_batches

@@ -29,6 +29,7 @@ from paralleltrain.engine.tickets import Fetcher
 from paralleltrain.engine.timing import Phase, PhaseTimer
 from paralleltrain.engine.workspace import Workspace
 from paralleltrain.errors import DataError
+from paralleltrain.sync.averaging import compile_mean
 from paralleltrain.transport.collective import Collective
 from paralleltrain.transport.memory import Block, map_block
 from paralleltrain.transport.shm import SharedMemoryCollective
@@ -36,6 +37,10 @@ from paralleltrain.transport.zeromq import ZeroMQCollective
 
 # The caller kills a failed worker as soon as it has the report.
 _REPORT_SECONDS = 60
+
+
+class _Disbanded(BaseException):
+    """Ends a wait for peers, also from inside a user's step that catches exceptions."""
 
 
 class _RunningTask(NamedTuple):
@@ -50,10 +55,12 @@ class Worker:
         for fd in (launch.lifeline, launch.file, *(fd for bell in launch.doorbells for fd in bell)):
             os.set_inheritable(fd, False)
         self._device = torch.device(launch.device)
-        self._board = Board(launch.file, Block(*launch.board), launch.workers)
+        self._seat = Board(launch.file, Block(*launch.board), launch.slots).seats[launch.slot]
         self._context = zmq.Context()
-        self._link = Link(self._context, launch, self._beat)
+        self._link = Link(self._context, launch, self._beat, self._wait_for_peers)
         self._timer = PhaseTimer(self._device)
+        #: None between two groups.
+        self._collective: Collective | None = None
         self._learner: Learner | None = None
         self._fetcher: Fetcher | None = None
         self._task: _RunningTask | None = None
@@ -65,24 +72,7 @@ class Worker:
             self._start()
             on_connected()
             self._link.send(messages.READY)
-            handlers: dict[type, Callable[[Any], None]] = {
-                messages.Step: self._step,
-                messages.EndRound: self._end_round,
-                messages.Settle: self._settle,
-                messages.LoadTraining: self._load_training,
-                messages.LoadDataset: self._load_dataset,
-                messages.BeginProfile: self._begin_profile,
-                messages.EndProfile: self._end_profile,
-                messages.BeginTask: self._begin_task,
-                messages.EndTask: self._end_task,
-                messages.Unload: self._unload,
-            }
-            while type(command := self._link.next_command()) is not messages.Exit:
-                self._beat()
-                handlers[type(command)](command)
-            if self._device.type != "cpu":  # Peers must let go of this worker's memory first.
-                self._drop_training()
-                self._collective.all_gather(b"")
+            self._obey()
         except BaseException as error:
             summary = "".join(traceback.format_exception_only(error)).strip()
             causes = {DataError: messages.BAD_DATA, NotFiniteError: messages.DIVERGED}
@@ -99,6 +89,32 @@ class Worker:
         finally:
             self._context.destroy()
 
+    def _obey(self) -> None:
+        handlers: dict[type, Callable[[Any], None]] = {
+            messages.Step: self._step,
+            messages.EndRound: self._end_round,
+            messages.Settle: self._settle,
+            messages.LoadTraining: self._load_training,
+            messages.LoadDataset: self._load_dataset,
+            messages.BeginProfile: self._begin_profile,
+            messages.EndProfile: self._end_profile,
+            messages.BeginTask: self._begin_task,
+            messages.EndTask: self._end_task,
+            messages.Unload: self._unload,
+            messages.Join: self._join_and_answer,
+            messages.Leave: self._leave,
+        }
+        while type(command := self._link.next_command()) is not messages.Exit:
+            self._seat.beat()
+            if not self._seat.is_disbanded or type(command) is messages.Leave:
+                try:
+                    handlers[type(command)](command)
+                except _Disbanded:
+                    self._inputs = self._seat.position = None
+        if self._device.type != "cpu" and self._collective is not None:
+            self._drop_training()  # Peers must let go of this worker's memory before it goes.
+            self._collective.all_gather(b"")
+
     def _start(self) -> None:
         launch = self._launch
         torch.set_num_threads(launch.threads)
@@ -107,39 +123,75 @@ class Worker:
             torch.empty(1, device=self._device)  # Its context, too, is part of starting.
         # The first optimizer step imports this, which takes seconds and would count as silence.
         importlib.import_module("torch._dynamo")
+        if not launch.endpoints:
+            shutil.rmtree(launch.folder, ignore_errors=True)
+            self._preload()
         # The imports' objects live for good; a full collection of them would stall every worker.
         gc.freeze()
         gc.enable()
-        self._collective = self._connect()
+        if launch.endpoints:
+            self._join(messages.Join(list(range(launch.slots)), launch.folder, launch.endpoints))
+
+    def _preload(self) -> None:
+        compile_mean()
+        for name in self._launch.preload:
+            with contextlib.suppress(ImportError):  # It travels by value.
+                importlib.import_module(name)
+
+    def _join(self, group: messages.Join) -> None:
+        launch, rank = self._launch, group.members.index(self._launch.slot)
+        collective: Collective
+        if launch.doorbells:
+            mailboxes = map_block(launch.file, Block(*launch.mailboxes))
+            bells = [launch.doorbells[slot] for slot in group.members]
+            collective = SharedMemoryCollective(
+                rank, mailboxes, bells, self._wait_for_peers, launch.spin_seconds
+            )
+        else:
+            collective = ZeroMQCollective(
+                rank, self._context, group.endpoints, self._wait_for_peers
+            )
+        self._collective = collective
         arenas_on = self._device if launch.arenas_on_device else None
-        self._workspace = Workspace(launch.file, self._collective, arenas_on)
+        self._workspace = Workspace(launch.file, collective, arenas_on)
         # The first exchange shows each worker that its peers have reached it, and the second that
         # all have seen this. Only then can the sockets' names go.
         for _ in range(2):
-            self._collective.all_gather(b"")
-        if launch.slot == 0:
-            shutil.rmtree(launch.folder, ignore_errors=True)
-        self._collective.all_gather(b"")
-        self._collective.bytes_sent = 0
+            collective.all_gather(b"")
+        if rank == 0:
+            shutil.rmtree(group.folder, ignore_errors=True)
+        collective.all_gather(b"")
+        collective.bytes_sent = 0
+
+    def _join_and_answer(self, group: messages.Join) -> None:
+        self._join(group)
+        self._link.send(messages.DONE, None)
+
+    def _leave(self, _: messages.Leave) -> None:
+        if self._learner is not None:
+            with contextlib.suppress(_Disbanded):
+                self._learner.finish_transfer()
+        self._task = None
+        if self._collective is not None:
+            self._drop_training()
+            self._collective.close()
+            self._collective = None
+        self._link.send(messages.LEFT)
 
     def _beat(self) -> None:
         # An exchange in the background must not make a hung step look alive.
         if threading.current_thread() is threading.main_thread():
-            self._board.beat(self._launch.slot)
+            self._seat.beat()
 
-    def _connect(self) -> Collective:
-        launch = self._launch
-        if launch.doorbells:
-            mailboxes = map_block(launch.file, Block(*launch.mailboxes))
-            return SharedMemoryCollective(
-                launch.slot, mailboxes, launch.doorbells, self._beat, launch.spin_seconds
-            )
-        return ZeroMQCollective(launch.slot, self._context, launch.endpoints, self._beat)
+    def _wait_for_peers(self) -> None:
+        self._beat()
+        if self._seat.is_disbanded:
+            raise _Disbanded
 
     @contextlib.contextmanager
     def _loading(self) -> Iterator[None]:
         """Unpickling may import large libraries, so it gets the deadline of a start."""
-        with self._board.loading(self._launch.slot):
+        with self._seat.loading():
             importlib.invalidate_caches()
             yield
 
@@ -147,6 +199,7 @@ class Worker:
         return parcel.open(self._launch.file)[0]
 
     def _load_training(self, command: messages.LoadTraining) -> None:
+        assert self._collective is not None
         with self._loading():
             self._learner = None
             command.ambience.apply()
@@ -161,7 +214,7 @@ class Worker:
                 self._workspace,
                 self._collective,
                 self._link,
-                self._board,
+                self._seat,
                 self._timer,
             )
 
@@ -172,6 +225,7 @@ class Worker:
 
     def _step(self, step: messages.Step) -> None:
         inputs = self._inputs = StepInputs(step)
+        self._seat.position = step.position
         if self._task is not None:
             job, task, fetcher = self._task
             inputs.load(fetcher, self._device)
@@ -184,7 +238,7 @@ class Worker:
                 self._learner.apply_settings(step.settings)
             inputs.load(self._fetcher, self._device)
             self._learner.train_on(inputs)
-        self._inputs = None
+        self._inputs = self._seat.position = None
 
     def _end_round(self, command: messages.EndRound) -> None:
         if self._learner is not None and not self._learner.stopped:
@@ -224,7 +278,7 @@ class Worker:
 
     def _unload(self, _: messages.Unload) -> None:
         self._drop_training()
-        if self._device.type == "cuda":
+        if self._device.type == "cuda" and self._collective is not None:
             self._collective.all_gather(b"")
             torch.cuda.ipc_collect()
             torch.cuda.empty_cache()

@@ -12,7 +12,10 @@ class TrainerContext(ABC):
 
     @abstractmethod
     def create(self, rank: int, workers: int, accumulator: SyncRule | None) -> SyncRule:
-        """The rule for worker `rank`. Called by `build()`, with the Builder's accumulator."""
+        """The rule for worker `rank`, given the Builder's accumulator.
+
+        `build()` calls this, and so does a fit that goes on with fewer workers after a death.
+        """
 
 
 class SymmetricTrainerContext(TrainerContext):

@@ -66,6 +66,9 @@ class Collective(ABC):
         peers know them to be ready. On return, every worker has written its share of `staged`.
         """
 
+    def close(self) -> None:  # noqa: B027
+        """Let go of the peers."""
+
     def broadcast(self, payload: bytes, root: int) -> bytes:
         """Worker `root`'s payload."""
         return self.all_gather(payload if self.rank == root else b"")[root]

@@ -82,6 +82,10 @@ class ZeroMQCollective(Collective):
         for peer in self._peers:
             self._receive_into(peer, self._shares(reductions, peer))
 
+    def close(self) -> None:
+        for socket in (self._inbox, *self._outboxes.values()):
+            socket.close()
+
     def _shares(self, reductions: Sequence[Reduction], rank: int) -> list[np.ndarray]:
         return [each.values[slice(*each.share(rank, self.size))] for each in reductions]
 

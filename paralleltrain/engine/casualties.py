@@ -1,0 +1,34 @@
+"""The workers that one call has lost, and how many it may."""
+
+import logging
+
+from paralleltrain.errors import WorkerError
+
+logger = logging.getLogger("paralleltrain")
+
+
+class WorkerLostError(Exception):
+    """A member of the group has gone, and the rest can go on without it. Users never see this."""
+
+
+class Casualties:
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._positions: list[int | None] = []
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def add(self, slot: int, pid: int, fate: str, position: int | None, advice: str) -> None:
+        """Raises WorkerError for one too many."""
+        where = "" if position is None else f" at batch {position}"
+        account = f"Worker {slot} (pid {pid}) {fate}{where}.{advice}"
+        if len(self) < self._most:
+            self._positions.append(position)
+            logger.warning("%s Going on from the last completed round, and replacing it.", account)
+            return
+        if position is not None and (earlier := self._positions.count(position)):
+            account += f" Batch {position} has now ended {earlier + 1} workers: check its data."
+        elif self._most:
+            account += f" {self._most} had failed before it. To go on, raise max_worker_failures."
+        raise WorkerError(account, slot)

@@ -1,0 +1,46 @@
+"""A logical worker's process, and the watch on it."""
+
+import contextlib
+import subprocess
+from dataclasses import dataclass
+
+from paralleltrain.engine import processes
+from paralleltrain.engine.board import Seat
+
+WATCH_SECONDS = 0.1
+_START_SECONDS = 300.0
+
+
+@dataclass
+class Occupant:
+    """The process that fills a slot."""
+
+    slot: int
+    #: Its name on the caller's socket, which no other process of the pool has had.
+    identity: int
+    process: subprocess.Popen[bytes]
+    seat: Seat
+    #: Closing this ends the process, and frees what only it used.
+    resources: contextlib.ExitStack
+    is_replacement: bool
+    ready: bool = False
+    _beats: int = 0
+    _silent_seconds: float = 0.0
+
+    def fate(self, elapsed: float, timeout: float) -> tuple[str, str] | None:
+        """What has become of it and what to do about that, unless it is alive and working."""
+        if processes.has_ended(self.process):
+            cause = processes.cause_of_death(self.process.returncode)
+            if self.ready:
+                return cause, ""
+            return f"{cause} while starting", " See its output on standard error."
+        if not self.ready or self.seat.is_loading:
+            timeout = max(timeout, _START_SECONDS)
+        beats = self.seat.beats if self.ready else 0
+        self._silent_seconds = self._silent_seconds + elapsed if beats == self._beats else 0.0
+        self._beats = beats
+        # An idle worker beats only every so often, which a tiny timeout must allow for.
+        if self._silent_seconds <= timeout + 2 * WATCH_SECONDS:
+            return None
+        advice = " If one step can take that long, raise timeout(seconds)."
+        return f"timed out: it was silent for more than {timeout:g} s", advice
