@@ -42,7 +42,8 @@ def read(source: Path) -> tuple[list[Recording], list[Recording]]:
     if not all(found.values()):
         raise RecordingError(
             f"{source} needs files named digit_speaker_index.wav: indices 0 to 4 to test on, and "
-            f"higher ones to train on. It has {len(found[True])} and {len(found[False])}"
+            f"higher ones to train on. It has {len(found[True])} to test on and "
+            f"{len(found[False])} to train on. If they are in an archive, name that file"
         )
     train, test = ([part[name] for name in sorted(part)] for part in found.values())
     return train, test

@@ -63,7 +63,9 @@ def accuracy(model: nn.Module, test: list[recordings.Recording]) -> float:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m examples.speech", description=__doc__)
     parser.add_argument("data", type=Path, help="a folder or tar of digit_speaker_index.wav files")
-    parser.add_argument("--device", type=str.lower, choices=["cpu", "gpu"], help="(gpu, if any)")
+    parser.add_argument(
+        "--device", type=str.lower, choices=["cpu", "gpu", "cuda"], help="(gpu, if any)"
+    )
     parser.add_argument("--parallel", action="store_true", help="a worker for each GPU or core")
     parser.add_argument("--packed", action="store_true", help="pack the batches, not pad them")
     parser.add_argument("--batch-size", type=positive, default=16, help="recordings (16)")
@@ -75,8 +77,8 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: list[str] | None = None) -> None:
     parser = _parser()
     options = parser.parse_args(argv)
-    if options.device == "gpu" and not torch.cuda.is_available():
-        parser.error("--device gpu: torch sees no CUDA device here. Use --device cpu")
+    if options.device in ("gpu", "cuda") and not torch.cuda.is_available():
+        parser.error("--device: torch sees no CUDA device here. Use --device cpu")
     try:
         train, test = recordings.read(options.data.expanduser())
         sampler = FrameBalancedSampler(

@@ -2,14 +2,18 @@
 
 import difflib
 import logging
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils import data as torch_data
 
 logger = logging.getLogger("paralleltrain")
 
+_CAUSAL_ENDINGS = ("ForCausalLM", "LMHeadModel")
+_warned_of_tokens: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _SHUFFLING = (
     torch_data.RandomSampler,
     torch_data.SubsetRandomSampler,
@@ -46,6 +50,18 @@ def _is_table_of_samples(data: Any) -> bool:
         return False
     columns = (getattr(data, "features", None) or {}).values()
     return any(type(each).__name__ in ("Value", "ClassLabel") for each in columns)
+
+
+def on_token_scores(model: nn.Module) -> None:
+    """For a metric that compares each position's output with the same position's label."""
+    kinds = (type(module).__name__ for module in model.modules())
+    if model not in _warned_of_tokens and any(k.endswith(_CAUSAL_ENDINGS) for k in kinds):
+        _warned_of_tokens.add(model)
+        logger.warning(
+            "A causal language model's output at each position is for the next label, and metrics "
+            "do not shift them. Score it by its loss, or pass a function f(output, labels) that "
+            "compares output.logits[:, :-1] with labels[:, 1:]."
+        )
 
 
 def on_listeners(listeners: Iterable[Any], hooks: Sequence[str]) -> None:

@@ -161,7 +161,7 @@ class Builder:
         """Multiply learning rates by 1 ("none", the default), √W ("sqrt") or W ("linear")."""
         return self._set("lr_scaling", scaling)
 
-    def precision(self, precision: str) -> Builder:
+    def precision(self, precision: str | torch.dtype) -> Builder:
         """Compute in "fp32" (the default), or under autocast in "bf16" or, loss-scaled, "fp16"."""
         return self._set("precision", precision)
 

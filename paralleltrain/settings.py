@@ -109,6 +109,11 @@ def _devices(name: str, value: Any) -> tuple[str, ...]:
     return tuple(devices)
 
 
+def _precision(name: str, value: Any) -> str:
+    named = next((each for each, dtype in COMPUTE_TYPES.items() if dtype is value), value)
+    return checks.choice(name, named, list(COMPUTE_TYPES))
+
+
 def _seconds(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} takes a number of seconds, not {value!r}.")
@@ -130,7 +135,7 @@ CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "warm_start": partial(checks.whole_number, minimum=0),
     "workspace_mode": partial(checks.member, WorkspaceMode),
     "lr_scaling": partial(checks.choice, options=list(_RATE_EXPONENTS)),
-    "precision": partial(checks.choice, options=list(COMPUTE_TYPES)),
+    "precision": _precision,
     "accumulate": partial(checks.whole_number, minimum=1, maximum=_MOST_ACCUMULATED),
     "clip_grad_norm": partial(checks.number, above=0),
     "transport": partial(checks.choice, options=["auto", "shm", "zmq"]),

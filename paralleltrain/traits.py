@@ -4,8 +4,9 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from paralleltrain.engine.huggingface import HOOKS_INSTALLED
 from paralleltrain.engine.job import Job
-from paralleltrain.engine.state import NUMBERS, same_value
+from paralleltrain.engine.state import plain_attributes, same_value
 
 logger = logging.getLogger("paralleltrain")
 
@@ -35,7 +36,11 @@ class Traits:
         changed, kept = {*state["changed"], *self._changed(values)}, []
         for name, saved in state["values"].items():
             path, _, attribute = name.rpartition(".")
-            if path not in owners or same_value(values.get(name), saved):
+            if (
+                path not in owners
+                or attribute == HOOKS_INSTALLED
+                or same_value(values.get(name), saved)
+            ):
                 continue
             if name in changed:
                 setattr(owners[path], attribute, saved)
@@ -62,9 +67,9 @@ class Traits:
         values: dict[str, Any] = {}
         for path, owner in self._owners().items():
             own = (
-                vars(owner)
+                plain_attributes(owner)
                 if hasattr(owner, "_modules")
                 else {"requires_grad": owner.requires_grad}
             )
-            values |= {f"{path}.{n}": v for n, v in own.items() if type(v) in (*NUMBERS, str)}
+            values |= {f"{path}.{n}": v for n, v in own.items()}
         return values

@@ -163,6 +163,8 @@ class ParallelWrapper:
             `loss`, `samples`, and each metric.
         """
         evaluation = Evaluation(metrics, self._plan.job)
+        if evaluation.compares_positions and self._plan.job.loss is None:
+            advice.on_token_scores(self.model)
         self._run_task("evaluate", data, evaluation)
         return evaluation.result()
 

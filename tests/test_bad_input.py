@@ -159,6 +159,7 @@ def test_a_batch_of_the_wrong_form_leaves_the_model_untouched(build):
         ({"loss": LOSS}, INPUTS, r"Tensor of shape \(4, 5\)"),
         ({"loss": LOSS}, {"input": INPUTS, "y": TARGETS}, "no 'labels' entry"),
         ({}, (INPUTS, TARGETS), "No loss is set"),
+        ({}, {"input": INPUTS}, "Name the batch's target 'labels'"),
         ({"loss": nn.CrossEntropyLoss(reduction="none")}, (INPUTS, TARGETS), "one number"),
         ({"train_step": lambda *_: None}, INPUTS, "train_step's result.* is None"),
         ({"batch_weight": lambda _: -1}, INPUTS, "not negative"),

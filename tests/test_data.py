@@ -351,3 +351,10 @@ def test_a_damaged_idx_file_is_named(tmp_path, content, words):
     (tmp_path / "labels").write_bytes(content)
     with pytest.raises(DataError, match=f"labels.*{words}"):
         read_idx(tmp_path / "labels")
+
+
+def test_one_batch_is_not_taken_for_several_and_a_folder_can_be_sliced(tmp_path):
+    with pytest.raises(TypeError, match="looks like one"):
+        save_minibatches((torch.ones(2), torch.ones(2)), tmp_path)
+    save_minibatches([[number] for number in range(4)], tmp_path)
+    assert Existing(tmp_path)[1::2] == [[1], [3]]

@@ -23,6 +23,7 @@ from examples import demo, gan, mixed_precision, model_forms, recordings, speech
 from paralleltrain import ParallelWrapper, sync
 from paralleltrain.engine import coordinator
 from tests.helpers import adam, assert_identical, optimizer_state, weights_of
+from tests.oracle import plain_loop
 
 ROOT = Path(__file__).parent.parent
 
@@ -92,6 +93,39 @@ def test_a_whole_language_model_trains_as_in_a_plain_loop_and_stays_usable(build
     for each in (model, type(model).from_pretrained(tmp_path)):
         tokens = each.generate(torch.tensor([[6, 7]]), max_new_tokens=3, pad_token_id=0)
         assert tokens.tolist() == [[6, 7, 8, 9, 10]]
+
+
+@pytest.mark.usefixtures("one_thread")
+def test_a_mixture_of_experts_keeps_its_balancing_loss(build, tmp_path, caplog):
+    import transformers
+
+    def make():
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "vocab_size": 20, "num_local_experts": 3}
+        sizes |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+        balancing = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
+        return transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, **balancing))
+
+    def step(model, batch, optimizer):
+        optimizer.zero_grad()
+        model(**batch).loss.backward()
+        optimizer.step()
+
+    expected, batch = make(), dict.fromkeys(("input_ids", "labels"), torch.randint(20, (2, 6)))
+    optimizer = adam(expected)
+    for epochs in (1, 3):  # The second model resumes, and has never recorded anything itself.
+        model = make()
+        wrapper = build(model, workers=1, loss=None, optimizer=adam, checkpoints=tmp_path)
+        for total in (epochs, epochs + 1):
+            wrapper.fit([batch], total, resume=True)
+            plain_loop(expected, optimizer, [batch], step=step)
+            torch.testing.assert_close(model.state_dict(), expected.state_dict())
+            torch.testing.assert_close(model(**batch).loss, expected(**batch).loss)
+        assert len(wrapper.predict([batch | {"output_hidden_states": True}]).hidden_states) == 2
+        wrapper.close()
+    assert "built otherwise" not in caplog.text
+    build(model, workers=1, loss=None).evaluate([batch], ["accuracy"])
+    assert "labels[:, 1:]" in caplog.text
 
 
 def test_frozen_weights_exist_once_for_all_workers_and_calls(build):
@@ -167,7 +201,9 @@ def test_rival_networks_are_flushed_as_if_an_epoch_had_ended(build):
     in_parts, sent_in_parts = run(adam, 50, 50, 20)
     assert_identical(rivals, in_parts)
     assert sent == pytest.approx(sent_in_parts, rel=0.02)
-    assert run(gan.make_optimizers, 120, gradients_accumulator=sync.TopKAccumulator())[1] < sent / 2
+    assert (
+        run(gan.make_optimizers, 120, gradients_accumulator=sync.TopKAccumulator())[1] < sent - 1e5
+    )
 
 
 @pytest.mark.usefixtures("warm")

@@ -217,7 +217,9 @@ def test_a_train_step_computes_in_bf16_with_the_weights_of_its_last_update(build
     model, data = network(dtype=FLOAT), loader(16, dtype=FLOAT)
     expected = copy.deepcopy(model)
     plain_loop(expected, momentum(expected), data, step=plain)
-    build(model, workers=1, optimizer=momentum, train_step=twice, precision="bf16").fit(data)
+    build(model, workers=1, optimizer=momentum, train_step=twice, precision=torch.bfloat16).fit(
+        data
+    )
     assert_identical(model.state_dict(), expected.state_dict())
 
 

@@ -31,6 +31,8 @@ def save_minibatches(
         format: "safetensors" or "npz".
     """
     check_batches(data)
+    if isinstance(data, tuple) and any(hasattr(each, "shape") for each in data):
+        raise TypeError("data takes batches, but this tuple looks like one. Pass [(x, y)].")
     folder = checks.folder("directory", directory)
     extension = checks.choice("format", format, minibatch.FORMATS)
     with _all_or_nothing(folder) as written:
@@ -87,7 +89,9 @@ class ExistingMiniBatchDataSetIterator:
     def __iter__(self) -> Iterator[Any]:
         return (self[index] for index in range(len(self)))
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"There is no minibatch {index}: the folder has {len(self)}.")
         batch = minibatch.read(self._paths[index])

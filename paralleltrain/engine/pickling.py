@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from paralleltrain.engine import huggingface
 from paralleltrain.engine.compiled import reduce_compiled
 from paralleltrain.transport.wire import dense_strides, is_dense, tensor_bytes, tensor_from_bytes
 
@@ -102,11 +103,11 @@ class _Pickler(cloudpickle.Pickler):
             return self._reduce_tensor(value)
         if isinstance(value, torch.optim.Optimizer):
             return _reduce_optimizer(value)
-        if isinstance(value, nn.Module) and nn.utils.parametrize.is_parametrized(value):
-            # These refuse pickling only because their class is made at run time.
-            return copyreg.__newobj__, (type(value),), vars(value)  # type: ignore[attr-defined]
-        if (reduced := reduce_compiled(value)) is not NotImplemented:
-            return reduced
+        if isinstance(value, nn.Module):
+            return huggingface.with_registration(value, _reduce_module(value))
+        for reduce in (reduce_compiled, huggingface.reduce_global):
+            if (reduced := reduce(value)) is not NotImplemented:
+                return reduced
         if isinstance(value, types.CodeType):
             # cloudpickle leaves the file's name out, and tracebacks would show no source.
             return _restore_code, (cloudpickle.dumps(value), value.co_filename)
@@ -148,6 +149,13 @@ def _is_importable(package: str, _search_path: tuple[str, ...]) -> bool:
             if spec is not None:
                 return True
     return False
+
+
+def _reduce_module(module: nn.Module) -> Any:
+    if nn.utils.parametrize.is_parametrized(module):
+        # These refuse pickling only because their class is made at run time.
+        return copyreg.__newobj__, (type(module),), vars(module)  # type: ignore[attr-defined]
+    return reduce_compiled(module)
 
 
 def _reduce_optimizer(optimizer: torch.optim.Optimizer) -> Any:

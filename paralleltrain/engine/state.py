@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from paralleltrain.batches import map_leaves
+from paralleltrain.engine.huggingface import HOOKS_INSTALLED
 from paralleltrain.transport.wire import is_dense
 
 #: (PARAMETER or BUFFER, module number, name), or (OPTIMIZER, its number, parameter number, name).
@@ -51,6 +52,11 @@ def snapshot(value: Any) -> Any:
     if type(value) is dict:
         return {key: snapshot(part) for key, part in value.items()}
     return type(value)(map(snapshot, value)) if type(value) in (list, tuple) else value
+
+
+def plain_attributes(module: nn.Module) -> dict[str, Any]:
+    own = vars(module).items()
+    return {n: value for n, value in own if type(value) in (*NUMBERS, str) and n != HOOKS_INSTALLED}
 
 
 class TrainedState:
@@ -135,8 +141,8 @@ class TrainedState:
         found: dict[Key, Any] = {
             (ATTRIBUTE, number, name): value
             for number, module in enumerate(self.modules)
-            for name, value in vars(module).items()
-            if type(value) in (*NUMBERS, str) and name != "training"
+            for name, value in plain_attributes(module).items()
+            if name != "training"
         }
         for number, module in enumerate(self.modules):
             if type(module).get_extra_state is not nn.Module.get_extra_state:

@@ -65,7 +65,7 @@ def forward(job: Job, batch: Any, step: str, needs_target: bool = True) -> tuple
         if needs_target and "labels" not in inputs:
             raise DataError(
                 f"The batch is {describe(batch)}, with no 'labels' entry to give to the loss. "
-                f"Name the target 'labels', or set {step}(f) to handle this form."
+                f"Name the target 'labels', make batches (inputs, target), or set {step}(f)."
             )
         target = inputs.pop("labels", None)
         return job.model(**inputs), target
@@ -75,11 +75,21 @@ def forward(job: Job, batch: Any, step: str, needs_target: bool = True) -> tuple
 
 
 def loss_of(job: Job, output: Any, target: Any, step: str) -> Any:
-    loss = own_loss(output) if job.loss is None else job.loss(output, target)
-    if loss is None and job.loss is None:
+    if job.loss is not None:
+        try:
+            return job.loss(output, target)
+        except TypeError as error:
+            if not hasattr(output, "logits"):
+                raise
+            raise TypeError(
+                f"{error}. The loss gets the model's whole output: have it read output.logits, or "
+                "set no loss, so that the model's own is used."
+            ) from error
+    if (loss := own_loss(output)) is None:
+        fix = "Name the batch's target 'labels', or set" if target is None else "Set"
         raise DataError(
             f"No loss is set, and the model's output, {describe(output)}, has no 'loss' of its "
-            f"own. Set loss(f) or {step}(f) on the Builder."
+            f"own. {fix} loss(f) or {step}(f) on the Builder."
         )
     return loss
 

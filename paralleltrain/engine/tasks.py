@@ -87,6 +87,10 @@ class Evaluation:
         measures = {key: each for key, each in named.items() if key not in self._stateful}
         self.task = _Score(measures, bool(self._stateful))
         self._tally = Tally()
+        #: Whether outputs meet targets other than through a function of the user's.
+        self.compares_positions = bool(self._stateful) or (
+            job.eval_step is None and "accuracy" in measures.values()
+        )
 
     def add(self, result: Any) -> None:
         tally, outputs = result

@@ -73,8 +73,9 @@ class Findings:
             self._has_warned = True
             _log.warning(
                 "ParallelInference runs some requests to this model one at a time, because %s. To "
-                "have them joined, return only tensors in which each sample has its own row. "
-                "Otherwise, use InferenceMode.SEQUENTIAL.",
+                "have them joined, give inputs a first dimension of samples, and return only "
+                "tensors in which each sample has its own row (from a Transformers decoder, with "
+                "use_cache=False). Otherwise, use InferenceMode.SEQUENTIAL.",
                 reason,
             )
 
