@@ -7,7 +7,8 @@ from unittest import mock
 
 from paralleltrain.engine import coordinator, messages
 from paralleltrain.engine.casualties import Casualties
-from paralleltrain.engine.pool import Placement, Pool
+from paralleltrain.engine.placement import Placement
+from paralleltrain.engine.pool import Pool
 
 
 class WarmPool(Pool):

@@ -20,6 +20,7 @@ from paralleltrain.engine.job import (
     check_own_step,
     optimizers_in,
 )
+from paralleltrain.engine.placement import Listening
 from paralleltrain.engine.precision import make_scaler
 from paralleltrain.engine.trainer import Plan
 from paralleltrain.listeners.base import check_listeners
@@ -27,6 +28,8 @@ from paralleltrain.listeners.checkpoints import CheckpointListener
 from paralleltrain.modes import Parts, check_part, choose_syncing, warm_syncing
 from paralleltrain.optimizers import Scheduling, make_optimizer
 from paralleltrain.settings import CHECKS, Settings, TrainingMode, WorkspaceMode
+from paralleltrain.transport import keys
+from paralleltrain.transport.addresses import Address
 
 if TYPE_CHECKING:
     from paralleltrain.sync import (
@@ -54,6 +57,7 @@ class Builder:
         self._settings: dict[str, Any] = {}
         self._parts: dict[str, Any] = {}
         self._variables: dict[str, str] = {}
+        self._listening: Listening | None = None
         self._listeners: tuple[Any, ...] = ()
         self._checkpoints: tuple[CheckpointListener, ...] = ()
 
@@ -177,6 +181,22 @@ class Builder:
         """How replicas are exchanged: "shm", "zmq", or "auto" (the default), which is "shm"."""
         return self._set("transport", transport)
 
+    def listen(
+        self, address: str, key_file: str | os.PathLike[str], min_workers: int = 1
+    ) -> Builder:
+        """Let `paralleltrain worker ADDRESS --key-file F` add workers on other hosts, at any time.
+
+        Args:
+            address: HOST:PORT, of this machine.
+            min_workers: Training waits, for up to `timeout`, while there are fewer in all.
+        """
+        self._listening = Listening(
+            Address.parse("listen", address),
+            keys.read_key_file(checks.file("key_file", key_file)),
+            checks.whole_number("min_workers", min_workers, 1),
+        )
+        return self
+
     def checkpoints(
         self,
         directory: str | os.PathLike[str],
@@ -230,7 +250,7 @@ class Builder:
 
         from_variables = environment.settings_from(self._variables, outranked=self._settings)
         settings = Settings(**from_variables, **self._settings)
-        placement = settings.placement()
+        placement = settings.placement(self._listening)
         job = self._job(settings)
         if self._optimizer is None:
             raise ValueError(
@@ -240,7 +260,8 @@ class Builder:
         optimizer = make_optimizer(self._optimizer, self._model)
         check_optimizers(job, optimizer)
         has_rivals = job.train_step is not None and len(optimizers_in(optimizer)) > 1
-        syncing_for = choose_syncing(settings, Parts(**self._parts), placement.workers, has_rivals)
+        expected = max(placement.workers, self._listening.min_workers if self._listening else 0)
+        syncing_for = choose_syncing(settings, Parts(**self._parts), expected, has_rivals)
         syncing = syncing_for(placement.workers)
         if syncing.rules or settings.warm_start:
             check_finite(job, optimizer)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from paralleltrain import checks
-from paralleltrain.engine.pool import Placement
+from paralleltrain.engine.placement import Listening, Placement
 from paralleltrain.engine.precision import COMPUTE_TYPES
 from paralleltrain.engine.resources import usable_cores
 
@@ -64,7 +64,7 @@ class Settings:
     timeout: float = 600.0
     max_worker_failures: int = 3
 
-    def placement(self) -> Placement:
+    def placement(self, listening: Listening | None = None) -> Placement:
         gpus = tuple(f"cuda:{index}" for index in range(torch.cuda.device_count()))
         devices = self.devices or gpus
         cores = usable_cores()
@@ -78,8 +78,9 @@ class Settings:
         return Placement(
             devices=tuple(devices[i % len(devices)] if devices else "cpu" for i in range(workers)),
             threads=self.threads_per_worker or max(cores // workers, 1),
-            shared_memory=self.transport != "zmq",
+            transport="shm" if self.transport == "auto" else self.transport,
             timeout_seconds=self.timeout,
+            listening=listening,
         )
 
     def lr_factor(self, workers: int) -> float:

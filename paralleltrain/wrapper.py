@@ -16,7 +16,7 @@ from torch import nn
 from paralleltrain import advice, builder, checks
 from paralleltrain.engine.coordinator import Coordinator
 from paralleltrain.engine.feed import check_batches
-from paralleltrain.engine.pool import Placement
+from paralleltrain.engine.placement import Placement
 from paralleltrain.engine.seeds import ambient_seed
 from paralleltrain.engine.tasks import Collector, Evaluation, Prediction
 from paralleltrain.engine.trainer import Plan

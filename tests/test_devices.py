@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from paralleltrain import WorkerError, sync
-from paralleltrain.engine.pool import Placement
+from paralleltrain.engine.placement import Placement
 from paralleltrain.settings import Settings
 from tests.helpers import (
     adam,
@@ -41,7 +41,9 @@ def on_device(request, build, monkeypatch):
 
     def build_on_device(model, **options):
         with monkeypatch.context() as patch:
-            patch.setattr(Settings, "placement", lambda s: OnDevice(*dataclasses.astuple(usual(s))))
+            patch.setattr(
+                Settings, "placement", lambda *given: OnDevice(*dataclasses.astuple(usual(*given)))
+            )
             return build(model, devices=devices, **options)
 
     return build_on_device

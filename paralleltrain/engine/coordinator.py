@@ -14,7 +14,8 @@ from paralleltrain.engine.dealer import Dealer
 from paralleltrain.engine.feed import Cursor
 from paralleltrain.engine.parcel import Parcel
 from paralleltrain.engine.passes import UnfinishedPasses
-from paralleltrain.engine.pool import Placement, Pool
+from paralleltrain.engine.placement import Placement
+from paralleltrain.engine.pool import Pool
 from paralleltrain.engine.seeds import PrivateRandom, derive_seed
 from paralleltrain.engine.stretch import Orders
 from paralleltrain.engine.tally import Tally

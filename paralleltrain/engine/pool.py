@@ -7,7 +7,6 @@ import shutil
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
@@ -18,6 +17,7 @@ from paralleltrain.engine.ambience import search_path
 from paralleltrain.engine.board import Board, Mark, board_bytes
 from paralleltrain.engine.casualties import Casualties, WorkerLostError
 from paralleltrain.engine.parcel import Shelf
+from paralleltrain.engine.placement import Placement
 from paralleltrain.engine.resources import usable_cores
 from paralleltrain.engine.slots import WATCH_SECONDS, Occupant
 from paralleltrain.errors import DataError, DivergedError, ParallelTrainError, WorkerError
@@ -29,25 +29,6 @@ from paralleltrain.transport.zeromq import open_socket, routing_id
 _EXIT_SECONDS = 3.0
 _SPIN_SECONDS = 0.002
 _READABLE = int(zmq.POLLIN)
-
-
-@dataclass(frozen=True)
-class Placement:
-    """Where workers run: slot i is on `devices[i]`."""
-
-    devices: tuple[str, ...]
-    threads: int
-    shared_memory: bool
-    timeout_seconds: float
-
-    @property
-    def workers(self) -> int:
-        return len(self.devices)
-
-    @property
-    def arenas_on_device(self) -> bool:
-        # Replicas on the CPU and on a GPU meet on the host, as the two may round differently.
-        return "cpu" not in self.devices
 
 
 class Pool:

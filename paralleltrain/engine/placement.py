@@ -1,0 +1,40 @@
+"""Where workers run."""
+
+from dataclasses import dataclass, field
+
+from paralleltrain.transport.addresses import Address
+
+
+@dataclass(frozen=True)
+class Listening:
+    """Where workers on other hosts join."""
+
+    address: Address
+    secret: bytes = field(repr=False)
+    #: Training waits for so many, this host's included.
+    min_workers: int
+
+
+@dataclass(frozen=True)
+class Placement:
+    """One host's workers: slot i is on `devices[i]`."""
+
+    devices: tuple[str, ...]
+    threads: int
+    #: Between these workers: "shm", "zmq" or "torch".
+    transport: str
+    timeout_seconds: float
+    listening: Listening | None = None
+
+    @property
+    def workers(self) -> int:
+        return len(self.devices)
+
+    @property
+    def shared_memory(self) -> bool:
+        return self.transport == "shm"
+
+    @property
+    def arenas_on_device(self) -> bool:
+        # Replicas on the CPU and on a GPU meet on the host, as the two may round differently.
+        return "cpu" not in self.devices

@@ -1,0 +1,38 @@
+"""TCP addresses, as people type them."""
+
+import re
+import socket
+from typing import Any, NamedTuple
+
+EVERY_INTERFACE = "0.0.0.0"
+_FORM = re.compile(r"(?:tcp://)?([\w.*-]+|\[[0-9a-f:.]+\]):(\d{1,5})/?", re.ASCII)
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, name: str, value: Any) -> "Address":
+        example = "such as 'node1:5555', or '0.0.0.0:5555' to listen on every interface"
+        if not isinstance(value, str):
+            raise TypeError(f"{name} takes HOST:PORT as a string, {example}, not {value!r}.")
+        found = _FORM.fullmatch(value.strip().lower())
+        if found is None or not 0 < int(found[2]) < 2**16:
+            raise ValueError(f"{name} takes HOST:PORT, {example}, not {value!r}.")
+        return cls(EVERY_INTERFACE if found[1] == "*" else found[1].strip("[]"), int(found[2]))
+
+    def resolved(self) -> "Address":
+        """With a number for its host, IPv4 if there is one. Raises OSError for an unknown name."""
+        found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
+        return self._replace(host=str(min(found, key=lambda each: each[0])[4][0]))
+
+    def own_interface(self) -> str:
+        """This machine's address on the way to a resolved one. Nothing is sent."""
+        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(self)
+            return probe.getsockname()[0]
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
