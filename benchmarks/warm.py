@@ -17,7 +17,7 @@ class WarmPool(Pool):
         self.wait_until_ready()
         self.is_lent = False
         self._founders = self.pids
-        self._own_blocks = set(self.file._used)
+        self._own_blocks = set(self.file.versions)
 
     def take_back(self) -> None:
         if self.has_lost_a_worker() or self.pids != self._founders:
@@ -26,7 +26,7 @@ class WarmPool(Pool):
         self.expect(Casualties(0), [])
         self.call_all(messages.Unload())
         self.shelf.clear()
-        for block in set(self.file._used) - self._own_blocks:
+        for block in set(self.file.versions) - self._own_blocks:
             self.file.release(block)
         self.board.begin_group()
         self.is_lent = False

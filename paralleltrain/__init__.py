@@ -17,9 +17,8 @@ from paralleltrain.results import FitResult
 from paralleltrain.settings import TrainingMode, WorkspaceMode
 from paralleltrain.sync import EncodedGradientsAccumulator, SymmetricTrainerContext, TrainerContext
 from paralleltrain.transfer import TransferLearningHelper
+from paralleltrain.version import __version__ as __version__
 from paralleltrain.wrapper import ParallelWrapper
-
-__version__ = "0.1.0"
 
 __all__ = [
     "CheckpointError",

@@ -32,11 +32,12 @@ def settings_from(variables: Mapping[str, str], outranked: Container[str]) -> di
             hint = f" Did you mean {close[0]}?" if close else ""
             logger.warning("%s is not a setting, and is ignored.%s", variable, hint)
         elif text and name not in outranked:
-            settings[name] = _checked(variable, name, text)
+            settings[name] = parsed(variable, name, text)
     return settings
 
 
-def _checked(variable: str, name: str, text: str) -> Any:
+def parsed(variable: str, name: str, text: str) -> Any:
+    """The checked value of the setting `name`. Errors blame `variable`."""
     try:
         return CHECKS[name](variable, _parse(name, text))
     except TypeError as error:  # Text has no type to get wrong.

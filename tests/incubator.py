@@ -12,6 +12,7 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 import time
 import traceback
 from pathlib import Path
@@ -46,6 +47,7 @@ class Child:
 
 class Incubator:
     def __init__(self):
+        self._lock = threading.Lock()
         self._line, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._line.settimeout(_SECONDS)
         with far_end:
@@ -57,6 +59,10 @@ class Incubator:
             )
 
     def start_worker(self, launch, inherited):
+        with self._lock:
+            return self._start(launch, inherited)
+
+    def _start(self, launch, inherited):
         fds = [1, 2, *inherited]
         order = [os.getpid(), launch._asdict(), fds, processes.worker_environment(launch.threads)]
         # While this is set, the orphan of a double fork becomes this process's child.

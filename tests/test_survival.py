@@ -252,7 +252,7 @@ PHASES = {
     "publishing": (replica.Replica, "publish"),
     "settling": (learner.Learner, "settle"),
     "leaving": (worker.Worker, "_drop_training"),
-    "joining": (worker.Worker, "_join"),
+    "joining": (worker.Worker, "_meet"),
 }
 
 
@@ -287,30 +287,28 @@ def witnessed_step(orders, model, batch, optimizer):
     return cross_entropy_step(model, batch, optimizer)
 
 
-@pytest.mark.timeout(120 + 5 * FAULTS)
-@pytest.mark.parametrize(
-    ("mode", "transport"),
-    [("averaging", "shm"), ("shared_gradients", "zmq")]
-    + [("averaging", "zmq"), ("shared_gradients", "shm")] * (FAULTS > 20),
-)
-def test_chaos(build, tmp_path, mode, transport):
+def chaos(build, tmp_path, mode, other_fault=None):
     inputs = torch.randn(960, 5, dtype=torch.float64)
     labels = (inputs[:, :3] + torch.randn(960, 3)).argmax(1)
     data = DataLoader(TensorDataset(inputs, labels, torch.arange(960)), 8, shuffle=True)
-    dice, epochs = random.Random(mode + transport), FAULTS
+    bystanders = {each.pid for each in psutil.Process().children()}
+    dice, epochs = random.Random(mode), FAULTS
     marks = sorted(dice.sample(range(epochs * len(data) - 60), FAULTS))
 
     def strike(event):
         if not marks or event.batches < marks[0]:
             return
         marks.pop(0)
-        pids = event.wrapper.worker_pids
+        if other_fault is not None and dice.random() < 0.3:
+            return other_fault(dice)
+        pids = [each.pid for each in psutil.Process().children() if each.pid not in bystanders]
         kind = dice.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGSTOP, "all", *PHASES])
         if kind in PHASES:
             (tmp_path / "order").write_text(f"{kind},{dice.random() < 0.5}")
             (tmp_path / "order").rename(tmp_path / str(dice.choice(pids)))
         for pid in [] if kind in PHASES else pids if kind == "all" else [dice.choice(pids)]:
-            os.kill(pid, signal.SIGKILL if kind == "all" else kind)
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL if kind == "all" else kind)
 
     def audit(event):
         assert (event.model.attempts != 0).sum(1).unique().tolist() == [1]
@@ -322,16 +320,12 @@ def test_chaos(build, tmp_path, mode, transport):
         model = Witness(960)
         wrapper = build(
             model,
-            workers=3,
             optimizer=adam,
             scheduler=lambda optimizer: CosineAnnealingLR(optimizer, epochs * len(data)),
             train_step=functools.partial(witnessed_step, tmp_path),
             listeners=(listener(on_epoch_end=audit), *listeners),
-            training_mode=mode,
-            transport=transport,
             timeout=1.5,
             max_worker_failures=10 * FAULTS,
-            fresh=True,
         )
         with wrapper:
             result = wrapper.fit(data, epochs)
@@ -342,5 +336,16 @@ def test_chaos(build, tmp_path, mode, transport):
     _, undisturbed = run()
     failures, loss = run(listener(False, on_round_end=strike))
     print(f"{failures} workers failed; loss {loss:.5f}, and {undisturbed:.5f} undisturbed")
-    assert failures >= FAULTS / 2
+    assert failures >= FAULTS / 4
     assert loss == pytest.approx(undisturbed, rel=0.02)
+
+
+@pytest.mark.timeout(120 + 5 * FAULTS)
+@pytest.mark.parametrize(
+    ("mode", "transport"),
+    [("averaging", "shm"), ("shared_gradients", "zmq")]
+    + [("averaging", "zmq"), ("shared_gradients", "shm")] * (FAULTS > 20),
+)
+def test_chaos(build, tmp_path, mode, transport):
+    options = {"workers": 3, "training_mode": mode, "transport": transport, "fresh": True}
+    chaos(functools.partial(build, **options), tmp_path, mode)

@@ -120,8 +120,14 @@ class AgreedState:
     def receive_loose(self, changed: Sequence[Mapping[Key, Any]]) -> None:
         self._loose.receive(self.state, changed)
 
-    def receive(self, stage: Stage, mark: Mark, private_optimizer: bool) -> None:
-        """Copy a committed round in. An interrupted call can be made again."""
+    def receive(
+        self, stage: Stage, mark: Mark, slots: Sequence[int], private_optimizer: bool
+    ) -> None:
+        """Copy a committed round in. An interrupted call can be made again.
+
+        Args:
+            slots: Those whose own state is on the stage. That of a lost host is not.
+        """
         current, received = self.state.scan(), set()
         for key, value in stage.read(mark):
             self.state.write(key, current.get(key), value)
@@ -129,7 +135,10 @@ class AgreedState:
         for key in (self._received - received) & current.keys():
             self.state.remove(key)
         self._received, self.is_regrouped = received, False
-        slots = range(self.workers)
+        if len(slots) < self.workers:
+            self.workers, self._carried = len(slots), CarriedState(len(slots))
+            self._loose.keep(slots)
+            self.forget_open_rounds()
         self._slot_states = None
         if private_optimizer:
             self._slot_states = [snapshot(dict(stage.read(mark, s, [OPTIMIZER]))) for s in slots]

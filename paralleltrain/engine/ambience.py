@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -38,9 +38,11 @@ class Ambience(NamedTuple):
             precision,
         )
 
-    def apply(self) -> None:
-        sys.path[:] = self.search_path
-        os.chdir(self.folder)
+    def apply(self, own_path: Sequence[str] | None = None) -> None:
+        """`own_path` is that of a remote host, which may lack the caller's folders."""
+        sys.path[:] = [*(own_path or ()), *self.search_path]
+        if own_path is None or os.path.isdir(self.folder):
+            os.chdir(self.folder)
         torch.set_default_dtype(self.default_dtype)
         if self.deterministic[0] or torch.are_deterministic_algorithms_enabled():
             torch.use_deterministic_algorithms(

@@ -2,7 +2,8 @@
 
 import logging
 
-from paralleltrain.errors import WorkerError
+from paralleltrain.engine import messages
+from paralleltrain.errors import DataError, DivergedError, WorkerError
 
 logger = logging.getLogger("paralleltrain")
 
@@ -19,16 +20,29 @@ class Casualties:
     def __len__(self) -> int:
         return len(self._positions)
 
-    def add(self, slot: int, pid: int, fate: str, position: int | None, advice: str) -> None:
+    def add(self, rank: int, fate: str, position: int | None = None, advice: str = "") -> None:
         """Raises WorkerError for one too many."""
-        where = "" if position is None else f" at batch {position}"
-        account = f"Worker {slot} (pid {pid}) {fate}{where}.{advice}"
+        account = f"{fate}{_at(position)}.{advice}"
         if len(self) < self._most:
             self._positions.append(position)
-            logger.warning("%s Going on from the last completed round, and replacing it.", account)
+            logger.warning("%s Going on from the last completed round.", account)
             return
         if position is not None and (earlier := self._positions.count(position)):
             account += f" Batch {position} has now ended {earlier + 1} workers: check its data."
         elif self._most:
             account += f" {self._most} had failed before it. To go on, raise max_worker_failures."
-        raise WorkerError(account, slot)
+        raise WorkerError(account, rank)
+
+
+def reported_failure(
+    rank: int, name: str, summary: str, traceback: str, cause: str, position: int | None
+) -> Exception:
+    """For a worker's FAILED."""
+    if cause == messages.BAD_DATA:
+        return DataError(f"{summary} ({name}{_at(position)}.)")
+    kind = DivergedError if cause == messages.DIVERGED else WorkerError
+    return kind(f"{name} failed{_at(position)}: {summary}", rank, traceback)
+
+
+def _at(position: int | None) -> str:
+    return "" if position is None else f" at batch {position}"

@@ -60,14 +60,15 @@ class Coordinator:
         self._trainer = Trainer(self._plan, pool, self._agreed)
         self._loaded_dataset: Parcel | None = None
         pool.expect(self.casualties, self._agreed.modules_needed)
-        logger.debug("The group is now slots %s of the workers %s", pool.members, pool.pids)
+        logger.debug("Training on %d worker(s) of %d host(s)", pool.size, len(pool.hosts))
 
     def _regroup(self, whole: bool = False) -> None:
         """Make a new group of the workers that are ready, or of all once they are."""
         while True:
-            self._pool.disband()
-            self._trainer.free_memory()
             with contextlib.suppress(WorkerLostError):
+                self._pool.wait_until_ready()
+                self._pool.disband()
+                self._trainer.free_memory()
                 self._pool.form_group(whole)
                 return self._begin_group()
 
@@ -104,7 +105,7 @@ class Coordinator:
         with self._ending_workers_on_failure():
             self._pool.expect(self.casualties, self._agreed.modules_needed)
             # A seed fixes a call's bits only if the call begins with every worker.
-            if self._pool.size < self._placement.workers:
+            if self._pool.is_short or self._pool.has_newcomers:
                 self._regroup(whole=True)
         self._trainer.forget_replicas()
         self._agreed.forget_open_rounds()
@@ -164,6 +165,12 @@ class Coordinator:
 
     def end_profile(self) -> list[Operators]:
         return self._surviving(lambda: self._pool.call_all(messages.EndProfile()))
+
+    def announce(self, news: bytes) -> None:
+        """Give this to each remote host's agent, and wait until those that live have it."""
+        if self._pool.is_open:
+            self._pool.announce(news)
+            self._surviving(lambda: self._pool.wait_for_hosts())
 
     def pass_over(self, data: Any, seed: int) -> Cursor:
         """The unfinished pass over `data`, or a new one."""

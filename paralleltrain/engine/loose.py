@@ -35,6 +35,9 @@ class LooseState:
         ]
         self._callers = {k: snapshot(current.get(k, _MISSING)) for own in self._slots for k in own}
 
+    def keep(self, slots: Sequence[int]) -> None:
+        self._slots = [self._slots[slot] for slot in slots]
+
     def for_slots(self, state: TrainedState) -> list[dict[Key, Any]]:
         """A value that the caller has changed replaces every slot's."""
         if self._callers:

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from paralleltrain.engine.ambience import Ambience
 from paralleltrain.engine.layout import Layout
 from paralleltrain.engine.parcel import Parcel
+from paralleltrain.transport.addresses import Address
+from paralleltrain.transport.memory import Block
 
 
 class Launch(NamedTuple):
@@ -21,12 +23,15 @@ class Launch(NamedTuple):
     #: Whether arenas lie on that device, where they can.
     arenas_on_device: bool
     threads: int
+    transport: str
     search_path: list[str]
     #: A private folder for the sockets' names, which goes once all are connected.
     folder: str
-    #: Inherited descriptors: a pipe that ends with the caller, and the shared file.
+    #: Inherited descriptors: a pipe that ends with the caller, the shared file, and the one that
+    #: commands refer to. On a remote host, that is another: the mirror of the coordinator's.
     lifeline: int
     file: int
+    store: int
     board: tuple[int, int]
     #: For the shared-memory transport; otherwise there are no doorbells.
     mailboxes: tuple[int, int]
@@ -46,12 +51,29 @@ class Leave(NamedTuple):
     """Follows the disbanding of a group, and ends the commands to skip. Answered by LEFT."""
 
 
-class Join(NamedTuple):
-    #: The group's slots, by rank.
-    members: list[int]
+class Meet(NamedTuple):
+    """From a worker's own host: form a collective with its other members."""
+
+    slots: list[int]
     #: It holds the endpoints, and goes once all are connected.
     folder: str
     endpoints: list[str]
+
+
+class Listen(NamedTuple):
+    """To each host's first member, if there are several hosts. Answered with the port."""
+
+    #: The group's own.
+    secret: bytes
+    interface: str
+
+
+class Connect(NamedTuple):
+    #: Each host's number of members, and which host this is.
+    sizes: list[int]
+    host: int
+    addresses: list[Address]
+    arenas_on_device: bool
 
 
 class LoadTraining(NamedTuple):
@@ -139,14 +161,27 @@ class Exit(NamedTuple):
     pass
 
 
+def blocks_in(commands: list[Any]) -> tuple[list[Block], list[Block]]:
+    """The parts of the shared file that the commands read, and those that they write to."""
+    fields = [field for command in commands if type(command) is not Step for field in command]
+    segments = [segment for each in fields if type(each) is Layout for segment in each.segments]
+    return (
+        [block for each in fields if type(each) is Parcel for block in each.blocks],
+        [block for each in segments for block in (each.replicas, each.stage) if block],
+    )
+
+
 #: []
 READY, LEFT = "ready", "left"
 #: [steps done since the last report, [[round number or batch position, its result], ...]]
 PROGRESS = "progress"
 #: [round number, the worker's entries]
 MANIFEST = "manifest"
-#: [what the command has to tell]; answers Join, Settle, EndProfile, EndTask and Unload
+#: [what the command has to tell]; answers Meet, Listen, Connect, Settle, EndProfile, EndTask
+#: and Unload
 DONE = "done"
+#: [the number of the host that it cannot reach]
+CUT_OFF = "cut off"
 #: [summary, traceback, what is to blame, the batch's position or None]
 FAILED = "failed"
 BAD_DATA, DIVERGED, RAISED = "data", "diverged", "raised"

@@ -34,6 +34,10 @@ class Parcel(NamedTuple):
     frozen: _Box | None = None
     frozen_numbers: tuple[int, ...] = ()
 
+    @property
+    def blocks(self) -> list[Block]:
+        return [box.block for box in (self.own, self.frozen) if box]
+
     def open(self, fd: int) -> tuple[Any, list[torch.Tensor]]:
         """The object, and those of its tensors that share memory with another.
 
@@ -87,6 +91,12 @@ class Shelf:
             return old
         return self.put(name, stream, buffers)
 
+    def blocks(self) -> list[Block]:
+        return [block for parcel in self._parcels.values() for block in parcel.blocks]
+
+    def unmap(self) -> None:
+        self._mappings.clear()
+
     def clear(self) -> None:
         boxes = {box for each in self._parcels.values() for box in (each.own, each.frozen)}
         self._parcels.clear()
@@ -108,6 +118,7 @@ class Shelf:
         if old is not None and size <= old.block.size <= 2 * size + _SLACK_BYTES:
             block = old.block
             self._mappings.pop(old, None)
+            self._file.note_rewritten(block)
         else:
             self._release(old)
             require_memory(size, f"Sharing the {name} with the workers")

@@ -1,139 +1,79 @@
-"""The workers: a process in each slot, their shared memory, and a watch on them."""
+"""The workers of all hosts, and the group of them that trains."""
 
 import contextlib
+import functools
 import itertools
+import logging
 import os
-import shutil
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import cloudpickle
 import zmq
 
-from paralleltrain.engine import messages, processes
-from paralleltrain.engine.ambience import search_path
-from paralleltrain.engine.board import Board, Mark, board_bytes
-from paralleltrain.engine.casualties import Casualties, WorkerLostError
+from paralleltrain.engine import messages, processes, protocol
+from paralleltrain.engine.board import Mark
+from paralleltrain.engine.casualties import Casualties, WorkerLostError, reported_failure
+from paralleltrain.engine.gateway import Departure, Gateway, RemoteHost
+from paralleltrain.engine.host import LocalHost, Loss, Member, Reply, pipe
 from paralleltrain.engine.parcel import Shelf
 from paralleltrain.engine.placement import Placement
-from paralleltrain.engine.resources import usable_cores
-from paralleltrain.engine.slots import WATCH_SECONDS, Occupant
-from paralleltrain.errors import DataError, DivergedError, ParallelTrainError, WorkerError
-from paralleltrain.transport import wire
-from paralleltrain.transport.memory import SharedFile
-from paralleltrain.transport.shm import mailbox_bytes
-from paralleltrain.transport.zeromq import open_socket, routing_id
+from paralleltrain.engine.slots import WATCH_SECONDS
+from paralleltrain.errors import ParallelTrainError
+from paralleltrain.transport import keys, wire
+from paralleltrain.transport.addresses import Address
+
+logger = logging.getLogger("paralleltrain")
 
 _EXIT_SECONDS = 3.0
-_SPIN_SECONDS = 0.002
-_READABLE = int(zmq.POLLIN)
+_BUSY_WAIT_MS = 2
+_MOST_READ_BYTES = 1 << 26
 
 
 class Pool:
     """Starts its workers at once, without waiting. They end with it, or with this process.
 
-    The `members` form the group that trains, and are addressed by their rank in it. When one is
-    lost, `exchange` starts its replacement and raises WorkerLostError. `disband` and `form_group`
-    then make a new group of the workers that are ready.
+    The `members` form the group, and are addressed by their rank in it. This host's come first.
+    When one is lost, `exchange` raises WorkerLostError. `disband` and `form_group` then make a new
+    group of the workers that are ready.
     """
 
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
-        self.members = list(range(placement.workers))
-        self._occupants: dict[int, Occupant] = {}
-        self._identities = itertools.count()
-        self._outboxes: dict[int, list[Any]] = {slot: [] for slot in self.members}
         self._replies: list[tuple[int, list[Any]]] = []
         self._casualties = Casualties(0)
-        self._preload: list[str] = []
-        self._is_disbanded = False
-        self._watched_at = time.monotonic()
+        self._is_disbanded = self._is_connecting = False
+        self._remote_marks: list[Mark] = []
         #: The position of the batch at which a worker raised an exception, if one did.
         self.failed_position: int | None = None
-        self._resources = contextlib.ExitStack()
-        self._finalizer = weakref.finalize(self, _release, self._resources, os.getpid())
+        resources = contextlib.ExitStack()
+        self._finalizer = weakref.finalize(self, _release, resources, os.getpid())
         try:
-            with self._naming_shortages(placement.workers):
-                self._start()
+            self._start(resources)
         except BaseException:
             self._finalizer()
             raise
+        self.members = self._local.members
+        #: Of the members that live, and have not left.
+        self._outboxes: dict[Member, list[Any]] = {each: [] for each in self.members}
 
-    def _start(self) -> None:
-        placement, resources = self.placement, self._resources
-        self.file = resources.enter_context(contextlib.closing(SharedFile()))
+    def _start(self, resources: contextlib.ExitStack) -> None:
+        self._local = LocalHost(self.placement, resources)
+        self.file, self.board = self._local.file, self._local.board
         self.shelf = Shelf(self.file)
-        resources.callback(self.shelf.clear)
-        self._board_block = self.file.allocate(board_bytes(placement.workers))
-        self._mailboxes = self.file.allocate(mailbox_bytes(placement.workers))
-        self.board = Board(self.file.fd, self._board_block, placement.workers)
-        resources.callback(self.board.close)
-        self._doorbells = [_pipe(resources) for _ in self.members if placement.shared_memory]
-        self._wake_read, self._wake_write = _pipe(resources)
+        resources.callback(self.shelf.unmap)
+        self._wake_read, self._wake_write = pipe(resources)
         os.set_blocking(self._wake_write, False)
-
-        context = zmq.Context()
-        resources.callback(context.destroy)
-        self._socket = open_socket(context, zmq.ROUTER)
-        resources.callback(self._socket.close)
+        self._gateway, sockets = None, [self._local.socket, self._wake_read]
+        if (listening := self.placement.listening) is not None:
+            self._gateway = Gateway(listening, self.placement, self.file, resources)
+            self._gateway.provisions = self.shelf.blocks
+            sockets += self._gateway.sockets
         self._poller = zmq.Poller()
-        self._poller.register(self._socket, zmq.POLLIN)
-        self._poller.register(self._wake_read, zmq.POLLIN)
-        folder = self._listen(resources)
-        resources.callback(_dismiss, self._occupants)
-        for slot in self.members:
-            self._launch(slot, folder, contextlib.ExitStack(), is_replacement=False)
-
-    def _listen(self, resources: contextlib.ExitStack) -> str:
-        folder = _socket_folder(resources)
-        resources.enter_context(self._socket.bind(messages.endpoint(folder)))
-        return folder
-
-    def _launch(
-        self, slot: int, folder: str, resources: contextlib.ExitStack, is_replacement: bool
-    ) -> None:
-        placement, identity = self.placement, next(self._identities)
-        has_own_cores = placement.workers * placement.threads <= usable_cores()
-        with resources:
-            lifeline, _ = _pipe(resources)
-            launch = messages.Launch(
-                slot=slot,
-                slots=placement.workers,
-                identity=identity,
-                device=placement.devices[slot],
-                arenas_on_device=placement.arenas_on_device,
-                threads=placement.threads,
-                search_path=search_path(),
-                folder=folder,
-                lifeline=lifeline,
-                file=self.file.fd,
-                board=self._board_block,
-                mailboxes=self._mailboxes,
-                doorbells=self._doorbells,
-                spin_seconds=_SPIN_SECONDS if has_own_cores else 0.0,
-                endpoints=[] if is_replacement else _endpoints(folder, self.members),
-                preload=self._preload,
-            )
-            bells = [fd for doorbell in self._doorbells for fd in doorbell]
-            process = processes.start_worker(launch, [lifeline, self.file.fd, *bells])
-            if launch.device != "cpu":
-                resources.callback(processes.remove_handle_counters, process)
-            resources.callback(processes.kill_workers, [process])
-            seat, held = self.board.seats[slot], resources.pop_all()
-        self._occupants[slot] = Occupant(slot, identity, process, seat, held, is_replacement)
-
-    @staticmethod
-    @contextlib.contextmanager
-    def _naming_shortages(workers: int) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, zmq.ZMQError) as error:
-            raise ParallelTrainError(
-                f"Could not start {workers} worker(s): {error}. If a limit on open files or "
-                "processes is the cause, raise it with ulimit, or use fewer workers."
-            ) from error
+        for socket in sockets:
+            self._poller.register(socket, zmq.POLLIN)
 
     @property
     def is_open(self) -> bool:
@@ -144,29 +84,46 @@ class Pool:
         return len(self.members)
 
     @property
+    def hosts(self) -> dict[Any, list[Member]]:
+        """The members, by host."""
+        found: dict[Any, list[Member]] = {}
+        for member in self.members:
+            found.setdefault(member.host, []).append(member)
+        return found
+
+    @property
     def pids(self) -> list[int]:
-        """By slot, replacements included."""
-        return [self._occupants[slot].process.pid for slot in sorted(self._occupants)]
+        """This host's, by slot, replacements included."""
+        return [self._local.occupants[each.slot].process.pid for each in self._local.members]
 
     @property
     def committed(self) -> Mark:
-        return self.board.committed(self.members)
+        slots = [each.slot for each in self.members if each.host is self._local]
+        return min([self.board.committed(slots), *self._remote_marks])
 
     @property
     def has_newcomers(self) -> bool:
-        """Whether a replacement is ready to join."""
-        return self.size < len(self._occupants) and len(self._ready()) > self.size
+        if self._gateway is None and self.size == self.placement.workers:
+            return False
+        return not self._local.is_founding and not set(self._ready()) <= set(self.members)
+
+    @property
+    def is_short(self) -> bool:
+        """Whether a call must wait for more workers before it begins."""
+        return len(self.hosts[self._local]) < self.placement.workers or self.size < self._least
 
     def has_lost_a_worker(self) -> bool:
-        return any(processes.has_ended(each.process) for each in self._occupants.values())
+        return any(processes.has_ended(each.process) for each in self._local.occupants.values())
 
     def expect(self, casualties: Casualties, preload: list[str]) -> None:
-        """Where to count deaths, and what replacements import before they hold anyone up."""
-        self._casualties, self._preload = casualties, preload
+        """Where to count deaths, and what newcomers import before they hold anyone up."""
+        self._casualties, self._local.preload = casualties, preload
+        if self._gateway is not None:
+            self._gateway.preload = preload
 
     def wait_until_ready(self) -> None:
-        while not all(self._occupants[slot].ready for slot in self.members):
-            self.exchange()
+        while self._local.is_founding:
+            self._listen()
 
     def post(self, rank: int, command: Any) -> None:
         """Queue a command for the next `exchange`."""
@@ -186,152 +143,239 @@ class Pool:
 
         Raises if a worker has raised, died or stayed silent for too long.
         """
-        self._flush()
-        events = dict(self._poller.poll(int(WATCH_SECONDS * 1000)))
-        if self._wake_read in events:
-            os.read(self._wake_read, 4096)
-        while int(self._socket.getsockopt(zmq.EVENTS)) & _READABLE:
-            self._receive(int(self._socket.recv()), wire.decode(self._socket.recv()))
-        self._watch()
+        self._listen()
         replies, self._replies = self._replies, []
         return replies
 
     def call_all(self, command: Any) -> list[Any]:
         """Each member's answer to a command that is answered by DONE."""
         self.post_to_all(command)
-        answers: dict[int, Any] = {}
-        while len(answers) < self.size:
-            answers |= {rank: r[1] for rank, r in self.exchange() if r[0] == messages.DONE}
-        return [answers[rank] for rank in sorted(answers)]
+        return self._answers(self.size)
+
+    def fetch(self, extents_of: Callable[[int], Iterable[tuple[int, int]]]) -> list[int]:
+        """Copy parts of the shared file from each rank's host. Returns the ranks that have all."""
+        for rank, (host, *_) in enumerate(self.members):
+            for offset, size in extents_of(rank) if host is not self._local else ():
+                for start in range(offset, offset + size, _MOST_READ_BYTES):
+                    length = min(_MOST_READ_BYTES, offset + size - start)
+                    store = functools.partial(self._store, start, length)
+                    host.ask(store, protocol.READ, start, length)
+        self.wait_for_hosts()
+        return [
+            rank
+            for rank, (host, *_) in enumerate(self.members)
+            if host is self._local or not host.is_gone or not any(extents_of(rank))
+        ]
+
+    def announce(self, news: bytes) -> None:
+        for host in self._remote_hosts:
+            host.ask(lambda _: None, protocol.NEWS, news)
+
+    def wait_for_hosts(self) -> None:
+        while any(host.owes_answers for host in self._remote_hosts):
+            self._listen()
 
     def disband(self, on_wait: Callable[[], None] = lambda: None) -> list[tuple[int, list[Any]]]:
         """Have the living members drop their work, and return their last replies.
 
-        Afterwards no process writes to the stage or the board.
+        Afterwards no process writes to a stage or a board.
         """
-        replies, self._replies = self._replies, []
         if not self._is_disbanded:
             self._is_disbanded = True
-            self.board.disband()
-            self._outboxes = {slot: [messages.Leave()] for slot in self._outboxes}
+            self._outboxes = {member: [messages.Leave()] for member in self._outboxes}
+            for host in self.hosts:
+                host.disband()
             while self._outboxes:
                 on_wait()
-                replies += self.exchange()
+                self._listen()
+            for host, members in self.hosts.items():
+                if host is not self._local:
+                    host.ask(self._note_mark, protocol.COMMITTED, [each.slot for each in members])
+            self.wait_for_hosts()
+        replies, self._replies = self._replies, []
         return replies
 
     def form_group(self, whole: bool) -> None:
-        """After `disband`: make members of the ready workers, having waited for one or for all."""
-        while len(self._ready()) < (self.placement.workers if whole else 1):
-            self.exchange()
-        for bell, _ in self._doorbells:
-            processes.drain(bell)
+        """After `disband`: make members of the ready workers. `whole` waits for this host's."""
+        self._wait_for_enough(self.placement.workers if whole else 1)
         self.members = self._ready()
-        self._outboxes = {slot: [] for slot in self.members}
-        self._is_disbanded = False
-        self.board.begin_group()
-        with contextlib.ExitStack() as resources:
-            folder = _socket_folder(resources)
-            self.call_all(messages.Join(self.members, folder, _endpoints(folder, self.members)))
+        self._outboxes = {each: [] for each in self.members}
+        self._is_disbanded, self._remote_marks = False, []
+        for host, members in self.hosts.items():
+            host.begin_group(members)
+        self._answers(self.size)
+        if len(self.hosts) > 1:
+            self._connect_hosts()
 
     def kill(self) -> None:
-        """End the workers now. Their shared memory can be read until `close`."""
-        processes.kill_workers(each.process for each in self._occupants.values())
+        """End the workers now. This host's shared memory can be read until `close`."""
+        self._local.kill()
+        if self._gateway is not None:
+            self._gateway.says_goodbye = False
+            for host in self._remote_hosts:
+                self._gateway.drop(host, None)
 
     def close(self) -> None:
         """Let idle members exit by themselves, kill the rest, and free everything."""
         try:
-            members = [self._occupants[slot] for slot in self._outboxes if self.is_open]
-            if members and all(each.ready for each in members):
+            if self.is_open and not self._local.is_founding:
                 self.post_to_all(messages.Exit())
+                self._outboxes = {
+                    m: box for m, box in self._outboxes.items() if m.host is self._local
+                }
                 self._flush()
                 deadline = time.monotonic() + _EXIT_SECONDS
-                for each in members:
-                    while not processes.has_ended(each.process) and time.monotonic() < deadline:
+                for process in (self._local.occupants[m.slot].process for m in self._outboxes):
+                    while not processes.has_ended(process) and time.monotonic() < deadline:
                         time.sleep(0.01)
         finally:
             self._finalizer()
 
-    def _ready(self) -> list[int]:
-        return sorted(slot for slot, each in self._occupants.items() if each.ready)
+    @property
+    def _remote_hosts(self) -> list[RemoteHost]:
+        return self._gateway.hosts if self._gateway else []
 
-    def _flush(self) -> None:
-        for slot, outbox in self._outboxes.items():
-            if outbox and self._occupants[slot].ready:
-                self._socket.send(routing_id(self._occupants[slot].identity), zmq.SNDMORE)
-                # Copied, since copy=False makes pyzmq start a thread that it never ends.
-                self._socket.send(cloudpickle.dumps(outbox))
+    @property
+    def _least(self) -> int:
+        return self.placement.listening.min_workers if self.placement.listening else 1
+
+    def _ready(self) -> list[Member]:
+        hosts: list[Any] = [self._local, *self._remote_hosts]
+        return [member for host in hosts for member in host.ready]
+
+    def _wait_for_enough(self, on_this_host: int) -> None:
+        while len(self._local.ready) < on_this_host:
+            self._listen()
+        began, limit = time.monotonic(), self.placement.timeout_seconds
+        if len(self._ready()) < self._least:
+            logger.warning("Waiting for %d more worker(s).", self._least - len(self._ready()))
+        while (count := len(self._ready())) < self._least or not self._local.ready:
+            if count < self._least and time.monotonic() > began + limit:
+                assert self.placement.listening is not None
+                raise ParallelTrainError(
+                    f"Only {count} of min_workers={self._least} workers were there after "
+                    f"{limit:g} s. Run `paralleltrain worker {self.placement.listening.address} "
+                    "--key-file FILE` on more hosts, or raise timeout(seconds)."
+                )
+            self._listen()
+
+    def _connect_hosts(self) -> None:
+        assert self._gateway is not None
+        (_, *remote), secret = (hosts := self.hosts), keys.new_secret()
+        interfaces = [self._gateway.address.host, *(host.interface for host in remote)]
+        for members, interface in zip(hosts.values(), interfaces, strict=True):
+            self._outboxes[members[0]].append(messages.Listen(secret, interface))
+        addresses = list(map(Address, interfaces, self._answers(len(hosts))))
+        sizes = list(map(len, hosts.values()))
+        on_gpus = self.placement.arenas_on_device and not any(h.has_cpu_workers for h in remote)
+        for number, (host, members) in enumerate(hosts.items()):
+            first = addresses[0]._replace(host=host.dialled) if number else addresses[0]
+            for member in members:
+                command = messages.Connect(sizes, number, [first, *addresses[1:]], on_gpus)
+                self._outboxes[member].append(command)
+        self._is_connecting = True
+        try:
+            self._answers(self.size)
+        finally:
+            self._is_connecting = False
+
+    def _answers(self, count: int) -> list[Any]:
+        answers: dict[int, Any] = {}
+        while len(answers) < count:
+            answers |= {rank: r[1] for rank, r in self.exchange() if r[0] == messages.DONE}
+        return [answers[rank] for rank in sorted(answers)]
+
+    def _store(self, offset: int, length: int, data: Any) -> None:
+        if not isinstance(data, bytes) or len(data) != length:
+            raise ValueError("its state has the wrong length")
+        self.file.write(offset, memoryview(data))
+
+    def _note_mark(self, mark: Sequence[int]) -> None:
+        self._remote_marks.append(Mark(*map(int, mark)))
+
+    def _flush(self) -> bool:
+        """Whether some of it is still waiting for a slow connection."""
+        for member, outbox in self._outboxes.items():
+            if outbox and member.host is not self._local:
+                member.host.mirror(*messages.blocks_in(outbox))
+            if outbox and member.host.send(member, cloudpickle.dumps(outbox)):
                 outbox.clear()
+        return self._gateway is not None and self._gateway.flush()
 
-    def _receive(self, identity: int, reply: list[Any]) -> None:
-        sender = next((o for o in self._occupants.values() if o.identity == identity), None)
-        if sender is None:  # It has died since.
-            return
-        if reply[0] == messages.FAILED:
-            raise self._failure(sender.slot, *reply[1:])
-        if reply[0] == messages.READY:
-            sender.ready = True
-        elif reply[0] == messages.LEFT:
-            del self._outboxes[sender.slot]
-        else:
-            self._replies.append((self.members.index(sender.slot), reply))
-
-    def _failure(
-        self, slot: int, summary: str, traceback: str, cause: str, position: int | None
-    ) -> Exception:
-        self.failed_position = position
-        where = "" if position is None else f" at batch {position}"
-        if cause == messages.BAD_DATA:
-            return DataError(f"{summary} (Worker {slot}{where}.)")
-        kind = DivergedError if cause == messages.DIVERGED else WorkerError
-        return kind(f"Worker {slot} failed{where}: {summary}", slot, traceback)
-
-    def _watch(self) -> None:
-        now = time.monotonic()
-        if now - self._watched_at < WATCH_SECONDS:
-            return
-        # Time for which this process was itself suspended or busy is not held against a worker.
-        elapsed, self._watched_at = min(now - self._watched_at, 1.0), now
-        members = len(self._outboxes)
-        for occupant in list(self._occupants.values()):
-            if fate := occupant.fate(elapsed, self.placement.timeout_seconds):
-                self._replace(occupant, *fate)
-        if len(self._outboxes) < members and not self._is_disbanded:
+    def _listen(self) -> None:
+        wait_ms = _BUSY_WAIT_MS if self._flush() else int(WATCH_SECONDS * 1000)
+        if self._wake_read in dict(self._poller.poll(wait_ms)):
+            os.read(self._wake_read, 4096)
+        living = len(self._outboxes)
+        remote = self._gateway.events() if self._gateway else ()
+        for event in itertools.chain(self._local.events(), remote):
+            if isinstance(event, Reply):
+                self._receive(event.sender, event.data)
+            elif isinstance(event, Loss):
+                self._lose(event)
+            else:
+                self._see_off(event)
+        if len(self._outboxes) < living and not self._is_disbanded:
             raise WorkerLostError
 
-    def _replace(self, occupant: Occupant, fate: str, advice: str) -> None:
-        slot, starting = occupant.slot, [o for o in self._occupants.values() if not o.ready]
-        # The first group cannot form without all its members, and would fail alike again.
-        is_founding = any(not each.is_replacement for each in starting)
-        casualties = Casualties(0) if is_founding else self._casualties
-        casualties.add(slot, occupant.process.pid, fate, occupant.seat.position, advice)
-        occupant.resources.close()
-        self.board.vacate(slot)
-        self._outboxes.pop(slot, None)
-        with self._naming_shortages(1), contextlib.ExitStack() as resources:
-            self._launch(slot, self._listen(resources), resources, is_replacement=True)
+    def _receive(self, sender: Member, data: bytes) -> None:
+        try:
+            reply = wire.decode(data)
+        except ValueError as error:
+            if self._gateway is None or sender.host is self._local:
+                raise
+            return self._see_off(self._gateway.drop(sender.host, f"sent garbage ({error})"))
+        if reply[0] == messages.FAILED and (sender in self._outboxes or sender.host is self._local):
+            self.failed_position = reply[-1]
+            raise reported_failure(*self._name(sender), *reply[1:])
+        if sender not in self._outboxes or reply[0] == messages.READY:
+            return
+        if reply[0] == messages.LEFT:
+            del self._outboxes[sender]
+        elif reply[0] == messages.CUT_OFF:
+            self._part(sender.host, list(self.hosts)[reply[1]])
+        else:
+            self._replies.append((self.members.index(sender), reply))
 
+    def _name(self, member: Member) -> tuple[int, str]:
+        if member.host is self._local:
+            return member.slot, f"Worker {member.slot}"
+        rank = self.members.index(member)
+        return rank, f"Worker {rank} on {member.host.name}"
 
-def _pipe(resources: contextlib.ExitStack) -> tuple[int, int]:
-    ends = os.pipe()
-    for end in ends:
-        resources.callback(os.close, end)
-    return ends
+    def _lose(self, loss: Loss) -> None:
+        member, is_local = loss.member, loss.member.host is self._local
+        if is_local or member in self.members:
+            rank, name = self._name(member)
+            # The first group cannot form without all its members, and would fail alike again.
+            casualties = Casualties(0) if self._local.is_founding else self._casualties
+            casualties.add(rank, f"{name} (pid {loss.pid}) {loss.fate}", loss.position, loss.advice)
+        self._outboxes.pop(member, None)
+        if is_local:
+            self._local.replace(member.slot)
 
+    def _part(self, *hosts: Any) -> None:
+        """Of two hosts that cannot reach each other, the later to come must go."""
+        assert self._gateway is not None
+        other, later = sorted(hosts, key=list(self.hosts).index)
+        if self._is_disbanded or len(self._outboxes) < self.size:
+            return
+        fate = f"and {other.name or 'the coordinator'} cannot reach each other"
+        if not self._is_connecting:
+            return self._see_off(self._gateway.drop(later, fate))
+        refusal = f"{later.name} {fate}. Hosts connect directly, on any free port: open those."
+        logger.warning("A host was refused: %s", refusal)
+        self._see_off(self._gateway.drop(later, None, refusal))
 
-def _socket_folder(resources: contextlib.ExitStack) -> str:
-    folder = processes.make_socket_folder()
-    resources.callback(shutil.rmtree, folder, ignore_errors=True)
-    return folder
-
-
-def _endpoints(folder: str, members: list[int]) -> list[str]:
-    return [messages.endpoint(folder, slot) for slot in members]
-
-
-def _dismiss(occupants: dict[int, Occupant]) -> None:
-    processes.kill_workers(each.process for each in occupants.values())
-    for each in occupants.values():
-        each.resources.close()
+    def _see_off(self, departure: Departure) -> None:
+        host, fate = departure
+        members = self.hosts.get(host, [])
+        for member in members:
+            self._outboxes.pop(member, None)
+        if members and fate is not None:
+            self._casualties.add(self.members.index(members[0]), f"Host {host.name} {fate}")
+        else:
+            logger.info("Host %s %s", host.name, fate or "has left")
 
 
 def _release(resources: contextlib.ExitStack, owner: int) -> None:

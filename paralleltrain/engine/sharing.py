@@ -25,6 +25,7 @@ from paralleltrain.sync.group import (
 )
 from paralleltrain.sync.rule import GradientRule, OverlappingRule, Round, SyncRule
 from paralleltrain.transport.collective import Collective
+from paralleltrain.transport.tiered import on_this_host
 
 logger = logging.getLogger("paralleltrain")
 
@@ -46,6 +47,7 @@ class Sharing:
     ) -> None:
         self._rule = rule
         self._collective = TimedCollective(collective, timer, Phase.EXCHANGE)
+        self._on_host = on_this_host(collective)
         self._timer = timer
         self._seat = seat
         self._is_users = not type(rule).__module__.startswith("paralleltrain.")
@@ -155,7 +157,7 @@ class Sharing:
         places = replica.rule_stage(half)
         for arena in arenas:
             ruled = self._ruled[arena.dtype]
-            ruled.stage_agreed(arena, self._collective.rank, self._collective.size)
+            ruled.stage_agreed(arena, self._on_host.rank, self._on_host.size)
             for key, value in ruled.private_state(ruled.replica(arena)):
                 places[key].copy_(value)
 

@@ -23,10 +23,11 @@ from paralleltrain.transport.memory import SharedFile
 
 
 class Stage:
-    def __init__(self, file: SharedFile, workers: int, share_replicas: bool) -> None:
+    def __init__(self, file: SharedFile, workers: int, shared_rows: int) -> None:
+        """`shared_rows` is the most workers whose replicas share one host's memory, or 0."""
         self._file = file
         self._workers = workers
-        self._share_replicas = share_replicas
+        self._shared_rows = shared_rows
         #: Layouts by their first round. The last but one stays until the last has a commit.
         self._layouts: dict[int, Layout] = {}
         self._mappings: dict[Segment, np.ndarray] = {}
@@ -62,6 +63,13 @@ class Stage:
                     view = entry.view(arena, offset)
                     yield entry.key, view.item() if entry.is_number else view
 
+    def private_extents(self, mark: Mark, slot: int) -> list[tuple[int, int]]:
+        """Where in the shared file a slot has staged what is its own, as (offset, size)."""
+        segments = self._layouts[self._first_round(mark.round)].segments
+        private = ((s.stage, arena_size(s.entries)) for s in segments if s.kind is Kind.PRIVATE)
+        row = mark.half * self._workers + slot
+        return [(block.offset + row * size, size) for block, size in private]
+
     def retire_before(self, round_number: int) -> None:
         """Free what only rounds before this committed one used."""
         current = self._first_round(round_number)
@@ -89,9 +97,9 @@ class Stage:
                 self._file.release(block)
 
     def _allocate(self, kind: Kind, entries: tuple[Entry, ...]) -> Segment:
-        replica_bytes = self._workers * arena_size(entries)
+        replica_bytes = (self._shared_rows or self._workers) * arena_size(entries)
         stage_bytes = math.prod(stage_shape(kind, entries, self._workers))
         require_memory(replica_bytes + stage_bytes, f"The {entries[0].key[0]} state")
-        shared = self._share_replicas and kind not in (Kind.PRIVATE, Kind.RULED)
+        shared = self._shared_rows and kind not in (Kind.PRIVATE, Kind.RULED)
         replicas = self._file.allocate(replica_bytes) if shared else None
         return Segment(kind, entries, replicas, self._file.allocate(stage_bytes))

@@ -6,6 +6,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from paralleltrain.engine import messages, pickling
@@ -55,7 +56,8 @@ class Trainer:
         self._pool = pool
         self._agreed = agreed
         self._workers = pool.size
-        self._stage = Stage(pool.file, self._workers, pool.placement.shared_memory)
+        rows = max(map(len, pool.hosts.values())) if pool.placement.shared_memory else 0
+        self._stage = Stage(pool.file, self._workers, rows)
         self._ledger = Ledger(self._workers)
         self._schedule = Schedule(optimizers_in(plan.optimizer), plan.step_schedulers)
         self._received = Mark(0, 0)
@@ -128,38 +130,40 @@ class Trainer:
             )
             try:
                 answers = self._run(stretch, dealer, interrupt, cursor)
-            except WorkerLostError:
-                self._salvage(cursor, interrupt)
-                while self.unreported:
-                    orders.on_round(self.unreported.popleft())
-                raise
             except BaseException:
                 interrupt.recovering = True
                 self._pool.kill()
-                self._salvage(cursor, interrupt)
+                self._salvage(cursor)
                 raise
+            if answers is None:
+                while self.unreported:
+                    orders.on_round(self.unreported.popleft())
+                raise WorkerLostError
             self._agreed.needs_flush &= not orders.flushing
             self._accept(answers)
 
     def _run(
         self, stretch: Stretch, dealer: Dealer, interrupt: DeferredInterrupt, cursor: Cursor
-    ) -> list[messages.Settled]:
+    ) -> list[messages.Settled] | None:
+        """None if a worker was lost."""
         try:
             answers = stretch.run(dealer, interrupt)
             self._take_back(cursor)
             stretch.run_empty_round(dealer, interrupt)
+            interrupt.recovering = True
+            self._receive()
         except WorkerLostError:
             stretch.note_last_reports(self._pool.disband(interrupt.check))
-            raise
-        interrupt.recovering = True
-        self._receive()
+            interrupt.recovering = True
+            self._salvage(cursor)
+            return None
         return answers
 
-    def _salvage(self, cursor: Cursor, interrupt: DeferredInterrupt) -> None:
-        """Take what the board says is committed. No worker may be writing."""
-        interrupt.recovering = True
-        self.unreported += self._ledger.commit_through(self._pool.committed.round)
-        self._schedule.commit(sum(each.batches for each in self.unreported))
+    def _salvage(self, cursor: Cursor) -> None:
+        """Take what the boards say is committed. No worker may be writing."""
+        rounds = self._ledger.commit_through(self._pool.committed.round)
+        self.unreported += rounds
+        self._schedule.commit(sum(each.batches for each in rounds))
         self._receive()
         self._take_back(cursor)
 
@@ -214,7 +218,8 @@ class Trainer:
     def _receive(self) -> None:
         agreed, mark = self._agreed, self._pool.committed
         if self._received.round < mark.round:
-            agreed.receive(self._stage, mark, self._syncing.private_optimizer)
+            slots = self._pool.fetch(partial(self._stage.private_extents, mark))
+            agreed.receive(self._stage, mark, slots, self._syncing.private_optimizer)
             batches = self._ledger.committed_batches
             if new := batches - self._received_batches:
                 agreed.batches, agreed.needs_flush = agreed.batches + new, bool(self._syncing.rules)

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import gc
 import importlib
+import itertools
 import os
 import shutil
 import signal
@@ -24,6 +25,7 @@ from paralleltrain.engine.job import Job
 from paralleltrain.engine.learner import Learner
 from paralleltrain.engine.link import Link
 from paralleltrain.engine.parcel import Parcel
+from paralleltrain.engine.peers import Peers
 from paralleltrain.engine.tasks import Task
 from paralleltrain.engine.tickets import Fetcher
 from paralleltrain.engine.timing import Phase, PhaseTimer
@@ -31,9 +33,9 @@ from paralleltrain.engine.workspace import Workspace
 from paralleltrain.errors import DataError
 from paralleltrain.sync.averaging import compile_mean
 from paralleltrain.transport.collective import Collective
-from paralleltrain.transport.memory import Block, map_block
-from paralleltrain.transport.shm import SharedMemoryCollective
-from paralleltrain.transport.zeromq import ZeroMQCollective
+from paralleltrain.transport.memory import Block
+from paralleltrain.transport.tcp import CutOff
+from paralleltrain.transport.tiered import on_this_host
 
 # The caller kills a failed worker as soon as it has the report.
 _REPORT_SECONDS = 60
@@ -52,15 +54,18 @@ class _RunningTask(NamedTuple):
 class Worker:
     def __init__(self, launch: messages.Launch) -> None:
         self._launch = launch
-        for fd in (launch.lifeline, launch.file, *(fd for bell in launch.doorbells for fd in bell)):
+        for fd in (launch.lifeline, launch.file, launch.store, *itertools.chain(*launch.doorbells)):
             os.set_inheritable(fd, False)
         self._device = torch.device(launch.device)
         self._seat = Board(launch.file, Block(*launch.board), launch.slots).seats[launch.slot]
         self._context = zmq.Context()
         self._link = Link(self._context, launch, self._beat, self._wait_for_peers)
         self._timer = PhaseTimer(self._device)
-        #: None between two groups.
-        self._collective: Collective | None = None
+        self._peers = Peers(launch, self._context, self._wait_for_peers)
+        self._workspace: Workspace | None = None
+        #: It has dropped out of an exchange, and skips its commands up to Leave.
+        self._is_stranded = False
+        self._own_path = launch.search_path if launch.store != launch.file else None
         self._learner: Learner | None = None
         self._fetcher: Fetcher | None = None
         self._task: _RunningTask | None = None
@@ -87,6 +92,7 @@ class Worker:
             self._link.send(messages.FAILED, *printable, cause, position)
             time.sleep(_REPORT_SECONDS)
         finally:
+            self._peers.leave()
             self._context.destroy()
 
     def _obey(self) -> None:
@@ -101,19 +107,32 @@ class Worker:
             messages.BeginTask: self._begin_task,
             messages.EndTask: self._end_task,
             messages.Unload: self._unload,
-            messages.Join: self._join_and_answer,
+            messages.Meet: self._meet_and_answer,
+            messages.Listen: self._listen,
+            messages.Connect: self._connect,
             messages.Leave: self._leave,
         }
         while type(command := self._link.next_command()) is not messages.Exit:
             self._seat.beat()
-            if not self._seat.is_disbanded or type(command) is messages.Leave:
-                try:
-                    handlers[type(command)](command)
-                except _Disbanded:
-                    self._inputs = self._seat.position = None
-        if self._device.type != "cpu" and self._collective is not None:
-            self._drop_training()  # Peers must let go of this worker's memory before it goes.
-            self._collective.all_gather(b"")
+            if (self._seat.is_disbanded or self._is_stranded) and type(
+                command
+            ) is not messages.Leave:
+                continue
+            try:
+                handlers[type(command)](command)
+            except (_Disbanded, CutOff) as ending:
+                self._inputs = self._seat.position = None
+                self._is_stranded = True
+                if isinstance(ending, CutOff):
+                    self._link.send(messages.CUT_OFF, ending.peer)
+        if self._device.type != "cpu":
+            self._drop_training()
+            self._wait_until_peers_have_let_go()
+
+    def _wait_until_peers_have_let_go(self) -> None:
+        """Of this worker's memory on its device."""
+        if self._peers.collective is not None:
+            on_this_host(self._peers.collective).all_gather(b"")
 
     def _start(self) -> None:
         launch = self._launch
@@ -130,7 +149,7 @@ class Worker:
         gc.freeze()
         gc.enable()
         if launch.endpoints:
-            self._join(messages.Join(list(range(launch.slots)), launch.folder, launch.endpoints))
+            self._meet(messages.Meet(list(range(launch.slots)), launch.folder, launch.endpoints))
 
     def _preload(self) -> None:
         compile_mean()
@@ -138,44 +157,31 @@ class Worker:
             with contextlib.suppress(ImportError):  # It travels by value.
                 importlib.import_module(name)
 
-    def _join(self, group: messages.Join) -> None:
-        launch, rank = self._launch, group.members.index(self._launch.slot)
-        collective: Collective
-        if launch.doorbells:
-            mailboxes = map_block(launch.file, Block(*launch.mailboxes))
-            bells = [launch.doorbells[slot] for slot in group.members]
-            collective = SharedMemoryCollective(
-                rank, mailboxes, bells, self._wait_for_peers, launch.spin_seconds
-            )
-        else:
-            collective = ZeroMQCollective(
-                rank, self._context, group.endpoints, self._wait_for_peers
-            )
-        self._collective = collective
-        arenas_on = self._device if launch.arenas_on_device else None
-        self._workspace = Workspace(launch.file, collective, arenas_on)
-        # The first exchange shows each worker that its peers have reached it, and the second that
-        # all have seen this. Only then can the sockets' names go.
-        for _ in range(2):
-            collective.all_gather(b"")
-        if rank == 0:
-            shutil.rmtree(group.folder, ignore_errors=True)
-        collective.all_gather(b"")
-        collective.bytes_sent = 0
+    def _meet(self, command: messages.Meet) -> None:
+        self._make_workspace(self._peers.meet(command), self._launch.arenas_on_device)
 
-    def _join_and_answer(self, group: messages.Join) -> None:
-        self._join(group)
+    def _meet_and_answer(self, command: messages.Meet) -> None:
+        self._meet(command)
         self._link.send(messages.DONE, None)
+
+    def _listen(self, command: messages.Listen) -> None:
+        self._link.send(messages.DONE, self._peers.listen(command))
+
+    def _connect(self, command: messages.Connect) -> None:
+        self._make_workspace(self._peers.connect(command), command.arenas_on_device)
+        self._link.send(messages.DONE, None)
+
+    def _make_workspace(self, collective: Collective, on_device: bool) -> None:
+        device = self._device if on_device else None
+        self._workspace = Workspace(self._launch.store, collective, device)
 
     def _leave(self, _: messages.Leave) -> None:
         if self._learner is not None:
-            with contextlib.suppress(_Disbanded):
+            with contextlib.suppress(_Disbanded, CutOff):
                 self._learner.finish_transfer()
-        self._task = None
-        if self._collective is not None:
-            self._drop_training()
-            self._collective.close()
-            self._collective = None
+        self._task, self._is_stranded = None, False
+        self._drop_training()
+        self._peers.leave()
         self._link.send(messages.LEFT)
 
     def _beat(self) -> None:
@@ -196,14 +202,15 @@ class Worker:
             yield
 
     def _open(self, parcel: Parcel) -> Any:
-        return parcel.open(self._launch.file)[0]
+        return parcel.open(self._launch.store)[0]
 
     def _load_training(self, command: messages.LoadTraining) -> None:
-        assert self._collective is not None
+        assert self._peers.collective is not None
+        assert self._workspace is not None
         with self._loading():
             self._learner = None
-            command.ambience.apply()
-            assignment, aliased = command.parcel.open(self._launch.file)
+            command.ambience.apply(self._own_path)
+            assignment, aliased = command.parcel.open(self._launch.store)
             # A cluster may signal every process of the job, and the caller needs this one to save.
             outlives = assignment.is_checkpointed
             signal.signal(signal.SIGTERM, (lambda *_: None) if outlives else signal.SIG_DFL)
@@ -212,7 +219,7 @@ class Worker:
                 aliased,
                 self._device,
                 self._workspace,
-                self._collective,
+                self._peers.collective,
                 self._link,
                 self._seat,
                 self._timer,
@@ -260,7 +267,7 @@ class Worker:
     def _begin_task(self, command: messages.BeginTask) -> None:
         with self._loading():
             self._timer.pause_operators()
-            command.ambience.apply()
+            command.ambience.apply(self._own_path)
             job, task = self._open(command.parcel)
             for module in job.modules():
                 module.to(self._device).eval()
@@ -273,13 +280,14 @@ class Worker:
 
     def _drop_training(self) -> None:
         self._learner = self._fetcher = None
-        self._workspace.use(())
+        if self._workspace is not None:
+            self._workspace.use(())
         gc.collect()
 
     def _unload(self, _: messages.Unload) -> None:
         self._drop_training()
-        if self._device.type == "cuda" and self._collective is not None:
-            self._collective.all_gather(b"")
+        if self._device.type == "cuda":
+            self._wait_until_peers_have_let_go()
             torch.cuda.ipc_collect()
             torch.cuda.empty_cache()
         with contextlib.suppress(AttributeError, OSError):  # Only glibc has it.

@@ -12,6 +12,7 @@ from paralleltrain.sync.arenas import Kind
 from paralleltrain.transport.collective import Collective
 from paralleltrain.transport.memory import map_block
 from paralleltrain.transport.peers import share_rows
+from paralleltrain.transport.tiered import on_this_host
 
 
 class Memory(NamedTuple):
@@ -57,7 +58,8 @@ class Workspace:
             device = {Kind.RULED: self._rule_device, Kind.PRIVATE: self.device}.get(segment.kind)
             values = torch.zeros(size, dtype=torch.uint8, device=device or "cpu")
             return Memory(values if device else values.numpy(), None, stage)
-        rows: Any = map_block(self._fd, segment.replicas)[: self.workers * size].reshape(-1, size)
-        if self.device is not None and segment.kind is Kind.CONTINUOUS:
-            rows = share_rows(rows, self.device, self._collective) or rows
-        return Memory(rows[self.rank], rows, stage)
+        local = on_this_host(self._collective)
+        rows: Any = map_block(self._fd, segment.replicas)[: local.size * size].reshape(-1, size)
+        if self.device and segment.kind is Kind.CONTINUOUS and local is self._collective:
+            rows = share_rows(rows, self.device, local) or rows
+        return Memory(rows[local.rank], rows, stage)

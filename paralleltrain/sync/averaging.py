@@ -11,6 +11,7 @@ from paralleltrain.sync.mean import weighted_mean
 from paralleltrain.sync.on_device import reduce_own_share
 from paralleltrain.transport import wire
 from paralleltrain.transport.collective import Collective, Combine, Reduction
+from paralleltrain.transport.tiered import TieredCollective, on_this_host
 
 # NumPy has no bfloat16, so 16-bit floats travel as their bits. Complex numbers are pairs.
 _ELEMENT_TYPES: dict[torch.dtype, np.dtype] = {
@@ -42,14 +43,39 @@ def average(
         _agree_on_discrete(discrete, contributions, collective)
     if on_device := [arena for arena in arenas if arena.is_on_device]:
         reduce_own_share(on_device, contributions, collective)
+    parts = [
+        (arena, span)
+        for arena in arenas
+        if arena.kind is not Kind.DISCRETE and not arena.is_on_device
+        for span in arena.spans
+    ]
+    if isinstance(collective, TieredCollective):
+        return _average_in_tiers(parts, contributions, collective)
     collective.all_reduce(
-        [
-            _reduction(arena, span, contributions)
-            for arena in arenas
-            if arena.kind is not Kind.DISCRETE and not arena.is_on_device
-            for span in arena.spans
-        ]
+        [_reduction(a, span, _weights(a, span, contributions)) for a, span in parts]
     )
+
+
+def _average_in_tiers(
+    parts: Sequence[tuple[Arena, Span]],
+    contributions: Sequence[Contribution],
+    collective: TieredCollective,
+) -> None:
+    """Each host takes its own mean, their first workers take the mean of those, and pass it on."""
+    local, within, between, onward = collective.local, [], [], []
+    for arena, span in parts:
+        weights = _weights(arena, span, contributions)
+        by_host = [weights[host.start : host.stop] for host in collective.hosts]
+        if total := sum(own := by_host[collective.host]):
+            within.append(_reduction(arena, span, [each / total for each in own]))
+        between.append(_reduction(arena, span, list(map(sum, by_host))))
+        onward.append(_reduction(arena, span, [1.0] + [0.0] * (local.size - 1)))
+    if local.size > 1:
+        local.all_reduce(within)
+    if collective.between is not None:
+        collective.between.all_reduce(between)
+    local.all_gather(b"")
+    local.all_reduce(onward)
 
 
 def mean_of(weights: Sequence[float], dtype: torch.dtype) -> Combine:
@@ -65,12 +91,18 @@ def mean_of(weights: Sequence[float], dtype: torch.dtype) -> Combine:
     return lambda rows, start, stop, out: mean_in_place(rows, typed, start, stop, out)
 
 
-def _reduction(arena: Arena, span: Span, contributions: Sequence[Contribution]) -> Reduction:
+def _weights(arena: Arena, span: Span, contributions: Sequence[Contribution]) -> list[float]:
+    if arena.kind is Kind.COUNTER:
+        return [float(rank in span.holders) for rank in range(len(contributions))]
+    return shares_of(contributions, span.holders)
+
+
+def _reduction(arena: Arena, span: Span, weights: Sequence[float]) -> Reduction:
     element = _ELEMENT_TYPES[arena.dtype]
     if arena.kind is Kind.COUNTER:
-        combine: Combine = partial(_largest, list(span.holders))
+        combine: Combine = partial(_largest, [row for row, weight in enumerate(weights) if weight])
     else:
-        combine = mean_of(shares_of(contributions, span.holders), arena.dtype)
+        combine = mean_of(weights, arena.dtype)
     return Reduction(
         arena.values.view(element),
         None if arena.rows is None else arena.rows.view(element),
@@ -117,6 +149,6 @@ def _agree_on_discrete(
     for rank in sorted(range(collective.size), key=lambda r: (contributions[r].steps, -r)):
         for index, start, data in wire.decode(gathered[rank]):
             arenas[index].values.data[start : start + len(data)] = data
-    if collective.rank == 0:
+    if on_this_host(collective).rank == 0:
         for arena in arenas:
             arena.staged[:] = arena.values

@@ -1,6 +1,7 @@
 """Shared memory: one nameless file, which the kernel frees with its last user."""
 
 import contextlib
+import itertools
 import mmap
 import os
 import tempfile
@@ -44,28 +45,36 @@ class SharedFile:
         except (AttributeError, OSError):
             with tempfile.TemporaryFile(prefix="paralleltrain-") as file:
                 self.fd = os.dup(file.fileno())
-        self._used: list[Block] = []
+        #: The blocks in use, each with a number that changes when its content is replaced.
+        self.versions: dict[Block, int] = {}
+        self._numbers = itertools.count()
 
     def allocate(self, size: int) -> Block:
         """Reserve a block now, so that a shortage is an exception and not a bus error later."""
         size = round_up(max(size, 1), mmap.ALLOCATIONGRANULARITY)
         offset = 0
-        for used in sorted(self._used):
+        for used in sorted(self.versions):
             if used.offset - offset >= size:
                 break
             offset = used.offset + used.size
-        block = Block(offset, size)
+        return self.claim(Block(offset, size))
+
+    def claim(self, block: Block) -> Block:
+        """Reserve this very block, which must be free."""
         try:
             self._reserve(block)
         except OSError as error:
-            held = sum(used.size for used in self._used)
+            held = sum(used.size for used in self.versions)
             raise NotEnoughMemoryError(
-                f"Could not reserve {format_bytes(size)} of shared memory beside the "
+                f"Could not reserve {format_bytes(block.size)} of shared memory beside the "
                 f"{format_bytes(held)} in use ({error.strerror or error}). Use fewer workers or a "
                 "smaller model, or raise this process's memory limit."
             ) from error
-        self._used.append(block)
+        self.note_rewritten(block)
         return block
+
+    def note_rewritten(self, block: Block) -> None:
+        self.versions[block] = next(self._numbers)
 
     def _reserve(self, block: Block) -> None:
         if hasattr(os, "posix_fallocate"):
@@ -82,7 +91,7 @@ class SharedFile:
 
     def release(self, block: Block) -> None:
         """Free the block for reuse, and give its pages back where the system can."""
-        self._used.remove(block)
+        del self.versions[block]
         with (
             contextlib.suppress(AttributeError, OSError),
             mmap.mmap(self.fd, block.size, offset=block.offset) as mapping,
@@ -91,6 +100,6 @@ class SharedFile:
 
     def close(self) -> None:
         # A forked child of the caller, or a stored traceback, may hold the file for longer.
-        for block in list(self._used):
+        for block in list(self.versions):
             self.release(block)
         os.close(self.fd)

@@ -1,0 +1,7 @@
+"""`python -m paralleltrain`."""
+
+import sys
+
+from paralleltrain.cli import main
+
+sys.exit(main())

@@ -1,0 +1,94 @@
+"""The `paralleltrain` command."""
+
+import argparse
+import logging
+import signal
+import sys
+from pathlib import Path
+
+from paralleltrain import checks, environment
+from paralleltrain.engine.agent import Agent
+from paralleltrain.errors import ParallelTrainError
+from paralleltrain.settings import Settings
+from paralleltrain.transport import keys
+from paralleltrain.transport.addresses import Address
+from paralleltrain.version import __version__
+
+_SETTINGS = {
+    "workers": "how many to run here (default: one for each GPU, else for each core)",
+    "devices": "such as cuda:0,cuda:1 or cpu (default: every GPU, else the CPU)",
+    "threads_per_worker": "(default: the cores, divided among the workers)",
+}
+
+
+def _keygen(options: argparse.Namespace) -> None:
+    path = checks.file("FILE", options.file)
+    try:
+        keys.write_key_file(path)
+    except FileExistsError:
+        raise ValueError(f"{path} exists already. Remove it first, or name another.") from None
+    except OSError as error:
+        raise ValueError(f"Could not write {path}: {error.strerror}.") from None
+    print(f"Wrote {path}. Copy it to every host, and keep it from everyone else.")
+
+
+def _worker(options: argparse.Namespace) -> None:
+    given = {name: text for name in _SETTINGS if (text := getattr(options, name)) is not None}
+    settings = {name: environment.parsed(_flag(name), name, text) for name, text in given.items()}
+    agent = Agent(
+        Address.parse("ADDRESS", options.address),
+        keys.read_key_file(checks.file("--key-file", options.key_file)),
+        Settings(**settings).placement(),
+        wait_seconds=checks.number("--wait", options.wait, above=0),
+    )
+    # As for a script: modules beside it can be imported.
+    sys.path.insert(0, str(Path.cwd()))
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("paralleltrain").setLevel(logging.INFO)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: agent.leave())
+    agent.run()
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="paralleltrain", description="Train PyTorch models on every core, GPU and machine."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    about = "Make the key that lets hosts work together."
+    keygen = commands.add_parser("keygen", help=about, description=about)
+    keygen.add_argument("file", metavar="FILE", help="only you will be able to read it")
+    keygen.set_defaults(run=_keygen)
+
+    about = "Add this host's workers to a wrapper that listens, until that closes."
+    worker = commands.add_parser("worker", help=about, description=about)
+    worker.add_argument("address", metavar="ADDRESS", help="the coordinator's HOST:PORT")
+    worker.add_argument("--key-file", required=True, metavar="FILE", help="from keygen")
+    for name, text in _SETTINGS.items():
+        worker.add_argument(_flag(name), metavar="LIST" if name == "devices" else "N", help=text)
+    worker.add_argument(
+        "--wait",
+        type=float,
+        default=300,
+        metavar="SECONDS",
+        help="for the coordinator, at first and after losing it (default: 300)",
+    )
+    worker.set_defaults(run=_worker)
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    """The exit code: 1 for a failure at run time, and 2 for wrong arguments."""
+    options = _parser().parse_args(argv)
+    try:
+        options.run(options)
+    except (ParallelTrainError, ValueError) as error:
+        print(f"paralleltrain: {error}", file=sys.stderr)
+        return 1 if isinstance(error, ParallelTrainError) else 2
+    return 0

@@ -1,0 +1,218 @@
+"""A remote host's agent: it runs that host's workers, and relays for them."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import platform
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from paralleltrain.engine import protocol
+from paralleltrain.engine.host import READY, LocalHost, Loss, Member
+from paralleltrain.engine.placement import Placement
+from paralleltrain.errors import ParallelTrainError
+from paralleltrain.transport import curve
+from paralleltrain.transport.addresses import Address
+from paralleltrain.transport.memory import Block, SharedFile
+
+logger = logging.getLogger("paralleltrain")
+
+_WAIT_MS, _BUSY_WAIT_MS, _LAST_WORD_MS = 100, 2, 1000
+_RETRY_SECONDS, _LEAST_TRY_SECONDS, _ALIVE_SECONDS = 0.5, 4.0, 0.2
+# ZeroMQ ends a handshake after 30 s, which is how long an idle coordinator leaves one waiting.
+_LONG_HANDSHAKE_SECONDS = 20.0
+_IDLE = "it does not answer, and admits hosts only during fit, evaluate and predict"
+_MOST_PIECES_AT_ONCE, _MOST_FAILED_STARTS = 64, 3
+_ENDINGS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
+_REJECTIONS = (
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+)
+
+
+class _Disconnected(Exception):
+    """Says why."""
+
+
+class Agent:
+    """Each connection gets new workers, as the coordinator has given the old ones up.
+
+    Args:
+        wait_seconds: For how long to try to be admitted, at first and after a lost connection.
+        on_news: Gets what the coordinator announces, on the thread of `run`.
+    """
+
+    def __init__(
+        self,
+        address: Address,
+        secret: bytes,
+        placement: Placement,
+        *,
+        wait_seconds: float,
+        on_news: Callable[[bytes], None] | None = None,
+    ) -> None:
+        self.address, self.secret, self.placement = address, secret, placement
+        self.on_news = on_news or (lambda _: None)
+        self._wait_seconds = wait_seconds
+        self._leaving = threading.Event()
+
+    def leave(self) -> None:
+        """Make `run` return. The coordinator goes on without this host, and counts no failure."""
+        self._leaving.set()
+
+    def run(self) -> None:
+        """Serve until the coordinator's wrapper closes."""
+        deadline = time.monotonic() + self._wait_seconds
+        while not self._leaving.is_set():
+            session = None
+            try:
+                with contextlib.ExitStack() as resources:
+                    session = _Session(self, resources)
+                    return session.serve(self._leaving, deadline)
+            except _Disconnected as error:
+                reason = str(error)
+            if session is not None and session.was_admitted:
+                logger.warning("Lost the coordinator at %s: %s.", self.address, reason)
+                deadline = time.monotonic() + self._wait_seconds
+            if time.monotonic() >= deadline:
+                raise ParallelTrainError(
+                    f"No coordinator at {self.address} admitted this host within "
+                    f"{self._wait_seconds:g} s: {reason}."
+                )
+            self._leaving.wait(_RETRY_SECONDS)
+
+
+class _Session:
+    """One connection. The workers end with it."""
+
+    def __init__(self, agent: Agent, resources: contextlib.ExitStack) -> None:
+        self._agent, self._resources = agent, resources
+        try:
+            address = agent.address.resolved()
+            interface = address.own_interface()
+        except OSError as error:
+            raise _Disconnected(f"its address cannot be reached ({error})") from None
+        context = zmq.Context()
+        resources.callback(context.destroy)
+        socket = self._socket = curve.client(context, agent.secret, address)
+        self._monitor = socket.get_monitor_socket(_ENDINGS | _REJECTIONS)
+        self._monitor.linger = 0
+        curve.connect(socket, address)
+        self._poller = zmq.Poller()
+        for each in (socket, self._monitor):
+            self._poller.register(each, zmq.POLLIN)
+        self._inbox = curve.Inbox()
+        self._outbox = curve.Outbox(lambda piece: socket.send(piece, zmq.DONTWAIT))
+        self._host: LocalHost | None = None
+        #: Since a worker last got ready.
+        self._failed_starts = 0
+        self._began = self._said_alive_at = time.monotonic()
+        own = (agent.placement.workers, "cpu" in agent.placement.devices)
+        self._tell(
+            protocol.HELLO, protocol.versions(), platform.node(), interface, address.host, *own
+        )
+
+    @property
+    def was_admitted(self) -> bool:
+        return self._host is not None
+
+    def serve(self, leaving: threading.Event, deadline: float) -> None:
+        while not leaving.is_set():
+            self._outbox.flush()
+            self._poller.poll(_BUSY_WAIT_MS if self._outbox and self._host else _WAIT_MS)
+            if self._hear_coordinator():
+                return
+            if self._host is not None:
+                self._hear_workers(self._host)
+            elif time.monotonic() > max(deadline, self._began + _LEAST_TRY_SECONDS):
+                raise _Disconnected(_IDLE)
+        with contextlib.suppress(zmq.Again):
+            self._socket.send(curve.interruption(protocol.pack(protocol.LEAVING)), zmq.DONTWAIT)
+        self._socket.linger = _LAST_WORD_MS if self._host else 0
+
+    def _hear_coordinator(self) -> bool:
+        """Whether it has said goodbye."""
+        # Looked at first, so that the messages from before the end are read before it counts.
+        has_ended = self._monitor.poll(0)
+        for _ in range(_MOST_PIECES_AT_ONCE):
+            if not self._socket.poll(0):
+                if has_ended:
+                    raise _Disconnected(self._cause(recv_monitor_message(self._monitor)["event"]))
+                break
+            if time.monotonic() - self._said_alive_at > _ALIVE_SECONDS and self._host:
+                self._said_alive_at = time.monotonic()
+                self._tell(protocol.ALIVE)
+            if (message := self._inbox.add(self._socket.recv())) is not None:
+                kind, *fields = protocol.unpack(message)
+                if kind == protocol.GOODBYE:
+                    return True
+                self._obey(kind, *fields)
+        return False
+
+    def _cause(self, event: int) -> str:
+        if not self._host and time.monotonic() - self._began > _LONG_HANDSHAKE_SECONDS:
+            return _IDLE
+        if event & _REJECTIONS:
+            return "the handshake failed. Check that both have the same key file"
+        return "the connection has dropped" if self._host else "nothing is listening there"
+
+    def _obey(self, kind: str, *fields: Any) -> None:
+        if kind == protocol.REFUSED:
+            raise ParallelTrainError(f"The coordinator refused this host: {fields[0]}")
+        if kind == protocol.START_AGAIN:
+            raise _Disconnected("it has given this host up")
+        if kind == protocol.WELCOME:
+            return self._start_workers(*fields)
+        host, mirror = self._host, self._mirror
+        assert host is not None
+        if kind == protocol.COMMANDS:
+            host.send(Member(host, *fields[:2]), fields[2])
+        elif kind == protocol.DISBAND:
+            host.disband()
+        elif kind == protocol.BEGIN_GROUP:
+            host.begin_group([Member(host, *each) for each in fields[0]])
+        elif kind == protocol.RESERVE:
+            mirror.claim(Block(*fields))
+        elif kind == protocol.RELEASE:
+            mirror.release(Block(*fields))
+        elif kind == protocol.WRITE:
+            mirror.write(fields[0], memoryview(fields[1]))
+        elif kind == protocol.READ:
+            self._tell(protocol.ANSWER, os.pread(mirror.fd, fields[1], fields[0]))
+        elif kind == protocol.COMMITTED:
+            self._tell(protocol.ANSWER, host.board.committed(fields[0]))
+        elif kind == protocol.NEWS:
+            self._agent.on_news(fields[0])
+            self._tell(protocol.ANSWER, None)
+
+    def _start_workers(self, transport: str, timeout: float, preload: list[str]) -> None:
+        own = self._agent.placement
+        placement = dataclasses.replace(own, transport=transport, timeout_seconds=timeout)
+        self._mirror = self._resources.enter_context(contextlib.closing(SharedFile()))
+        self._host = LocalHost(placement, self._resources, self._mirror, preload)
+        self._poller.register(self._host.socket, zmq.POLLIN)
+        logger.info("Admitted by %s. Starting %d worker(s).", self._agent.address, own.workers)
+
+    def _hear_workers(self, host: LocalHost) -> None:
+        for event in host.events():
+            if not isinstance(event, Loss):
+                self._failed_starts *= event.data != READY
+                self._tell(protocol.REPLY, *event.sender[1:], event.data)
+                continue
+            account = f"Worker {event.member.slot} (pid {event.pid}) {event.fate}.{event.advice}"
+            self._failed_starts += not host.occupants[event.member.slot].ready
+            if self._failed_starts > _MOST_FAILED_STARTS * host.placement.workers:
+                raise ParallelTrainError(account)
+            logger.warning("%s Replacing it.", account)
+            self._tell(protocol.LOST, *event.member[1:], *event[1:])
+            host.replace(event.member.slot)
+
+    def _tell(self, kind: str, *fields: Any) -> None:
+        self._outbox.add([protocol.pack(kind, *fields)])

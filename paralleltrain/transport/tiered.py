@@ -1,0 +1,70 @@
+"""The collective of several hosts. Workers meet on their own, and its first speaks for them."""
+
+import itertools
+from collections.abc import Sequence
+
+import msgpack
+
+from paralleltrain.transport.collective import Collective, Reduction
+
+
+class TieredCollective(Collective):
+    """Ranks count through the hosts in order.
+
+    Args:
+        between: That of the hosts' first workers; None on the others.
+        sizes: Each host's number of workers.
+    """
+
+    def __init__(
+        self, local: Collective, between: Collective | None, sizes: Sequence[int], host: int
+    ) -> None:
+        self.local, self.between, self.host = local, between, host
+        ends = list(itertools.accumulate(sizes))
+        #: The ranks on each host.
+        self.hosts = [range(end - size, end) for size, end in zip(sizes, ends, strict=True)]
+        self.shares_memory = local.shares_memory
+        super().__init__(self.hosts[host][local.rank], ends[-1], lambda: None)
+
+    @property
+    def bytes_sent(self) -> int:
+        return sum(tier.bytes_sent for tier in self._tiers())
+
+    @bytes_sent.setter
+    def bytes_sent(self, count: int) -> None:
+        for tier in self._tiers():
+            tier.bytes_sent = count if tier is self.local else 0
+
+    def all_gather(self, payload: bytes) -> list[bytes]:
+        own, others = self.local.all_gather(payload), b""
+        if self.between is not None:
+            hosts = self.between.all_gather(msgpack.packb(own))
+            hosts[self.host] = b""
+            others = msgpack.packb(hosts)
+        hosts = msgpack.unpackb(self.local.broadcast(others, 0))
+        return [each for host in hosts for each in (msgpack.unpackb(host) if host else own)]
+
+    def all_to_all(self, payloads: Sequence[bytes]) -> list[bytes]:
+        local, replies = self.local, [b""] * self.local.size
+        posted = local.all_to_all([msgpack.packb(payloads), *replies[1:]])
+        if self.between is not None:
+            letters = list(map(msgpack.unpackb, posted))
+            sacks = [[own[host.start : host.stop] for own in letters] for host in self.hosts]
+            arrived = self.between.all_to_all(list(map(msgpack.packb, sacks)))
+            by_sender = [own for sack in arrived for own in msgpack.unpackb(sack)]
+            replies = [msgpack.packb(each) for each in zip(*by_sender, strict=True)]
+        return msgpack.unpackb(local.all_to_all(replies)[0])
+
+    def all_reduce(self, reductions: Sequence[Reduction]) -> None:
+        raise TypeError("Each tier has weights of its own: reduce on `local` and `between`.")
+
+    def close(self) -> None:
+        for tier in self._tiers():
+            tier.close()
+
+    def _tiers(self) -> list[Collective]:
+        return [self.local] if self.between is None else [self.local, self.between]
+
+
+def on_this_host(collective: Collective) -> Collective:
+    return collective.local if isinstance(collective, TieredCollective) else collective
