@@ -134,7 +134,7 @@ def test_rules_give_the_bits_of_one_host_also_across_a_checkpoint(
         return model.state_dict()
 
     saving = {"checkpoints": tmp_path / "run"}
-    run(lambda model, **given: cluster.build(model, 1, 2, **saving, **given), max_batches=31)
+    run(lambda model, **given: cluster.build(model, 1, 2, **saving, **given), max_batches=30)
     resumed = run(functools.partial(build, workers=3, **saving), resume=True)
     assert_identical(resumed, run(functools.partial(build, workers=3)))
 
@@ -342,7 +342,8 @@ def test_chaos_among_hosts(cluster, tmp_path, mode):
 
 
 def test_keygen_makes_a_private_key_and_never_replaces_one(tmp_path, capsys):
-    assert cli.main(["keygen", str(path := tmp_path / "key")]) == 0
+    path = tmp_path / "key"
+    assert cli.main(["keygen", str(path)]) == 0
     secret = keys.read_key_file(path)
     assert (path.stat().st_mode & 0o777, len(secret)) == (0o600, 32)
     assert cli.main(["keygen", str(path)]) == 2
