@@ -116,6 +116,15 @@ def build(lender, monkeypatch):
 
 
 @pytest.fixture
+def hub():
+    """Hugging Face's client, which would keep its connections open."""
+    import huggingface_hub
+
+    yield huggingface_hub
+    huggingface_hub.close_session()
+
+
+@pytest.fixture
 def one_thread():
     threads = torch.get_num_threads()
     torch.set_num_threads(1)

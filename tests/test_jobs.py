@@ -39,12 +39,10 @@ def warm(lender, monkeypatch):
 
 
 @pytest.mark.timeout(320)
-def test_the_notebook_fine_tunes_distilgpt2_with_lora(tmp_path, monkeypatch):
-    import huggingface_hub
-
+def test_the_notebook_fine_tunes_distilgpt2_with_lora(hub, tmp_path, monkeypatch):
     try:
         wanted = ["*.json", "*.txt", "model.safetensors"]
-        huggingface_hub.snapshot_download(recipes.LANGUAGE_MODEL, allow_patterns=wanted)
+        hub.snapshot_download(recipes.LANGUAGE_MODEL, allow_patterns=wanted)
     except OSError as error:
         pytest.skip(f"{recipes.LANGUAGE_MODEL} cannot be downloaded: {error}")
     lines = [f"Zorp {'blim ' * (number % 3)}flarn." for number in range(18)]

@@ -312,7 +312,7 @@ def test_a_transformers_resnet_is_trained_in_place_and_saved(layer, transformers
     assert not torch.equal(after, before)
 
 
-@pytest.mark.usefixtures("warm", "transformers")
+@pytest.mark.usefixtures("warm", "transformers", "hub")
 def test_the_example_learns(monkeypatch, capsys):
     example = importlib.import_module("examples.transfer_learning")
     try:
