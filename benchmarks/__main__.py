@@ -14,6 +14,7 @@ from benchmarks import (
     jobs,
     network,
     overhead,
+    partition,
     recipes,
     recovery,
     rules,
@@ -89,6 +90,13 @@ def _recovery(options: argparse.Namespace) -> dict[str, Any]:
     setup = _announce(f"{options.workers} workers of batch {workloads.BATCH_SIZE}")
     repeats = 1 if options.quick else options.repeats
     return {"setup": setup, "seconds": recovery.run(options.workers, repeats)}
+
+
+def _partition(options: argparse.Namespace) -> dict[str, Any]:
+    network.isolate()
+    source, *data = _real_data(options)
+    setup = _announce(f"3 hosts of one worker; {source}")
+    return {"setup": setup, "figures": partition.run(data, 1 if options.quick else options.epochs)}
 
 
 def _jobs(options: argparse.Namespace) -> dict[str, Any]:
@@ -171,6 +179,7 @@ def _parser() -> argparse.ArgumentParser:
     command = add(serving, _serving, {"workloads": workloads.WORKLOADS}, callers=32, repeats=7)
     command.add_argument("--milliseconds", type=positive, default=1000, help="of each trial (1000)")
     add(recovery, _recovery, {}, workers=2, repeats=7)
+    add(partition, _partition, {}, epochs=5)
     names = ["lora", "language", "gan", "bf16", "fp16", "speech", "transfer"]
     command = add(jobs, _jobs, {"jobs": names}, seeds=3)
     command.add_argument("--recordings", type=Path, help="spoken digits, as the example takes them")

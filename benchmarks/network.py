@@ -19,6 +19,7 @@ _UNSHARE = ["unshare", "--user", "--map-root-user", "--net", "--mount"]
 _OUTSIDE = "BENCHMARK_OUTER_NAMESPACES"
 _TOOLS_PATH = os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin", "/sbin"])
 _CLONE_NEWNET = 0x40000000
+_SWITCH = "switch"
 _PORT = 5000
 _COMMAND_SECONDS = 30
 
@@ -55,12 +56,13 @@ class Network:
     def __init__(self, hosts: int) -> None:
         self._names = [f"host{rank}" for rank in range(hosts)]
         _run("mount", "-t", "tmpfs", "none", "/run")
+        _run("ip", "netns", "attach", _SWITCH, str(os.getpid()))
         _run("ip", "link", "add", "relay", "up", "type", "bridge")
         for rank, name in enumerate(self._names):
             _run("ip", "netns", "add", name)
             _run(*f"ip link add {name} type veth peer name {INTERFACE} netns {name}".split())
             _run("ip", "link", "set", name, "master", "relay", "up")
-            _run("ip", "-n", name, "address", "add", f"{_address(rank)}/16", "dev", INTERFACE)
+            _run("ip", "-n", name, "address", "add", f"{address_of(rank)}/16", "dev", INTERFACE)
             for device in ("lo", INTERFACE):
                 _run("ip", "-n", name, "link", "set", device, "up")
 
@@ -71,6 +73,11 @@ class Network:
             queue = f"tbf rate {megabits}mbit burst {max(125 * megabits, 3000)} limit 64m"
         for name in self._names:
             _run(*f"tc -n {name} qdisc replace dev {INTERFACE} root {queue}".split())
+
+    def plug(self, rank: int, is_in: bool) -> None:
+        """Unplugged, a host's packets vanish, and no one is told."""
+        bridge = "master relay" if is_in else "nomaster"
+        _run(*f"ip -n {_SWITCH} link set {self._names[rank]} {bridge}".split())
 
     def bytes_sent(self) -> int:
         """By all hosts so far, with the headers of TCP, IP and Ethernet."""
@@ -93,7 +100,7 @@ class Network:
     def placing_workers(self) -> contextlib.AbstractContextManager[object]:
         """Wrappers built meanwhile have a worker on each host, and their ZeroMQ runs over TCP."""
         start_worker = processes.start_worker
-        endpoints = [f"tcp://{_address(rank)}:{_PORT}" for rank in range(len(self._names))]
+        endpoints = [f"tcp://{address_of(rank)}:{_PORT}" for rank in range(len(self._names))]
 
         def start_on_host(launch: Launch, inherited: list[int]) -> subprocess.Popen[bytes]:
             with self.on_host(launch.slot):
@@ -102,7 +109,7 @@ class Network:
         return mock.patch.object(processes, "start_worker", start_on_host)
 
 
-def _address(rank: int) -> str:
+def address_of(rank: int) -> str:
     return f"10.0.{rank}.1"
 
 

@@ -188,3 +188,12 @@ def test_the_slow_link_carries_every_contenders_traffic(quick):
     copies = [each["bytes_sent"][0] / dense for each in results.values()]
     # Four steps. Our flush takes a byte per weight, and PowerSGD begins with two dense steps.
     assert copies == pytest.approx([0.25, 0.25, 4, 2, 2], rel=0.1)
+
+
+@pytest.mark.skipif(not network.is_possible(), reason="needs network namespaces and iproute2")
+@pytest.mark.timeout(320)
+def test_three_hosts_train_through_a_partition_and_its_healing(quick):
+    figures = quick("partition")["figures"]
+    assert figures["failures counted"] == 1
+    assert len(figures["samples in an epoch"]) == 1
+    assert figures["exit codes of the other hosts"] == [0, 0]
