@@ -1,7 +1,7 @@
 """The one interface through which workers exchange data."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,8 @@ import numpy as np
 #: worker. It writes the result to `out`, of length `stop - start`, and back to every row. Each
 #: column is reduced on its own, so the bits do not depend on how a transport slices the work.
 Combine = Callable[[np.ndarray, int, int, np.ndarray], None]
+#: Flat arrays, for each peer's rank.
+Parts = Mapping[int, Sequence[np.ndarray]]
 
 # Shares begin on a cache line, so that no two workers write to the same one.
 _SHARE_ALIGNMENT = 32
@@ -72,3 +74,36 @@ class Collective(ABC):
     def broadcast(self, payload: bytes, root: int) -> bytes:
         """Worker `root`'s payload."""
         return self.all_gather(payload if self.rank == root else b"")[root]
+
+
+class MessageCollective(Collective):
+    """A collective without shared memory: it reduces by a reduce-scatter, then an all-gather."""
+
+    shares_memory = False
+
+    def all_gather(self, payload: bytes) -> list[bytes]:
+        return self.all_to_all([payload] * self.size)
+
+    def all_reduce(self, reductions: Sequence[Reduction]) -> None:
+        own_shares = self._shares(reductions, self.rank)
+        peer_shares = {peer: self._shares(reductions, peer) for peer in self._peers}
+        tables = [np.empty((self.size, len(share)), share.dtype) for share in own_shares]
+        # These may go out uncopied. They are overwritten only by the peer's answer to them.
+        self._swap(peer_shares, {peer: [table[peer] for table in tables] for peer in self._peers})
+
+        for reduction, table, share in zip(reductions, tables, own_shares, strict=True):
+            start, stop = reduction.share(self.rank, self.size)
+            table[self.rank] = share
+            reduction.combine(table, 0, stop - start, reduction.staged[start:stop])
+            share[:] = table[self.rank]
+
+        # Sent from the tables, since training may change the values while they are being sent.
+        combined = [table[self.rank] for table in tables]
+        self._swap(dict.fromkeys(self._peers, combined), peer_shares)
+
+    @abstractmethod
+    def _swap(self, outgoing: Parts, incoming: Parts) -> None:
+        """Send each peer its arrays, and fill those from it. Waits for all, even for no bytes."""
+
+    def _shares(self, reductions: Sequence[Reduction], rank: int) -> list[np.ndarray]:
+        return [each.values[slice(*each.share(rank, self.size))] for each in reductions]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import zmq
 
-from paralleltrain.transport.collective import Collective, Reduction
+from paralleltrain.transport.collective import MessageCollective, Parts
 
 _WAIT_MS = 100
 
@@ -33,10 +33,8 @@ def _framed(size: int) -> int:
     return size + (2 if size < 256 else 9)
 
 
-class ZeroMQCollective(Collective):
+class ZeroMQCollective(MessageCollective):
     """Worker `rank` listens on `endpoints[rank]` and connects to all the others."""
-
-    shares_memory = False
 
     def __init__(
         self, rank: int, context: zmq.Context, endpoints: Sequence[str], on_wait: Callable[[], None]
@@ -49,9 +47,6 @@ class ZeroMQCollective(Collective):
             socket.connect(endpoints[peer])
         self._arrived: dict[int, deque[list[zmq.Frame]]] = {peer: deque() for peer in self._peers}
 
-    def all_gather(self, payload: bytes) -> list[bytes]:
-        return self.all_to_all([payload] * self.size)
-
     def all_to_all(self, payloads: Sequence[bytes]) -> list[bytes]:
         for peer in self._peers:
             self._send(peer, [payloads[peer]])
@@ -60,34 +55,15 @@ class ZeroMQCollective(Collective):
             for rank in range(self.size)
         ]
 
-    def all_reduce(self, reductions: Sequence[Reduction]) -> None:
-        # These go out uncopied. They are overwritten only by the peer's answer to them.
-        for peer in self._peers:
-            self._send(peer, self._shares(reductions, peer))
-
-        own_shares = self._shares(reductions, self.rank)
-        tables = [np.empty((self.size, len(share)), share.dtype) for share in own_shares]
-        for table, share in zip(tables, own_shares, strict=True):
-            table[self.rank] = share
-        for peer in self._peers:
-            self._receive_into(peer, [table[peer] for table in tables])
-        for reduction, table, share in zip(reductions, tables, own_shares, strict=True):
-            start, stop = reduction.share(self.rank, self.size)
-            reduction.combine(table, 0, stop - start, reduction.staged[start:stop])
-            share[:] = table[self.rank]
-
-        # Sent from the tables, since training changes the values while ZeroMQ is still sending.
-        for peer in self._peers:
-            self._send(peer, [table[self.rank] for table in tables])
-        for peer in self._peers:
-            self._receive_into(peer, self._shares(reductions, peer))
-
     def close(self) -> None:
         for socket in (self._inbox, *self._outboxes.values()):
             socket.close()
 
-    def _shares(self, reductions: Sequence[Reduction], rank: int) -> list[np.ndarray]:
-        return [each.values[slice(*each.share(rank, self.size))] for each in reductions]
+    def _swap(self, outgoing: Parts, incoming: Parts) -> None:
+        for peer in self._peers:
+            self._send(peer, outgoing[peer])
+        for peer in self._peers:
+            self._receive_into(peer, incoming[peer])
 
     def _send(self, peer: int, frames: Sequence[Any]) -> None:
         # The empty frame makes a message even of no frames, so that every call is a barrier.
