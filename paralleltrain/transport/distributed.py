@@ -1,0 +1,251 @@
+"""The collective on torch.distributed, for workers on one host: gloo on CPUs, NCCL on GPUs.
+
+The backend only moves bytes. Its own all-reduce sums in an order of its choosing, and so would
+give other bits than the other collectives.
+"""
+
+import contextlib
+import os
+import struct
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from paralleltrain.transport.collective import MessageCollective, Parts
+
+_WAIT_SECONDS = 0.1
+#: How long the owner has to notice a peer's death, before the collective reports it.
+GRACE_SECONDS = 10.0
+# The owner bounds the waits.
+_FOREVER = timedelta(days=365)
+# Nothing interrupts gloo while it connects, so it gets short attempts, and longer if they fail.
+_CONNECT_SECONDS = (0.25, 0.5, 1.0, 2.0)
+_STORE_POLL_SECONDS = 0.005
+_SPIN_SECONDS = 0.005
+_UNUSED_TAG = 1
+
+# A payload's length, that of its sender's longest, and its first bytes. Most need no second trip.
+_INLINE_BYTES = 240
+_HEAD = struct.Struct(f"<QQ{_INLINE_BYTES}s")
+
+
+class TorchCollective(MessageCollective):
+    """A process group of its own, which leaves torch.distributed uninitialised for users' code.
+
+    After a call has raised, only `close` is of use. A call raises ConnectionError if a peer has
+    gone and `on_wait` has not raised within `GRACE_SECONDS`.
+
+    Args:
+        folder: Where the group meets. It must be private and new to this group, and may be removed
+            once every worker has returned from the constructor.
+        device: This worker's. NCCL needs each worker to have a GPU of its own.
+    """
+
+    def __init__(
+        self,
+        rank: int,
+        size: int,
+        folder: str | os.PathLike[str],
+        device: torch.device | str,
+        on_wait: Callable[[], None],
+    ) -> None:
+        super().__init__(rank, size, on_wait)
+        self._device = torch.device(device)
+        self._is_gloo = self._device.type == "cpu"
+        has_nccl = self._device.type == "cuda" and dist.is_nccl_available()
+        if not (dist.is_gloo_available() if self._is_gloo else has_nccl):
+            raise ValueError(f"This build of torch.distributed has no backend for {self._device}.")
+        # Never in local variables, where a traceback would keep their threads and sockets alive.
+        self._group: Any = None
+        self._work: Any = None
+        if self._peers:
+            try:
+                self._join(os.path.join(folder, "store"))
+            except BaseException:
+                self.close()
+                raise
+
+    def all_to_all(self, payloads: Sequence[bytes]) -> list[bytes]:
+        longest = max((len(payloads[peer]) for peer in self._peers), default=0)
+        heads = {peer: np.empty(_HEAD.size, np.uint8) for peer in self._peers}
+        self._swap(
+            {p: [_array(_HEAD.pack(len(payloads[p]), longest, payloads[p]))] for p in heads},
+            {peer: [head] for peer, head in heads.items()},
+        )
+        received, tails = list(payloads), {}
+        for peer, head in heads.items():
+            length, its_longest, start = _HEAD.unpack(head.data)
+            received[peer] = start[:length]
+            tails[peer] = np.empty(max(length - _INLINE_BYTES, 0), np.uint8)
+            longest = max(longest, its_longest)
+        if longest > _INLINE_BYTES:
+            self._swap(
+                {peer: [_array(payloads[peer])[_INLINE_BYTES:]] for peer in tails},
+                {peer: [tail] for peer, tail in tails.items()},
+            )
+            for peer, tail in tails.items():
+                received[peer] += tail.data
+        return received
+
+    def close(self) -> None:
+        if self._group is not None:
+            if not self._is_gloo:
+                self._group.abort()
+            elif self._work is not None:
+                # gloo ignores `abort`, and its destructor waits for the work. But a receive that
+                # times out closes every connection, which fails the work.
+                for peer in self._peers:
+                    with contextlib.suppress(RuntimeError):
+                        nothing = [torch.empty(1, device="cpu")]
+                        self._group.recv(nothing, peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+        self._work = None
+        self._group = None
+
+    def _join(self, path: str) -> None:
+        """Connect on a second thread, as the store and the backends block."""
+        cancelled = threading.Event()
+        with futures.ThreadPoolExecutor(1, "paralleltrain-connect") as thread:
+            try:
+                connecting = thread.submit(self._connect, path, cancelled)
+                while not futures.wait([connecting], _WAIT_SECONDS).done:
+                    self._on_wait()
+            except BaseException:
+                cancelled.set()
+                if not self._is_gloo and self._group is not None:
+                    self._group.abort()
+                raise
+        if (problem := connecting.result()) is not None:
+            self._fail(problem)
+
+    def _connect(self, path: str, cancelled: threading.Event) -> str | None:
+        """Returns what went wrong, if anything."""
+
+        def agree(step: str, vote: bool) -> bool:
+            keys = [f"{step}/{rank}" for rank in range(self.size)]
+            store.set(keys[self.rank], "y" if vote else "n")
+            while not store.check(keys):
+                if cancelled.wait(_STORE_POLL_SECONDS):
+                    return False
+            return all(store.get(key) == b"y" for key in keys)
+
+        problem = "a peer could not connect"
+        try:
+            # FileStore would wait minutes for a folder that has been removed.
+            os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
+            store = dist.FileStore(path, -1)
+            store.set_timeout(timedelta(seconds=_CONNECT_SECONDS[0]))
+            for attempt, seconds in enumerate(_CONNECT_SECONDS):
+                if not agree(f"ready {attempt}", True):
+                    break
+                store.set_timeout(timedelta(seconds=seconds) if self._is_gloo else _FOREVER)
+                try:
+                    self._open(dist.PrefixStore(str(attempt), store), timedelta(seconds=seconds))
+                except RuntimeError as error:
+                    problem, self._group = str(error), None
+                if agree(f"connected {attempt}", self._group is not None):
+                    return None
+                self.close()
+        except (OSError, RuntimeError) as error:
+            return str(error)
+        return problem
+
+    def _open(self, store: dist.Store, timeout: timedelta) -> None:
+        options: Any
+        if self._is_gloo:
+            gloo: Any = dist.ProcessGroupGloo
+            options = gloo._Options()
+            options._devices = [gloo.create_device(hostname="127.0.0.1", lazy_init=False)]
+            options._threads, options._timeout = 1, timeout
+            try:
+                self._group = gloo(store, self.rank, self.size, options)
+            finally:
+                options._devices = []
+            self._group.set_timeout(_FOREVER)
+        else:
+            options = dist.ProcessGroupNCCL.Options()
+            # Only a communicator that does not block can be aborted while it connects.
+            options._timeout, options.config.blocking = _FOREVER, 0
+            torch.cuda.set_device(self._device)
+            self._group = dist.ProcessGroupNCCL(store, self.rank, self.size, options)
+            # NCCL connects on first use, and needs the store for that.
+            sent, arrived = torch.zeros(2, self.size, device=self._device)
+            self._group.alltoall_base(arrived, sent, [], [], _FOREVER).wait()
+
+    def _swap(self, outgoing: Parts, incoming: Parts) -> None:
+        if not self._peers:
+            return
+        # Buffers of its own, so that an abandoned call cannot touch the caller's arrays later.
+        sent_sizes, arrived_sizes = self._sizes(outgoing), self._sizes(incoming)
+        sent = torch.empty(sum(sent_sizes), dtype=torch.uint8, device="cpu")
+        arrived = torch.empty(sum(arrived_sizes), dtype=torch.uint8, device=self._device)
+        for part, place in self._places(outgoing, sent.numpy()):
+            place[:] = part
+        self._work = self._group.alltoall_base(
+            arrived, sent.to(self._device), arrived_sizes, sent_sizes, _FOREVER
+        )
+        self.bytes_sent += len(sent)
+        self._finish_work()
+        for part, place in self._places(incoming, arrived.cpu().numpy()):
+            part[:] = place
+
+    def _sizes(self, parts: Parts) -> list[int]:
+        # One more byte makes a message even of no parts, so that every call is a barrier.
+        return [
+            0 if rank == self.rank else 1 + sum(part.nbytes for part in parts[rank])
+            for rank in range(self.size)
+        ]
+
+    def _places(self, parts: Parts, buffer: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each part's bytes, and where they lie in the buffer."""
+        places, start = [], 0
+        for peer in self._peers:
+            buffer[start] = 0
+            start += 1
+            for part in parts[peer]:
+                places.append((part.view(np.uint8), buffer[start : start + part.nbytes]))
+                start += part.nbytes
+        return places
+
+    def _finish_work(self) -> None:
+        while not self._completes_soon():
+            self._on_wait()
+        try:
+            self._work.wait()
+        except RuntimeError as error:
+            problem = str(error)
+        else:
+            self._work = None
+            return
+        self._fail(problem)
+
+    def _completes_soon(self) -> bool:
+        if self._is_gloo:
+            with contextlib.suppress(RuntimeError):  # It raises alike for a timeout and a failure.
+                self._work.wait(timedelta(seconds=_WAIT_SECONDS))
+            return self._work.is_completed()
+        # NCCL takes a wait that times out for a failure of the whole group.
+        start = time.monotonic()
+        while not self._work.is_completed():
+            if (waited := time.monotonic() - start) > _WAIT_SECONDS:
+                return False
+            time.sleep(0 if waited < _SPIN_SECONDS else waited / 50)
+        return True
+
+    def _fail(self, problem: str) -> NoReturn:
+        # The owner knows better what to do about a death, but learns of it later than the backend.
+        deadline = time.monotonic() + GRACE_SECONDS
+        while time.monotonic() < deadline:
+            self._on_wait()
+            time.sleep(_WAIT_SECONDS / 10)
+        raise ConnectionError(f"Worker {self.rank} lost its peers on torch.distributed: {problem}")
+
+
+def _array(data: bytes) -> np.ndarray:
+    return np.frombuffer(data, np.uint8)
