@@ -1,6 +1,7 @@
 """The format of what workers send: msgpack, extended with tensors and Python's containers.
 
-Decoding unpickles nothing and imports nothing. An extension's body is msgpack itself:
+Decoding trusts no byte. It unpickles nothing, imports nothing, and calls no method of a class that
+a message names. An extension's body is msgpack itself:
 
     1 dense tensor   [dtype, shape, bytes in row-major order]
     2 sparse tensor  [indices, values, shape]
@@ -8,12 +9,20 @@ Decoding unpickles nothing and imports nothing. An extension's body is msgpack i
     4 tuple          [items]
     5 record         [module, class name, is it a tuple, fields]: named tuple or dataclass
     6 set            [items]
+
+A dataclass's fields include those with `init=False`, and attributes set by `__post_init__`.
 """
 
+import contextlib
+import ctypes
 import dataclasses
+import functools
+import math
+import re
 import sys
+from collections import OrderedDict
 from collections.abc import Mapping
-from types import SimpleNamespace
+from types import GetSetDescriptorType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
 
 import msgpack
@@ -22,16 +31,44 @@ import torch
 
 _DENSE, _SPARSE, _ARRAY, _TUPLE, _RECORD, _SET = range(1, 7)
 
+#: Extensions within extensions. Each level copies its bytes, and takes 40 kB of the C stack.
+MAX_DEPTH = 32
+#: Keys of one dict or set that are not strings. Their hashes are unsalted, so a sender can make
+#: the time to insert them quadratic.
+MAX_KEYS = 1 << 16
+# So few items are harmless, whether they are only announced or all have one hash.
+_FEW = 256
+_MAX_DIMENSIONS = 64
+# The bytes that an empty array would have without its dimensions of size 0.
+_MAX_EMPTY_BYTES = 1 << 40
+
+# Not `getattr(torch, name)`, which imports submodules on demand.
+_DTYPES = {name: value for name, value in vars(torch).items() if type(value) is torch.dtype}
+_QUANTIZED = {dtype for name, dtype in _DTYPES.items() if name.startswith("q")}
+# NumPy's own parser takes far more, and divides by zero on some of it.
+_ARRAY_DTYPE = re.compile(r"[<>|]([biufcSUV][1-9]\d{0,9}|[mM]8(\[([1-9]\d{0,9})?[a-zA-Z]+\])?)")
+_TRUTH = bytes([0] + [1] * 255)
+_KEY_TYPES = (str, int, bytes, float, bool, type(None), torch.Tensor)
+
+# These read a module or a class without asking it, as a lazy module or a metaclass would answer.
+_module_vars = vars(ModuleType)["__dict__"].__get__
+_class_vars = vars(type)["__dict__"].__get__
+_class_mro = vars(type)["__mro__"].__get__
+_ABSENT = object()
+
+
+class WireError(ValueError):
+    """The bytes are not a message of this format, or exceed its limits."""
+
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
 def named_dtype(name: str) -> torch.dtype:
-    dtype = getattr(torch, name)
-    if not isinstance(dtype, torch.dtype):
+    if name not in _DTYPES:
         raise ValueError(f"{name!r} is not a dtype.")
-    return dtype
+    return _DTYPES[name]
 
 
 def is_dense(value: Any) -> bool:
@@ -84,18 +121,41 @@ def record_fields(value: Any) -> dict[str, Any] | None:
 
 def encode(value: Any) -> bytes:
     """Raises TypeError for a value that the format cannot hold."""
-    return msgpack.packb(value, default=_extend, strict_types=True)
+    return _pack(value, ())
 
 
 def decode(data: bytes | memoryview) -> Any:
-    return msgpack.unpackb(data, ext_hook=_restore, strict_map_key=False)
+    """Raises WireError, and nothing else, for bytes that are not a message."""
+    try:
+        try:
+            return _unpack(data, 0, False)
+        except WireError:
+            raise
+        except ValueError:
+            pass  # Perhaps only a long list, or a key that is no string.
+        return _unpack(data, 0, True)
+    except WireError:
+        raise
+    except Exception as error:
+        raise WireError(f"Malformed message: {type(error).__name__}: {error!s:.200}") from error
 
 
-def _extend(value: Any) -> Any:
+def _pack(value: Any, outer: tuple[int, ...]) -> bytes:
+    """`outer` has the id of each extension that the value lies in."""
+    return msgpack.packb(value, default=lambda part: _extend(part, outer), strict_types=True)
+
+
+def _extend(value: Any, outer: tuple[int, ...]) -> Any:
+    inner = (*outer, id(value))
+
     def extension(code: int, *body: Any) -> Any:
-        return msgpack.ExtType(code, encode(list(body)))
+        if len(inner) > MAX_DEPTH or id(value) in outer:
+            raise TypeError(f"A worker cannot send back values nested over {MAX_DEPTH} deep.")
+        return msgpack.ExtType(code, _pack(list(body), inner))
 
     if isinstance(value, torch.Tensor):
+        if value.is_quantized:
+            raise TypeError("A worker cannot send back a quantized tensor. Dequantize it.")
         if value.layout is torch.strided:
             data = tensor_bytes(value).data
             return extension(_DENSE, dtype_name(value.dtype), list(value.shape), data)
@@ -106,8 +166,9 @@ def _extend(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
     if (fields := record_fields(value)) is not None:
-        kind = type(value)
-        is_tuple = isinstance(value, tuple)
+        kind, is_tuple = type(value), isinstance(value, tuple)
+        if not is_tuple and id(value) not in outer:
+            fields |= _derived_fields(value, fields, inner)
         return extension(_RECORD, kind.__module__, kind.__qualname__, is_tuple, fields)
     if isinstance(value, tuple):
         return extension(_TUPLE, *value)
@@ -123,28 +184,194 @@ def _extend(value: Any) -> Any:
     )
 
 
-def _restore(code: int, data: bytes) -> Any:
-    body = decode(data)
-    if code == _DENSE:
-        return tensor_from_bytes(body[2], named_dtype(body[0]), body[1])
-    if code == _SPARSE:
-        return torch.sparse_coo_tensor(*body, check_invariants=True)
-    if code == _ARRAY:
-        return np.frombuffer(body[2], body[0]).reshape(body[1]).copy()
-    if code == _TUPLE:
-        return tuple(body)
-    if code == _RECORD:
-        return _restore_record(*body)
-    if code == _SET:
-        return set(body)
-    raise ValueError(f"Unknown extension {code} in a worker's message.")
+def _derived_fields(record: Any, given: dict[str, Any], outer: tuple[int, ...]) -> dict[str, Any]:
+    """What a dataclass's constructor added, if the format can hold it. No receiver runs that."""
+    names = [field.name for field in dataclasses.fields(record)]
+    names += [name for name in getattr(record, "__dict__", ()) if not hasattr(type(record), name)]
+    derived = {}
+    for name in names:
+        if name not in given and name not in derived:
+            with contextlib.suppress(AttributeError, OverflowError, TypeError, ValueError):
+                _pack(part := getattr(record, name), outer)
+                derived[name] = part
+    return derived
 
 
-def _restore_record(module: str, name: str, is_tuple: bool, fields: dict[str, Any]) -> Any:
-    kind: Any = sys.modules.get(module)
-    for part in name.split("."):
-        kind = getattr(kind, "__dict__", {}).get(part)
-    if isinstance(kind, type) and (hasattr(kind, "_fields") or dataclasses.is_dataclass(kind)):
-        return kind(**fields)
-    # A class defined inside a function has no name to be found by.
+def _require(condition: object, problem: str) -> None:
+    if not condition:
+        raise WireError(f"Malformed message: {problem}.")
+
+
+def _unpack(data: bytes | memoryview, depth: int, checked: bool) -> Any:
+    """Unless `checked`, it takes only what needs no checks: short lists, and strings as keys."""
+    hook = _HOOKS[checked][depth]
+    # msgpack would make an object of its own of a timestamp, without asking the hook.
+    if not checked:
+        return msgpack.unpackb(data, ext_hook=hook, timestamp=2, max_array_len=_FEW)
+    # It allocates a list on reading its length, so first see that all the items are there.
+    scanner = msgpack.Unpacker(max_buffer_size=len(data))
+    scanner.feed(data)
+    scanner.skip()
+    del scanner
+    return msgpack.unpackb(
+        data, ext_hook=hook, timestamp=2, strict_map_key=False, object_pairs_hook=_restore_dict
+    )
+
+
+def _restore(depth: int, checked: bool, code: int, data: bytes) -> Any:
+    _require(depth <= MAX_DEPTH, "it is nested too deeply")
+    # A tensor's body has no need of the checks, which would copy it.
+    body = _unpack(data, depth, checked and code not in (_DENSE, _ARRAY))
+    _require(type(body) is list and code in _RESTORERS, "an unknown extension")
+    return _RESTORERS[code](*body)
+
+
+def _restore_dict(pairs: Any) -> dict[Any, Any]:
+    pairs = list(pairs)
+    _check_keys([key for key, _ in pairs if type(key) is not str])
+    return dict(pairs)
+
+
+def _restore_set(*items: Any) -> set[Any]:
+    _check_keys([item for item in items if type(item) is not str])
+    return set(items)
+
+
+def _check_keys(keys: list[Any]) -> None:
+    _require(len(keys) <= MAX_KEYS, f"a dict or set has over {MAX_KEYS} keys that are not strings")
+    others = (key for key in keys if type(key) is not int)
+    _require(all(map(_is_key, others)), "a key is not a number, a string or a tuple of them")
+    if len(keys) > _FEW:
+        hashes = np.sort(np.fromiter(map(hash, keys), np.int64))
+        _require((hashes[_FEW:] != hashes[:-_FEW]).all(), "too many keys have the same hash")
+
+
+def _is_key(value: Any) -> bool:
+    """Whether it can be hashed and compared without running a record's code."""
+    kind = type(value)
+    if any(kind is each for each in _KEY_TYPES):
+        return True
+    is_plain = all(_member(kind, name) is vars(tuple)[name] for name in ("__hash__", "__eq__"))
+    return is_plain and all(map(_is_key, tuple.__iter__(value)))
+
+
+def _check_shape(shape: Any) -> None:
+    _require(type(shape) is list and len(shape) <= _MAX_DIMENSIONS, "a shape is no short list")
+    for size in shape:
+        _require(type(size) is int and size >= 0, "a shape has something other than sizes")
+
+
+def _check_bytes(data: Any, shape: Any, itemsize: int) -> None:
+    _check_shape(shape)
+    is_filled = type(data) is bytes and len(data) == math.prod(shape) * itemsize
+    _require(is_filled, "a shape does not match its bytes")
+    if not data:
+        extent = math.prod(filter(None, shape)) * itemsize
+        _require(extent <= _MAX_EMPTY_BYTES, "an empty array has huge dimensions")
+
+
+def _restore_dense(name: Any, shape: Any, data: Any) -> torch.Tensor:
+    _require(type(name) is str and name in _DTYPES, "an unknown dtype")
+    dtype = _DTYPES[name]
+    _require(dtype not in _QUANTIZED, "a quantized tensor")
+    _check_bytes(data, shape, dtype.itemsize)
+    if dtype is torch.bool:  # Kernels count on a bool being 0 or 1.
+        data = data.translate(_TRUTH)
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    ctypes.memmove(tensor.data_ptr(), data, len(data))
+    return tensor
+
+
+def _restore_sparse(indices: Any, values: Any, shape: Any) -> torch.Tensor:
+    _check_shape(shape)
+    for part in (indices, values):
+        _require(type(part) is torch.Tensor and is_dense(part), "a sparse tensor of other things")
+    _require(indices.dtype is torch.int64 and indices.dim() == 2, "sparse indices of a wrong form")
+    # Without a sparse dimension, entries would cost the sender no bytes.
+    _require(indices.shape[0] or indices.shape[1] <= 1, "sparse entries without indices")
+    return torch.sparse_coo_tensor(indices, values, shape, device="cpu", check_invariants=True)
+
+
+def _restore_array(name: Any, shape: Any, data: Any) -> np.ndarray:
+    _require(type(name) is str and _ARRAY_DTYPE.fullmatch(name), "an unknown dtype")
+    dtype = np.dtype(name)
+    _check_bytes(data, shape, dtype.itemsize)
+    if dtype.kind == "b":
+        data = data.translate(_TRUTH)
+    elif dtype.kind == "U":
+        highest = np.frombuffer(data, f"{dtype.byteorder}u4").max(initial=0)
+        _require(highest <= sys.maxunicode, "an array's text is not Unicode")
+    return np.frombuffer(data, dtype).reshape(shape).copy()
+
+
+def _restore_record(module: Any, name: Any, is_tuple: Any, fields: Any) -> Any:
+    form = type(module) is type(name) is str and type(is_tuple) is bool and type(fields) is dict
+    _require(form and all(type(key) is str for key in fields), "a record of a wrong form")
+    kind = _find_class(module, name)
+    # A finalizer would run on whatever the message had put in the fields.
+    if kind is not None and _member(kind, "__del__") is _ABSENT:
+        if issubclass(kind, tuple) and type(names := _member(kind, "_fields")) is tuple:
+            _require(fields.keys() == set(names), "a named tuple's fields are not its class's")
+            return tuple.__new__(kind, [fields[each] for each in names])
+        if type(declared := _member(kind, "__dataclass_fields__")) is dict:
+            base: Any = next(b for b in (OrderedDict, dict, object) if issubclass(kind, b))
+            with contextlib.suppress(TypeError):  # It is abstract, or extends another built-in.
+                return _fill_dataclass(base.__new__(kind), base, declared, fields)
+    # A class defined inside a function, for one, has no name to be found by.
     return tuple(fields.values()) if is_tuple else fields
+
+
+def _fill_dataclass(record: Any, base: Any, declared: Any, given: dict[str, Any]) -> Any:
+    kind = type(record)
+    stand_in: Any = SimpleNamespace(__dataclass_fields__=declared)
+    declared = {field.name: field for field in dataclasses.fields(stand_in)}
+    values = {n: f.default for n, f in declared.items() if f.default is not dataclasses.MISSING}
+    values |= given
+    is_whole = all(name in values or not field.init for name, field in declared.items())
+    _require(is_whole, "a dataclass lacks a field")
+    store = _member(kind, "__dict__")
+    attributes = store.__get__(record) if type(store) is GetSetDescriptorType else {}
+    for name, value in values.items():
+        member = _member(kind, name)
+        _require(name in declared or member is _ABSENT, "a field would hide part of its class")
+        if type(member) is MemberDescriptorType:
+            member.__set__(record, value)
+        else:
+            attributes[name] = value
+    if base is not object and _member(kind, "__post_init__") is not _ABSENT:
+        # Transformers' ModelOutput is also a mapping of its fields that are not None.
+        for name in declared:
+            if values.get(name) is not None:
+                base.__setitem__(record, name, values[name])
+    return record
+
+
+def _find_class(module: str, name: str) -> type | None:
+    found: Any = sys.modules.get(module)
+    for part in name.split(".", MAX_DEPTH):
+        if issubclass(type(found), ModuleType):
+            found = _module_vars(found).get(part)
+        else:
+            found = _class_vars(found).get(part) if issubclass(type(found), type) else None
+    return found if issubclass(type(found), type) else None
+
+
+def _member(kind: type, name: str) -> Any:
+    for base in _class_mro(kind):
+        if name in (members := _class_vars(base)):
+            return members[name]
+    return _ABSENT
+
+
+_RESTORERS: dict[int, Any] = {
+    _DENSE: _restore_dense,
+    _SPARSE: _restore_sparse,
+    _ARRAY: _restore_array,
+    _TUPLE: lambda *items: items,
+    _RECORD: _restore_record,
+    _SET: _restore_set,
+}
+_HOOKS = [
+    [functools.partial(_restore, depth + 1, checked) for depth in range(MAX_DEPTH + 1)]
+    for checked in (False, True)
+]
