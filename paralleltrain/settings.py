@@ -139,7 +139,7 @@ CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "precision": _precision,
     "accumulate": partial(checks.whole_number, minimum=1, maximum=_MOST_ACCUMULATED),
     "clip_grad_norm": partial(checks.number, above=0),
-    "transport": partial(checks.choice, options=["auto", "shm", "zmq"]),
+    "transport": partial(checks.choice, options=["auto", "shm", "zmq", "torch"]),
     "progress": checks.flag,
     "seed": partial(checks.whole_number, minimum=0),
     "timeout": _seconds,

@@ -15,11 +15,14 @@ import psutil
 import pytest
 import torch
 
+from paralleltrain import sync
+from paralleltrain.settings import Settings
 from paralleltrain.sync.averaging import mean_of
 from paralleltrain.transport import distributed
 from paralleltrain.transport.collective import Reduction
 from paralleltrain.transport.distributed import TorchCollective
 from paralleltrain.transport.shm import SharedMemoryCollective, mailbox_bytes
+from tests.helpers import adam, assert_identical, loader, network
 
 
 class Disbanded(BaseException):
@@ -247,3 +250,30 @@ def test_survivors_of_a_killed_peer_wait_for_their_owner_and_regroup(form, tmp_p
         finally:
             peer.kill()
     assert_works(form(2))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"training_mode": "shared_gradients", "warm_start": 3},
+        {"training_mode": "custom", "gradients_accumulator": sync.OneBitAccumulator()},
+        {"outer_optimizer": sync.OuterNesterov(momentum=0, bits=8, overlap=True)},
+    ],
+    ids=["averaging", "shared", "one bit", "overlap"],
+)
+def test_a_fit_has_the_bits_of_the_default_transport(build, options):
+    def run(transport):
+        torch.manual_seed(0)
+        model = network(torch.nn.BatchNorm1d(8), torch.nn.Dropout())
+        with build(model, optimizer=adam, workers=3, transport=transport, **options) as wrapper:
+            wrapper.fit(loader(100, shuffle=True), epochs=2)
+        return model.state_dict()
+
+    assert_identical(run("torch"), run("shm"))
+
+
+@pytest.mark.parametrize("devices", [("cuda:0", "cuda:0"), ("cuda:0", "cpu")])
+def test_workers_that_nccl_cannot_join_are_refused(devices):
+    with pytest.raises(ValueError, match="a GPU of its own"):
+        Settings(devices=devices, transport="torch").placement()

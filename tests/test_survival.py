@@ -75,6 +75,7 @@ def held_back(monkeypatch):
     return release
 
 
+@pytest.mark.parametrize("transport", ["shm", "zmq", "torch"])
 def test_survivors_go_on_and_the_newcomer_gets_all_state(build, transport, held_back, tmp_path):
     model, data = network(), loader(96)
     batches, rates = list(data), [0.01 * 0.95**step for step in range(48)]
@@ -344,7 +345,7 @@ def chaos(build, tmp_path, mode, other_fault=None):
 @pytest.mark.parametrize(
     ("mode", "transport"),
     [("averaging", "shm"), ("shared_gradients", "zmq")]
-    + [("averaging", "zmq"), ("shared_gradients", "shm")] * (FAULTS > 20),
+    + [("averaging", "zmq"), ("shared_gradients", "torch")] * (FAULTS > 20),
 )
 def test_chaos(build, tmp_path, mode, transport):
     options = {"workers": 3, "training_mode": mode, "transport": transport, "fresh": True}

@@ -7,6 +7,7 @@ import zmq
 
 from paralleltrain.engine import messages
 from paralleltrain.transport.collective import Collective
+from paralleltrain.transport.distributed import TorchCollective
 from paralleltrain.transport.memory import Block, map_block
 from paralleltrain.transport.shm import SharedMemoryCollective
 from paralleltrain.transport.tcp import TcpCollective
@@ -57,6 +58,9 @@ class Peers:
         launch, rank = self._launch, command.slots.index(self._launch.slot)
         if launch.transport == "zmq":
             return ZeroMQCollective(rank, self._context, command.endpoints, self._on_wait)
+        if launch.transport == "torch":
+            size = len(command.slots)
+            return TorchCollective(rank, size, command.folder, launch.device, self._on_wait)
         mailboxes = map_block(launch.file, Block(*launch.mailboxes))
         bells = [launch.doorbells[slot] for slot in command.slots]
         return SharedMemoryCollective(rank, mailboxes, bells, self._on_wait, launch.spin_seconds)

@@ -26,6 +26,14 @@ class Placement:
     timeout_seconds: float
     listening: Listening | None = None
 
+    def __post_init__(self) -> None:
+        gpus = [each for each in self.devices if each != "cpu"]
+        if self.transport == "torch" and gpus and len(set(gpus)) < len(self.devices):
+            raise ValueError(
+                "transport('torch') uses NCCL on GPUs, which needs a GPU of its own for each "
+                "worker. Use one worker on each GPU, or the default transport."
+            )
+
     @property
     def workers(self) -> int:
         return len(self.devices)
