@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from paralleltrain import ParallelTrainError, WorkerError, cli, sync
 from paralleltrain.data import FactoryDataset
-from paralleltrain.engine import protocol
+from paralleltrain.engine import gateway, protocol
 from paralleltrain.engine.agent import Agent
 from paralleltrain.settings import Settings
 from paralleltrain.transport import curve, keys, tcp
@@ -150,6 +150,39 @@ def test_what_is_longer_than_a_frame_arrives_whole(cluster):
     assert_close(wrapper.predict(loader(8)), model[0](samples(8)[0]).detach())
     wrapper._coordinator.announce(news := os.urandom(3 * curve.PIECE_BYTES))
     assert cluster.hosts[0].news == [news]
+
+
+@contextlib.contextmanager
+def slow_road(address, bytes_per_second):
+    """Another address for it, good for one connection."""
+
+    def carry(source, target):
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 16):
+                target.sendall(data)
+                time.sleep(len(data) / bytes_per_second)
+            target.shutdown(socket.SHUT_WR)
+
+    def serve():
+        with door.accept()[0] as near, socket.create_connection(address) as far:
+            (back := threading.Thread(target=carry, args=(far, near))).start()
+            carry(near, far)
+            back.join()
+
+    with socket.create_server(("127.0.0.1", 0)) as door:
+        door.settimeout(30)
+        threading.Thread(target=serve).start()
+        yield Address(*door.getsockname())
+
+
+def test_a_transfer_that_outlasts_the_timeout_is_not_silence(cluster, monkeypatch):
+    monkeypatch.setattr(gateway, "_LONGEST_SILENCE_SECONDS", 2.0)
+    data = DataLoader(TensorDataset(torch.ones(4, 4_000_000, dtype=torch.uint8)))
+    wrapper = cluster.build(network(), 1, least=2, train_step=lambda _, batch, __: batch[0][0, -1])
+    with slow_road(cluster.address, 4e6) as cluster.address:
+        cluster.add()
+        result = wrapper.fit(data)
+    assert (result.loss, result.worker_failures) == (1, 0)
 
 
 def test_a_host_joins_and_leaves_in_the_middle_of_a_fit(cluster, tmp_path):
