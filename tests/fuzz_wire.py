@@ -13,6 +13,7 @@ import warnings
 from pathlib import Path
 
 import atheris
+import torch
 
 from paralleltrain.transport import wire
 from tests import wire_cases
@@ -40,6 +41,7 @@ def main():
             atheris.instrument_func(value)
     for name in ("value", "array", "sparse", "record"):
         atheris.instrument_func(getattr(wire_cases.Forger, name))
+    torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     messages = [wire.encode(value) for value in wire_cases.valid_values()]
     for message in messages:

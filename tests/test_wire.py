@@ -49,6 +49,7 @@ def damaged(draw):
 
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
+@pytest.mark.usefixtures("one_thread")
 @settings(max_examples=120)
 @given(damaged() | st.binary(min_size=60).map(lambda choices: cases.Forger(choices).message()))
 def test_any_bytes_give_a_value_or_a_wire_error(message):

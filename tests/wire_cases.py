@@ -129,6 +129,9 @@ MALFORMED = {
         "items of no size": extension(ARRAY, "|V0", [2**40], b""),
         "beyond Unicode": extension(ARRAY, "<U1", [1], b"\xff" * 4),
         "index out of range": extension(SPARSE, dense(1, 1, fill=1), dense(1), [2]),
+        "negative index": extension(SPARSE, dense(1, 1, fill=255), dense(1), [2]),
+        "values of another shape": extension(SPARSE, dense(1, 1), dense(1, 3), [2, 2]),
+        "sparse size that overflows": extension(SPARSE, dense(2, 1), dense(1), [2**40] * 2),
         "sparse of lists": extension(SPARSE, [[0]], [1], [2]),
         "entries without indices": extension(SPARSE, dense(0, 2**30), dense(2**30, 0), [0]),
         "missing field": record("Frozen", y=1),
@@ -221,8 +224,9 @@ def use(value):
             assert not value.is_quantized
             if value.is_sparse:
                 indices = value._indices()
-                for row, size in zip(indices.tolist(), value.shape, strict=False):
-                    assert all(0 <= index < size for index in row)
+                torch.sparse_coo_tensor(
+                    indices, value._values(), value.shape, check_invariants=True
+                )
                 pending += [indices, value._values()]
             else:
                 data = wire.tensor_bytes(value).copy()

@@ -287,9 +287,15 @@ def _restore_sparse(indices: Any, values: Any, shape: Any) -> torch.Tensor:
     for part in (indices, values):
         _require(type(part) is torch.Tensor and is_dense(part), "a sparse tensor of other things")
     _require(indices.dtype is torch.int64 and indices.dim() == 2, "sparse indices of a wrong form")
+    axes, entries = indices.shape
+    fits = axes <= len(shape) and values.shape == (entries, *shape[axes:])
+    _require(fits and math.prod(filter(None, shape)) < 1 << 63, "a sparse tensor's shapes differ")
     # Without a sparse dimension, entries would cost the sender no bytes.
-    _require(indices.shape[0] or indices.shape[1] <= 1, "sparse entries without indices")
-    return torch.sparse_coo_tensor(indices, values, shape, device="cpu", check_invariants=True)
+    _require(axes or entries <= 1, "sparse entries without indices")
+    # torch's own check wakes its threads, which takes milliseconds on a busy machine.
+    rows = tensor_bytes(indices).view(np.uint64).reshape(axes, entries)
+    _require((rows < np.array(shape[:axes], np.uint64)[:, None]).all(), "an index is out of range")
+    return torch.sparse_coo_tensor(indices, values, shape, device="cpu", check_invariants=False)
 
 
 def _restore_array(name: Any, shape: Any, data: Any) -> np.ndarray:
