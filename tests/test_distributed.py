@@ -83,6 +83,11 @@ def form(tmp_path_factory):
         member.close()
 
 
+@pytest.fixture
+def short_first_attempt(monkeypatch):
+    monkeypatch.setattr(distributed, "_CONNECT_SECONDS", (0.06, *distributed._CONNECT_SECONDS))
+
+
 def assert_works(group):
     gathered = on_each(lambda member: member.all_gather(b"%d" % member.rank), group)
     assert gathered == [[b"%d" % rank for rank in range(len(group))]] * len(group)
@@ -181,6 +186,7 @@ def test_a_wait_for_peers_to_join_can_be_left(tmp_path):
 
 
 @pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.usefixtures("short_first_attempt")
 def test_a_peer_may_vanish_while_connecting(tmp_path, rank):
     before = sockets()
     torch.distributed.FileStore(str(tmp_path / "store"), -1).set(f"ready 0/{1 - rank}", "y")
@@ -189,6 +195,7 @@ def test_a_peer_may_vanish_while_connecting(tmp_path, rank):
     assert sockets() == before
 
 
+@pytest.mark.usefixtures("short_first_attempt")
 def test_connecting_is_tried_again(form, monkeypatch):
     usual, faults = TorchCollective._open, [RuntimeError("too slow")]
 
