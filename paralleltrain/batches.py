@@ -10,7 +10,8 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from paralleltrain.errors import DataError
-from paralleltrain.transport.wire import is_dense, record_fields
+from paralleltrain.transport.records import record_attributes, record_fields
+from paralleltrain.transport.wire import is_dense
 
 _ARRAYS = (torch.Tensor, np.ndarray)
 
@@ -22,7 +23,9 @@ def parts_of(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, Mapping):
         return value
     if (fields := record_fields(value)) is not None:
-        return fields
+        # A tensor that its constructor has derived, such as a mask, is cut and moved with the rest.
+        others = {} if isinstance(value, tuple) else record_attributes(value)
+        return fields | {name: each for name, each in others.items() if isinstance(each, _ARRAYS)}
     return dict(enumerate(value)) if isinstance(value, list | tuple) else None
 
 

@@ -15,8 +15,10 @@ from pathlib import Path
 import atheris
 import torch
 
-from paralleltrain.transport import wire
+from paralleltrain.transport import records, wire
 from tests import wire_cases
+
+OURS = (records.__name__, wire.__name__)
 
 
 def one_input(data):
@@ -36,8 +38,8 @@ def one_input(data):
 
 
 def main():
-    for value in list(vars(wire).values()):
-        if getattr(value, "__module__", None) == wire.__name__ and hasattr(value, "__code__"):
+    for value in {**vars(records), **vars(wire)}.values():
+        if getattr(value, "__module__", None) in OURS and hasattr(value, "__code__"):
             atheris.instrument_func(value)
     for name in ("value", "array", "sparse", "record"):
         atheris.instrument_func(getattr(wire_cases.Forger, name))

@@ -17,7 +17,7 @@ from torch.nn.utils import parametrizations
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, TensorDataset
 
 from paralleltrain import DataError
-from paralleltrain.batches import map_leaves, to_device
+from paralleltrain.batches import map_leaves, split_batch, to_device
 from paralleltrain.data import FrameBalancedSampler
 from paralleltrain.engine import lazy
 from paralleltrain.engine.job import Job
@@ -133,6 +133,21 @@ def test_moving_a_batch_keeps_its_form_and_leaves_the_original_alone():
     assert [each.is_meta for each in moved["frames"]] == [True, False, True, True]
     assert moved["pair"].target.is_meta
     assert batch["frames"] is packed
+
+
+@dataclasses.dataclass
+class Derived:
+    scores: torch.Tensor
+    doubled: torch.Tensor = dataclasses.field(init=False)
+
+    def __post_init__(self):
+        self.doubled = 2 * self.scores
+
+
+def test_what_a_dataclass_derives_is_cut_and_joined_with_its_fields(build):
+    assert split_batch(Derived(INPUTS), 5)[1].doubled.shape == (17, 5)
+    predicted = build(network(), predict_step=lambda _, batch: Derived(batch[0])).predict(PLAIN)
+    assert_identical(predicted.doubled, 2 * INPUTS)
 
 
 def test_cutting_a_batch_leaves_the_callers_class_alone(build):

@@ -16,7 +16,7 @@ from paralleltrain.batches import describe, map_leaves, tensor_of, to_device
 from paralleltrain.engine.job import Job
 from paralleltrain.engine.tally import Tally
 from paralleltrain.errors import DataError
-from paralleltrain.transport.wire import record_fields
+from paralleltrain.transport.records import record_fields
 
 _FORMS = "(inputs, target), ((input1, input2), target), a mapping, or a dataclass or named tuple"
 

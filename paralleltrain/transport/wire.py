@@ -15,19 +15,24 @@ A dataclass's fields include those with `init=False`, and attributes set by `__p
 
 import contextlib
 import ctypes
-import dataclasses
 import functools
 import math
 import re
 import sys
-from collections import OrderedDict
 from collections.abc import Mapping
-from types import GetSetDescriptorType, MemberDescriptorType, ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 import msgpack
 import numpy as np
 import torch
+
+from paralleltrain.transport.records import (
+    class_member,
+    record_attributes,
+    record_fields,
+    restore_record,
+)
 
 _DENSE, _SPARSE, _ARRAY, _TUPLE, _RECORD, _SET = range(1, 7)
 
@@ -49,12 +54,6 @@ _QUANTIZED = {dtype for name, dtype in _DTYPES.items() if name.startswith("q")}
 _ARRAY_DTYPE = re.compile(r"[<>|]([biufcSUV][1-9]\d{0,9}|[mM]8(\[([1-9]\d{0,9})?[a-zA-Z]+\])?)")
 _TRUTH = bytes([0] + [1] * 255)
 _KEY_TYPES = (str, int, bytes, float, bool, type(None), torch.Tensor)
-
-# These read a module or a class without asking it, as a lazy module or a metaclass would answer.
-_module_vars = vars(ModuleType)["__dict__"].__get__
-_class_vars = vars(type)["__dict__"].__get__
-_class_mro = vars(type)["__mro__"].__get__
-_ABSENT = object()
 
 
 class WireError(ValueError):
@@ -108,15 +107,6 @@ def tensor_from_bytes(data: Any, dtype: torch.dtype, shape: Any) -> torch.Tensor
     tensor = torch.empty(shape, dtype=dtype, device="cpu")
     tensor_bytes(tensor).data[:] = data
     return tensor
-
-
-def record_fields(value: Any) -> dict[str, Any] | None:
-    """The fields of a named tuple or dataclass, from which its class can build it again."""
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return dict(zip(value._fields, value, strict=True))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
-    return None
 
 
 def encode(value: Any) -> bytes:
@@ -186,13 +176,11 @@ def _extend(value: Any, outer: tuple[int, ...]) -> Any:
 
 def _derived_fields(record: Any, given: dict[str, Any], outer: tuple[int, ...]) -> dict[str, Any]:
     """What a dataclass's constructor added, if the format can hold it. No receiver runs that."""
-    names = [field.name for field in dataclasses.fields(record)]
-    names += [name for name in getattr(record, "__dict__", ()) if not hasattr(type(record), name)]
     derived = {}
-    for name in names:
-        if name not in given and name not in derived:
-            with contextlib.suppress(AttributeError, OverflowError, TypeError, ValueError):
-                _pack(part := getattr(record, name), outer)
+    for name, part in record_attributes(record).items():
+        if name not in given:
+            with contextlib.suppress(OverflowError, TypeError, ValueError):
+                _pack(part, outer)
                 derived[name] = part
     return derived
 
@@ -251,7 +239,7 @@ def _is_key(value: Any) -> bool:
     kind = type(value)
     if any(kind is each for each in _KEY_TYPES):
         return True
-    is_plain = all(_member(kind, name) is vars(tuple)[name] for name in ("__hash__", "__eq__"))
+    is_plain = all(class_member(kind, name) is vars(tuple)[name] for name in ("__hash__", "__eq__"))
     return is_plain and all(map(_is_key, tuple.__iter__(value)))
 
 
@@ -310,71 +298,12 @@ def _restore_array(name: Any, shape: Any, data: Any) -> np.ndarray:
     return np.frombuffer(data, dtype).reshape(shape).copy()
 
 
-def _restore_record(module: Any, name: Any, is_tuple: Any, fields: Any) -> Any:
-    form = type(module) is type(name) is str and type(is_tuple) is bool and type(fields) is dict
-    _require(form and all(type(key) is str for key in fields), "a record of a wrong form")
-    kind = _find_class(module, name)
-    # A finalizer would run on whatever the message had put in the fields.
-    if kind is not None and _member(kind, "__del__") is _ABSENT:
-        if issubclass(kind, tuple) and type(names := _member(kind, "_fields")) is tuple:
-            _require(fields.keys() == set(names), "a named tuple's fields are not its class's")
-            return tuple.__new__(kind, [fields[each] for each in names])
-        if type(declared := _member(kind, "__dataclass_fields__")) is dict:
-            base: Any = next(b for b in (OrderedDict, dict, object) if issubclass(kind, b))
-            with contextlib.suppress(TypeError):  # It is abstract, or extends another built-in.
-                return _fill_dataclass(base.__new__(kind), base, declared, fields)
-    # A class defined inside a function, for one, has no name to be found by.
-    return tuple(fields.values()) if is_tuple else fields
-
-
-def _fill_dataclass(record: Any, base: Any, declared: Any, given: dict[str, Any]) -> Any:
-    kind = type(record)
-    stand_in: Any = SimpleNamespace(__dataclass_fields__=declared)
-    declared = {field.name: field for field in dataclasses.fields(stand_in)}
-    values = {n: f.default for n, f in declared.items() if f.default is not dataclasses.MISSING}
-    values |= given
-    is_whole = all(name in values or not field.init for name, field in declared.items())
-    _require(is_whole, "a dataclass lacks a field")
-    store = _member(kind, "__dict__")
-    attributes = store.__get__(record) if type(store) is GetSetDescriptorType else {}
-    for name, value in values.items():
-        member = _member(kind, name)
-        _require(name in declared or member is _ABSENT, "a field would hide part of its class")
-        if type(member) is MemberDescriptorType:
-            member.__set__(record, value)
-        else:
-            attributes[name] = value
-    if base is not object and _member(kind, "__post_init__") is not _ABSENT:
-        # Transformers' ModelOutput is also a mapping of its fields that are not None.
-        for name in declared:
-            if values.get(name) is not None:
-                base.__setitem__(record, name, values[name])
-    return record
-
-
-def _find_class(module: str, name: str) -> type | None:
-    found: Any = sys.modules.get(module)
-    for part in name.split(".", MAX_DEPTH):
-        if issubclass(type(found), ModuleType):
-            found = _module_vars(found).get(part)
-        else:
-            found = _class_vars(found).get(part) if issubclass(type(found), type) else None
-    return found if issubclass(type(found), type) else None
-
-
-def _member(kind: type, name: str) -> Any:
-    for base in _class_mro(kind):
-        if name in (members := _class_vars(base)):
-            return members[name]
-    return _ABSENT
-
-
 _RESTORERS: dict[int, Any] = {
     _DENSE: _restore_dense,
     _SPARSE: _restore_sparse,
     _ARRAY: _restore_array,
     _TUPLE: lambda *items: items,
-    _RECORD: _restore_record,
+    _RECORD: restore_record,
     _SET: _restore_set,
 }
 _HOOKS = [
