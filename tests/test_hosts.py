@@ -2,12 +2,16 @@
 
 import contextlib
 import functools
+import importlib
 import itertools
 import json
 import os
+import re
 import socket
+import sys
 import threading
 import time
+from importlib.machinery import ModuleSpec
 
 import pytest
 import torch
@@ -17,7 +21,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from paralleltrain import ParallelTrainError, WorkerError, cli, sync
 from paralleltrain.data import FactoryDataset
-from paralleltrain.engine import gateway, protocol
+from paralleltrain.engine import agent, gateway, protocol
 from paralleltrain.engine.agent import Agent
 from paralleltrain.settings import Settings
 from paralleltrain.transport import curve, keys, tcp
@@ -354,6 +358,34 @@ def test_a_mismatch_is_named_on_both_sides(cluster, monkeypatch, caplog, name):
     cluster.build(network(), 1, 1, least=1, listeners=watch).fit(loader(40), epochs=None)
     assert f"{name} is 0.9 on the worker's host" in str(cluster.hosts[0].outcome())
     assert f"{name} is 0.9" in caplog.text
+
+
+def test_a_host_with_other_files_gets_a_warning_and_one_without_them_is_refused(
+    cluster, tmp_path, monkeypatch, caplog
+):
+    for folder, factor in (("here", 1), ("there", 2)):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "mine.py").write_text(f"def step(*_):\n    return {factor}\n")
+    monkeypatch.syspath_prepend(tmp_path / "here")
+    step = importlib.import_module("mine").step
+    monkeypatch.setattr(agent, "search_path", lambda: [str(tmp_path / "there")])
+    with cluster.build(network(), 1, 1, train_step=step) as wrapper:
+        wrapper.fit([0, 1])
+    assert re.search(r"says: This host.s copy of mine differs", caplog.text)
+
+    def until_refused(event):
+        if not cluster.hosts[1].thread.is_alive():
+            event.wrapper.stop_fit()
+
+    monkeypatch.setattr(
+        agent.sources, "_find", lambda name, _: None if name == "mine" else ModuleSpec(name, None)
+    )
+    watch = listener(False, on_round_end=until_refused)
+    wrapper = cluster.build(network(), 1, 1, least=1, train_step=step, listeners=watch)
+    assert wrapper.fit([0] * 20, epochs=None).worker_failures == 0
+    assert "lacks mine, which" in str(cluster.hosts[1].outcome())
+    assert "says: This host lacks mine" in caplog.text
+    del sys.modules["mine"]
 
 
 def test_a_port_in_use_is_named(cluster):

@@ -13,7 +13,8 @@ from typing import Any
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from paralleltrain.engine import protocol
+from paralleltrain.engine import protocol, sources
+from paralleltrain.engine.ambience import search_path
 from paralleltrain.engine.host import READY, LocalHost, Loss, Member
 from paralleltrain.engine.placement import Placement
 from paralleltrain.errors import ParallelTrainError
@@ -23,7 +24,8 @@ from paralleltrain.transport.memory import Block, SharedFile
 
 logger = logging.getLogger("paralleltrain")
 
-_WAIT_MS, _BUSY_WAIT_MS, _LAST_WORD_MS = 100, 2, 1000
+_WAIT_MS, _BUSY_WAIT_MS = 100, 2
+_LAST_WORD_SECONDS = 1.0
 _RETRY_SECONDS, _LEAST_TRY_SECONDS, _ALIVE_SECONDS = 0.5, 4.0, 0.2
 # ZeroMQ ends a handshake after 30 s, which is how long an idle coordinator leaves one waiting.
 _LONG_HANDSHAKE_SECONDS = 20.0
@@ -69,7 +71,7 @@ class Agent:
 
     def run(self) -> None:
         """Serve until the coordinator's wrapper closes."""
-        deadline = time.monotonic() + self._wait_seconds
+        deadline, told = time.monotonic() + self._wait_seconds, ""
         while not self._leaving.is_set():
             session = None
             try:
@@ -86,6 +88,8 @@ class Agent:
                     f"No coordinator at {self.address} admitted this host within "
                     f"{self._wait_seconds:g} s: {reason}."
                 )
+            if reason != told and not (session and session.was_admitted):
+                logger.info("Waiting for the coordinator at %s: %s.", self.address, told := reason)
             self._leaving.wait(_RETRY_SECONDS)
 
 
@@ -128,14 +132,23 @@ class _Session:
             self._outbox.flush()
             self._poller.poll(_BUSY_WAIT_MS if self._outbox and self._host else _WAIT_MS)
             if self._hear_coordinator():
-                return
+                logger.info("The coordinator has closed.")
+                break
             if self._host is not None:
                 self._hear_workers(self._host)
             elif time.monotonic() > max(deadline, self._began + _LEAST_TRY_SECONDS):
                 raise _Disconnected(_IDLE)
+        if self._host is not None:
+            self._take_leave()
+
+    def _take_leave(self) -> None:
+        """Wait for any answer, as closing at once could make the coordinator miss this."""
         with contextlib.suppress(zmq.Again):
             self._socket.send(curve.interruption(protocol.pack(protocol.LEAVING)), zmq.DONTWAIT)
-        self._socket.linger = _LAST_WORD_MS if self._host else 0
+        deadline = time.monotonic() + _LAST_WORD_SECONDS
+        while time.monotonic() < deadline and not self._monitor.poll(0):
+            if self._socket.poll(10) and protocol.START_AGAIN.encode() in self._socket.recv()[:20]:
+                return
 
     def _hear_coordinator(self) -> bool:
         """Whether it has said goodbye."""
@@ -167,7 +180,7 @@ class _Session:
         if kind == protocol.REFUSED:
             raise ParallelTrainError(f"The coordinator refused this host: {fields[0]}")
         if kind == protocol.START_AGAIN:
-            raise _Disconnected("it has given this host up")
+            raise _Disconnected(fields[0])
         if kind == protocol.WELCOME:
             return self._start_workers(*fields)
         host, mirror = self._host, self._mirror
@@ -192,7 +205,29 @@ class _Session:
             self._agent.on_news(fields[0])
             self._tell(protocol.ANSWER, None)
 
-    def _start_workers(self, transport: str, timeout: float, preload: list[str]) -> None:
+    def _check_modules(self, needed: list[str], path: list[str], digests: dict[str, str]) -> None:
+        path = [*search_path(), *path]
+        if missing := sources.missing(needed, path):
+            problem = (
+                f"This host lacks {', '.join(missing)}, which the model or its functions import. "
+                "Install that here, or run the worker command in the folder that holds it."
+            )
+            self._tell(protocol.NOTICE, problem)
+            self._outbox.flush()
+            self._take_leave()
+            raise ParallelTrainError(problem)
+        if differing := sources.differing(digests, path):
+            problem = (
+                f"This host's copy of {', '.join(differing)} differs from the coordinator's, and "
+                "its workers will run this one. Copy the files again, and restart the command."
+            )
+            logger.warning("%s", problem)
+            self._tell(protocol.NOTICE, problem)
+
+    def _start_workers(
+        self, transport: str, timeout: float, preload: list[str], *rest: Any
+    ) -> None:
+        self._check_modules(preload, *rest)
         own = self._agent.placement
         placement = dataclasses.replace(own, transport=transport, timeout_seconds=timeout)
         self._mirror = self._resources.enter_context(contextlib.closing(SharedFile()))
@@ -206,7 +241,7 @@ class _Session:
                 self._failed_starts *= event.data != READY
                 self._tell(protocol.REPLY, *event.sender[1:], event.data)
                 continue
-            account = f"Worker {event.member.slot} (pid {event.pid}) {event.fate}.{event.advice}"
+            account = f"The worker with pid {event.pid} {event.fate}.{event.advice}"
             self._failed_starts += not host.occupants[event.member.slot].ready
             if self._failed_starts > _MOST_FAILED_STARTS * host.placement.workers:
                 raise ParallelTrainError(account)

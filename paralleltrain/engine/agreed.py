@@ -51,16 +51,11 @@ class AgreedState:
     def rebind(self) -> None:
         """Take the objects as they are now: the model may have other layers than before."""
         with self._job.naming_what_fails_to_pickle():
-            scalers = pickling.scalers_within(self._job)
+            scalers, self.modules_needed = pickling.contents_of(self._job)
         self.state = TrainedState(self._job.modules(), self._optimizers, scalers, self._job.device)
         if self._modules != self.state.modules:  # Keys hold the modules' numbers.
             self._modules, self._loose = self.state.modules, LooseState(self.workers)
         self._received = {key for key in self.state.scan() if key[0] == OPTIMIZER}
-
-    @property
-    def modules_needed(self) -> list[str]:
-        """Those that define the model's layers."""
-        return sorted({type(each).__module__ for each in self.state.modules} - {"__main__"})
 
     def slot_states(self) -> list[dict[Key, Any]] | None:
         """Each slot's own optimizer state, unless the caller has changed worker 0's."""

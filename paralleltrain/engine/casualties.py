@@ -3,6 +3,7 @@
 import logging
 
 from paralleltrain.engine import messages
+from paralleltrain.engine.slots import SEE_OUTPUT
 from paralleltrain.errors import DataError, DivergedError, WorkerError
 
 logger = logging.getLogger("paralleltrain")
@@ -29,8 +30,8 @@ class Casualties:
             return
         if position is not None and (earlier := self._positions.count(position)):
             account += f" Batch {position} has now ended {earlier + 1} workers: check its data."
-        elif self._most:
-            account += f" {self._most} had failed before it. To go on, raise max_worker_failures."
+        elif advice != SEE_OUTPUT:
+            account += f" That is one more than max_worker_failures, which is {self._most}."
         raise WorkerError(account, rank)
 
 

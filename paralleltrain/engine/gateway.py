@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import zmq
 
-from paralleltrain.engine import protocol
+from paralleltrain.engine import protocol, sources
+from paralleltrain.engine.ambience import search_path
 from paralleltrain.engine.host import READY, Loss, Member, Reply
 from paralleltrain.engine.placement import Listening, Placement
 from paralleltrain.errors import ParallelTrainError
@@ -21,7 +22,7 @@ logger = logging.getLogger("paralleltrain")
 _PING_SECONDS = 0.25
 _LONGEST_SILENCE_SECONDS = 10.0
 _SHORTEST_SILENCE_SECONDS = 2.0
-_GOODBYE_MS = 1000
+_GOODBYE_SECONDS = 3.0
 _MOST_PIECES_AT_ONCE = 256
 
 
@@ -91,7 +92,9 @@ class RemoteHost:
     def hear(self, kind: str, *fields: Any) -> Reply | Loss | None:
         if kind == protocol.ANSWER:
             self._awaited.popleft()(*fields)
-        if kind in (protocol.ANSWER, protocol.ALIVE):
+        if kind == protocol.NOTICE:
+            logger.warning("Host %s says: %s", self.name, ascii(fields[0])[1:-1][:1000])
+        if kind in (protocol.ANSWER, protocol.ALIVE, protocol.NOTICE):
             return None
         member = Member(self, int(fields[0]), int(fields[1]))
         if kind == protocol.LOST:
@@ -177,9 +180,11 @@ class Gateway:
         """It may come back as a new host, unless it is given a `refusal`."""
         for identity in [each for each, known in self._hosts.items() if known is host]:
             self._hosts.pop(identity).is_gone = True
-            self._tell(
-                identity, *([protocol.REFUSED, refusal] if refusal else [protocol.START_AGAIN])
-            )
+            if refusal:
+                self._tell(identity, protocol.REFUSED, refusal)
+            else:
+                reason = f"it has found that this host {fate}" if fate else "its call has failed"
+                self._tell(identity, protocol.START_AGAIN, reason)
         return Departure(host, fate)
 
     def _receive(self, identity: bytes, piece: bytes) -> Reply | Loss | Departure | None:
@@ -197,14 +202,14 @@ class Gateway:
 
     def _greet(self, identity: bytes, kind: Any, fields: Sequence[Any]) -> None:
         if kind != protocol.HELLO:
-            return self._tell(identity, protocol.START_AGAIN)
+            return self._tell(identity, protocol.START_AGAIN, "it has given this host up")
         if found := protocol.mismatches(fields[0]):
             reason = f"{'; '.join(found)}. Install the same on both."
             logger.warning("A host was refused: %s", reason)
             return self._tell(identity, protocol.REFUSED, reason)
         host = self._hosts[identity] = RemoteHost(self._outbox(identity), self._file, fields[1:])
-        placement = self._placement
-        host.tell(protocol.WELCOME, placement.transport, placement.timeout_seconds, self.preload)
+        placement, modules = self._placement, (self.preload, search_path(), sources.own_digests())
+        host.tell(protocol.WELCOME, placement.transport, placement.timeout_seconds, *modules)
         host.mirror(self.provisions(), ())
         logger.info("Host %s is starting %d worker(s)", host.name, host.workers)
 
@@ -220,7 +225,15 @@ class Gateway:
             )
 
     def _close(self) -> None:
-        for identity in self._hosts if self.says_goodbye else ():
+        unanswered = set(self._hosts if self.says_goodbye else ())
+        for identity in unanswered:
             self._tell(identity, protocol.GOODBYE)
-        self._socket.close(_GOODBYE_MS if self.says_goodbye else 0)
+        # Closing at once would make the other side drop what it has not read yet.
+        deadline = time.monotonic() + _GOODBYE_SECONDS
+        farewell = curve.interruption(protocol.pack(protocol.LEAVING))
+        while unanswered and time.monotonic() < deadline:
+            if self._socket.poll(50):
+                identity, piece, *_ = self._socket.recv_multipart()
+                unanswered -= {identity} if piece == farewell else set()
+        self._socket.close()
         self._doorman.socket.close()

@@ -131,7 +131,7 @@ def check_own_step(job: Job, batches_per_step: int) -> None:
             "accumulate needs the built-in step, as a train_step updates the weights itself after "
             "each batch. Use loss(f), or give the train_step larger batches to go through in parts."
         )
-    if job.precision == "fp16" and not pickling.scalers_within(job):
+    if job.precision == "fp16" and not pickling.contents_of(job).scalers:
         raise ValueError(
             "precision('fp16') needs loss scaling, and a train_step calls backward itself. Use a "
             "torch.amp.GradScaler in it, or precision('bf16'), which needs none."

@@ -10,7 +10,7 @@ import threading
 import types
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -76,11 +76,27 @@ def types_within(value: Any) -> set[type]:
     return pickler.types
 
 
-def scalers_within(value: Any) -> list[torch.amp.GradScaler]:
-    """The gradient scalers that would travel with `value`, in a repeatable order."""
+class Contents(NamedTuple):
+    """What would travel with a value."""
+
+    #: In a repeatable order.
+    scalers: list[torch.amp.GradScaler]
+    #: Those that a worker must import.
+    modules: list[str]
+
+
+def contents_of(value: Any) -> Contents:
     pickler = _FingerprintPickler()
     pickler.dumps(value)
-    return pickler.scalers
+    by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+    modules = [
+        name
+        for name in pickler.modules
+        if name in sys.modules
+        and not any(name == each or name.startswith(f"{each}.") for each in by_value)
+        and _is_importable(name.partition(".")[0], tuple(sys.path))
+    ]
+    return Contents(pickler.scalers, sorted(modules))
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -232,9 +248,14 @@ class _FingerprintPickler(_Pickler):
         super().__init__(lambda buffer: buffer.raw().nbytes < SHARED_BUFFER_BYTES)
         self.types: set[type] = set()
         self.scalers: list[torch.amp.GradScaler] = []
+        self.modules: set[str] = set()
 
     def reducer_override(self, value: Any) -> Any:
         self.types.add(type(value))
+        if isinstance(value, types.ModuleType):
+            self.modules.add(value.__name__)
+        elif isinstance(value, type | types.FunctionType) and "<" not in value.__qualname__:
+            self.modules.add(value.__module__)
         if isinstance(value, torch.amp.GradScaler):
             self.scalers.append(value)
         return super().reducer_override(value)

@@ -20,7 +20,7 @@ from paralleltrain.engine.gateway import Departure, Gateway, RemoteHost
 from paralleltrain.engine.host import LocalHost, Loss, Member, Reply, pipe
 from paralleltrain.engine.parcel import Shelf
 from paralleltrain.engine.placement import Placement
-from paralleltrain.engine.slots import WATCH_SECONDS
+from paralleltrain.engine.slots import START_SECONDS, WATCH_SECONDS
 from paralleltrain.errors import ParallelTrainError
 from paralleltrain.transport import keys, wire
 from paralleltrain.transport.addresses import Address
@@ -248,9 +248,16 @@ class Pool:
             self._listen()
         began, limit = time.monotonic(), self.placement.timeout_seconds
         if len(self._ready()) < self._least:
-            logger.warning("Waiting for %d more worker(s).", self._least - len(self._ready()))
+            assert self._gateway is not None
+            logger.warning(
+                "Waiting at %s, for up to %g s, until there are min_workers=%d.",
+                *(self._gateway.address, limit, self._least),
+            )
         while (count := len(self._ready())) < self._least or not self._local.ready:
-            if count < self._least and time.monotonic() > began + limit:
+            # Workers that are starting have a deadline of their own.
+            hosts: list[Any] = [self.placement, *self._remote_hosts]
+            patience = limit + START_SECONDS * (sum(each.workers for each in hosts) >= self._least)
+            if count < self._least and time.monotonic() > began + patience:
                 assert self.placement.listening is not None
                 raise ParallelTrainError(
                     f"Only {count} of min_workers={self._least} workers were there after "

@@ -83,9 +83,8 @@ def remove_handle_counters(process: subprocess.Popen[bytes]) -> None:
 def cause_of_death(code: int) -> str:
     if code >= 0:
         return f"exited with code {code}"
-    hint = ", as happens when memory runs out" if -code == signal.SIGKILL else ""
     name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
-    return f"was killed by {name}{hint}"
+    return f"was killed by {name}"
 
 
 def _kill_group(process: subprocess.Popen[bytes]) -> None:

@@ -27,14 +27,16 @@ REPLY = "reply"
 LOST = "lost"
 #: [value]; for COMMITTED, READ and NEWS, in their order
 ANSWER = "answer"
-#: []
+#: [text for the coordinator's log]
+NOTICE = "notice"
+#: []. LEAVING also answers GOODBYE.
 ALIVE, LEAVING = "alive", "leaving"
 
 # From the coordinator.
-#: [transport, timeout in seconds, modules to import]
+#: [transport, timeout in seconds, modules to import, their search path, own modules' digests]
 WELCOME = "welcome"
-#: [the reason]
-REFUSED = "refused"
+#: [the reason]. After START_AGAIN, the agent ends its workers and says HELLO on a new connection.
+REFUSED, START_AGAIN = "refused", "start again"
 #: [slot, identity, pickled commands]
 COMMANDS = "commands"
 #: [[[slot, identity], ...]]
@@ -47,8 +49,8 @@ WRITE = "write"
 COMMITTED = "committed"
 #: [bytes]
 NEWS = "news"
-#: []. After START_AGAIN, the agent ends its workers and says HELLO on a new connection.
-PING, DISBAND, START_AGAIN, GOODBYE = "ping", "disband", "start again", "goodbye"
+#: []
+PING, DISBAND, GOODBYE = "ping", "disband", "goodbye"
 
 
 def pack(kind: str, *fields: Any) -> bytes:

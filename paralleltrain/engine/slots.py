@@ -1,6 +1,7 @@
 """A logical worker's process, and the watch on it."""
 
 import contextlib
+import signal
 import subprocess
 from dataclasses import dataclass
 
@@ -8,7 +9,8 @@ from paralleltrain.engine import processes
 from paralleltrain.engine.board import Seat
 
 WATCH_SECONDS = 0.1
-_START_SECONDS = 300.0
+START_SECONDS = 300.0
+SEE_OUTPUT = " See its output on standard error."
 
 
 @dataclass
@@ -32,10 +34,11 @@ class Occupant:
         if processes.has_ended(self.process):
             cause = processes.cause_of_death(self.process.returncode)
             if self.ready:
-                return cause, ""
-            return f"{cause} while starting", " See its output on standard error."
+                is_killed = self.process.returncode == -signal.SIGKILL
+                return cause, " That also happens when memory runs out." * is_killed
+            return f"{cause} while starting", SEE_OUTPUT
         if not self.ready or self.seat.is_loading:
-            timeout = max(timeout, _START_SECONDS)
+            timeout = max(timeout, START_SECONDS)
         beats = self.seat.beats if self.ready else 0
         self._silent_seconds = self._silent_seconds + elapsed if beats == self._beats else 0.0
         self._beats = beats

@@ -14,7 +14,7 @@ class Address(NamedTuple):
 
     @classmethod
     def parse(cls, name: str, value: Any) -> "Address":
-        example = "such as 'node1:5555', or '0.0.0.0:5555' to listen on every interface"
+        example = "such as 'node1:5555'"
         if not isinstance(value, str):
             raise TypeError(f"{name} takes HOST:PORT as a string, {example}, not {value!r}.")
         found = _FORM.fullmatch(value.strip().lower())
