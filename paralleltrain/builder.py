@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from paralleltrain import advice, checks, environment
+from paralleltrain.cluster.roles import ENGINES, take_role
 from paralleltrain.engine import pickling
 from paralleltrain.engine.job import (
     Job,
@@ -58,6 +59,7 @@ class Builder:
         self._parts: dict[str, Any] = {}
         self._variables: dict[str, str] = {}
         self._listening: Listening | None = None
+        self._cluster: str | None = None
         self._listeners: tuple[Any, ...] = ()
         self._checkpoints: tuple[CheckpointListener, ...] = ()
 
@@ -197,6 +199,14 @@ class Builder:
         )
         return self
 
+    def cluster(self, engine: str) -> Builder:
+        """Train on the machines of "torchrun", "slurm" or "ray"; see docs/clusters.md.
+
+        "auto" takes either of the first two if it has started this script, else this machine.
+        """
+        self._cluster = checks.choice("cluster", engine, ENGINES)
+        return self
+
     def checkpoints(
         self,
         directory: str | os.PathLike[str],
@@ -250,7 +260,6 @@ class Builder:
 
         from_variables = environment.settings_from(self._variables, outranked=self._settings)
         settings = Settings(**from_variables, **self._settings)
-        placement = settings.placement(self._listening)
         job = self._job(settings)
         if self._optimizer is None:
             raise ValueError(
@@ -260,8 +269,9 @@ class Builder:
         optimizer = make_optimizer(self._optimizer, self._model)
         check_optimizers(job, optimizer)
         has_rivals = job.train_step is not None and len(optimizers_in(optimizer)) > 1
-        expected = max(placement.workers, self._listening.min_workers if self._listening else 0)
-        syncing_for = choose_syncing(settings, Parts(**self._parts), expected, has_rivals)
+        role = take_role(self._cluster, settings, self._listening)
+        placement = role.placement
+        syncing_for = choose_syncing(settings, Parts(**self._parts), role.workers, has_rivals)
         syncing = syncing_for(placement.workers)
         if syncing.rules or settings.warm_start:
             check_finite(job, optimizer)
@@ -288,7 +298,7 @@ class Builder:
             prefetch=settings.prefetch_buffer,
         )
         return ParallelWrapper._create(
-            plan, placement, settings, scheduling, self._listeners, self._checkpoints
+            plan, role, settings, scheduling, self._listeners, self._checkpoints
         )
 
     def _job(self, settings: Settings) -> Job:

@@ -63,7 +63,7 @@ class Run:
                     "The checkpoint has state for the listener %s, which this fit lacks.", name
                 )
         for scheduler, each in zip(self.scheduling.schedulers, state["schedulers"], strict=True):
-            scheduler.load_state_dict(_completed(each, scheduler.state_dict()))
+            scheduler.load_state_dict(completed(each, scheduler.state_dict()))
         self.traits.load_state_dict(state["traits"])
         self.record.load_state_dict(state["record"])
         built = self._starting_rates()
@@ -105,10 +105,10 @@ def _stateful(listeners: Sequence[Any]) -> dict[str, Any]:
     return found
 
 
-def _completed(saved: Any, live: Any) -> Any:
+def completed(saved: Any, live: Any) -> Any:
     """What was stored, with the live scheduler's values for what could not be."""
     if type(saved) is dict and type(live) is dict:
-        return live | {key: _completed(value, live.get(key)) for key, value in saved.items()}
+        return live | {key: completed(value, live.get(key)) for key, value in saved.items()}
     if type(saved) is list and type(live) is list and len(saved) == len(live):
-        return list(map(_completed, saved, live))
+        return list(map(completed, saved, live))
     return saved

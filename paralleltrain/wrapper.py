@@ -7,18 +7,19 @@ import inspect
 import math
 import os
 import threading
-from collections.abc import Iterable, Iterator
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import nn
 
 from paralleltrain import advice, builder, checks
+from paralleltrain.cluster import news
+from paralleltrain.cluster.roles import Role
 from paralleltrain.engine.coordinator import Coordinator
 from paralleltrain.engine.feed import check_batches
-from paralleltrain.engine.placement import Placement
 from paralleltrain.engine.seeds import ambient_seed
-from paralleltrain.engine.tasks import Collector, Evaluation, Prediction
+from paralleltrain.engine.tasks import Evaluation, Prediction
 from paralleltrain.engine.trainer import Plan
 from paralleltrain.errors import DataError, ParallelTrainError
 from paralleltrain.fitting import Fit, Limits, Request
@@ -28,6 +29,8 @@ from paralleltrain.results import FitResult
 from paralleltrain.runs import Run
 from paralleltrain.settings import Settings, WorkspaceMode
 from paralleltrain.traits import Traits
+
+_Result = TypeVar("_Result")
 
 
 class ParallelWrapper:
@@ -41,14 +44,19 @@ class ParallelWrapper:
 
     _plan: Plan
     _settings: Settings
-    _run: Run
+    _role: Role
+    _objects: news.Objects
     _listeners: tuple[Any, ...]
     #: The Builder's, which `set_listeners` leaves in place.
     _checkpoints: tuple[Any, ...]
+    #: A rank that follows rank 0 has neither of these.
     _coordinator: Coordinator
+    _run: Run
     _lock: threading.RLock
     _fit: Fit | None = None
     _in_call = False
+    _is_relaying = False
+    _calls_relayed = 0
     _close_after_call = False
 
     def __init__(self, *_: Any, **__: Any) -> None:
@@ -58,7 +66,7 @@ class ParallelWrapper:
     def _create(
         cls,
         plan: Plan,
-        placement: Placement,
+        role: Role,
         settings: Settings,
         scheduling: Scheduling,
         listeners: tuple[Any, ...],
@@ -68,10 +76,14 @@ class ParallelWrapper:
         wrapper._plan, wrapper._settings = plan, settings
         wrapper._listeners, wrapper._checkpoints = listeners, checkpoints
         wrapper._lock = threading.RLock()
-        wrapper._coordinator = Coordinator(plan, placement)
-        wrapper._run = Run(
-            plan.job, plan.optimizer, scheduling, wrapper._coordinator, Traits(plan.job)
-        )
+        wrapper._role, traits = role, Traits(plan.job)
+        wrapper._objects = news.Objects(plan.job, plan.optimizer, scheduling, traits)
+        if role.follower:
+            return wrapper
+        wrapper._coordinator = Coordinator(plan, role.placement)
+        wrapper._run = Run(plan.job, plan.optimizer, scheduling, wrapper._coordinator, traits)
+        if role.actors:
+            role.actors.start()
         return wrapper
 
     @property
@@ -87,7 +99,7 @@ class ParallelWrapper:
     @property
     def scheduler(self) -> Any:
         """The scheduler, or dict of them, with any factory called; None if there is none."""
-        return self._run.scheduling.scheduler
+        return self._objects.scheduling.scheduler
 
     @property
     def listeners(self) -> tuple[Any, ...]:
@@ -97,7 +109,7 @@ class ParallelWrapper:
     @property
     def worker_pids(self) -> list[int]:
         """The workers' process ids by rank; empty after `close` or a failure."""
-        return self._coordinator.worker_pids
+        return [] if self._role.follower else self._coordinator.worker_pids
 
     def fit(
         self,
@@ -142,15 +154,7 @@ class ParallelWrapper:
         )
         _check_data(data, validation, limits)
         request = Request(data, limits, validation, checks.flag("resume", resume), self._seed())
-        fit = Fit(
-            self, self._run, self._settings, lambda: self._checkpoints + self._listeners, request
-        )
-        with self._call(may_nest=False):
-            self._fit = fit
-            try:
-                return fit.run()
-            finally:
-                self._fit = None
+        return self._on_every_rank("fit", lambda: self._run_fit(request), trains=True)
 
     def evaluate(self, data: Iterable[Any], metrics: Any = ()) -> dict[str, Any]:
         """Score every sample once, in evaluation mode.
@@ -165,8 +169,7 @@ class ParallelWrapper:
         evaluation = Evaluation(metrics, self._plan.job)
         if evaluation.compares_positions and self._plan.job.loss is None:
             advice.on_token_scores(self.model)
-        self._run_task("evaluate", data, evaluation)
-        return evaluation.result()
+        return self._run_task("evaluate", data, evaluation)
 
     def predict(self, data: Iterable[Any]) -> Any:
         """The model's outputs on the CPU, in input order, joined along the axis of the samples.
@@ -174,9 +177,7 @@ class ParallelWrapper:
         A tuple or dict is joined part by part. Tensors whose other dimensions differ between
         batches give a list, with one tensor per sample.
         """
-        prediction = Prediction()
-        self._run_task("predict", data, prediction)
-        return prediction.result()
+        return self._run_task("predict", data, Prediction())
 
     def set_listeners(self, *listeners: Any) -> None:
         """Replace the listeners."""
@@ -192,6 +193,18 @@ class ParallelWrapper:
 
         It can be called again. A later call to `fit`, `evaluate` or `predict` starts new workers.
         """
+        self._close(at_once=False)
+
+    def __enter__(self) -> ParallelWrapper:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None = None, *_: object) -> None:
+        self._close(at_once=kind is not None)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a ParallelWrapper belongs to its own process; use its model instead")
+
+    def _close(self, at_once: bool) -> None:
         self._close_after_call = True
         self.stop_fit()
         if not self._lock.acquire(timeout=self._settings.timeout):
@@ -199,33 +212,72 @@ class ParallelWrapper:
                 "Another thread is still using this wrapper. It will close when that call ends."
             )
         try:
-            if not self._in_call:
-                self._close_after_call = False
-                self._coordinator.close()
+            if self._in_call or self._is_relaying:
+                return
+            self._close_after_call = False
+            if self._role.follower:
+                self._role.follower.close(at_once)
+                return
+            self._coordinator.close()
+            if self._role.actors:
+                self._role.actors.close()
         finally:
             self._lock.release()
-
-    def __enter__(self) -> ParallelWrapper:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a ParallelWrapper belongs to its own process; use its model instead")
 
     def _seed(self) -> int:
         return ambient_seed() if self._settings.seed is None else self._settings.seed
 
-    def _run_task(self, call: str, data: Iterable[Any], collector: Collector) -> None:
+    def _run_fit(self, request: Request) -> FitResult:
+        with self._call(may_nest=False):
+            self._fit = fit = Fit(
+                self,
+                self._run,
+                self._settings,
+                lambda: self._checkpoints + self._listeners,
+                request,
+            )
+            try:
+                return fit.run()
+            finally:
+                self._fit = None
+
+    def _run_task(self, call: str, data: Iterable[Any], collector: Evaluation | Prediction) -> Any:
+        def run() -> Any:
+            with self._call(may_nest=True):
+                seed = self._seed() if self._fit is None else self._fit.seed
+                self._coordinator.run_task(data, seed, collector)
+            return collector.result()
+
         check_batches(data)
         advice.on_loader(data, call)
-        with self._call(may_nest=True):
-            seed = self._seed() if self._fit is None else self._fit.seed
-            self._coordinator.run_task(data, seed, collector)
+        return self._on_every_rank(call, run, trains=False)
+
+    def _on_every_rank(self, name: str, action: Callable[[], _Result], trains: bool) -> _Result:
+        """Rank 0 does `action`, with any calls within it. Every rank gets its outcome."""
+        if self._role.rank is None:
+            return action()
+        with self._exclusively():
+            if self._is_relaying:
+                return action()
+            self._is_relaying = True
+            self._calls_relayed += 1
+            call = news.Call(name, self._calls_relayed, trains)
+            try:
+                if self._role.follower:
+                    return news.read(self._role.follower.next_news(), call, self._objects)
+                return news.spread(action, call, self._objects, self._announce)
+            finally:
+                self._is_relaying = False
+                if self._close_after_call:
+                    self.close()
+
+    def _announce(self, payload: bytes) -> None:
+        if not self._coordinator.worker_pids:  # A failure has sent the other ranks away.
+            self._coordinator.begin_call()
+        self._coordinator.announce(payload)
 
     @contextlib.contextmanager
-    def _call(self, may_nest: bool) -> Iterator[None]:
+    def _exclusively(self) -> Iterator[None]:
         if not self._lock.acquire(blocking=False):
             raise ParallelTrainError(
                 "Another thread is using this wrapper. Wait for it, or build one for each thread."
@@ -233,23 +285,30 @@ class ParallelWrapper:
         try:
             # Tensors made in inference mode could not be trained afterwards.
             with torch.inference_mode(False):
-                if not self._in_call:
-                    with self._outermost_call():
-                        yield
-                elif may_nest and self._fit is not None and not self._fit.workers_busy:
-                    yield
-                else:
-                    raise ParallelTrainError(
-                        "This wrapper is in the middle of another call. A listener may call "
-                        "evaluate and predict, unless it sets needs_weights = False, but not fit."
-                    )
+                yield
         finally:
             self._lock.release()
+
+    @contextlib.contextmanager
+    def _call(self, may_nest: bool) -> Iterator[None]:
+        with self._exclusively():
+            if not self._in_call:
+                with self._outermost_call():
+                    yield
+            elif may_nest and self._fit is not None and not self._fit.workers_busy:
+                yield
+            else:
+                raise ParallelTrainError(
+                    "This wrapper is in the middle of another call. A listener may call "
+                    "evaluate and predict, unless it sets needs_weights = False, but not fit."
+                )
 
     @contextlib.contextmanager
     def _outermost_call(self) -> Iterator[None]:
         self._in_call = True
         try:
+            if self._role.actors:
+                self._role.actors.wait_until_placed()
             self._coordinator.begin_call()
             yield
         finally:

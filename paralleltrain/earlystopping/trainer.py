@@ -47,6 +47,23 @@ class EarlyStoppingParallelTrainer:
             resume: Go on from the wrapper's newest checkpoint, if there is one, with its scores.
             validation: As in the wrapper's `fit`, for a plateau scheduler or listeners.
         """
+        wrapper = self._wrapper
+        found = wrapper._on_every_rank(
+            "early stopping", lambda: self._search(resume, validation), trains=True
+        )
+        best_model = copy_model(wrapper.model)
+        if (best_weights := found.pop("best_weights")) is not None:
+            weights.load_into(best_model, best_weights)
+        reason = TerminationReason(found.pop("termination_reason"))
+        result = EarlyStoppingResult(
+            termination_reason=reason, best_model=best_model.eval(), **found
+        )
+        if wrapper._role.follower is None:
+            self._listener.on_completion(result)
+        return result
+
+    def _search(self, resume: bool, validation: Iterable[Any] | None) -> dict[str, Any]:
+        """The result, as plain values that can travel to a cluster's other ranks."""
         wrapper, own_listeners = self._wrapper, self._wrapper.listeners
         tracker = EarlyStopping(self._config, self._listener)
         wrapper.set_listeners(*own_listeners, tracker)
@@ -62,24 +79,19 @@ class EarlyStoppingParallelTrainer:
         reason, details = tracker.ending or stopped
         if reason is not TerminationReason.EPOCH_TERMINATION_CONDITION:
             tracker.save_latest(wrapper.model, math.nan)
-        best_model = copy_model(wrapper.model)
-        if history.best_weights is not None:
-            weights.load_into(best_model, history.best_weights)
-        result = EarlyStoppingResult(
-            termination_reason=reason,
-            termination_details=details,
-            best_model=best_model.eval(),
-            best_model_epoch=history.best_epoch,
-            best_model_score=history.best_score,
-            total_epochs=len(history.losses),
-            score_name=self._config.score_calculator.name,
-            score_vs_epoch=history.scores,
-            loss_vs_epoch=history.losses,
-            training_seconds=history.training_seconds,
-            scoring_seconds=history.scoring_seconds,
-        )
-        self._listener.on_completion(result)
-        return result
+        return {
+            "termination_reason": reason.value,
+            "termination_details": details,
+            "best_weights": history.best_weights,
+            "best_model_epoch": history.best_epoch,
+            "best_model_score": history.best_score,
+            "total_epochs": len(history.losses),
+            "score_name": self._config.score_calculator.name,
+            "score_vs_epoch": history.scores,
+            "loss_vs_epoch": history.losses,
+            "training_seconds": history.training_seconds,
+            "scoring_seconds": history.scoring_seconds,
+        }
 
 
 def _instance(name: str, value: Any, kind: type) -> Any:

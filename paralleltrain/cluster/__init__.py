@@ -1,0 +1,1 @@
+"""Running under engines that place, start and restart processes: torchrun, SLURM and Ray."""
