@@ -85,7 +85,8 @@ def on_ray(folder):
         actor.kill()
         time.sleep(1)
         second = wrapper.fit(data)
-    seen = {"first": vars(first), "second": vars(second), "left": [p.cmdline() for p in ours()]}
+    _, left = psutil.wait_procs(ours(), timeout=5)  # Ray ends an actor in the background.
+    seen = {"first": vars(first), "second": vars(second), "left": [p.cmdline() for p in left]}
     torch.save(seen, folder / "ray.pt")
 
 

@@ -19,7 +19,7 @@ from paralleltrain.transport.addresses import Address
 
 logger = logging.getLogger("paralleltrain")
 
-_LEAVE_SECONDS = 10.0
+_LEAVE_SECONDS = 5.0
 
 
 class WorkerHost:
@@ -31,6 +31,9 @@ class WorkerHost:
 
     def is_ready(self) -> bool:
         return True
+
+    def leave(self) -> None:
+        self._agent.leave()
 
     def run(self) -> None:
         try:
@@ -143,7 +146,10 @@ def _end(ray: Any, running: dict[Any, Any], owner: int) -> None:
         return
     # Handles from before a `ray.shutdown()` raise, and their actors have gone already.
     with contextlib.suppress(Exception):
-        # A killed actor's worker dies with it. Its call ends once Ray has seen to that.
         for actor in actors.values():
-            ray.kill(actor)
+            actor.leave.remote()
+        # `run` returns once the worker has gone. Killed before that, Ray would report a failure.
         ray.wait(list(actors), num_returns=len(actors), timeout=_LEAVE_SECONDS)
+    for actor in actors.values():
+        with contextlib.suppress(Exception):
+            ray.kill(actor)

@@ -59,6 +59,7 @@ class Objects:
             )
         for module, saved in modules:
             weights.load_into(module, saved)
+        self.traits.begin_fit()
         self.traits.load_state_dict(state["traits"])
         for each, saved in zip(self._steppers(), state["steppers"], strict=True):
             live = each.state_dict()
