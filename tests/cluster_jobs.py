@@ -2,7 +2,6 @@
 
 import os
 import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -83,7 +82,8 @@ def on_ray(folder):
         # The process namespace is this test's own, so these are its processes.
         (actor,) = (each for each in ours() if "ray::" in each.cmdline()[0])
         actor.kill()
-        time.sleep(1)
+        # This fit finds the loss, and may end before the actor is back.
+        assert wrapper.fit(data).samples == 96
         second = wrapper.fit(data)
     _, left = psutil.wait_procs(ours(), timeout=5)  # Ray ends an actor in the background.
     seen = {"first": vars(first), "second": vars(second), "left": [p.cmdline() for p in left]}
