@@ -79,8 +79,8 @@ def _drive(settings: Settings, given: Listening | None) -> Role:
 
 
 def _awaiting(placement: Placement, listening: Listening, workers: int) -> Role:
-    workers = max(listening.min_workers, workers)
-    return _coordinating(replace(placement, listening=replace(listening, min_workers=workers)))
+    placement = replace(placement, listening=replace(listening, expected=workers))
+    return Role(placement, max(listening.min_workers, workers))
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from paralleltrain.errors import ParallelTrainError
 from paralleltrain.transport.addresses import Address
 
 
@@ -13,6 +14,25 @@ class Listening:
     secret: bytes = field(repr=False)
     #: Training waits for so many, this host's included.
     min_workers: int
+    #: Those that a cluster's engine provides. A call begins with them all, but may go on without.
+    expected: int = 0
+
+    def least(self, whole: bool) -> int:
+        """The workers to wait for: as a call begins (`whole`), or after a loss."""
+        return max(self.min_workers, self.expected * whole)
+
+    def shortage(self, count: int, least: int, seconds: float) -> ParallelTrainError:
+        if least == self.expected:
+            return ParallelTrainError(
+                f"Only {count} of the cluster's {least} workers were there after {seconds:g} s. "
+                "Check that all of its processes live, make the same calls, and can reach port "
+                f"{self.address.port} here."
+            )
+        return ParallelTrainError(
+            f"Only {count} of min_workers={least} workers were there after {seconds:g} s. Run "
+            f"`paralleltrain worker {self.address} --key-file FILE` on more hosts, or raise "
+            "timeout(seconds)."
+        )
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,6 @@ from paralleltrain.engine.host import LocalHost, Loss, Member, Reply, pipe
 from paralleltrain.engine.parcel import Shelf
 from paralleltrain.engine.placement import Placement
 from paralleltrain.engine.slots import START_SECONDS, WATCH_SECONDS
-from paralleltrain.errors import ParallelTrainError
 from paralleltrain.transport import keys, wire
 from paralleltrain.transport.addresses import Address
 
@@ -110,7 +109,8 @@ class Pool:
     @property
     def is_short(self) -> bool:
         """Whether a call must wait for more workers before it begins."""
-        return len(self.hosts[self._local]) < self.placement.workers or self.size < self._least
+        least = self.placement.listening.least(whole=True) if self.placement.listening else 1
+        return len(self.hosts[self._local]) < self.placement.workers or self.size < least
 
     def has_lost_a_worker(self) -> bool:
         return any(processes.has_ended(each.process) for each in self._local.occupants.values())
@@ -197,7 +197,7 @@ class Pool:
 
     def form_group(self, whole: bool) -> None:
         """After `disband`: make members of the ready workers. `whole` waits for this host's."""
-        self._wait_for_enough(self.placement.workers if whole else 1)
+        self._wait_for_enough(whole)
         self.members = self._ready()
         self._outboxes = {each: [] for each in self.members}
         self._is_disbanded, self._remote_marks = False, []
@@ -235,35 +235,31 @@ class Pool:
     def _remote_hosts(self) -> list[RemoteHost]:
         return self._gateway.hosts if self._gateway else []
 
-    @property
-    def _least(self) -> int:
-        return self.placement.listening.min_workers if self.placement.listening else 1
-
     def _ready(self) -> list[Member]:
         hosts: list[Any] = [self._local, *self._remote_hosts]
         return [member for host in hosts for member in host.ready]
 
-    def _wait_for_enough(self, on_this_host: int) -> None:
-        while len(self._local.ready) < on_this_host:
+    def _wait_for_enough(self, whole: bool) -> None:
+        while len(self._local.ready) < (self.placement.workers if whole else 1):
             self._listen()
-        began, limit = time.monotonic(), self.placement.timeout_seconds
-        if len(self._ready()) < self._least:
-            assert self._gateway is not None
-            logger.warning(
-                "Waiting at %s, for up to %g s, until there are min_workers=%d.",
-                *(self._gateway.address, limit, self._least),
-            )
-        while (count := len(self._ready())) < self._least or not self._local.ready:
+        if (listening := self.placement.listening) is None:
+            return
+        least, limit, began = (
+            listening.least(whole),
+            self.placement.timeout_seconds,
+            time.monotonic(),
+        )
+        if len(self._ready()) < least:
+            level = logging.WARNING if least > listening.expected or not whole else logging.INFO
+            text = "Waiting at %s, for up to %g s, until there are %d workers."
+            logger.log(level, text, listening.address, limit, least)
+        while (count := len(self._ready())) < least or not self._local.ready:
             # Workers that are starting have a deadline of their own.
-            hosts: list[Any] = [self.placement, *self._remote_hosts]
-            patience = limit + START_SECONDS * (sum(each.workers for each in hosts) >= self._least)
-            if count < self._least and time.monotonic() > began + patience:
-                assert self.placement.listening is not None
-                raise ParallelTrainError(
-                    f"Only {count} of min_workers={self._least} workers were there after "
-                    f"{limit:g} s. Run `paralleltrain worker {self.placement.listening.address} "
-                    "--key-file FILE` on more hosts, or raise timeout(seconds)."
-                )
+            coming = self.placement.workers + sum(each.workers for each in self._remote_hosts)
+            if count < least and time.monotonic() > began + limit + START_SECONDS * (
+                coming >= least
+            ):
+                raise listening.shortage(count, least, limit)
             self._listen()
 
     def _connect_hosts(self) -> None:
