@@ -1,6 +1,7 @@
 """Measure paralleltrain beside its peers. Run it on an otherwise idle machine."""
 
 import argparse
+import contextlib
 import functools
 import json
 from pathlib import Path
@@ -37,9 +38,10 @@ def _throughput(options: argparse.Namespace) -> dict[str, Any]:
         f"{workloads.AVERAGING_FREQUENCY} steps; {source}"
     )
     repeats, seconds = (1, 0) if options.quick else (options.repeats, options.seconds)
-    rates = throughput.run(
-        options.workloads, data, options.workers, repeats, seconds, options.quick
-    )
+    with warm.workers_kept() if options.quick else contextlib.nullcontext():
+        rates = throughput.run(
+            options.workloads, data, options.workers, repeats, seconds, options.quick
+        )
     return {"setup": setup, "samples_per_second": rates}
 
 
@@ -188,9 +190,9 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     parser = _parser()
-    options = parser.parse_args()
+    options = parser.parse_args(argv)
     if options.json and not options.json.parent.is_dir():
         parser.error(f"--json: there is no folder {options.json.parent}")
     report = {"version": 1, **options.run(options)}

@@ -30,7 +30,7 @@ def on_loader(loader: Any, call: str) -> None:
         )
     if not isinstance(loader, torch_data.DataLoader):
         return
-    sampler: Any = loader.sampler
+    sampler: Any = getattr(loader.batch_sampler, "sampler", loader.sampler)
     if isinstance(sampler, torch_data.DistributedSampler) and sampler.num_replicas > 1:
         logger.warning(
             "The DistributedSampler gives %s only 1/%d of the data. Remove it: the wrapper deals "

@@ -154,7 +154,8 @@ class ParallelWrapper:
         )
         _check_data(data, validation, limits)
         request = Request(data, limits, validation, checks.flag("resume", resume), self._seed())
-        return self._on_every_rank("fit", lambda: self._run_fit(request), trains=True)
+        name = self._call_name("fit", data, **vars(limits))
+        return self._on_every_rank(name, lambda: self._run_fit(request), trains=True)
 
     def evaluate(self, data: Iterable[Any], metrics: Any = ()) -> dict[str, Any]:
         """Score every sample once, in evaluation mode.
@@ -250,7 +251,10 @@ class ParallelWrapper:
 
         check_batches(data)
         advice.on_loader(data, call)
-        return self._on_every_rank(call, run, trains=False)
+        return self._on_every_rank(self._call_name(call, data), run, trains=False)
+
+    def _call_name(self, method: str, data: Any, **limits: float) -> str:
+        return method if self._role.rank is None else news.call_name(method, data, **limits)
 
     def _on_every_rank(self, name: str, action: Callable[[], _Result], trains: bool) -> _Result:
         """Rank 0 does `action`, with any calls within it. Every rank gets its outcome."""

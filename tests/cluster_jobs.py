@@ -1,5 +1,7 @@
 """Scripts for tests/test_cluster.py: python -m tests.cluster_jobs rank|ray FOLDER."""
 
+import io
+import logging
 import os
 import sys
 from pathlib import Path
@@ -57,6 +59,10 @@ def on_a_rank(folder):
             wrapper.fit([*data[:4], (torch.zeros(8, 5), data[0][1])])
         except WorkerError as error:
             seen["failure"] = str(error)
+        logging.getLogger("paralleltrain").addHandler(logging.StreamHandler(log := io.StringIO()))
+        if rank == 0:
+            wrapper.evaluate(data)
+    seen["warned"] = "1 more call(s)" in log.getvalue()
     for name in ("model", "optimizer", "scheduler"):
         seen[name] = getattr(wrapper, name).state_dict()
     torch.save({**seen, "epochs heard": epochs.seen}, folder / f"{rank}.pt")

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau, StepLR
-from torch.utils.data import DistributedSampler
+from torch.utils.data import BatchSampler, DistributedSampler
 
 from paralleltrain import DataError, ParallelTrainError, ParallelWrapper, WorkspaceMode
 from paralleltrain.engine import resources, steps
@@ -192,9 +192,12 @@ def test_likely_mistakes_get_a_warning(build, caplog):
         listeners=listener(on_epoch_ended=print),
     )
     wrapper.predict(loader(9, shuffle=True, drop_last=True))
-    wrapper.evaluate(loader(8, sampler=DistributedSampler(range(8), 2, 0)))
+    halves = DistributedSampler(range(8), 2, 0)
+    wrapper.evaluate(loader(8, sampler=halves))
+    wrapper.evaluate(loader(8, 1, batch_sampler=BatchSampler(halves, 2, False)))
 
     fixes = ["mean on_epoch_end", "scheduler()", "'max'", "shuffle=False", "drop_last", "only 1/2"]
+    fixes.append(fixes[-1])
     assert all(fix in message for fix, message in zip(fixes, caplog.messages, strict=True))
 
 

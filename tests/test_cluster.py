@@ -1,6 +1,7 @@
 """Builder.cluster: discovery, the ranks' meeting, and real runs under torchrun and Ray."""
 
 import importlib.util
+import math
 import os
 import subprocess
 import sys
@@ -182,8 +183,10 @@ def test_ranks_that_differ_are_told():
     news.spread(lambda: None, call, objects(), sent.append)
     with pytest.raises(ParallelTrainError, match="does not fit this rank: weight"):
         news.read(sent[0], call, objects(width=3))
-    with pytest.raises(ParallelTrainError, match="waits for call 1, predict"):
+    with pytest.raises(ParallelTrainError, match=r"has called predict .*but rank 0 fit"):
         news.read(sent[0], news.Call("predict", 1, False), objects())
+    names = [news.call_name("fit", data, epochs=2, samples=math.inf) for data in ([0], iter([0]))]
+    assert names == ["fit(1 batches, epochs=2)", "fit(epochs=2)"]
 
 
 def test_auto_trains_locally_without_an_engine(build, monkeypatch):
@@ -230,6 +233,7 @@ def test_two_torchrun_agents_end_with_the_same_results(short_folder):
     assert (first.pop("epochs heard"), second.pop("epochs heard")) == (4, 0)
     assert (first["fit"]["samples"], first["fit"]["rounds"]) == (192, 12)
     assert "shapes cannot be multiplied" in first["failure"]
+    assert (first.pop("warned"), second.pop("warned")) == (False, True)
     assert [name for name in first if not same_value(first[name], second[name])] == []
 
 

@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from benchmarks import __main__ as benchmarks
 from benchmarks import network
 from examples import demo, early_stopping, fashion_mnist
 from examples.fashion_mnist import UnavailableError
@@ -151,8 +152,12 @@ def test_the_early_stopping_example_stops_and_its_best_model_reloads(tmp_path, c
 
 @pytest.fixture
 def quick(tmp_path):
-    def benchmark(*arguments):
-        run("-m", "benchmarks", *arguments, "--quick", "--json", tmp_path / "report.json")
+    def benchmark(name, *flags):
+        arguments = [name, *flags, "--quick", "--json", str(tmp_path / "report.json")]
+        if name in ("rules", "overhead"):
+            benchmarks.main(arguments)
+        else:  # These start peers, enter namespaces, or set torch's threads.
+            run("-m", "benchmarks", *arguments)
         return json.loads((tmp_path / "report.json").read_text())
 
     return benchmark

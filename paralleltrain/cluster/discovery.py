@@ -136,7 +136,7 @@ class _Reader:
             raise ValueError(
                 f"The environment variable {name} is not set, as it would be under "
                 f"{self._command}. Start the script with {self._command}; or, to train on this "
-                "machine alone, unset its other variables and use cluster('auto')."
+                "machine alone, use cluster('auto') where none of its variables is set."
             )
         return self._variables[name]
 

@@ -1,5 +1,6 @@
 """A rank other than 0: it lends its workers, and waits for rank 0's news."""
 
+import logging
 import os
 import queue
 import socket
@@ -11,6 +12,8 @@ from paralleltrain.engine.agent import Agent
 from paralleltrain.engine.placement import Placement
 from paralleltrain.errors import ParallelTrainError
 from paralleltrain.transport.addresses import Address
+
+logger = logging.getLogger("paralleltrain")
 
 #: How long a rank tries to reach rank 0, before it leaves the rest to the engine.
 _MOST_WAIT_SECONDS = 60.0
@@ -41,6 +44,9 @@ class _Visit:
                     "why, unless it never made the call: every rank must make the same ones."
                 )
             )
+
+    def unread_news(self) -> int:
+        return sum(isinstance(self.inbox.get(), bytes) for _ in range(self.inbox.qsize()))
 
     def end(self, patience_seconds: float) -> None:
         """Rank 0 goes first if it will, as it may still be telling other ranks its news."""
@@ -81,6 +87,12 @@ class Follower:
             self._finalizer.detach()
             # Were this rank to go first, its next call could reach a coordinator about to close.
             visit.end(_GRACE_SECONDS if at_once else self._placement.timeout_seconds)
+            if not at_once and (unread := visit.unread_news()):
+                logger.warning(
+                    "Rank 0 has made %d more call(s) than this rank, whose model and results may "
+                    "therefore be those of earlier ones. Make every call on every rank.",
+                    unread,
+                )
 
     def _is_listening(self) -> bool:
         try:

@@ -2,6 +2,7 @@
 
 import builtins
 import contextlib
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ _SAME_CALLS = "Every rank must build the same objects, and make the same calls i
 
 @dataclass(frozen=True)
 class Call:
+    #: With what tells it from another call of the same method.
     name: str
     #: Among this wrapper's calls, from 1.
     number: int
@@ -74,6 +76,13 @@ class Objects:
         return ", ".join(type(each).__name__ for each in (*self.job.modules(), *self._steppers()))
 
 
+def call_name(method: str, data: Any, **limits: float) -> str:
+    given = [f"{name}={value}" for name, value in limits.items() if value != math.inf]
+    with contextlib.suppress(TypeError, NotImplementedError):
+        given.insert(0, f"{len(data)} batches")
+    return f"{method}({', '.join(given)})"
+
+
 def spread(
     action: Callable[[], Any], call: Call, objects: Objects, announce: Callable[[bytes], None]
 ) -> Any:
@@ -105,8 +114,9 @@ def read(payload: bytes, call: Call, objects: Objects) -> Any:
     news = wire.decode(payload)
     if (news["name"], news["number"]) != (call.name, call.number):
         raise ParallelTrainError(
-            f"This rank waits for call {call.number}, {call.name}, but rank 0 has ended call "
-            f"{news['number']}, {news['name']}. {_SAME_CALLS}"
+            f"This rank has called {call.name} (its call {call.number}), but rank 0 "
+            f"{news['name']} (its call {news['number']}). {_SAME_CALLS} Remove any `if rank == 0:` "
+            "around one, and give each rank the whole data: the wrapper shares it out."
         )
     if news["state"] is not None:
         objects.restore(news["state"])

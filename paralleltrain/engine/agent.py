@@ -81,7 +81,7 @@ class Agent:
             except _Disconnected as error:
                 reason = str(error)
             if session is not None and session.was_admitted:
-                logger.warning("Lost the coordinator at %s: %s.", self.address, reason)
+                logger.warning("Parted from the coordinator at %s: %s.", self.address, reason)
                 deadline = time.monotonic() + self._wait_seconds
             if time.monotonic() >= deadline:
                 raise ParallelTrainError(

@@ -183,7 +183,11 @@ class Gateway:
             if refusal:
                 self._tell(identity, protocol.REFUSED, refusal)
             else:
-                reason = f"it has found that this host {fate}" if fate else "its call has failed"
+                reason = (
+                    f"it has found that this host {fate}"
+                    if fate
+                    else "its call has raised, and it will want new workers for the next"
+                )
                 self._tell(identity, protocol.START_AGAIN, reason)
         return Departure(host, fate)
 
