@@ -74,6 +74,10 @@ def to_device(batch: Any, device: torch.device) -> Any:
     return batch if device.type == "cpu" else map_leaves(move, batch)
 
 
+def is_numeric_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
+
+
 def tensor_of(array: np.ndarray) -> torch.Tensor:
     """It shares the array's memory, unless that is read-only, reversed or of foreign byte order."""
     is_usable = (

@@ -65,10 +65,13 @@ def _leaving_no_trace(job: Job, optimizers: Sequence[Optimizer]) -> Iterator[Non
     modules = list(nn.ModuleList(job.modules()).modules())
     kept: dict[tuple[nn.Module, str], tuple[torch.Tensor, torch.Tensor]] = {}
 
-    def before_forward(module: nn.Module, _: Any) -> None:
+    def keep_buffers(module: nn.Module) -> None:
         for name, buffer in module._buffers.items():
             if buffer is not None and not nn.parameter.is_lazy(buffer):
                 kept.setdefault((module, name), (buffer, buffer.detach().clone()))
+
+    def before_forward(module: nn.Module, _: Any) -> None:
+        keep_buffers(module)
         if not unshaped(job):
             raise _AllShaped
 
@@ -76,7 +79,7 @@ def _leaving_no_trace(job: Job, optimizers: Sequence[Optimizer]) -> Iterator[Non
     gradients = [(each, each.grad) for each in job.parameters() if not nn.parameter.is_lazy(each)]
     with contextlib.ExitStack() as undo:
         for module in modules:
-            before_forward(module, ())
+            keep_buffers(module)
             if isinstance(module, nn.modules.lazy.LazyModuleMixin):
                 undo.enter_context(module.register_forward_pre_hook(before_forward))
         for optimizer in optimizers:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
-from paralleltrain.batches import describe, map_leaves, tensor_of, to_device
+from paralleltrain.batches import describe, is_numeric_array, map_leaves, tensor_of, to_device
 from paralleltrain.engine.job import Job
 from paralleltrain.engine.tally import Tally
 from paralleltrain.errors import DataError
@@ -192,8 +192,7 @@ def _tensors(value: Any, job: Job) -> Any:
         return value
 
     def convert(leaf: Any) -> Any:
-        is_numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
-        return to_device(tensor_of(leaf), job.device) if is_numeric else leaf
+        return to_device(tensor_of(leaf), job.device) if is_numeric_array(leaf) else leaf
 
     return map_leaves(convert, value)
 

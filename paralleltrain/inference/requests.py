@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from paralleltrain.batches import tensor_of
+from paralleltrain.batches import is_numeric_array, tensor_of
 from paralleltrain.inference.forms import flatten, has_rows, refill
 
 _CPU = torch.device("cpu")
@@ -90,8 +90,7 @@ def join(requests: Sequence[Request]) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 
 def _as_tensor(leaf: Any) -> Any:
-    is_numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
-    return tensor_of(leaf.copy()) if is_numeric else leaf
+    return tensor_of(leaf.copy()) if is_numeric_array(leaf) else leaf
 
 
 def _mark(leaf: Any) -> tuple[Any, ...] | None:

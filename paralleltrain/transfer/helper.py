@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from paralleltrain import checks, layers
-from paralleltrain.batches import describe, map_leaves, parts_of
+from paralleltrain.batches import describe, is_numeric_array, map_leaves, parts_of
 from paralleltrain.builder import Builder
 from paralleltrain.errors import DataError, ParallelTrainError
 from paralleltrain.results import FitResult
@@ -253,8 +253,7 @@ def _is_one_input(value: Any) -> bool:
 
 
 def _as_tensor(leaf: Any) -> Any:
-    is_numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
-    return torch.as_tensor(leaf) if is_numeric else leaf
+    return torch.as_tensor(leaf) if is_numeric_array(leaf) else leaf
 
 
 def _moved(value: Any, device: Any) -> Any:
