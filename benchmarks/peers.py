@@ -23,7 +23,7 @@ from torch.distributed.algorithms.model_averaging.averagers import PeriodicModel
 from benchmarks import workloads
 from benchmarks.network import INTERFACE, Network
 from paralleltrain.engine.processes import worker_environment
-from paralleltrain.sync.momentum import fastest_step
+from paralleltrain.sync.stepping import Stepper
 
 _TRIAL_LIMIT_SECONDS = 600
 _WARM_UP_STEPS = 3
@@ -33,7 +33,7 @@ def _trial(peer: str, workload: str, steps: int, batch_size: int, data: list) ->
     images, labels = data[0].tensors
     model = workloads.make_model(workload)
     optimizer = workloads.make_optimizer(model, fused=peer not in ("limit", "default ddp"))
-    update = fastest_step(optimizer) if peer == "limit" else optimizer.step
+    update = Stepper(optimizer).step if peer == "limit" else optimizer.step
     averager = None
     if peer == "ddp":
         model = nn.parallel.DistributedDataParallel(

@@ -26,6 +26,7 @@ from paralleltrain.engine.precision import make_scaler
 from paralleltrain.engine.trainer import Plan
 from paralleltrain.listeners.base import check_listeners
 from paralleltrain.listeners.checkpoints import CheckpointListener
+from paralleltrain.memory_format import to_channels_last
 from paralleltrain.modes import Parts, check_part, choose_syncing, warm_syncing
 from paralleltrain.optimizers import Scheduling, make_optimizer
 from paralleltrain.settings import CHECKS, Settings, TrainingMode, WorkspaceMode
@@ -127,6 +128,17 @@ class Builder:
         """Whether optimizer state is averaged too. Default: in plain averaging only."""
         return self._set("average_updaters", average)
 
+    def load_balancing(self, balance: bool) -> Builder:
+        """Whether faster workers take more steps, so that a slow one holds no one up.
+
+        A seed then no longer fixes the run's bits. Default: False.
+        """
+        return self._set("load_balancing", balance)
+
+    def channels_last(self, convert: bool) -> Builder:
+        """Whether `build` puts the model's 4-D weights in torch.channels_last. Default: False."""
+        return self._set("channels_last", convert)
+
     def training_mode(self, mode: TrainingMode) -> Builder:
         """How the replicas stay in step. Default: TrainingMode.AVERAGING."""
         return self._set("training_mode", mode)
@@ -180,7 +192,7 @@ class Builder:
         return self._set("clip_grad_norm", max_norm)
 
     def transport(self, transport: str) -> Builder:
-        """How replicas are exchanged: "shm", "zmq", or "auto" (the default), which is "shm"."""
+        """How replicas are exchanged: "shm", which "auto" (the default) picks, "zmq" or "torch"."""
         return self._set("transport", transport)
 
     def listen(
@@ -284,6 +296,8 @@ class Builder:
         scheduling = Scheduling()
         if self._scheduler is not None:
             scheduling = Scheduling.make(*self._scheduler, optimizer, job)
+        if settings.channels_last:
+            to_channels_last(self._model, optimizers_in(optimizer))
         plan = Plan(
             job=job,
             optimizer=optimizer,
@@ -292,6 +306,7 @@ class Builder:
             warm_syncing=warm_syncing,
             warm_batches=settings.warm_start,
             steps_per_round=settings.averaging_frequency,
+            is_load_balanced=settings.load_balancing,
             batches_per_step=settings.accumulate,
             lr_factor=settings.lr_factor,
             max_worker_failures=settings.max_worker_failures,

@@ -79,6 +79,11 @@ def choose_syncing(
     syncing_for = functools.cache(functools.partial(_syncing, settings, parts))
     for rule in syncing_for(workers).rules:
         _check_parties(rule, workers)
+        if settings.load_balancing and isinstance(rule, GradientRule):
+            raise ValueError(
+                f"load_balancing has no effect under {type(rule).__name__}, as all workers take "
+                "every step together. Leave one of them out."
+            )
     return syncing_for
 
 

@@ -50,6 +50,8 @@ class Settings:
     prefetch_buffer: int | None = None
     averaging_frequency: int = 1
     average_updaters: bool | None = None
+    load_balancing: bool = False
+    channels_last: bool = False
     training_mode: TrainingMode = TrainingMode.AVERAGING
     warm_start: int = 0
     report_score_after_averaging: bool = False
@@ -131,6 +133,8 @@ CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "prefetch_buffer": partial(checks.whole_number, minimum=0, maximum=_MOST_PREFETCHED),
     "averaging_frequency": partial(checks.whole_number, minimum=1),
     "average_updaters": checks.flag,
+    "load_balancing": checks.flag,
+    "channels_last": checks.flag,
     "report_score_after_averaging": checks.flag,
     "training_mode": partial(checks.member, TrainingMode),
     "warm_start": partial(checks.whole_number, minimum=0),

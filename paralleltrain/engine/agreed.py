@@ -1,5 +1,6 @@
 """The caller's own model and optimizers, as the place where committed rounds end up."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from paralleltrain.engine.carried import CarriedState
 from paralleltrain.engine.job import Job, optimizers_in
 from paralleltrain.engine.learner import OpenRound
 from paralleltrain.engine.loose import LooseState
+from paralleltrain.engine.serial import on_one_thread
 from paralleltrain.engine.stage import Stage
 from paralleltrain.engine.state import (
     LOCAL,
@@ -23,6 +25,9 @@ from paralleltrain.engine.state import (
     snapshot,
 )
 from paralleltrain.sync.rule import SyncRule
+
+# Copying more than this takes longer than woken threads go on spinning.
+_MOST_SERIAL_BYTES = 1 << 25
 
 
 class AgreedState:
@@ -125,7 +130,9 @@ class AgreedState:
         """
         current, received = self.state.scan(), set()
         for key, value in stage.read(mark):
-            self.state.write(key, current.get(key), value)
+            is_large = isinstance(value, torch.Tensor) and value.nbytes > _MOST_SERIAL_BYTES
+            with contextlib.nullcontext() if is_large else on_one_thread():
+                self.state.write(key, current.get(key), value)
             received.add(key)
         for key in (self._received - received) & current.keys():
             self.state.remove(key)

@@ -1,4 +1,4 @@
-"""Dealing a pass's steps to the slots in turn, no further ahead than the prefetch buffer."""
+"""Dealing a pass's steps to the slots, no further ahead than the prefetch buffer."""
 
 import math
 from collections import deque
@@ -10,12 +10,18 @@ from paralleltrain.engine.feed import Batch, Cursor
 from paralleltrain.engine.messages import Step
 from paralleltrain.engine.pool import Pool
 from paralleltrain.engine.tickets import Fetcher
+from paralleltrain.engine.turns import InTurn, Turns
 from paralleltrain.errors import DataError
 from paralleltrain.transport import wire
 
 # Batches ahead per worker, by default. Tickets are tiny, and more of them mean fewer messages.
-_DEFAULT_TICKETS = 64
+_DEFAULT_TICKETS = 256
+_DEFAULT_TICKETS_OF_LARGE_BATCHES = 64
+_LARGE_BATCH = 1024
 _DEFAULT_BATCHES = 8
+# Steps per worker in the first deal. Each later one may go further, so that workers start at once.
+_FIRST_STEPS = 16
+_GROWTH = 4
 
 
 class DealtStep(NamedTuple):
@@ -27,23 +33,30 @@ class DealtStep(NamedTuple):
     slot: int
     #: False if a limit has cut it short. Its rest then trains at the same learning rate.
     is_complete: bool
+    samples: int
 
 
 class Dealer:
     """At most `prefetch` batches are read beyond the step that each worker is busy with."""
 
     def __init__(
-        self, pool: Pool, cursor: Cursor, prefetch: int | None, batches_per_step: int = 1
+        self,
+        pool: Pool,
+        cursor: Cursor,
+        prefetch: int | None,
+        batches_per_step: int = 1,
+        turns: Turns | None = None,
     ) -> None:
         self._pool = pool
         self._cursor = cursor
-        self._workers = pool.size
+        self.turns = turns or InTurn(pool.size)
         self.batches_per_step = batches_per_step
         if prefetch is None:
-            each = _DEFAULT_TICKETS if cursor.tickets else _DEFAULT_BATCHES
-            prefetch = self._workers * max(each, batches_per_step)
+            prefetch = pool.size * max(_default_prefetch(cursor), batches_per_step)
         #: In steps.
-        self._room = prefetch // batches_per_step + self._workers
+        self._capacity = prefetch // batches_per_step + pool.size
+        self._reach = min(_FIRST_STEPS * pool.size, self._capacity)
+        self._ahead = 0
 
     def __enter__(self) -> "Dealer":
         return self
@@ -55,29 +68,31 @@ class Dealer:
         self, max_batches: float = math.inf, max_samples: float = math.inf
     ) -> Iterator[DealtStep]:
         """The steps that can be dealt now, having read no further ahead than the limits."""
-        if self._room <= 0:
+        if (room := int(min(self._reach, self.turns.most_ahead)) - self._ahead) <= 0:
             return
         cursor, size = self._cursor, self.batches_per_step
         # Every batch has a sample, so no more batches are needed than samples are left.
-        cursor.read_ahead(int(min(self._room * size, max_batches, max_samples)), self._pool.wake)
-        while self._room > 0:
+        cursor.read_ahead(int(min(room * size, max_batches, max_samples)), self._pool.wake)
+        for _ in range(room):
             position = cursor.position
             batches = cursor.take(int(min(size - position % size, max_batches)), max_samples)
             if not batches:
                 return self._check_stall()
-            self._room -= 1
+            samples = sum([each.samples for each in batches])
+            self._ahead += 1
             max_batches -= len(batches)
-            max_samples -= sum(each.samples for each in batches)
+            max_samples -= samples
             is_complete = cursor.position % size == 0 or cursor.finished
-            # Step k of a pass goes to worker k mod W.
-            yield DealtStep(position, batches, position // size % self._workers, is_complete)
+            slot = self.turns.take(position // size)
+            yield DealtStep(position, batches, slot, is_complete, samples)
 
     def post(self, step: DealtStep, settings: Any = None, timed: bool = False) -> None:
         seed, contents = self._cursor.seed_at(step.position), [b.content for b in step.batches]
         self._pool.post(step.slot, Step(step.position, seed, contents, settings, timed))
 
     def note_done(self, steps: int) -> None:
-        self._room += steps
+        self._ahead -= steps
+        self._reach = min(self._reach + _GROWTH * steps, self._capacity)
 
     def collect_in_order(self, add: Callable[[Any], None]) -> None:
         """Deal the rest of the pass to a task. Batches with no result go back to the cursor."""
@@ -122,3 +137,10 @@ class Dealer:
                 f"The data timed out: it gave no batch for more than {timeout:g} s. "
                 "If one batch can take that long, raise timeout(seconds)."
             )
+
+
+def _default_prefetch(cursor: Cursor) -> int:
+    if not cursor.tickets:
+        return _DEFAULT_BATCHES
+    is_large = (cursor.data.batch_size or _LARGE_BATCH) >= _LARGE_BATCH
+    return _DEFAULT_TICKETS_OF_LARGE_BATCHES if is_large else _DEFAULT_TICKETS

@@ -18,6 +18,7 @@ from paralleltrain.batches import count_samples, describe, split_batch
 from paralleltrain.engine import bookmarks, pickling
 from paralleltrain.engine.bookmarks import Bookmark
 from paralleltrain.engine.seeds import PrivateRandom, derive_seed
+from paralleltrain.engine.serial import on_one_thread
 from paralleltrain.engine.tally import Tally
 from paralleltrain.engine.tickets import index_lists
 from paralleltrain.errors import DataError
@@ -158,9 +159,9 @@ class Cursor:
                     self._thread.start()
                 return
         if self._should_read():
-            with self._random:
+            with self._random, on_one_thread() if self.tickets else contextlib.nullcontext():
                 while self._should_read():
-                    self._read()
+                    self._read(self._wanted - len(self._ready))
 
     def take(self, count: int, max_samples: float = math.inf) -> list[Batch]:
         """The next `count` batches if all are ready; fewer at the end, or at `max_samples`.
@@ -232,18 +233,19 @@ class Cursor:
                     return
                 self._reading_since = time.monotonic()
             with self._random:
-                self._read()
+                self._read(1)
             with self._changed:
                 self._reading_since = math.inf
                 if self._on_ready is not None:
                     self._on_ready()
 
-    def _read(self) -> None:
+    def _read(self, count: int) -> None:
         batches: list[Batch] = []
         exhausted, failure = False, None
         try:
             with self._blaming_the_data():
-                batches += self._next_untrained()
+                for _ in range(count):
+                    batches += self._next_untrained()
                 # After the last batch by `len`, read on: a fit that stops there ends its epoch.
                 if self._batches_read == self.length:
                     batches += self._next_untrained()
@@ -265,14 +267,14 @@ class Cursor:
         item, number = next(self._iterator), self._batches_read
         if number == 0:
             self._first_batch = bookmarks.checksum(
-                self._pack(item).content if self.tickets else item
+                self._pack(item, 0).content if self.tickets else item
             )
             self._check_replay()
         self._batches_read += 1
         wanted, cut = self._next_place
         if number < wanted:
             return []
-        batch = self._pack(item)._replace(place=(number, 0))
+        batch = self._pack(item, number)
         if number > wanted or not cut:
             return [batch]
         return [batch.split(cut)[1]] if cut < batch.samples else []
@@ -298,11 +300,11 @@ class Cursor:
                 start.batches,
             )
 
-    def _pack(self, item: Any) -> Batch:
+    def _pack(self, item: Any, number: int) -> Batch:
         if not self.tickets:
-            return Batch.of(item)
+            return Batch.of(item)._replace(place=(number, 0))
         indices = item.tolist() if isinstance(item, torch.Tensor) else list(item)
-        return Batch(len(indices), indices)
+        return Batch(len(indices), indices, (number, 0))
 
     @staticmethod
     @contextlib.contextmanager

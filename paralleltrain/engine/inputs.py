@@ -1,6 +1,7 @@
 """A step's batches, loaded on a worker and moved to its device."""
 
 import pickle
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +18,7 @@ class StepInputs:
 
     def __init__(self, step: Step) -> None:
         self._step = step
+        self.began = time.perf_counter()
         self._loaded: list[tuple[Any, int]] = []
         #: Of the batch that was loaded or yielded last, and so is to blame for an exception.
         self.position = step.position

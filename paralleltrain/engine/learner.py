@@ -29,6 +29,7 @@ from paralleltrain.sync.arenas import Arena, Contribution, Kind, shares_of
 from paralleltrain.sync.averaging import average, compile_mean
 from paralleltrain.sync.on_device import stage_own_share
 from paralleltrain.sync.rule import GradientRule, SyncRule
+from paralleltrain.sync.stepping import is_torchs_own
 from paralleltrain.transport import wire
 from paralleltrain.transport.collective import Collective
 
@@ -91,6 +92,16 @@ class Assignment:
     open_rounds: list[OpenRound] | None
     is_checkpointed: bool
 
+    @property
+    def slow_imports(self) -> list[str]:
+        """What the first step would import, taking so long that it might count as silence."""
+        is_bare = (
+            self.job.train_step is None
+            and not any(isinstance(rule, GradientRule) for rule in self.syncing.rules)
+            and all(map(is_torchs_own, optimizers_in(self.optimizer)))
+        )
+        return [] if is_bare else ["torch._dynamo"]
+
 
 class Learner:
     def __init__(
@@ -137,7 +148,9 @@ class Learner:
         self.apply_settings(read_settings(self._optimizers))
         self._tally = Tally()
         #: Rounds that have ended, and are reported once they or a later one are on the stage.
-        self._unreported: dict[int, Tally] = {}
+        self._unreported: dict[int, list[Any]] = {}
+        #: Spent on this round's steps, with loading their batches.
+        self._busy_seconds = 0.0
         self._rounds = 0
         self._staging_due = 0.0
         self._round_began: float | None = None
@@ -199,6 +212,7 @@ class Learner:
         tally.samples += inputs.samples
         weight = self._step(inputs, tally)
         self._timer.switch(Phase.DATA)
+        self._busy_seconds += time.perf_counter() - inputs.began
         self._part = Contribution(self._part.steps + 1, self._part.weight + weight)
         if was_sound:
             is_to_blame = inputs.batches == 1 and (is_first or not tally.has_finite_loss)
@@ -226,14 +240,15 @@ class Learner:
         tally.bytes_sent, collective.bytes_sent = collective.bytes_sent, 0
         self._round_began = time.perf_counter()
         tally.seconds = self._round_began - began if collective.rank == 0 else 0.0
-        self._unreported[number] = tally
+        self._unreported[number] = [tally.to_wire(), self._part.steps, self._busy_seconds]
         if is_staged:
             for each, report in self._unreported.items():
-                self._link.add_result(each, report.to_wire())
+                self._link.add_result(each, report)
             self._unreported.clear()
         if self._sharing is not None and not flushing:
             self._sharing.begin_transfer()
         self._tally, self._part, self.suspect = Tally(), Contribution(0, 0.0), None
+        self._busy_seconds = 0.0
 
     def _keep_open_round(self) -> None:
         values, changed = self._replica.unfrozen()
@@ -315,7 +330,8 @@ class Learner:
 
     def _collect(self) -> None:
         self._replica.collect()
-        self._finite.check_weights(self._replica.parameter_arenas)
+        if not self._step.saw_all_finite:
+            self._finite.check_weights(self._replica.parameter_arenas)
 
     def finish_transfer(self) -> None:
         if self._sharing is not None:

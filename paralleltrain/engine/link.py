@@ -1,6 +1,5 @@
 """A worker's connection to the caller."""
 
-import pickle
 import time
 from collections import deque
 from collections.abc import Callable
@@ -90,7 +89,7 @@ class Link:
 
     def _receive(self) -> None:
         self._wait_for(zmq.POLLIN)
-        for command in pickle.loads(self._socket.recv(copy=False).buffer):
+        for command in messages.load(self._socket.recv(copy=False).buffer):
             if type(command) is messages.Relayout:
                 self._commands.appendleft(command)
             else:

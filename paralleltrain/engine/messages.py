@@ -4,7 +4,10 @@ Commands go to a worker as a pickled list, and are carried out in order. Replies
 wire format as `[kind, *fields]`: the caller unpickles nothing.
 """
 
+import pickle
 from typing import Any, NamedTuple
+
+import cloudpickle
 
 from paralleltrain.engine.ambience import Ambience
 from paralleltrain.engine.layout import Layout
@@ -159,6 +162,15 @@ class Unload(NamedTuple):
 
 class Exit(NamedTuple):
     pass
+
+
+def dump(commands: list[Any]) -> bytes:
+    # Steps go as plain tuples, which pickle without a call into Python.
+    return cloudpickle.dumps([tuple(each) if type(each) is Step else each for each in commands])
+
+
+def load(data: Any) -> list[Any]:
+    return [Step._make(each) if type(each) is tuple else each for each in pickle.loads(data)]
 
 
 def blocks_in(commands: list[Any]) -> tuple[list[Block], list[Block]]:

@@ -1,5 +1,7 @@
 """Objects written once to shared memory, for every worker to open."""
 
+import concurrent.futures
+import ctypes
 from collections.abc import Container
 from typing import Any, NamedTuple
 
@@ -7,12 +9,16 @@ import numpy as np
 import torch
 
 from paralleltrain.engine import pickling
-from paralleltrain.engine.resources import require_memory
+from paralleltrain.engine.resources import require_memory, usable_cores
 from paralleltrain.transport.memory import Block, SharedFile, map_block, round_up
 
 #: As torch aligns its own tensors: kernels may round differently on other alignments.
 ALIGNMENT = 64
 _SLACK_BYTES = 1 << 20
+_BYTES_FOR_A_THREAD = 1 << 24
+
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
 
 class _Box(NamedTuple):
@@ -138,8 +144,15 @@ def _address(buffer: memoryview) -> int:
 
 
 def _same_bytes(stored: np.ndarray, piece: memoryview) -> bool:
-    # torch compares whole words on all cores, with no temporary; it takes only writable memory.
-    fresh = np.frombuffer(piece, np.uint8)
-    words = 0 if piece.readonly else len(piece) // 8 * 8
-    pair = (torch.from_numpy(each[:words].view(np.int64)) for each in (stored, fresh))
-    return (not words or torch.equal(*pair)) and np.array_equal(stored[words:], fresh[words:])
+    """Both have one length. Large ones are compared on several cores, with no temporary."""
+    first, second, size = stored.ctypes.data, _address(piece), len(stored)
+
+    def is_same(start: int, stop: int) -> bool:
+        return not _memcmp(first + start, second + start, stop - start)
+
+    if size < 2 * _BYTES_FOR_A_THREAD:
+        return is_same(0, size)
+    parts = min(size // _BYTES_FOR_A_THREAD, usable_cores())
+    bounds = [size * part // parts for part in range(parts + 1)]
+    with concurrent.futures.ThreadPoolExecutor(parts) as threads:
+        return all(threads.map(is_same, bounds, bounds[1:]))

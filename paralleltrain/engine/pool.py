@@ -10,7 +10,6 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import cloudpickle
 import zmq
 
 from paralleltrain.engine import messages, processes, protocol
@@ -301,7 +300,7 @@ class Pool:
         for member, outbox in self._outboxes.items():
             if outbox and member.host is not self._local:
                 member.host.mirror(*messages.blocks_in(outbox))
-            if outbox and member.host.send(member, cloudpickle.dumps(outbox)):
+            if outbox and member.host.send(member, messages.dump(outbox)):
                 outbox.clear()
         return self._gateway is not None and self._gateway.flush()
 

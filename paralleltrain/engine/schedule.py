@@ -15,11 +15,12 @@ Setting = tuple[int, int, str]
 
 _STEPS_BETWEEN_MARKS = 1024
 _MISSING = object()
+_CONSTANTS = frozenset((float, int, bool, str, type(None)))
 
 
 def read_settings(optimizers: Sequence[Optimizer]) -> dict[Setting, Any]:
     return {
-        (number, position, name): snapshot(value)
+        (number, position, name): value if type(value) in _CONSTANTS else snapshot(value)
         for number, optimizer in enumerate(optimizers)
         for position, group in enumerate(optimizer.param_groups)
         for name, value in group.items()
@@ -39,7 +40,9 @@ def write_settings(optimizers: Sequence[Optimizer], settings: Mapping[Setting, A
 
 def changes(before: Mapping[Any, Any], after: Mapping[Any, Any]) -> dict[Any, Any]:
     return {
-        k: value for k, value in after.items() if not same_value(before.get(k, _MISSING), value)
+        key: value
+        for key, value in after.items()
+        if (old := before.get(key, _MISSING)) is not value and not same_value(old, value)
     }
 
 

@@ -15,6 +15,7 @@ from paralleltrain.engine.schedule import Schedule
 from paralleltrain.engine.stage import Stage
 from paralleltrain.engine.tally import Tally
 from paralleltrain.engine.timing import Timings
+from paralleltrain.engine.turns import Turns
 from paralleltrain.transport import wire
 
 
@@ -43,8 +44,8 @@ class Orders:
 class Rounds(NamedTuple):
     """Where rounds end, beside the end of the pass."""
 
-    steps: int
-    #: What the first one holds already.
+    turns: Turns
+    #: The steps that the first one holds already.
     head_start: int
     #: The batches that are left of a warm start.
     warm_left: float
@@ -73,6 +74,7 @@ class Stretch:
         #: In batches.
         self._dealt = 0
         self._in_round = rounds.head_start
+        rounds.turns.begin(rounds.head_start)
         self._pausing = False
         self._samples_left = orders.max_samples
         self._dealing = True
@@ -106,7 +108,7 @@ class Stretch:
         """Of a group that has been disbanded. The board says which rounds they commit."""
         for slot, (kind, *fields) in replies:
             for number, report in fields[1] if kind == messages.PROGRESS else ():
-                self._ledger.note(slot, number, Tally(*wire.decode(report)))
+                self._ledger.note(slot, number, Tally(*wire.decode(report)[0]))
 
     def run_empty_round(self, dealer: Dealer, interrupt: DeferredInterrupt) -> None:
         """Agree on frozen tensors whose change came to light only after the last round."""
@@ -129,7 +131,7 @@ class Stretch:
             dealer.post(step, settings, self._dealt in orders.timed)
             self._dealt += len(step.batches)
             self._in_round += 1
-            self._samples_left -= sum(each.samples for each in step.batches)
+            self._samples_left -= step.samples
             if self._dealt >= min(orders.max_batches, warm_left) or self._samples_left <= 0:
                 return self._finish(last=True)
             if self._is_round_whole():
@@ -140,7 +142,7 @@ class Stretch:
             self._finish(last=True)
 
     def _is_round_whole(self) -> bool:
-        return self._in_round >= self._rounds.steps or self._dealt >= self._rounds.warm_left
+        return self._rounds.turns.is_round_whole or self._dealt >= self._rounds.warm_left
 
     def _end_round(self) -> None:
         if self._in_round:
@@ -149,6 +151,7 @@ class Stretch:
             )
             self._pool.post_to_all(messages.EndRound(self._ledger.seal(), False, is_early))
             self._in_round = 0
+            self._rounds.turns.begin(0)
 
     def _finish(self, last: bool) -> None:
         if self._dealing:
@@ -160,7 +163,9 @@ class Stretch:
         if kind == messages.PROGRESS:
             dealer.note_done(fields[0])
             for number, report in fields[1]:
-                if total := self._ledger.report(slot, number, Tally(*wire.decode(report))):
+                tally, *pace = wire.decode(report)
+                self._rounds.turns.note(slot, *pace)
+                if total := self._ledger.report(slot, number, Tally(*tally)):
                     self._schedule.commit(total.batches)
                     self._stage.retire_before(number)
                     self._orders.on_round(total)

@@ -26,6 +26,7 @@ from paralleltrain.engine.stage import Stage
 from paralleltrain.engine.state import IRREGULAR
 from paralleltrain.engine.stretch import Orders, Rounds, Stretch
 from paralleltrain.engine.tally import Tally
+from paralleltrain.engine.turns import ByPace, InTurn
 from paralleltrain.transport import wire
 
 logger = logging.getLogger("paralleltrain")
@@ -44,6 +45,7 @@ class Plan:
     warm_syncing: Callable[[int], Syncing]
     warm_batches: int
     steps_per_round: int
+    is_load_balanced: bool
     batches_per_step: int
     lr_factor: Callable[[int], float]
     max_worker_failures: int
@@ -60,6 +62,8 @@ class Trainer:
         self._stage = Stage(pool.file, self._workers, rows)
         self._ledger = Ledger(self._workers)
         self._schedule = Schedule(optimizers_in(plan.optimizer), plan.step_schedulers)
+        self._in_turn = InTurn(self._workers, plan.steps_per_round)
+        self._by_pace = ByPace(self._workers, plan.steps_per_round) if plan.is_load_balanced else None
         self._received = Mark(0, 0)
         self._received_batches = 0
         self._head_start = 0
@@ -104,6 +108,7 @@ class Trainer:
             open_rounds=reopened,
             is_checkpointed=is_checkpointed,
         )
+        agreed.modules_needed += assignment.slow_imports
         with plan.job.naming_what_fails_to_pickle(optimizer=plan.optimizer):
             packed = pickling.dump_shared(assignment)
         parcel = self._pool.shelf.put("model", *packed, plan.job.frozen_addresses())
@@ -120,10 +125,12 @@ class Trainer:
         """
         plan = self._plan
         warm_left = max(plan.warm_batches - self._agreed.batches, 0) or math.inf
-        rounds = Rounds(plan.steps_per_round * self._workers, self._head_start, warm_left)
+        # In a warm start, all workers take every step together.
+        turns = self._by_pace if self._by_pace and warm_left == math.inf else self._in_turn
+        rounds = Rounds(turns, self._head_start, warm_left)
         self._head_start = 0
         self._pool.wait_until_ready()
-        dealer = Dealer(self._pool, cursor, plan.prefetch, plan.batches_per_step)
+        dealer = Dealer(self._pool, cursor, plan.prefetch, plan.batches_per_step, turns)
         with dealer, DeferredInterrupt() as interrupt:
             stretch = Stretch(
                 self._pool, self._stage, self._ledger, self._schedule, cursor, orders, rounds

@@ -16,7 +16,7 @@ from paralleltrain.engine.job import Job, optimizers_in
 from paralleltrain.engine.precision import autocast, outside_autocast
 from paralleltrain.engine.tally import Tally
 from paralleltrain.engine.timing import Phase, PhaseTimer
-from paralleltrain.sync.momentum import fastest_step
+from paralleltrain.sync.stepping import Stepper
 
 
 class BuiltInStep:
@@ -35,12 +35,16 @@ class BuiltInStep:
         announce: Callable[[float], None],
     ) -> None:
         self._job = job
-        self._optimizers = optimizers_in(optimizer)
-        self._update = _Update(self._optimizers, job.max_grad_norm)
+        self._update = _Update(optimizers_in(optimizer), job.max_grad_norm)
         self._autocast = autocast(job.precision, device)
         self._statistics = _RunningStatistics(job.modules() if job.scaler else ())
         self._timer = timer
         self._announce = announce
+
+    @property
+    def saw_all_finite(self) -> bool:
+        """Whether the last step has already checked every weight."""
+        return all(each.saw_all_finite for each in self._update.steppers)
 
     def __call__(self, inputs: StepInputs, tally: Tally) -> float:
         """Train on the batches, and return the weight that the step has in the replicas' mean."""
@@ -52,8 +56,8 @@ class BuiltInStep:
             return 0.0
         self._announce(total)
         timer.switch(Phase.FORWARD)
-        for optimizer in self._optimizers:
-            optimizer.zero_grad()
+        for stepper in self._update.steppers:
+            stepper.zero_grad()
         self._statistics.remember()
         for (batch, _), weight in zip(inputs, weights, strict=True):
             if weight:
@@ -82,6 +86,8 @@ class BuiltInStep:
 
 class UsersStep:
     """A train_step. It runs under autocast, and each `optimizer.step()` in it clips first."""
+
+    saw_all_finite = False
 
     def __init__(
         self,
@@ -125,7 +131,7 @@ class _Update:
 
     def __init__(self, optimizers: Sequence[Optimizer], max_norm: float | None) -> None:
         self._parameters = _parameters_of(optimizers)
-        self._steps = list(map(fastest_step, optimizers))
+        self.steppers = list(map(Stepper, optimizers))
         self._max_norm = max_norm
         #: Where a GradScaler looks for gradients.
         self.param_groups = [{"params": self._parameters}]
@@ -133,8 +139,8 @@ class _Update:
     def step(self) -> bool:
         if self._max_norm is not None:
             _clip(self._parameters, self._max_norm)
-        for step in self._steps:
-            step()
+        for stepper in self.steppers:
+            stepper.step()
         return True
 
 

@@ -140,8 +140,6 @@ class Worker:
         if self._device.type != "cpu":
             torch.get_device_module(self._device).set_device(self._device)
             torch.empty(1, device=self._device)  # Its context, too, is part of starting.
-        # The first optimizer step imports this, which takes seconds and would count as silence.
-        importlib.import_module("torch._dynamo")
         if not launch.endpoints:
             shutil.rmtree(launch.folder, ignore_errors=True)
             self._preload()
@@ -211,6 +209,8 @@ class Worker:
             self._learner = None
             command.ambience.apply(self._own_path)
             assignment, aliased = command.parcel.open(self._launch.store)
+            for name in assignment.slow_imports:
+                importlib.import_module(name)
             # A cluster may signal every process of the job, and the caller needs this one to save.
             outlives = assignment.is_checkpointed
             signal.signal(signal.SIGTERM, (lambda *_: None) if outlives else signal.SIG_DFL)

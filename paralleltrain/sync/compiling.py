@@ -19,3 +19,8 @@ def kernel(function: Callable[..., Any], **options: Any) -> Any:
 def summing_kernel(function: Callable[..., Any]) -> Any:
     """A kernel whose sums may be taken in another order, so that they can be vectorised."""
     return kernel(function, fastmath={"reassoc", "nsz"})
+
+
+def dividing_kernel(function: Callable[..., Any]) -> Any:
+    """A kernel that divides by zero as torch does. A check would keep it from being vectorised."""
+    return kernel(function, error_model="numpy")

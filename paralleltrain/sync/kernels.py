@@ -1,4 +1,4 @@
-"""Compiled kernels for averaging and for the optimizer's step."""
+"""The compiled kernel for averaging."""
 
 from typing import Any
 
@@ -33,12 +33,6 @@ def _finish_streaming(_: Any) -> Any:
         builder.fence("seq_cst")
 
     return numba.void(), generate
-
-
-@intrinsic
-def _multiply_add(_: Any, first: Any, second: Any, addend: Any) -> Any:
-    """Rounded once, as in torch's `add(addend, first, alpha=second)`."""
-    return first(first, first, first), lambda _, builder, __, values: builder.fma(*values)
 
 
 @kernel
@@ -87,24 +81,3 @@ def mean_in_place(
             for i in range(count):
                 out[np.uintp(position - start) + i] = mean[i]
     _finish_streaming()
-
-
-@kernel
-def momentum_step(
-    parameter: np.ndarray,
-    gradient: np.ndarray,
-    velocity: np.ndarray,
-    settings: np.ndarray,
-    nesterov: bool,
-) -> None:
-    """torch.optim.SGD's update in one pass. `settings`: -lr, momentum, 1 - dampening, decay."""
-    rate, momentum, gain, decay = settings[0], settings[1], settings[2], settings[3]
-    for i in range(len(parameter)):
-        value, slope = parameter[i], gradient[i]
-        if decay != 0:
-            slope = _multiply_add(value, decay, slope)
-        speed = _multiply_add(slope, gain, velocity[i] * momentum)
-        velocity[i] = speed
-        if nesterov:
-            speed = _multiply_add(speed, momentum, slope)
-        parameter[i] = _multiply_add(speed, rate, value)

@@ -1,0 +1,5 @@
+"""Quicker ways through torch's optimizers, which give the very bits of their own `step`."""
+
+from paralleltrain.sync.stepping.stepper import Stepper, is_torchs_own
+
+__all__ = ["Stepper", "is_torchs_own"]
