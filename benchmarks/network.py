@@ -38,11 +38,18 @@ def isolate() -> None:
     """Start this program again in new namespaces, where it cannot touch the machine's network."""
     if not is_possible():
         raise SystemExit("This benchmark needs Linux, iproute2, and the right to `unshare --user`.")
-    here = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("net", "mnt")]
-    if (outside := os.environ.get(_OUTSIDE)) and not set(here) & set(outside.split()):
-        return
-    os.environ[_OUTSIDE] = " ".join(here)
-    os.execvp("unshare", [*_UNSHARE, sys.executable, *sys.orig_argv[1:]])
+    if not is_isolated():
+        os.environ[_OUTSIDE] = " ".join(_namespaces())
+        os.execvp("unshare", [*_UNSHARE, sys.executable, *sys.orig_argv[1:]])
+
+
+def is_isolated() -> bool:
+    outside = os.environ.get(_OUTSIDE, "").split()
+    return bool(outside) and not set(_namespaces()) & set(outside)
+
+
+def _namespaces() -> list[str]:
+    return [os.readlink(f"/proc/self/ns/{kind}") for kind in ("net", "mnt")]
 
 
 def open_loopback() -> None:

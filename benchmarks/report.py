@@ -24,3 +24,11 @@ def spread(values: Sequence[float], form: str) -> str:
 def ratios(numerators: Sequence[float], denominators: Sequence[float], form: str = ".2f") -> str:
     """Each ratio is taken within one repeat."""
     return spread([a / b for a, b in zip(numerators, denominators, strict=True)], form)
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """In Markdown, with the first row as the header."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [map(str.ljust, row, widths) for row in rows]
+    lines.insert(1, ("-" * width for width in widths))
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

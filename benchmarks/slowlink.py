@@ -86,9 +86,10 @@ def _our_trial(
 
 
 def _ddp_trial(
-    steps: int, seed: int, settings: dict[str, Any], data: Sequence[TensorDataset]
+    steps: int, seed: int, settings: dict[str, Any], quick: bool
 ) -> tuple[float, float]:
     """The training loop alone, on the batches that our workers get."""
+    data = workloads.load_data(quick)[1:]
     images, labels = data[0].tensors
     model, optimizer, scheduler = _setup(steps, seed, settings["rate"])
     # PowerSGD's callbacks would mix up gloo's operations if there were several buckets.
@@ -167,12 +168,12 @@ def run(
     network, results = Network(workers), {}
     threads = max(usable_cores() // workers, 1)
     with (
-        contextlib.closing(PeerGroup(workers, threads, quick, network)) as peers,
+        contextlib.closing(PeerGroup(workers, threads, network)) as peers,
         network.placing_workers(),
         warm.workers_kept(),
     ):
         ours = _Contender(functools.partial(_our_trial, data, workers), network, quick)
-        theirs = _Contender(lambda *given: max(peers.call(_ddp_trial, *given)), network, quick)
+        theirs = _Contender(lambda *given: max(peers.call(_ddp_trial, *given, quick)), network, quick)
         contenders = {name: theirs if name.startswith("DDP") else ours for name in _CHOICES}
         for name, contender in contenders.items():  # Workers start, and code is loaded.
             contender.run(4, 0, {key: values[0] for key, values in _CHOICES[name].items()})

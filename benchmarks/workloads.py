@@ -1,5 +1,6 @@
 """The models, data and optimizer that every contender trains."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -55,6 +56,7 @@ def make_optimizer(model: nn.Module, fused: bool = False) -> torch.optim.Optimiz
     return torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, fused=fused or None)
 
 
+@functools.cache
 def load_data(quick: bool) -> tuple[str, TensorDataset, TensorDataset]:
     """What the data is, its training set and its test set."""
     folder = None if quick else fashion_mnist.local_folder()

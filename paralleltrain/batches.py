@@ -92,6 +92,9 @@ def count_samples(batch: Any, indices: int | None = None) -> int:
     `indices` is how many data set items were collated into it, if that is known. It settles the
     matter whenever the batch bears it out; a collate_fn may also drop or multiply samples.
     """
+    is_usual = type(batch) is list and batch and type(batch[0]) is torch.Tensor
+    if is_usual and indices and batch[0].ndim and batch[0].shape[0] == indices:
+        return indices
     shapes = _shapes(batch)
     first = next(shapes, None)
     if first is None:

@@ -9,7 +9,7 @@ from paralleltrain.engine import pickling
 from paralleltrain.engine.feed import Batch, Cursor
 from paralleltrain.engine.messages import Step
 from paralleltrain.engine.pool import Pool
-from paralleltrain.engine.tickets import Fetcher
+from paralleltrain.engine.tickets import Fetcher, fetcher_for, packed
 from paralleltrain.engine.turns import InTurn, Turns
 from paralleltrain.errors import DataError
 from paralleltrain.transport import wire
@@ -57,6 +57,9 @@ class Dealer:
         self._capacity = prefetch // batches_per_step + pool.size
         self._reach = min(_FIRST_STEPS * pool.size, self._capacity)
         self._ahead = 0
+        # Any other data set gets the very objects that its sampler gave.
+        fetcher = fetcher_for(cursor.data) if cursor.tickets else None
+        self._packs_tickets = fetcher is not None and fetcher.is_one_gather
 
     def __enter__(self) -> "Dealer":
         return self
@@ -87,7 +90,10 @@ class Dealer:
             yield DealtStep(position, batches, slot, is_complete, samples)
 
     def post(self, step: DealtStep, settings: Any = None, timed: bool = False) -> None:
-        seed, contents = self._cursor.seed_at(step.position), [b.content for b in step.batches]
+        contents: list[Any] = [each.content for each in step.batches]
+        if self._packs_tickets:
+            contents = list(map(packed, contents))
+        seed = self._cursor.seed_at(step.position)
         self._pool.post(step.slot, Step(step.position, seed, contents, settings, timed))
 
     def note_done(self, steps: int) -> None:

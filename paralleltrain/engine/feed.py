@@ -112,7 +112,8 @@ class Cursor:
         self._batches_read = 0
 
         # The rest is shared with the reading thread.
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._ready: deque[Batch] = deque()
         #: The place of the next batch to enter the buffer.
         self._next_place = (start.batches, start.samples) if start else (0, 0)
@@ -168,8 +169,12 @@ class Cursor:
 
         The rest of a batch that is cut stays in the buffer.
         """
-        with self._changed:
+        with self._lock:
             ready = self._ready
+            if count == 1 and ready and ready[0].samples <= max_samples:  # The usual case.
+                self._wanted -= 1
+                self.position += 1
+                return [ready.popleft()]
             is_short = len(ready) < count and not self._exhausted
             if is_short and sum(each.samples for each in ready) < max_samples:
                 self._raise_any_error()

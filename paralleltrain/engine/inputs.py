@@ -10,7 +10,9 @@ import torch
 from paralleltrain.batches import count_samples, to_device
 from paralleltrain.engine.messages import Step
 from paralleltrain.engine.seeds import seed_generators
-from paralleltrain.engine.tickets import Fetcher
+from paralleltrain.engine.tickets import Fetcher, ticket_length
+
+_CPU = torch.device("cpu")
 
 
 class StepInputs:
@@ -28,7 +30,8 @@ class StepInputs:
     def load(self, fetcher: Fetcher | None, device: torch.device) -> None:
         step = self._step
         seed_generators(step.seed)
-        if device.type != "cpu":
+        is_elsewhere = device != _CPU
+        if is_elsewhere:
             torch.get_device_module(device).manual_seed(step.seed)
         for position, content in enumerate(step.contents, step.position):
             self.position = position
@@ -37,9 +40,9 @@ class StepInputs:
             elif fetcher is None:
                 raise RuntimeError("A ticket arrived before its data set.")
             else:
-                batch, indices = fetcher(content), len(content)
+                batch, indices = fetcher(content), ticket_length(content)
             samples = count_samples(batch, indices)
-            self._loaded.append((to_device(batch, device), samples))
+            self._loaded.append((to_device(batch, device) if is_elsewhere else batch, samples))
             self.samples += samples
 
     def __iter__(self) -> Iterator[tuple[Any, int]]:

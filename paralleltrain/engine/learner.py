@@ -26,7 +26,7 @@ from paralleltrain.engine.timing import Phase, PhaseTimer
 from paralleltrain.engine.update import BuiltInStep, UsersStep
 from paralleltrain.engine.workspace import Workspace
 from paralleltrain.sync.arenas import Arena, Contribution, Kind, shares_of
-from paralleltrain.sync.averaging import average, compile_mean
+from paralleltrain.sync.averaging import RepeatedAverage, average, compile_mean
 from paralleltrain.sync.on_device import stage_own_share
 from paralleltrain.sync.rule import GradientRule, SyncRule
 from paralleltrain.sync.stepping import is_torchs_own
@@ -38,17 +38,10 @@ logger = logging.getLogger("paralleltrain")
 # The part of the time that staging may take, where it is by vote.
 _STAGING_BUDGET = 0.02
 _LONGEST_UNSTAGED_SECONDS = 5.0
-_HEADER = struct.Struct("<qd???")
-
-
-class _Header(NamedTuple):
-    """What each worker tells the others at a round's end."""
-
-    steps: int
-    weight: float
-    needs_layout: bool
-    wants_stop: bool
-    wants_staging: bool
+#: What each worker tells the others at a round's end: its steps, their weight, and its wishes.
+_HEADER = struct.Struct("<qdB")
+_NEW_LAYOUT, _STOP, _STAGING = 1, 2, 4
+_NOTHING = contextlib.nullcontext()
 
 
 @dataclass(frozen=True)
@@ -120,6 +113,7 @@ class Learner:
         self._link = link
         self._seat = seat
         self._timer = timer
+        self._average = RepeatedAverage(collective)
         self._optimizers = optimizers_in(assignment.optimizer)
         modules = assignment.job.modules()
         self._state = TrainedState(modules, self._optimizers, assignment.scalers, device)
@@ -229,14 +223,13 @@ class Learner:
         # A joint step that some workers took without a batch cannot be taken up again.
         if is_early and leader is None:
             self._keep_open_round()
-        headers = self._gather(number)
+        contributions, wishes = self._gather(number)
         mark = Mark(number, self._seat.free_half)
         # A new layout may bring a dtype whose kernel has yet to be compiled.
-        is_new = any(each.needs_layout for each in headers)
-        with self._seat.loading() if is_new else contextlib.nullcontext():
-            is_staged = self._exchange(headers, mark, leader, flushing)
+        with self._seat.loading() if wishes & _NEW_LAYOUT else _NOTHING:
+            is_staged = self._exchange(contributions, wishes, mark, leader, flushing)
         self._replica.publish()
-        self.stopped = any(each.wants_stop for each in headers)
+        self.stopped = bool(wishes & _STOP)
         tally.bytes_sent, collective.bytes_sent = collective.bytes_sent, 0
         self._round_began = time.perf_counter()
         tally.seconds = self._round_began - began if collective.rank == 0 else 0.0
@@ -257,15 +250,19 @@ class Learner:
         self._open_round = wire.encode(list(OpenRound(*self._part, values, changed)))
 
     def _exchange(
-        self, headers: Sequence[_Header], mark: Mark, leader: int | None, flushing: bool
+        self,
+        contributions: Sequence[Contribution],
+        wishes: int,
+        mark: Mark,
+        leader: int | None,
+        flushing: bool,
     ) -> bool:
         """Bring the arenas into step, and return whether the round is now on the stage."""
         replica, collective, sharing = self._replica, self._collective, self._sharing
-        contributions = [Contribution(each.steps, each.weight) for each in headers]
         arenas = replica.arenas(mark.half)
         if not self._stages_by_vote:
             replica.stage_private(mark.half)
-            average(arenas, contributions, collective)
+            self._average(mark.half, arenas, contributions)
             self._seat.commit(mark, for_all=True)
             return True
         ruled = [each for each in arenas if each.kind is Kind.RULED]
@@ -273,11 +270,11 @@ class Learner:
             average(averaged, contributions, collective)
         if sharing is not None and leader is not None:
             sharing.follow(ruled, leader)
-        if sharing is not None and (flushing or any(each.steps for each in headers)):
+        if sharing is not None and (flushing or any(each.steps for each in contributions)):
             share = shares_of(contributions, range(collective.size))[collective.rank]
             sharing.exchange(ruled, share, flushing, self._tally)
         # The caller frees a layout once the next one exists, so a new one is staged at once.
-        if not any(h.wants_staging or h.wants_stop or h.needs_layout for h in headers):
+        if not wishes:
             return False
         self._stage(ruled, averaged, mark)
         return True
@@ -299,8 +296,8 @@ class Learner:
         now = time.perf_counter()
         self._staging_due = now + min((now - began) / _STAGING_BUDGET, _LONGEST_UNSTAGED_SECONDS)
 
-    def _gather(self, number: int) -> list[_Header]:
-        """Bring this worker's state into its arenas, and wait until all have."""
+    def _gather(self, number: int) -> tuple[list[Contribution], int]:
+        """Bring this worker's state into its arenas, and wait for all workers' parts and wishes."""
         replica, collective, sharing = self._replica, self._collective, self._sharing
         if sharing is not None:
             sharing.finish_transfer()
@@ -314,19 +311,22 @@ class Learner:
             self._collect()
         # Unless the next round has been dealt, it may be long in coming, or never come.
         wants_staging = not self._link.rounds_waiting or time.perf_counter() >= self._staging_due
-        wishes = (self._seat.stop_requested, wants_staging)
-        own = _HEADER.pack(*self._part, outdated, *wishes)
+        wishes = outdated * _NEW_LAYOUT | self._seat.stop_requested * _STOP | wants_staging * _STAGING
         self._timer.switch(Phase.WAITING)
-        headers = [_Header(*_HEADER.unpack(each)) for each in collective.all_gather(own)]
+        headers = collective.all_gather(_HEADER.pack(*self._part, wishes))
         self._timer.switch(Phase.EXCHANGE)
-        if any(each.needs_layout for each in headers):
+        contributions = []
+        for steps, weight, wished in map(_HEADER.unpack, headers):
+            contributions.append(Contribution(steps, weight))
+            wishes |= wished
+        if wishes & _NEW_LAYOUT:
             manifest = replica.manifest(sharing.private_entries() if sharing else [])
             replica.adopt(self._link.request_layout(number, manifest))
             if sharing is not None:
                 sharing.check_layout(replica)
             self._collect()
             collective.all_gather(b"")
-        return headers
+        return contributions, wishes
 
     def _collect(self) -> None:
         self._replica.collect()

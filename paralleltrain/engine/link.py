@@ -65,8 +65,8 @@ class Link:
         return command
 
     def add_result(self, number: int, result: Any) -> None:
-        # Encoded now, as a model may reuse its output's memory for the next batch.
-        self._results.append([number, wire.encode(result)])
+        """It goes with the next report, and must not change meanwhile."""
+        self._results.append([number, result])
 
     def send(self, *reply: Any) -> None:
         self._report()

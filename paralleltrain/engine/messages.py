@@ -94,8 +94,8 @@ class Step(NamedTuple):
     #: Of its first batch, in the pass.
     position: int
     seed: int
-    #: For each batch, its indices in the data set, or its pickle.
-    contents: list[list[Any] | bytes]
+    #: For each batch, its indices in the data set (perhaps `tickets.packed`), or its pickle.
+    contents: list[list[Any] | bytearray | bytes]
     #: Hyperparameters to set first, by (optimizer, group, name).
     settings: dict[tuple[int, int, str], Any] | None
     timed: bool

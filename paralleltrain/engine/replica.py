@@ -65,6 +65,10 @@ class Replica:
         self._bound: list[_Bound] = []
         self._bindings: list[_Binding] = []
         self._loose: list[_Binding] = []
+        self._discrete: list[_Binding] = []
+        #: By half, while their spans cannot change.
+        self._steady_arenas: dict[int, list[Arena]] = {}
+        self.is_on_device = False
         self._holders: dict[Key, tuple[int, ...]] = {}
         self._outdated = True
         #: The arenas that hold parameters, as flat tensors.
@@ -165,7 +169,11 @@ class Replica:
             self._bound.append(_Bound(segment, memory, bindings))
         self._found = self._state.scan()
         self._loose = self._bindings = [b for each in self._bound for b in each.bindings]
-        self._outdated = False
+        self._discrete = [
+            b for each in self._bound if each.segment.kind is Kind.DISCRETE for b in each.bindings
+        ]
+        self.is_on_device = any(isinstance(each.memory.values, torch.Tensor) for each in self._bound)
+        self._steady_arenas, self._outdated = {}, False
 
     def collect(self) -> None:
         """Bring into the arenas whatever does not live there."""
@@ -185,17 +193,17 @@ class Replica:
 
     def arenas(self, half: int) -> list[Arena]:
         """All state that is not private, to be staged in that half."""
+        if half in self._steady_arenas:
+            return self._steady_arenas[half]
         arenas = []
         for each in self._bound:
             kind, (values, rows, stage) = each.segment.kind, each.memory
             if kind is not Kind.PRIVATE:
                 dtype = each.segment.entries[0].dtype
                 arenas.append(Arena(kind, dtype, values, rows, stage[half, 0], self._spans(each)))
+        if not self._holders and not self._discrete:
+            self._steady_arenas[half] = arenas
         return arenas
-
-    @property
-    def is_on_device(self) -> bool:
-        return any(isinstance(each.memory.values, torch.Tensor) for each in self._bound)
 
     def ruled_entries(self) -> set[tuple[Entry, ...]]:
         return {each.segment.entries for each in self._bound if each.segment.kind is Kind.RULED}
@@ -227,9 +235,8 @@ class Replica:
                 self._state.put(key, current)
             value = binding.view.item() if binding.entry.is_number else binding.view
             self._state.write(key, current, value)
-        for segment, _, bindings in self._bound:
-            if segment.kind is Kind.DISCRETE:
-                self._agreed |= {each.entry.key: _bytes_of(each.view) for each in bindings}
+        for binding in self._discrete:
+            self._agreed[binding.entry.key] = _bytes_of(binding.view)
         self._previous = self._found
         self._holders = {}
 

@@ -57,6 +57,8 @@ def predict_on(job: Job, batch: Any) -> Any:
 def forward(job: Job, batch: Any, step: str, needs_target: bool = True) -> tuple[Any, Any]:
     """The model's output and the batch's target. `step` names the way out of a wrong form."""
     _check_callable(job, step)
+    if type(batch) is list and len(batch) == 2 and type(batch[0]) is type(batch[1]) is torch.Tensor:
+        return job.model(batch[0]), batch[1]  # The usual case, without the slow tests below.
     batch = _as_standard(batch, job)
     if isinstance(batch, Mapping):
         inputs = {name: _tensors(value, job) for name, value in batch.items()}
@@ -136,6 +138,8 @@ def check_metric_name(name: Any) -> None:
 
 
 def loss_value(loss: Any) -> float:
+    if type(loss) is torch.Tensor and not loss.ndim:
+        return float(loss.item())
     return as_number(loss, "The loss", ' Take its mean, as reduction="mean" does.')
 
 

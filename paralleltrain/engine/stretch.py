@@ -16,7 +16,6 @@ from paralleltrain.engine.stage import Stage
 from paralleltrain.engine.tally import Tally
 from paralleltrain.engine.timing import Timings
 from paralleltrain.engine.turns import Turns
-from paralleltrain.transport import wire
 
 
 @dataclass(frozen=True)
@@ -108,7 +107,7 @@ class Stretch:
         """Of a group that has been disbanded. The board says which rounds they commit."""
         for slot, (kind, *fields) in replies:
             for number, report in fields[1] if kind == messages.PROGRESS else ():
-                self._ledger.note(slot, number, Tally(*wire.decode(report)[0]))
+                self._ledger.note(slot, number, Tally(*report[0]))
 
     def run_empty_round(self, dealer: Dealer, interrupt: DeferredInterrupt) -> None:
         """Agree on frozen tensors whose change came to light only after the last round."""
@@ -162,9 +161,8 @@ class Stretch:
     def _handle(self, dealer: Dealer, slot: int, kind: str, *fields: Any) -> None:
         if kind == messages.PROGRESS:
             dealer.note_done(fields[0])
-            for number, report in fields[1]:
-                tally, *pace = wire.decode(report)
-                self._rounds.turns.note(slot, *pace)
+            for number, (tally, steps, seconds) in fields[1]:
+                self._rounds.turns.note(slot, steps, seconds)
                 if total := self._ledger.report(slot, number, Tally(*tally)):
                     self._schedule.commit(total.batches)
                     self._stage.retire_before(number)

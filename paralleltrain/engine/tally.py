@@ -42,9 +42,10 @@ class Tally:
         self.samples += other.samples
         self.bytes_sent += other.bytes_sent
         self.seconds += other.seconds
-        self._note_loss(other.max_loss)
+        if not other.max_loss <= self.max_loss:
+            self._note_loss(other.max_loss)
         for name, (total, weight) in other.sums.items():
-            self.record(name, total, weight)
+            _accumulate(self.sums, name, total, weight)
         for name, (total, weight) in other.sharing.items():
             _accumulate(self.sharing, name, total, weight)
 

@@ -1,5 +1,6 @@
 """Map-style DataLoaders: the caller runs the sampler, and workers load the indices it gives."""
 
+import array
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -24,10 +25,19 @@ class Fetcher:
             and all(type(t) is torch.Tensor and t.layout is torch.strided for t in dataset.tensors)
         )
         self._tensors = dataset.tensors if self.is_one_gather else ()
+        self._is_direct = (
+            self.is_one_gather
+            and not self._subsets
+            and all(each.is_cpu and each.is_contiguous() for each in self._tensors)
+        )
 
-    def __call__(self, indices: list[Any]) -> Any:
-        if self.is_one_gather and (rows := self._rows(indices)) is not None:
-            return [t.index_select(0, rows.to(t.device)).contiguous() for t in self._tensors]
+    def __call__(self, ticket: list[Any] | bytearray) -> Any:
+        if self._is_direct and type(ticket) is bytearray:
+            rows = torch.frombuffer(ticket, dtype=torch.int64)
+            return [each.index_select(0, rows) for each in self._tensors]
+        indices = ticket if isinstance(ticket, list) else memoryview(ticket).cast("q").tolist()
+        if self.is_one_gather and (found := self._rows(indices)) is not None:
+            return [t.index_select(0, found.to(t.device)).contiguous() for t in self._tensors]
         if get_many := getattr(self._dataset, "__getitems__", None):
             return self._collate(get_many(indices))
         return self._collate([self._dataset[index] for index in indices])
@@ -38,6 +48,18 @@ class Fetcher:
         rows = np.array(indices)
         is_plain = rows.dtype == np.int64 and rows.ndim == 1 and rows.min() >= 0
         return torch.from_numpy(rows) if is_plain else None
+
+
+def packed(indices: list[Any]) -> list[Any] | bytearray:
+    """Row numbers as 64-bit integers, which are quicker to send and to gather by."""
+    try:
+        return bytearray(array.array("Q", indices)) or indices
+    except (OverflowError, TypeError):
+        return indices
+
+
+def ticket_length(ticket: list[Any] | bytearray) -> int:
+    return len(ticket) // 8 if type(ticket) is bytearray else len(ticket)
 
 
 def fetcher_for(data: Any) -> Fetcher | None:

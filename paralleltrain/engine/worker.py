@@ -32,6 +32,7 @@ from paralleltrain.engine.timing import Phase, PhaseTimer
 from paralleltrain.engine.workspace import Workspace
 from paralleltrain.errors import DataError
 from paralleltrain.sync.averaging import compile_mean
+from paralleltrain.transport import wire
 from paralleltrain.transport.collective import Collective
 from paralleltrain.transport.memory import Block
 from paralleltrain.transport.tcp import CutOff
@@ -238,7 +239,8 @@ class Worker:
             inputs.load(fetcher, self._device)
             ((batch, samples),) = inputs
             with torch.no_grad():
-                self._link.add_result(step.position, task(job, batch, samples))
+                # Encoded now, as a model may reuse its output's memory for the next batch.
+                self._link.add_result(step.position, wire.encode(task(job, batch, samples)))
         elif self._learner is not None and not self._learner.stopped:
             self._timer.begin_step(step.timed)
             if step.settings:

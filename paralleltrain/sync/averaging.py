@@ -1,7 +1,7 @@
 """Parameter averaging: replicas become their mean, weighted by what each trained on."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from paralleltrain.sync.arenas import Arena, Contribution, Kind, Span, shares_of
 from paralleltrain.sync.mean import weighted_mean
 from paralleltrain.sync.on_device import reduce_own_share
 from paralleltrain.transport import wire
-from paralleltrain.transport.collective import Collective, Combine, Reduction
+from paralleltrain.transport.collective import Collective, Combine, Reduction, Rows
 from paralleltrain.transport.tiered import TieredCollective, on_this_host
 
 # NumPy has no bfloat16, so 16-bit floats travel as their bits. Complex numbers are pairs.
@@ -56,6 +56,31 @@ def average(
     )
 
 
+class RepeatedAverage:
+    """`average`, keeping its last plan for each half of the stage.
+
+    Planning takes as long as a small model's whole exchange.
+    """
+
+    def __init__(self, collective: Collective) -> None:
+        self._collective = collective
+        self._plans: dict[int, tuple[Sequence[Arena], Sequence[Contribution], list[Reduction]]] = {}
+
+    def __call__(
+        self, half: int, arenas: Sequence[Arena], contributions: Sequence[Contribution]
+    ) -> None:
+        plan = self._plans.get(half)
+        if plan is None or plan[0] is not arenas or plan[1] != contributions:
+            if isinstance(self._collective, TieredCollective) or any(
+                each.kind is Kind.DISCRETE or each.is_on_device for each in arenas
+            ):
+                return average(arenas, contributions, self._collective)
+            parts = [(arena, span) for arena in arenas for span in arena.spans]
+            reductions = [_reduction(a, span, _weights(a, span, contributions)) for a, span in parts]
+            plan = self._plans[half] = arenas, contributions, reductions
+        self._collective.all_reduce(plan[2])
+
+
 def _average_in_tiers(
     parts: Sequence[tuple[Arena, Span]],
     contributions: Sequence[Contribution],
@@ -85,10 +110,10 @@ def mean_of(weights: Sequence[float], dtype: torch.dtype) -> Combine:
     if dtype.itemsize == 2:
         return partial(_mean_of_halves, weights, dtype)
     # Imported late: numba is slow to load, and neither the caller nor a lone worker needs it.
-    from paralleltrain.sync.kernels import mean_in_place
+    from paralleltrain.sync import kernels
 
     typed = np.array(weights, _ELEMENT_TYPES[dtype])
-    return lambda rows, start, stop, out: mean_in_place(rows, typed, start, stop, out)
+    return lambda rows, start, stop, out: kernels.mean_in_place(rows, typed, start, stop, out)
 
 
 def _weights(arena: Arena, span: Span, contributions: Sequence[Contribution]) -> list[float]:
@@ -113,26 +138,32 @@ def _reduction(arena: Arena, span: Span, weights: Sequence[float]) -> Reduction:
     )
 
 
-def _copy(rows: np.ndarray, start: int, stop: int, out: np.ndarray) -> None:
-    out[:] = rows[0, start:stop]
+def _copy(rows: Rows, start: int, stop: int, out: np.ndarray) -> None:
+    out[:] = rows[0][start:stop]
 
 
-def _largest(holders: list[int], rows: np.ndarray, start: int, stop: int, out: np.ndarray) -> None:
-    rows[:, start:stop] = out[:] = rows[holders, start:stop].max(axis=0)
+def _largest(holders: list[int], rows: Rows, start: int, stop: int, out: np.ndarray) -> None:
+    if start < stop:
+        out[:] = reduce(np.maximum, [rows[holder][start:stop] for holder in holders])
+        for row in rows:
+            row[start:stop] = out
 
 
 def _mean_of_halves(
     weights: Sequence[float],
     dtype: torch.dtype,
-    rows: np.ndarray,
+    rows: Rows,
     start: int,
     stop: int,
     out: np.ndarray,
 ) -> None:
     for low in range(start, stop, _HALF_BLOCK):
         high = min(low + _HALF_BLOCK, stop)
-        mean = weighted_mean(torch.from_numpy(rows[:, low:high]).view(dtype), weights)
-        rows[:, low:high] = out[low - start : high - start] = mean.view(torch.int16).numpy()
+        table = torch.from_numpy(np.stack([row[low:high] for row in rows])).view(dtype)
+        mean = weighted_mean(table, weights).view(torch.int16).numpy()
+        out[low - start : high - start] = mean
+        for row in rows:
+            row[low:high] = mean
 
 
 def _agree_on_discrete(

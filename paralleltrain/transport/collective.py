@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-#: `combine(rows, start, stop, out)` reduces columns `start:stop` of `rows`, which has a row per
-#: worker. It writes the result to `out`, of length `stop - start`, and back to every row. Each
-#: column is reduced on its own, so the bits do not depend on how a transport slices the work.
-Combine = Callable[[np.ndarray, int, int, np.ndarray], None]
-#: Flat arrays, for each peer's rank.
-Parts = Mapping[int, Sequence[np.ndarray]]
+#: A row for each worker: a table, or contiguous arrays of one length that lie anywhere.
+Rows = np.ndarray | Sequence[np.ndarray]
+#: `combine(rows, start, stop, out)` reduces columns `start:stop` of `rows`. It writes the result
+#: to `out`, of length `stop - start`, and back to every row. Each column is reduced on its own,
+#: so the bits do not depend on how a transport slices the work.
+Combine = Callable[[Rows, int, int, np.ndarray], None]
 
 # Shares begin on a cache line, so that no two workers write to the same one.
 _SHARE_ALIGNMENT = 32
@@ -84,26 +84,15 @@ class MessageCollective(Collective):
     def all_gather(self, payload: bytes) -> list[bytes]:
         return self.all_to_all([payload] * self.size)
 
-    def all_reduce(self, reductions: Sequence[Reduction]) -> None:
-        own_shares = self._shares(reductions, self.rank)
-        peer_shares = {peer: self._shares(reductions, peer) for peer in self._peers}
-        tables = [np.empty((self.size, len(share)), share.dtype) for share in own_shares]
-        # These may go out uncopied. They are overwritten only by the peer's answer to them.
-        self._swap(peer_shares, {peer: [table[peer] for table in tables] for peer in self._peers})
-
-        for reduction, table, share in zip(reductions, tables, own_shares, strict=True):
+    def _combine(
+        self, reductions: Sequence[Reduction], received: Mapping[int, Sequence[np.ndarray]]
+    ) -> None:
+        """Reduce this worker's shares with those from each peer, which get the result too."""
+        for index, reduction in enumerate(reductions):
             start, stop = reduction.share(self.rank, self.size)
-            table[self.rank] = share
-            reduction.combine(table, 0, stop - start, reduction.staged[start:stop])
-            share[:] = table[self.rank]
-
-        # Sent from the tables, since training may change the values while they are being sent.
-        combined = [table[self.rank] for table in tables]
-        self._swap(dict.fromkeys(self._peers, combined), peer_shares)
-
-    @abstractmethod
-    def _swap(self, outgoing: Parts, incoming: Parts) -> None:
-        """Send each peer its arrays, and fill those from it. Waits for all, even for no bytes."""
+            rows = [received[peer][index] for peer in self._peers]
+            rows.insert(self.rank, reduction.values[start:stop])
+            reduction.combine(rows, 0, stop - start, reduction.staged[start:stop])
 
     def _shares(self, reductions: Sequence[Reduction], rank: int) -> list[np.ndarray]:
         return [each.values[slice(*each.share(rank, self.size))] for each in reductions]

@@ -9,7 +9,7 @@ import os
 import struct
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -18,7 +18,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from paralleltrain.transport.collective import MessageCollective, Parts
+from paralleltrain.transport.collective import MessageCollective, Reduction
+
+#: Flat arrays, for each peer's rank.
+Parts = Mapping[int, Sequence[np.ndarray]]
 
 _WAIT_SECONDS = 0.1
 #: How long the owner has to notice a peer's death, before the collective reports it.
@@ -93,6 +96,14 @@ class TorchCollective(MessageCollective):
             for peer, tail in tails.items():
                 received[peer] += tail.data
         return received
+
+    def all_reduce(self, reductions: Sequence[Reduction]) -> None:
+        shares = {peer: self._shares(reductions, peer) for peer in self._peers}
+        own = self._shares(reductions, self.rank)
+        received = {peer: [np.empty_like(each) for each in own] for peer in self._peers}
+        self._swap(shares, received)
+        self._combine(reductions, received)
+        self._swap(received, shares)
 
     def close(self) -> None:
         if self._group is not None:

@@ -2,6 +2,7 @@
 
 import os
 import select
+import struct
 import time
 from collections.abc import Callable, Sequence
 
@@ -9,8 +10,10 @@ import numpy as np
 
 from paralleltrain.transport.collective import Collective, Reduction
 
-_LENGTH_BYTES = 8
+_LENGTH = struct.Struct("<Q")
+_LENGTH_BYTES = _LENGTH.size
 _MAILBOX_BYTES = 1 << 16
+_CAPACITY = _MAILBOX_BYTES - _LENGTH_BYTES
 _WAIT_MS = 100
 
 
@@ -47,6 +50,7 @@ class SharedMemoryCollective(Collective):
         ]
         # Two sets take turns, so that a fast worker never overwrites what a slow one is reading.
         self._boxes, self._next_boxes = boxes[: self.size], boxes[self.size :]
+        self._ranks = range(self.size)
         self._own_bell = doorbells[rank][0]
         self._peer_bells = [doorbells[peer][1] for peer in self._peers]
         self._spin_seconds = spin_seconds
@@ -55,7 +59,7 @@ class SharedMemoryCollective(Collective):
 
     def all_gather(self, payload: bytes) -> list[bytes]:
         self.bytes_sent += len(payload) * len(self._peers)
-        return self._post(payload, range(self.size))
+        return self._post(payload, self._ranks)
 
     def all_to_all(self, payloads: Sequence[bytes]) -> list[bytes]:
         received = list(payloads)
@@ -70,21 +74,25 @@ class SharedMemoryCollective(Collective):
 
     def _post(self, payload: bytes, senders: Sequence[int]) -> list[bytes]:
         """Put the payload in this worker's mailbox, piece by piece, and read those of `senders`."""
-        capacity = _MAILBOX_BYTES - _LENGTH_BYTES
-        chunks: list[list[bytes]] = [[] for _ in senders]
-        sent, more = 0, True
-        while more:
-            boxes = self._boxes
-            self._boxes, self._next_boxes = self._next_boxes, boxes
-            unsent = max(len(payload) - sent, 0).to_bytes(_LENGTH_BYTES, "little")
-            letter = unsent + payload[sent : sent + capacity]
-            boxes[self.rank][: len(letter)] = letter
-            self._barrier()
-            lengths = [int.from_bytes(box[:_LENGTH_BYTES], "little") for box in boxes]
-            sent, more = sent + capacity, max(lengths) > capacity
-            for sender, received in zip(senders, chunks, strict=True):
-                received.append(bytes(boxes[sender][_LENGTH_BYTES:][: lengths[sender]]))
-        return [b"".join(received) for received in chunks]
+        boxes, lengths = self._post_piece(payload, 0)
+        pieces = [boxes[each][_LENGTH_BYTES:][: lengths[each]].tobytes() for each in senders]
+        if max(lengths) <= _CAPACITY:
+            return pieces
+        received = [[each] for each in pieces]
+        for sent in range(_CAPACITY, max(lengths), _CAPACITY):
+            boxes, lengths = self._post_piece(payload, sent)
+            for sender, parts in zip(senders, received, strict=True):
+                parts.append(boxes[sender][_LENGTH_BYTES:][: lengths[sender]].tobytes())
+        return list(map(b"".join, received))
+
+    def _post_piece(self, payload: bytes, sent: int) -> tuple[list[memoryview], list[int]]:
+        """The mailboxes once all are filled, and the bytes that each worker had yet to send."""
+        boxes = self._boxes
+        self._boxes, self._next_boxes = self._next_boxes, boxes
+        letter = _LENGTH.pack(max(len(payload) - sent, 0)) + payload[sent : sent + _CAPACITY]
+        boxes[self.rank][: len(letter)] = letter
+        self._barrier()
+        return boxes, [_LENGTH.unpack_from(box)[0] for box in boxes]
 
     def all_reduce(self, reductions: Sequence[Reduction]) -> None:
         for reduction in reductions:

@@ -1,5 +1,6 @@
 """The collective between hosts, of which each has one worker in it."""
 
+import builtins
 import math
 import time
 from collections import deque
@@ -28,11 +29,11 @@ class CutOff(BaseException):
 class _Frame(NamedTuple):
     """The part of `zmq.Frame` that the collective reads."""
 
-    bytes: bytes
+    buffer: memoryview
 
     @property
-    def buffer(self) -> memoryview:
-        return memoryview(self.bytes)
+    def bytes(self) -> builtins.bytes:
+        return self.buffer.tobytes()
 
 
 class TcpCollective(ZeroMQCollective):
@@ -86,7 +87,7 @@ class TcpCollective(ZeroMQCollective):
             if len(piece):
                 parts.append(piece.buffer)
             else:
-                frames.append(_Frame(b"".join(parts)))
+                frames.append(_Frame(parts[0] if len(parts) == 1 else memoryview(bytearray().join(parts))))
                 parts = []
         return frames
 

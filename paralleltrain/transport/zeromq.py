@@ -1,15 +1,17 @@
 """The collective over ZeroMQ: a reduce-scatter, then an all-gather, between all pairs."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import zmq
 
-from paralleltrain.transport.collective import MessageCollective, Parts
+from paralleltrain.transport.collective import MessageCollective, Reduction
 
 _WAIT_MS = 100
+# Messages of this size stay in the processor's cache, and their memory is used again.
+_MESSAGE_BYTES = 1 << 22
 
 
 def open_socket(context: zmq.Context, kind: int, rank: int | None = None) -> zmq.Socket:
@@ -31,6 +33,22 @@ def routing_id(rank: int) -> bytes:
 def _framed(size: int) -> int:
     """A frame's bytes on the wire: ZMTP adds a byte of flags, and one or eight of length."""
     return size + (2 if size < 256 else 9)
+
+
+def _stripes(reductions: Sequence[Reduction], most_bytes: int) -> Iterator[list[Reduction]]:
+    """The reductions, cut and grouped so that no group exceeds the size. There is always one."""
+    stripe: list[Reduction] = []
+    room = most_bytes
+    for reduction in reductions:
+        itemsize = reduction.values.itemsize
+        for start in range(reduction.start, reduction.stop, most_bytes // itemsize):
+            stop = min(start + most_bytes // itemsize, reduction.stop)
+            if (size := (stop - start) * itemsize) > room:
+                yield stripe
+                stripe, room = [], most_bytes
+            stripe.append(reduction._replace(start=start, stop=stop))
+            room -= size
+    yield stripe
 
 
 class ZeroMQCollective(MessageCollective):
@@ -59,11 +77,21 @@ class ZeroMQCollective(MessageCollective):
         for socket in (self._inbox, *self._outboxes.values()):
             socket.close()
 
-    def _swap(self, outgoing: Parts, incoming: Parts) -> None:
-        for peer in self._peers:
-            self._send(peer, outgoing[peer])
-        for peer in self._peers:
-            self._receive_into(peer, incoming[peer])
+    def all_reduce(self, reductions: Sequence[Reduction]) -> None:
+        for stripe in _stripes(reductions, _MESSAGE_BYTES * self.size):
+            shares = [self._shares(stripe, rank) for rank in range(self.size)]
+            # These go out uncopied. They are overwritten only by the peer's answer to them.
+            for peer in self._peers:
+                self._send(peer, shares[peer])
+            received = {peer: self._arrays_like(shares[self.rank], peer) for peer in self._peers}
+            self._combine(stripe, received)
+            # Not the values themselves, which training may change while they are on their way.
+            for peer in self._peers:
+                self._send(peer, received[peer])
+            for peer in self._peers:
+                results = self._arrays_like(shares[peer], peer)
+                for share, result in zip(shares[peer], results, strict=True):
+                    share[:] = result
 
     def _send(self, peer: int, frames: Sequence[Any]) -> None:
         # The empty frame makes a message even of no frames, so that every call is a barrier.
@@ -80,6 +108,11 @@ class ZeroMQCollective(MessageCollective):
                 self._on_wait()
         return self._arrived[peer].popleft()
 
-    def _receive_into(self, peer: int, targets: Sequence[np.ndarray]) -> None:
-        for target, frame in zip(targets, self._receive(peer), strict=True):
-            target.view(np.uint8).data[:] = frame.buffer
+    def _arrays_like(self, likes: Sequence[np.ndarray], peer: int) -> list[np.ndarray]:
+        """The peer's next message, uncopied."""
+        frames = zip(likes, self._receive(peer), strict=True)
+        arrays = [np.frombuffer(frame.buffer, like.dtype) for like, frame in frames]
+        # Kernels trust these lengths.
+        if [len(each) for each in arrays] != [len(each) for each in likes]:
+            raise ValueError(f"Worker {peer} sent a share of the wrong length.")
+        return [np.require(each, requirements=["ALIGNED", "WRITEABLE"]) for each in arrays]
