@@ -1,9 +1,9 @@
 """Measure paralleltrain beside its peers. Run it on an otherwise idle machine."""
 
 import argparse
-import contextlib
 import functools
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from benchmarks import (
     rules,
     serving,
     slowlink,
-    throughput,
+    suite,
     warm,
     workloads,
 )
@@ -29,20 +29,6 @@ from examples.demo import positive
 from paralleltrain.engine.resources import usable_cores
 
 _LICENSE = Path(__file__).parent.parent / "LICENSE"
-
-
-def _throughput(options: argparse.Namespace) -> dict[str, Any]:
-    source, data, _ = workloads.load_data(options.quick)
-    setup = _announce(
-        f"{options.workers} workers of batch {workloads.BATCH_SIZE}, averaging every "
-        f"{workloads.AVERAGING_FREQUENCY} steps; {source}"
-    )
-    repeats, seconds = (1, 0) if options.quick else (options.repeats, options.seconds)
-    with warm.workers_kept() if options.quick else contextlib.nullcontext():
-        rates = throughput.run(
-            options.workloads, data, options.workers, repeats, seconds, options.quick
-        )
-    return {"setup": setup, "samples_per_second": rates}
 
 
 def _rules(options: argparse.Namespace) -> dict[str, Any]:
@@ -154,7 +140,8 @@ def _announce(setup: str) -> str:
     return setup
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
+    """For the benchmarks of single features, and their names."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     commands = parser.add_subparsers(dest="benchmark", required=True)
 
@@ -170,8 +157,6 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--json", type=Path, metavar="FILE", help="write every trial here")
         return command
 
-    command = add(throughput, _throughput, {"workloads": workloads.WORKLOADS}, workers=2, repeats=7)
-    command.add_argument("--seconds", type=positive, default=3, help="of each trial at the limit")
     cells = {"models": rules.MODELS, "optimizers": rules.OPTIMIZERS, "rules": rules.rules_for(1)}
     add(rules, _rules, cells, workers=4, epochs=2, seeds=3)
     command = add(slowlink, _slowlink, {}, workers=2, seeds=3)
@@ -187,11 +172,15 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--recordings", type=Path, help="spoken digits, as the example takes them")
     for each in (command, add(adapters, _adapters, {})):
         each.add_argument("--text", type=Path, default=_LICENSE, help="to fine-tune on")
-    return parser
+    return parser, list(commands.choices)
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = _parser()
+    parser, names = _parser()
+    argv = sys.argv[1:] if argv is None else argv
+    if not argv or argv[0] not in names:
+        others = f"Single features have their own, each with --help: {', '.join(names)}."
+        return suite.main(suite.parser(others), argv)
     options = parser.parse_args(argv)
     if options.json and not options.json.parent.is_dir():
         parser.error(f"--json: there is no folder {options.json.parent}")

@@ -43,7 +43,9 @@ def run(group: PeerGroup, sizes: Sequence[int], repeats: int) -> Results:
     for size in sizes:
         with contextlib.ExitStack() as stack:
             file = stack.enter_context(contextlib.closing(SharedFile()))
-            blocks = [file.allocate(n) for n in (mailbox_bytes(workers), 4 * size * workers, 4 * size)]
+            blocks = [
+                file.allocate(n) for n in (mailbox_bytes(workers), 4 * size * workers, 4 * size)
+            ]
             pipes = [os.pipe() for _ in range(workers)]
             for end in (end for pipe in pipes for end in pipe):
                 stack.callback(os.close, end)
@@ -95,7 +97,9 @@ def _measure(size: int, repeats: int, blocks: list[Block], paths: list[str]) -> 
             GLOO: (own, lambda: dist.all_reduce(torch.from_numpy(own)), sum(range(workers))),
         }
         calls = min(max(_FLOATS_IN_A_TRIAL // size, 1), _MOST_CALLS)
-        trials = {n: functools.partial(_trial, shared, *each, calls) for n, each in contenders.items()}
+        trials = {
+            n: functools.partial(_trial, shared, *each, calls) for n, each in contenders.items()
+        }
         report.interleave(trials, 1)
         return report.interleave(trials, repeats)
 

@@ -55,10 +55,3 @@ class Contenders:
 def started(workers: int) -> Iterator[Contenders]:
     with warm.workers_kept(), contextlib.ExitStack() as stack:
         yield Contenders(workers, stack)
-
-
-@functools.cache
-def can_run(peer: str) -> bool:
-    if (reason := loops.why_not(peer)) is not None:
-        print(f"{peer} is left out: {reason}.\n", flush=True)
-    return reason is None

@@ -37,9 +37,9 @@ _STARTS = {
 }
 _FIRST_SEED = 100  # Apart from those of the race.
 #: How far above the target a whole run should end, so that most seeds reach it before the end.
-_MARGINS = {**dict.fromkeys(tasks.TARGETS, 0.15), tasks.TRANSFORMER: 0.004}
+_MARGIN, _TEXT_MARGIN = 0.15, 0.01
 _OTHER_HORIZON, _MOST_TRIES = 1.4, 4
-_TEXT_SECONDS = 120
+_TEXT_SECONDS, _SHORTER = 120, 4
 
 
 def family_of(name: str) -> str:
@@ -70,24 +70,41 @@ class _Search:
         self._trials: dict[tuple[str, Run], tuple[float, float]] = {}
 
     def run(self) -> dict[str, Any]:
-        first, found = self._first, {}
+        first = self._first
         if first.task == tasks.TRANSFORMER:
-            first = replace(first, horizon=first.horizon or self._steps_in(_TEXT_SECONDS))
-            target = self._trial(JOINED, self._best_rate(JOINED, first))[0]
-            found["text"] = text_digest(first.source)
-        else:
-            target = tasks.TARGETS[first.task]
+            return self._run_on_text()
+        target = tasks.TARGETS[first.task]
         families = {JOINED: self._fastest(JOINED, first, target, self._periods[:1])}
         families[LOCAL] = families[OURS] = self._fastest(LOCAL, first, target, self._periods)
         if len(self._periods) > 1:
             families[OURS] = self._fastest(OURS, first, target, self._periods)
-        return {**found, "target": round(target, 4), "workers": first.workers, **families}
+        return {"target": target, "workers": first.workers, **families}
+
+    def _run_on_text(self) -> dict[str, Any]:
+        """The target is what one process reaches in two minutes.
+
+        Rates are tried on shorter runs, and the horizon lies on the line through both lengths.
+        """
+        first, (period,) = self._first, self._periods
+        steps = first.horizon or self._steps_in(_TEXT_SECONDS)
+        found: dict[str, Any] = {"text": text_digest(first.source), "workers": first.workers}
+        for family in (JOINED, LOCAL):
+            short = self._best_rate(
+                family, replace(first, period=period, horizon=steps // _SHORTER)
+            )
+            early, late = (
+                self._trial(family, replace(short, horizon=n))[0] for n in (short.horizon, steps)
+            )
+            missing = found.setdefault("target", round(late, 4)) + _TEXT_MARGIN - late
+            factor = _SHORTER ** min(missing / max(late - early, _TEXT_MARGIN), 1)
+            found[family] = {"rate": short.rate, "period": period, "horizon": round(steps * factor)}
+        return found | {OURS: found[LOCAL]}
 
     def _fastest(self, family: str, first: Run, target: float, periods: Sequence[int]) -> Any:
         options = []
         for period in periods:
             first = self._best_rate(family, replace(first, period=period))
-            horizon = self._horizon(family, first, target + _MARGINS[first.task])
+            horizon = self._horizon(family, first, target + _MARGIN)
             seconds = self._trial(family, first)[1] * horizon / first.horizon
             options.append((seconds, {"rate": first.rate, "period": period, "horizon": horizon}))
         return min(options, key=lambda each: each[0])[1]

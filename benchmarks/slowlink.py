@@ -85,9 +85,7 @@ def _our_trial(
     return result.seconds, workloads.accuracy(model, data[1])
 
 
-def _ddp_trial(
-    steps: int, seed: int, settings: dict[str, Any], quick: bool
-) -> tuple[float, float]:
+def _ddp_trial(steps: int, seed: int, settings: dict[str, Any], quick: bool) -> tuple[float, float]:
     """The training loop alone, on the batches that our workers get."""
     data = workloads.load_data(quick)[1:]
     images, labels = data[0].tensors
@@ -173,7 +171,9 @@ def run(
         warm.workers_kept(),
     ):
         ours = _Contender(functools.partial(_our_trial, data, workers), network, quick)
-        theirs = _Contender(lambda *given: max(peers.call(_ddp_trial, *given, quick)), network, quick)
+        theirs = _Contender(
+            lambda *given: max(peers.call(_ddp_trial, *given, quick)), network, quick
+        )
         contenders = {name: theirs if name.startswith("DDP") else ours for name in _CHOICES}
         for name, contender in contenders.items():  # Workers start, and code is loaded.
             contender.run(4, 0, {key: values[0] for key, values in _CHOICES[name].items()})

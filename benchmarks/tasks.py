@@ -96,7 +96,9 @@ def read_text(path: Path) -> str:
     except (OSError, UnicodeError) as error:
         raise SystemExit(f"--text takes a UTF-8 file: {error}") from None
     if len(text) < _LEAST_CHARACTERS:
-        raise SystemExit(f"--text needs {_LEAST_CHARACTERS:,} characters; {path} has {len(text):,}.")
+        raise SystemExit(
+            f"--text needs {_LEAST_CHARACTERS:,} characters; {path} has {len(text):,}."
+        )
     return text
 
 

@@ -17,6 +17,7 @@ from paralleltrain.results import FitResult
 from paralleltrain.settings import TrainingMode, WorkspaceMode
 from paralleltrain.sync import EncodedGradientsAccumulator, SymmetricTrainerContext, TrainerContext
 from paralleltrain.transfer import TransferLearningHelper
+from paralleltrain.tuning import tune
 from paralleltrain.version import __version__ as __version__
 from paralleltrain.wrapper import ParallelWrapper
 
@@ -45,4 +46,5 @@ __all__ = [
     "profiler",
     "summary",
     "sync",
+    "tune",
 ]

@@ -268,19 +268,18 @@ class Builder:
 
     def build(self) -> ParallelWrapper:
         """Check the settings, and start the workers in the background."""
+        return self._build(None)
+
+    def _build(self, predecessor: ParallelWrapper | None) -> ParallelWrapper:
+        """A `predecessor` is closed, or hands over its workers. It must not be used again."""
         from paralleltrain.wrapper import ParallelWrapper  # It has this class as an attribute.
 
-        from_variables = environment.settings_from(self._variables, outranked=self._settings)
-        settings = Settings(**from_variables, **self._settings)
+        settings = self._chosen()
         job = self._job(settings)
-        if self._optimizer is None:
-            raise ValueError(
-                "No optimizer is set. Add .optimizer(torch.optim.Adam(model.parameters())), or "
-                "another, before build()."
-            )
+        self._check_optimizer()
         optimizer = make_optimizer(self._optimizer, self._model)
         check_optimizers(job, optimizer)
-        has_rivals = job.train_step is not None and len(optimizers_in(optimizer)) > 1
+        has_rivals = self._has_rivals(optimizer)
         role = take_role(self._cluster, settings, self._listening)
         placement = role.placement
         syncing_for = choose_syncing(settings, Parts(**self._parts), role.workers, has_rivals)
@@ -313,8 +312,35 @@ class Builder:
             prefetch=settings.prefetch_buffer,
         )
         return ParallelWrapper._create(
-            plan, role, settings, scheduling, self._listeners, self._checkpoints
+            plan, role, settings, scheduling, self._listeners, self._checkpoints, predecessor
         )
+
+    def _given(self) -> dict[str, Any]:
+        from_variables = environment.settings_from(self._variables, outranked=self._settings)
+        return from_variables | self._settings
+
+    def _chosen(self) -> Settings:
+        return Settings(**self._given())
+
+    def _trial_copy(self, **settings: Any) -> Builder:
+        """With copies of what is trained, and without scheduler, listeners and checkpoints."""
+        with self._job(self._chosen()).naming_what_fails_to_pickle(optimizer=self._optimizer):
+            model, *others = pickling.copied((self._model, self._optimizer, self._functions))
+        twin = Builder(model)
+        twin._optimizer, twin._functions = others
+        quiet = {"progress": False, "report_score_after_averaging": False, "warm_start": 0}
+        twin._parts, twin._settings = self._parts, {"seed": 0} | self._given() | quiet | settings
+        return twin
+
+    def _check_optimizer(self) -> None:
+        if self._optimizer is None:
+            raise ValueError(
+                "No optimizer is set. Add .optimizer(torch.optim.Adam(model.parameters())), or "
+                "another, before build()."
+            )
+
+    def _has_rivals(self, optimizer: Any) -> bool:
+        return "train_step" in self._functions and len(optimizers_in(optimizer)) > 1
 
     def _job(self, settings: Settings) -> Job:
         job = Job(

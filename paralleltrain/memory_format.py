@@ -19,7 +19,8 @@ def to_channels_last(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
             "Leave it out, or give lazy layers their shapes first by calling the model once."
         )
     for weight in weights:
-        states = [value for each in optimizers for value in each.state.get(weight, {}).values()]
-        for tensor in (weight, weight.grad, *states):
+        tensors = [value for each in optimizers for value in each.state.get(weight, {}).values()]
+        tensors += (weight, weight.grad)
+        for tensor in tensors:
             if is_dense(tensor) and tensor.shape == weight.shape:
                 tensor.data = tensor.data.to(memory_format=torch.channels_last)

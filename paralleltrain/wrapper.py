@@ -71,6 +71,7 @@ class ParallelWrapper:
         scheduling: Scheduling,
         listeners: tuple[Any, ...],
         checkpoints: tuple[Any, ...],
+        predecessor: ParallelWrapper | None,
     ) -> ParallelWrapper:
         wrapper = cls.__new__(cls)
         wrapper._plan, wrapper._settings = plan, settings
@@ -80,7 +81,10 @@ class ParallelWrapper:
         wrapper._objects = news.Objects(plan.job, plan.optimizer, scheduling, traits)
         if role.follower:
             return wrapper
-        wrapper._coordinator = Coordinator(plan, role.placement)
+        if predecessor is None:
+            wrapper._coordinator = Coordinator(plan, role.placement)
+        else:
+            wrapper._coordinator = predecessor._coordinator.replanned(plan, role.placement)
         wrapper._run = Run(plan.job, plan.optimizer, scheduling, wrapper._coordinator, traits)
         if role.actors:
             role.actors.start()

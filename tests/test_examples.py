@@ -164,13 +164,6 @@ def quick(tmp_path):
 
 
 @pytest.mark.timeout(320)
-def test_the_throughput_benchmark_runs_every_contender(quick):
-    rates = quick("throughput")["samples_per_second"]
-    assert list(rates) == ["small", "mlp", "cnn", "lstm"]
-    assert all(len(each) == 6 and min(map(min, each.values())) > 0 for each in rates.values())
-
-
-@pytest.mark.timeout(320)
 def test_the_rules_benchmark_counts_against_a_ring(quick):
     trials = quick("rules", "--optimizers", "adam", "--workers", "2")["trials"]
     assert len(trials) == 3 * 8

@@ -1,6 +1,7 @@
 """Both collectives, with threads as ranks over real pipes and sockets; and the wire format."""
 
 import contextlib
+import itertools
 import os
 import pickle
 import time
@@ -21,7 +22,7 @@ from paralleltrain.errors import DataError
 from paralleltrain.sync.averaging import mean_of
 from paralleltrain.sync.group import Group
 from paralleltrain.sync.mean import weighted_mean
-from paralleltrain.transport import wire
+from paralleltrain.transport import wire, zeromq
 from paralleltrain.transport.collective import Reduction
 from paralleltrain.transport.memory import SharedFile
 from paralleltrain.transport.shm import SharedMemoryCollective, mailbox_bytes
@@ -84,7 +85,11 @@ def test_a_rules_all_reduce_sums_in_rank_order(on_every_rank, group, shape):
 
 
 @pytest.mark.parametrize("length", [0, 1, 33, 100_003])
-def test_all_reduce_gives_the_oracles_bits(on_every_rank, group, length):
+@pytest.mark.parametrize("message_bytes", [4000, zeromq._MESSAGE_BYTES])
+def test_all_reduce_gives_the_oracles_bits(
+    on_every_rank, group, length, message_bytes, monkeypatch
+):
+    monkeypatch.setattr(zeromq, "_MESSAGE_BYTES", message_bytes)
     size = group["workers"]
     weights = [(rank + 1) / sum(range(size + 1)) for rank in range(size)]
     rows, staged = torch.randn(size, length + 2), torch.zeros(length + 2)
@@ -95,9 +100,9 @@ def test_all_reduce_gives_the_oracles_bits(on_every_rank, group, length):
         shared = rows.numpy() if member.shares_memory else None
         combine = mean_of(weights, torch.float32)
         member.all_gather(b"")
-        member.all_reduce(
-            [Reduction(rows[member.rank].numpy(), shared, staged.numpy(), 1, length + 1, combine)]
-        )
+        bounds = itertools.pairwise([1, 1 + length // 3, 1 + length // 2, 1 + length])
+        arrays = rows[member.rank].numpy(), shared, staged.numpy()
+        member.all_reduce([Reduction(*arrays, *each, combine) for each in bounds])
 
     on_every_rank(take_part)
     assert_identical(rows, expected)

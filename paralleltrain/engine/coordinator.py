@@ -37,7 +37,7 @@ class Coordinator:
     Any other failure ends them all, and the next call starts new ones.
     """
 
-    def __init__(self, plan: Plan, placement: Placement) -> None:
+    def __init__(self, plan: Plan, placement: Placement, pool: Pool | None = None) -> None:
         self._plan = plan
         self._placement = placement
         self._agreed = AgreedState(plan.job, plan.optimizer, placement.workers)
@@ -46,10 +46,20 @@ class Coordinator:
         self._tasks_begun = 0
         #: Those of the user's current call.
         self.casualties = Casualties(plan.max_worker_failures)
-        self._start()
+        self._start(pool)
 
-    def _start(self) -> None:
-        self._pool = Pool(self._placement)
+    def replanned(self, plan: Plan, placement: Placement) -> "Coordinator":
+        """A successor for another plan. It gets these workers, if they are placed as it wants."""
+        if not self._pool.is_open or placement != self._placement:
+            self.close()
+            return Coordinator(plan, placement)
+        self._unfinished.clear()
+        with self._ending_workers_on_failure():
+            self._regroup(whole=True)
+        return Coordinator(plan, placement, self._pool)
+
+    def _start(self, pool: Pool | None = None) -> None:
+        self._pool = pool or Pool(self._placement)
         self._shared_loader: Any = None
         self._shared_dataset: Parcel | None = None
         self._begin_group()

@@ -311,7 +311,9 @@ class Learner:
             self._collect()
         # Unless the next round has been dealt, it may be long in coming, or never come.
         wants_staging = not self._link.rounds_waiting or time.perf_counter() >= self._staging_due
-        wishes = outdated * _NEW_LAYOUT | self._seat.stop_requested * _STOP | wants_staging * _STAGING
+        wishes = (
+            outdated * _NEW_LAYOUT | self._seat.stop_requested * _STOP | wants_staging * _STAGING
+        )
         self._timer.switch(Phase.WAITING)
         headers = collective.all_gather(_HEADER.pack(*self._part, wishes))
         self._timer.switch(Phase.EXCHANGE)

@@ -52,7 +52,13 @@ def dump_copy(value: Any) -> bytes:
     return _CopyingPickler().dumps(value)
 
 
-def load_at_home(stream: bytes) -> Any:
+def copied(value: Any) -> Any:
+    """What a worker would get, but in this process. Functions refer to the copies too."""
+    stream, buffers = dump_shared(value)
+    return load_at_home(stream, [np.array(each) for each in buffers])[0]
+
+
+def load_at_home(stream: bytes, buffers: Iterable[np.ndarray] = ()) -> Any:
     """Load in the process that dumped, whose own classes cloudpickle would overwrite."""
 
     class Unpickler(pickle.Unpickler):
@@ -61,7 +67,7 @@ def load_at_home(stream: bytes) -> Any:
                 return lambda kind, _: kind
             return super().find_class(module, name)
 
-    return Unpickler(io.BytesIO(stream)).load()
+    return Unpickler(io.BytesIO(stream), buffers=buffers).load()
 
 
 def fingerprint(value: Any) -> bytes:

@@ -172,7 +172,9 @@ class Replica:
         self._discrete = [
             b for each in self._bound if each.segment.kind is Kind.DISCRETE for b in each.bindings
         ]
-        self.is_on_device = any(isinstance(each.memory.values, torch.Tensor) for each in self._bound)
+        self.is_on_device = any(
+            isinstance(each.memory.values, torch.Tensor) for each in self._bound
+        )
         self._steady_arenas, self._outdated = {}, False
 
     def collect(self) -> None:

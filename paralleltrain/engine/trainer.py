@@ -63,7 +63,9 @@ class Trainer:
         self._ledger = Ledger(self._workers)
         self._schedule = Schedule(optimizers_in(plan.optimizer), plan.step_schedulers)
         self._in_turn = InTurn(self._workers, plan.steps_per_round)
-        self._by_pace = ByPace(self._workers, plan.steps_per_round) if plan.is_load_balanced else None
+        self._by_pace = (
+            ByPace(self._workers, plan.steps_per_round) if plan.is_load_balanced else None
+        )
         self._received = Mark(0, 0)
         self._received_batches = 0
         self._head_start = 0

@@ -76,7 +76,9 @@ class RepeatedAverage:
             ):
                 return average(arenas, contributions, self._collective)
             parts = [(arena, span) for arena in arenas for span in arena.spans]
-            reductions = [_reduction(a, span, _weights(a, span, contributions)) for a, span in parts]
+            reductions = [
+                _reduction(a, span, _weights(a, span, contributions)) for a, span in parts
+            ]
             plan = self._plans[half] = arenas, contributions, reductions
         self._collective.all_reduce(plan[2])
 

@@ -87,7 +87,9 @@ class TcpCollective(ZeroMQCollective):
             if len(piece):
                 parts.append(piece.buffer)
             else:
-                frames.append(_Frame(parts[0] if len(parts) == 1 else memoryview(bytearray().join(parts))))
+                frames.append(
+                    _Frame(parts[0] if len(parts) == 1 else memoryview(bytearray().join(parts)))
+                )
                 parts = []
         return frames
 

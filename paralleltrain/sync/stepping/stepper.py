@@ -116,14 +116,15 @@ def _bare_step(optimizer: Optimizer) -> None:
 
 
 def _suits_kernels(optimizer: Optimizer) -> bool:
-    kind, groups = _UPDATES.get(type(optimizer)), optimizer.param_groups
+    torchs_kind: Any = type(optimizer)
+    kind, groups = _UPDATES.get(torchs_kind), optimizer.param_groups
     return (
         kind is not None
         # The kernels are serial, and torch's operators use every thread.
         and torch.get_num_threads() == 1
         and all(_settings(kind, group) is not None for group in groups)
         and any(each.is_cpu for group in groups for each in group["params"])
-        and _kernels_match_torch(type(optimizer))
+        and _kernels_match_torch(torchs_kind)
     )
 
 

@@ -53,7 +53,7 @@ class Adam:
 
     def __init__(self, *arrays: np.ndarray) -> None:
         parameter, mean, square, self._count = arrays
-        self._blocks = []
+        self._blocks: list[tuple[Any, ...]] = []
         for start in range(0, len(parameter), _BLOCK):
             parts = [each[start : start + _BLOCK] for each in (parameter, mean, square)]
             parts.append(_scratch()[: len(parts[0])])
@@ -67,7 +67,9 @@ class Adam:
         if not _are_numbers(numbers) or group["amsgrad"] or np.float32(1 - numbers[1]) >= 0.5:
             return None
         rate, first, second, epsilon, decay = map(float, numbers)
-        shrinking, decay = (1 - rate * decay, 0) if group["decoupled_weight_decay"] else (1.0, decay)
+        shrinking, decay = (
+            (1 - rate * decay, 0) if group["decoupled_weight_decay"] else (1.0, decay)
+        )
         moments = np.array((1 - first, second, 1 - second, decay), np.float32)
         return moments, shrinking, rate, first, second, epsilon
 

@@ -1,0 +1,148 @@
+"""Which trials to run, and which of them wins."""
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from paralleltrain import checks
+from paralleltrain.builder import Builder
+from paralleltrain.engine.feed import check_batches
+from paralleltrain.engine.resources import usable_cores
+from paralleltrain.errors import DataError, NotEnoughMemoryError, ParallelTrainError
+from paralleltrain.tuning.explanation import explain
+from paralleltrain.tuning.trials import LEAST_ROUNDS, Trial, Trials
+
+_FREQUENCIES, _OUTER_FREQUENCIES = (1, 3, 8, 24), (24, 64)
+_SCALINGS = ("none", "sqrt", "linear")
+# Rarer rounds learn less from each sample, so they must be this much faster.
+_WORTHWHILE_SPEED = 1.05
+# Smaller differences in loss are noise, and go to fewer workers or the lower rate.
+_WORTHWHILE_LOSS = 0.01
+# Of a trial for loss, the length of one for speed.
+_SPEED_SHARE = 0.25
+_MOST_SECONDS = 86_400
+
+
+def tune(builder: Builder, data: Iterable[Any], *, seconds: float = 20.0) -> Builder:
+    """Choose workers, threads, averaging frequency and lr_scaling by short trials, and print why.
+
+    What the Builder has been given of these is kept. The trials train copies, so the model,
+    optimizer and scheduler stay as they are.
+
+    Args:
+        data: Batches as for `fit`, which can be read again and again.
+        seconds: About how long to train in all. Starting the workers comes on top.
+
+    Returns:
+        The same Builder, with the choice set.
+    """
+    _check(builder, data)
+    checks.number("seconds", seconds, above=0, below=_MOST_SECONDS)
+    placements = _placements(builder)
+    for_speed = len(_frequencies(builder)) * _SPEED_SHARE
+    shares = sum(for_speed + len(_scalings(builder, each)) for each in placements)
+    tried: list[Trial] = []
+    refusals: dict[int, Exception] = {}
+    with contextlib.closing(Trials(builder, data)) as trials:
+        for placement in placements:
+            try:
+                tried += _try(builder, trials, placement, seconds / shares)
+            except DataError:
+                raise
+            except (NotEnoughMemoryError, ValueError) as error:
+                refusals[placement["workers"]] = error
+    if not tried:
+        raise next(iter(refusals.values()))
+    best = _best(tried, trials.has_rivals)
+    print(explain(tried, best, refusals, trials.has_rivals), flush=True)
+    for name, value in best.settings.items():
+        getattr(builder, name)(value)
+    return builder
+
+
+def _check(builder: Any, data: Any) -> None:
+    if not isinstance(builder, Builder):
+        raise TypeError(
+            f"tune takes a ParallelWrapper.Builder, before build(), not a {type(builder).__name__}."
+        )
+    builder._check_optimizer()
+    if builder._listening or builder._cluster:
+        raise ValueError("tune tries this machine alone. Call it before listen() or cluster().")
+    check_batches(data)
+    if isinstance(data, Iterator):
+        raise TypeError(
+            "tune reads the data several times, and would use up an iterator or generator. "
+            "Pass a DataLoader, a list, or an object whose __iter__ starts afresh."
+        )
+
+
+def _placements(builder: Builder) -> list[dict[str, Any]]:
+    """From one worker up to the default number, by doubling."""
+    chosen = builder._chosen()
+    widest = chosen.placement()
+    most = widest.workers
+    if widest.devices == ("cpu",) and not chosen.workers:  # One device makes one by default.
+        most = max(usable_cores() // (chosen.threads_per_worker or 1), 1)
+    counts = {most} if chosen.workers else {most, *(2**n for n in range(most.bit_length()))}
+    return [
+        {
+            "workers": n,
+            "threads_per_worker": chosen.threads_per_worker or max(usable_cores() // n, 1),
+        }
+        for n in sorted(counts)
+        if n >= min(len(chosen.devices or ()), most)
+    ]
+
+
+def _frequencies(builder: Builder) -> Sequence[int]:
+    if "averaging_frequency" in builder._given():
+        return [builder._chosen().averaging_frequency]
+    return _OUTER_FREQUENCIES if "outer_optimizer" in builder._parts else _FREQUENCIES
+
+
+def _scalings(builder: Builder, placement: dict[str, Any]) -> Sequence[str]:
+    is_open = placement["workers"] > 1 and "lr_scaling" not in builder._given()
+    return _SCALINGS if is_open else [builder._chosen().lr_scaling]
+
+
+def _try(
+    builder: Builder, trials: Trials, placement: dict[str, Any], seconds: float
+) -> list[Trial]:
+    """At the best frequency, a trial of about `seconds` for each scaling."""
+    first, *others = _frequencies(builder)
+    scalings, accumulated = _scalings(builder, placement), builder._chosen().accumulate
+    base = {**placement, "lr_scaling": scalings[0]}
+
+    def least_batches(frequency: int) -> int:
+        return LEAST_ROUNDS * frequency * placement["workers"] * accumulated
+
+    fastest = trials.run({**base, "averaging_frequency": first}, seconds * _SPEED_SHARE)
+    for frequency in others:
+        # With steps this slow, rounds already cost next to nothing.
+        if least_batches(frequency) > fastest.batches_per_second * seconds:
+            break
+        trial = trials.run({**base, "averaging_frequency": frequency}, seconds * _SPEED_SHARE)
+        if trial.samples_per_second > fastest.samples_per_second * _WORTHWHILE_SPEED:
+            fastest = trial
+    if trials.has_rivals:
+        return [fastest]
+    least = least_batches(fastest.settings["averaging_frequency"])
+    batches = max(round(fastest.batches_per_second * seconds), least)
+    return [trials.run({**fastest.settings, "lr_scaling": s}, seconds, batches) for s in scalings]
+
+
+def _best(tried: Sequence[Trial], by_speed: bool) -> Trial:
+    sound = [each for each in tried if each.loss < math.inf]
+    if not sound:
+        raise ParallelTrainError(
+            "Training diverged in every trial, so nothing was chosen. Lower the learning rate."
+        )
+    best, *others = sound
+    for each in others:
+        if by_speed:
+            is_better = each.samples_per_second > best.samples_per_second * _WORTHWHILE_SPEED
+        else:
+            is_better = each.loss < best.loss - abs(best.loss) * _WORTHWHILE_LOSS
+        best = each if is_better else best
+    return best

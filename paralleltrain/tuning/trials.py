@@ -1,0 +1,108 @@
+"""Short fits on copies of a Builder's objects, all from the same start and on the same batches."""
+
+import functools
+import itertools
+import math
+from typing import Any, NamedTuple
+
+from torch.optim.lr_scheduler import LambdaLR
+
+from paralleltrain.builder import Builder
+from paralleltrain.engine import bookmarks
+from paralleltrain.engine.job import optimizers_in
+from paralleltrain.errors import DivergedError
+from paralleltrain.listeners import Event, Listener
+from paralleltrain.optimizers import make_optimizer
+from paralleltrain.wrapper import ParallelWrapper
+
+#: The first ones compile kernels and lay out memory.
+UNTIMED_ROUNDS, LEAST_ROUNDS = 2, 5
+_WARM_UP, _TAIL = 0.1, 1 / 3
+
+
+class Trial(NamedTuple):
+    settings: dict[str, Any]
+    batches_per_second: float
+    samples_per_second: float
+    #: The mean over the last third; infinite if training diverged.
+    loss: float
+
+
+class _Round(NamedTuple):
+    batches: int
+    samples: int
+    seconds: float
+    loss: float
+
+
+class _Watch(Listener):
+    needs_weights = False
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self.rounds: list[_Round] = []
+
+    def on_round_end(self, event: Event) -> None:
+        self.rounds.append(_Round(event.batches, event.samples, event.training_seconds, event.loss))
+        if len(self.rounds) >= LEAST_ROUNDS:
+            timed = event.training_seconds - self.rounds[UNTIMED_ROUNDS - 1].seconds
+            if timed >= self._seconds:
+                event.wrapper.stop_fit()
+
+
+class Trials:
+    """Workers stay from one trial to the next, for as long as their placement does."""
+
+    def __init__(self, builder: Builder, data: Any) -> None:
+        self._builder, self._data = builder, data
+        self._order = bookmarks.order_state(data)
+        self._wrapper: ParallelWrapper | None = None
+        #: Whether networks may train against each other, so that a lower loss says nothing.
+        self.has_rivals = False
+
+    def run(self, settings: dict[str, Any], seconds: float, batches: int | None = None) -> Trial:
+        """Train for about so long, or else for exactly `batches`."""
+        watch = _Watch(seconds if batches is None else math.inf)
+        builder = self._builder._trial_copy(**settings).listeners(watch)
+        optimizer = builder._optimizer = make_optimizer(builder._optimizer, builder._model)
+        self.has_rivals = builder._has_rivals(optimizer)
+        builder.scheduler(_warm_ups(optimizer, (batches or 0) / builder._chosen().accumulate))
+        wrapper = self._wrapper = builder._build(self._wrapper)
+        try:
+            wrapper.fit(self._data, epochs=None, max_batches=batches)
+        except DivergedError:
+            return Trial(settings, 0.0, 0.0, math.inf)
+        finally:
+            bookmarks.set_order_state(self._data, self._order)
+        return _summary(settings, watch.rounds)
+
+    def close(self) -> None:
+        if self._wrapper is not None:
+            self._wrapper.close()
+
+
+def _warm_ups(optimizer: Any, steps: float) -> dict[int, LambdaLR]:
+    """In place of the user's schedule, of which a trial would see only the very beginning."""
+    for group in (group for each in optimizers_in(optimizer) for group in each.param_groups):
+        group["initial_lr"] = group.get("max_lr", group.get("initial_lr", group["lr"]))
+    factor = functools.partial(_rising, max(steps * _WARM_UP, 1))
+    return {n: LambdaLR(each, factor) for n, each in enumerate(optimizers_in(optimizer))}
+
+
+def _rising(steps: float, step: int) -> float:
+    return min((step + 1) / steps, 1.0)
+
+
+def _summary(settings: dict[str, Any], rounds: list[_Round]) -> Trial:
+    rounds = [_Round(0, 0, 0.0, math.nan), *rounds]
+    first, last = rounds[min(UNTIMED_ROUNDS, len(rounds) - 2)], rounds[-1]
+    seconds = max(last.seconds - first.seconds, 1e-9)
+    tail = [
+        (each.samples - before.samples, each.loss)
+        for before, each in itertools.pairwise(rounds)
+        if each.batches > last.batches * (1 - _TAIL) and not math.isnan(each.loss)
+    ]
+    samples = sum(count for count, _ in tail)
+    loss = sum(count * each for count, each in tail) / samples if samples else math.inf
+    speeds = (last.batches - first.batches) / seconds, (last.samples - first.samples) / seconds
+    return Trial(settings, *speeds, loss)
