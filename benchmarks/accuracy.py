@@ -58,7 +58,7 @@ def _why_not(settings: Mapping[str, Any] | None, workers: int, source: tasks.Sou
 def _run_for(name: str, task: str, found: Any, workers: int, source: tasks.Source) -> Run:
     settings, target = found[search.family_of(name)], found["target"]
     if source.quick:
-        settings, target = settings | {"period": 1, "horizon": 2}, -math.inf
+        settings, target = settings | {"period": 2, "horizon": 2}, -math.inf
     steps = -(-_PATIENCE * settings["horizon"] // settings["period"]) * settings["period"]
     return Run(task, source, workers, steps, target=target, **settings)
 

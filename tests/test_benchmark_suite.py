@@ -26,7 +26,7 @@ def test_the_quick_suite_runs_every_part_and_contender(tmp_path):
     for task in tasks.NAMES:
         assert set(results["throughput"][task]) == {loops.LIMIT, *names}
         assert set(results["accuracy"][task]) == names
-    # After one round of one step, all local methods hold the same mean of the same batches.
+    # After one round, all local methods hold the same mean of the same batches.
     for task, found in results["accuracy"].items():
         score = {name: seeds[0]["curve"][-1][2] for name, seeds in found.items()}
         local = [score[n] for n in names if search.family_of(n) == search.LOCAL and "tuned" in n]
