@@ -179,7 +179,7 @@ def main(argv: list[str] | None = None) -> None:
     parser, names = _parser()
     argv = sys.argv[1:] if argv is None else argv
     if not argv or argv[0] not in names:
-        others = f"Single features have their own, each with --help: {', '.join(names)}."
+        others = f"Outside the suite, `python -m benchmarks NAME` runs {', '.join(names)}."
         return suite.main(suite.parser(others), argv)
     options = parser.parse_args(argv)
     if options.json and not options.json.parent.is_dir():

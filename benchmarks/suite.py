@@ -1,6 +1,7 @@
 """The suite: paralleltrain beside its peers, written as JSON, tables and plots.
 
 Run it on an otherwise idle machine. Each part adds to the results that are in the folder already.
+docs/performance.md describes the parts.
 """
 
 import argparse
@@ -41,13 +42,24 @@ _VERSION = 1
 def parser(epilog: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__, epilog=epilog)
     add, styles = parser.add_argument, [contenders.TUNED, contenders.TUTORIAL]
-    add("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)} (all), or search")
+    add(
+        "parts",
+        nargs="*",
+        metavar="PART",
+        help=f"by default all of {', '.join(PARTS)}. Also: search, for the settings of accuracy",
+    )
     add("--out", type=Path, default=Path("benchmark-results"), help="the folder (%(default)s)")
     add("--text", type=Path, help="for the transformer; without it, random characters")
-    add("--tasks", "--workloads", nargs="+", choices=tasks.NAMES, default=tasks.NAMES)
-    add("--peers", nargs="*", choices=loops.PEERS, default=loops.PEERS)
-    add("--styles", nargs="+", choices=styles, default=styles)
-    add("--workers", type=positive, default=2, help="(2)")
+    add("--tasks", "--workloads", nargs="+", choices=tasks.NAMES, default=tasks.NAMES, help="(all)")
+    add("--peers", nargs="*", choices=loops.PEERS, default=loops.PEERS, help="whom to race (all)")
+    add(
+        "--styles",
+        nargs="+",
+        choices=styles,
+        default=styles,
+        help="how the peers are written (both)",
+    )
+    add("--workers", type=positive, default=2, help="ours, and each peer's processes (2)")
     add("--repeats", type=positive, default=7, help="of each timing (7)")
     add("--seconds", type=positive, default=4, help="of each of our trials for throughput (4)")
     add("--seeds", type=positive, default=3, help="for time to accuracy (3)")
@@ -59,11 +71,14 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     options = parser.parse_args(argv)
     parts = options.parts or PARTS
     if unknown := set(parts) - {*PARTS, "search"}:
-        parser.error(f"there is no part {min(unknown)!r}. Choose from {', '.join(PARTS)}, search.")
+        known = ", ".join([*PARTS, "search"])
+        parser.error(f"there is no part {min(unknown)!r}. Choose from {known}. {parser.epilog}")
     if options.workers < 2:
         parser.error("--workers must be at least 2. One process is among the peers.")
     if options.text:
         tasks.read_text(options.text)
+    if options.out.is_file():
+        parser.error(f"--out takes a folder, and {options.out} is a file.")
     try:
         checks.optional_module("matplotlib", "The suite", extra="benchmarks")
         options.out.mkdir(parents=True, exist_ok=True)

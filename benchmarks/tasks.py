@@ -17,7 +17,7 @@ TARGETS = {"small": 86.0, "mlp": 87.0, "cnn": 90.0, "lstm": 85.0}
 
 _CONTEXT, _STRIDE, _SYMBOLS = 64, 16, 128
 _TEXT_BATCH = 16
-_SCORED_AT_ONCE = 250
+_SCORED_AT_ONCE, _QUICKLY_SCORED = 250, 16
 _LEAST_CHARACTERS = 20_000
 
 
@@ -73,7 +73,10 @@ def _loss_per_character(output: torch.Tensor, target: torch.Tensor) -> torch.Ten
 
 def data_for(task: str, source: Source) -> tuple[TensorDataset, TensorDataset]:
     """The training set, and the one to score on."""
-    return _text_data(source) if task == TRANSFORMER else workloads.load_data(source.quick)[1:]
+    train, test = (
+        _text_data(source) if task == TRANSFORMER else workloads.load_data(source.quick)[1:]
+    )
+    return train, TensorDataset(*test[:_QUICKLY_SCORED]) if source.quick else test
 
 
 @functools.cache

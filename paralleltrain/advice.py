@@ -88,3 +88,12 @@ def on_plateau(schedulers: Iterable[Any], monitor: str | None) -> None:
             "Create it with mode='max'.",
             monitor,
         )
+
+
+def on_failure_in_channels_last(message: str) -> None:
+    if "view size is not compatible" in message:
+        logger.warning(
+            "channels_last has converted your model, which takes a .view that this layout does "
+            "not allow. Use .reshape there, or leave the setting out and go back with "
+            "model.to(memory_format=torch.contiguous_format) and a new optimizer."
+        )

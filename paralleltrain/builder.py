@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
@@ -57,6 +58,8 @@ class Builder:
         self._scheduler: tuple[Any, str, str | None] | None = None
         self._functions: dict[str, Callable[..., Any]] = {}
         self._settings: dict[str, Any] = {}
+        #: The settings that `tune` chose, and may choose again.
+        self._tuned: set[str] = set()
         self._parts: dict[str, Any] = {}
         self._variables: dict[str, str] = {}
         self._listening: Listening | None = None
@@ -322,6 +325,13 @@ class Builder:
     def _chosen(self) -> Settings:
         return Settings(**self._given())
 
+    def _untuned(self) -> Builder:
+        """With the user's own settings alone, those of the environment included."""
+        twin = copy.copy(self)
+        twin._settings = {n: value for n, value in self._given().items() if n not in self._tuned}
+        twin._variables = {}
+        return twin
+
     def _trial_copy(self, **settings: Any) -> Builder:
         """With copies of what is trained, and without scheduler, listeners and checkpoints."""
         with self._job(self._chosen()).naming_what_fails_to_pickle(optimizer=self._optimizer):
@@ -355,6 +365,7 @@ class Builder:
 
     def _set(self, name: str, value: Any) -> Builder:
         self._settings[name] = CHECKS[name](name, value)
+        self._tuned.discard(name)
         return self
 
     def _part(self, name: str, value: Any) -> Builder:

@@ -16,7 +16,8 @@ def to_channels_last(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
     if not weights:
         raise ValueError(
             "channels_last has no effect, as the model has no 4-D weights, such as a Conv2d's. "
-            "Leave it out, or give lazy layers their shapes first by calling the model once."
+            "Leave it out, also from PARALLELTRAIN_CHANNELS_LAST. Lazy layers need their shapes "
+            "first: call the model once."
         )
     for weight in weights:
         tensors = [value for each in optimizers for value in each.state.get(weight, {}).values()]

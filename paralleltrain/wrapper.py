@@ -21,7 +21,7 @@ from paralleltrain.engine.feed import check_batches
 from paralleltrain.engine.seeds import ambient_seed
 from paralleltrain.engine.tasks import Evaluation, Prediction
 from paralleltrain.engine.trainer import Plan
-from paralleltrain.errors import DataError, ParallelTrainError
+from paralleltrain.errors import DataError, ParallelTrainError, WorkerError
 from paralleltrain.fitting import Fit, Limits, Request
 from paralleltrain.listeners.base import check_listeners
 from paralleltrain.optimizers import Scheduling
@@ -319,6 +319,10 @@ class ParallelWrapper:
                 self._role.actors.wait_until_placed()
             self._coordinator.begin_call()
             yield
+        except WorkerError as error:
+            if self._settings.channels_last:
+                advice.on_failure_in_channels_last(str(error))
+            raise
         finally:
             self._in_call = False
             if self._close_after_call:

@@ -27,11 +27,12 @@ def test_the_quick_suite_runs_every_part_and_contender(tmp_path):
         assert set(results["throughput"][task]) == {loops.LIMIT, *names}
         assert set(results["accuracy"][task]) == names
     # After one round, all local methods hold the same mean of the same batches.
-    for task, found in results["accuracy"].items():
-        score = {name: seeds[0]["curve"][-1][2] for name, seeds in found.items()}
-        local = [score[n] for n in names if search.family_of(n) == search.LOCAL and "tuned" in n]
-        assert local == pytest.approx([local[0]] * len(local), abs=0.11), task
-        assert score["DDP, tuned"] == pytest.approx(score["one process, tuned"], abs=0.3), task
+    found = results["accuracy"][tasks.TRANSFORMER]
+    score = {name: seeds[0]["curve"][-1][2] for name, seeds in found.items()}
+    for name in (each for each in names if each.endswith("tuned")):
+        twin = OURS if search.family_of(name) == search.LOCAL else "one process, tuned"
+        assert score[name] == pytest.approx(score[twin], abs=3e-4), name
+    assert score[OURS] != pytest.approx(score["one process, tuned"], abs=3e-4)
     traffic = results["growth"]["traffic"]["2"]["averaging"]
     assert traffic["bytes"] == pytest.approx(2 * 4 * results["growth"]["parameters"], rel=0.01)
     assert "PROJECTED" in (tmp_path / "tables.md").read_text(encoding="utf-8")

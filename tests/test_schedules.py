@@ -170,6 +170,10 @@ def test_schedulers_by_name_get_their_optimizers(build):
 
 def test_a_schedule_that_is_too_short_is_named(build):
     wrapper = build(network(), optimizer=momentum, scheduler=SCHEDULES["one cycle"], workers=1)
+    expected = copy.deepcopy(wrapper.model)
     with pytest.raises(ParallelTrainError, match=r"OneCycleLR.*all workers together"):
         wrapper.fit(loader(4 * 30))
-    assert wrapper.scheduler.last_epoch == 0
+    # The scheduler is back at the last round that the model holds.
+    batches, optimizer = list(loader(4 * 30))[: wrapper.scheduler.last_epoch], momentum(expected)
+    plain_loop(expected, optimizer, batches, scheduler=SCHEDULES["one cycle"](optimizer))
+    assert_close(wrapper.model.state_dict(), expected.state_dict())

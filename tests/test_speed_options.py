@@ -15,7 +15,7 @@ from torch import nn
 from torch.optim.lr_scheduler import StepLR
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from paralleltrain import TrainingMode, sync
+from paralleltrain import TrainingMode, WorkerError, sync
 from paralleltrain.engine import parcel
 from paralleltrain.engine.serial import on_one_thread
 from paralleltrain.engine.tickets import Fetcher, packed, ticket_length
@@ -164,6 +164,16 @@ def test_channels_last_converts_weights_and_their_state_and_trains_alike(build):
         assert tensor.stride() == (27, 1, 9, 3)
     assert_close(model.state_dict(), expected.model.state_dict())
     assert_close(optimizer_state(optimizer), optimizer_state(expected.optimizer))
+
+
+def test_a_view_that_channels_last_breaks_is_explained(build, caplog):
+    def loss(output, target):
+        return output.view(len(output), -1).mean()
+
+    wrapper = build(nn.Conv2d(3, 4, 3), fresh=True, loss=loss, workers=1, channels_last=True)
+    with pytest.raises(WorkerError):
+        wrapper.fit([(torch.randn(2, 3, 5, 5), torch.zeros(2))])
+    assert "channels_last has converted your model" in caplog.text
 
 
 def test_channels_last_needs_weights_to_convert(build):

@@ -131,3 +131,16 @@ def test_mistakes_are_named(arguments, message):
     builder, data, seconds = arguments(builder_for(network()))
     with pytest.raises((TypeError, ValueError), match=message):
         tune(builder, data, seconds=seconds)
+
+
+def test_it_keeps_the_users_settings_and_chooses_its_own_anew(capsys, caplog, monkeypatch):
+    monkeypatch.setenv("PARALLELTRAIN_WORKER", "1")
+    builder = builder_for(network()).workers(2).averaging_frequency(2).from_env()
+    for _ in range(2):
+        tune(builder, loader(64), seconds=0.2)
+        printed = capsys.readouterr().out
+        assert "Kept as you set them: workers, averaging_frequency." in printed
+        assert all(scaling in printed for scaling in ("none", "sqrt", "linear"))
+    assert caplog.text.count("PARALLELTRAIN_WORKER is not a setting") == 2
+    tune(builder.threads_per_worker(1).lr_scaling("sqrt"), loader(64))
+    assert capsys.readouterr().out.startswith("Nothing is left to tune")

@@ -6,29 +6,39 @@ from collections.abc import Mapping, Sequence
 from paralleltrain import tables
 from paralleltrain.tuning.trials import Trial
 
-_SETTINGS = ("workers", "threads_per_worker", "averaging_frequency", "lr_scaling")
+SETTINGS = ("workers", "threads_per_worker", "averaging_frequency", "lr_scaling")
 
 
 def explain(
-    tried: Sequence[Trial], best: Trial, refusals: Mapping[int, Exception], by_speed: bool
+    tried: Sequence[Trial],
+    best: Trial,
+    refusals: Mapping[int, Exception],
+    by_speed: bool,
+    frequencies: Sequence[int],
 ) -> str:
     rows = [
         [
-            *(str(each.settings[name]) for name in _SETTINGS),
+            *(str(each.settings[name]) for name in SETTINGS),
             f"{each.samples_per_second:,.0f}" if each.samples_per_second else "",
             f"{each.loss:.4g}" if each.loss < math.inf else "diverged",
             "chosen" if each is best else "",
         ]
         for each in tried
     ]
-    lines = [tables.text([[*_SETTINGS, "samples/s", "loss", ""], *rows], left_columns=0)]
+    lines = [tables.text([[*SETTINGS, "samples/s", "loss", ""], *rows], left_columns=0)]
     lines += [f"{count} worker(s) could not be tried: {why}" for count, why in refusals.items()]
+    if len(frequencies) > 1:
+        among = ", ".join(map(str, frequencies))
+        lines.append(f"Of the frequencies {among}, a higher one was taken only where 5% faster.")
     if by_speed:
-        reason = "Several optimizers may pull against each other, so speed alone decided."
-    else:
-        reason = "The lowest training loss after equal time decided; within 1%, the earlier row."
-    lines += [reason, *_against_one_process(tried, best)]
-    calls = "".join(f".{name}({best.settings[name]!r})" for name in _SETTINGS)
+        lines.append("Several optimizers may pull against each other, so speed alone decided.")
+    elif len(tried) > 1:
+        lines.append(
+            "Each row trained for about equally long, and the lowest training loss won. Within 1%, "
+            "fewer workers and the lower rate win."
+        )
+    lines += _against_one_process(tried, best)
+    calls = "".join(f".{name}({best.settings[name]!r})" for name in SETTINGS)
     return "\n".join([*lines, f"To skip the trial next time: {calls}"])
 
 

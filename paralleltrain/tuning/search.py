@@ -10,7 +10,7 @@ from paralleltrain.builder import Builder
 from paralleltrain.engine.feed import check_batches
 from paralleltrain.engine.resources import usable_cores
 from paralleltrain.errors import DataError, NotEnoughMemoryError, ParallelTrainError
-from paralleltrain.tuning.explanation import explain
+from paralleltrain.tuning.explanation import SETTINGS, explain
 from paralleltrain.tuning.trials import LEAST_ROUNDS, Trial, Trials
 
 _FREQUENCIES, _OUTER_FREQUENCIES = (1, 3, 8, 24), (24, 64)
@@ -39,6 +39,21 @@ def tune(builder: Builder, data: Iterable[Any], *, seconds: float = 20.0) -> Bui
     """
     _check(builder, data)
     checks.number("seconds", seconds, above=0, below=_MOST_SECONDS)
+    own = builder._untuned()
+    kept = [name for name in SETTINGS if name in own._given()]
+    if len(kept) == len(SETTINGS):
+        print(f"Nothing is left to tune, as you have set {', '.join(kept)}.", flush=True)
+        return builder
+    best, explanation = _search(own, data, seconds)
+    print(*[f"Kept as you set them: {', '.join(kept)}."] * bool(kept), explanation, sep="\n")
+    for name in SETTINGS:
+        if name not in kept:
+            getattr(builder, name)(best.settings[name])
+            builder._tuned.add(name)
+    return builder
+
+
+def _search(builder: Builder, data: Iterable[Any], seconds: float) -> tuple[Trial, str]:
     placements = _placements(builder)
     for_speed = len(_frequencies(builder)) * _SPEED_SHARE
     shares = sum(for_speed + len(_scalings(builder, each)) for each in placements)
@@ -55,10 +70,7 @@ def tune(builder: Builder, data: Iterable[Any], *, seconds: float = 20.0) -> Bui
     if not tried:
         raise next(iter(refusals.values()))
     best = _best(tried, trials.has_rivals)
-    print(explain(tried, best, refusals, trials.has_rivals), flush=True)
-    for name, value in best.settings.items():
-        getattr(builder, name)(value)
-    return builder
+    return best, explain(tried, best, refusals, trials.has_rivals, _frequencies(builder))
 
 
 def _check(builder: Any, data: Any) -> None:
