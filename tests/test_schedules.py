@@ -1,5 +1,6 @@
 """Promise 6: step k trains at the rate that a plain loop gives its step k."""
 
+import copy
 import math
 
 import pytest
@@ -8,7 +9,7 @@ from torch.optim import lr_scheduler
 
 from paralleltrain import ParallelTrainError
 from tests.helpers import Journal, assert_close, listener, loader, momentum, network, numbered
-from tests.oracle import Simulation
+from tests.oracle import Simulation, plain_loop
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn, optim
 
@@ -31,6 +31,8 @@ OTHERS = [
     functools.partial(optim.Adam, betas=(0.5, 0.9)),
     functools.partial(optim.Adam, amsgrad=True),
     functools.partial(optim.AdamW, fused=True),
+    functools.partial(optim.Adam, fused=True, maximize=True),
+    functools.partial(optim.Adam, fused=True, amsgrad=True),
     optim.RMSprop,
     optim.Adagrad,
 ]
@@ -55,8 +57,9 @@ class Twins:
         assert_identical(*map(optimizer_state, self.optimizers))
 
 
+@pytest.mark.parametrize("make", WITH_KERNELS + OTHERS)
+@settings(max_examples=12)
 @given(
-    st.sampled_from(WITH_KERNELS + OTHERS),
     st.floats(0, 1),
     st.sampled_from([0, 0.01]),
     st.integers(0, 200) | st.just(updates._BLOCK + 7),

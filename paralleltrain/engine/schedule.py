@@ -20,7 +20,7 @@ _CONSTANTS = frozenset((float, int, bool, str, type(None)))
 
 def read_settings(optimizers: Sequence[Optimizer]) -> dict[Setting, Any]:
     return {
-        (number, position, name): value if type(value) in _CONSTANTS else snapshot(value)
+        (number, position, name): value if _is_constant(value) else snapshot(value)
         for number, optimizer in enumerate(optimizers)
         for position, group in enumerate(optimizer.param_groups)
         for name, value in group.items()
@@ -28,11 +28,18 @@ def read_settings(optimizers: Sequence[Optimizer]) -> dict[Setting, Any]:
     }
 
 
+def _is_constant(value: Any) -> bool:
+    kind = type(value)
+    return kind in _CONSTANTS or (kind is tuple and _CONSTANTS.issuperset(map(type, value)))
+
+
 def write_settings(optimizers: Sequence[Optimizer], settings: Mapping[Setting, Any]) -> None:
     for (number, position, name), value in settings.items():
         group = optimizers[number].param_groups[position]
         current = group.get(name)
-        if isinstance(current, torch.Tensor) and isinstance(value, torch.Tensor):
+        if type(value) is float:
+            group[name] = value
+        elif isinstance(current, torch.Tensor) and isinstance(value, torch.Tensor):
             group[name] = value.to(current.device, copy=True)
         else:
             group[name] = snapshot(value)

@@ -10,6 +10,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from paralleltrain.sync.stepping import updates
+from paralleltrain.sync.stepping.fused import try_fused_adam
 
 _UPDATES: dict[type, type[updates.Update]] = {
     SGD: updates.Momentum,
@@ -61,7 +62,7 @@ class Stepper:
             optimizer.step()
         elif self._kernels is not None and self._kernels.try_step():
             self.saw_all_finite = self._kernels.saw_all_finite
-        else:
+        elif type(optimizer) not in (Adam, AdamW) or not try_fused_adam(optimizer):
             _bare_step(optimizer)
 
 
