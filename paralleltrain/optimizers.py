@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from paralleltrain import advice
+from paralleltrain import advice, roc
 from paralleltrain.engine.job import Job, optimizers_in
 from paralleltrain.engine.metrics import NAMED_METRICS
 from paralleltrain.engine.schedule import step_scheduler
@@ -82,6 +82,8 @@ class Scheduling:
         from_training = name == monitor and (name == "loss" or job.train_step is not None)
         if not from_training and not has_validation:
             raise ValueError(f"The scheduler monitors {monitor!r}, so fit needs validation=...")
+        if from_training and name in roc.METRICS:
+            return []  # The train_step's own, for a model whose output may not be a score.
         return [name] if name in NAMED_METRICS else []
 
     def end_epoch(self, figures: Mapping[str, float]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from paralleltrain import checks
+from paralleltrain import checks, roc
 from paralleltrain.earlystopping import measures
 from paralleltrain.errors import DataError
 from paralleltrain.wrapper import ParallelWrapper
@@ -64,7 +64,7 @@ class ClassificationScore(ScoreCalculator):
         threshold: float | None = None,
     ) -> None:
         self._data = _checked(data)
-        if metric in measures.ROC:
+        if metric in roc.METRICS:
             raise ValueError(f"For {metric!r}, use ROCScore(data, {metric!r}).")
         self.name = checks.choice("metric", metric, measures.CLASSIFICATION)
         self._average = checks.choice("average", average, measures.AVERAGES)
@@ -111,11 +111,11 @@ class ROCScore(ScoreCalculator):
 
     def __init__(self, data: Iterable[Any], metric: str = "auc") -> None:
         self._data = _checked(data)
-        self.name = checks.choice("metric", metric, measures.ROC)
+        self.name = checks.choice("metric", metric, roc.METRICS)
 
     def calculate_score(self, wrapper: ParallelWrapper) -> float:
-        scores, labels = _gather(wrapper, self._data, measures.rows_of)
-        return math.nan if scores.isnan().any() else measures.roc(self.name, scores, labels)
+        # Asking `evaluate` by name would get an eval_step's own "auc", which is a mean of batches.
+        return roc.area(self.name, *_gather(wrapper, self._data, measures.rows_of))
 
 
 class FunctionScore(ScoreCalculator):

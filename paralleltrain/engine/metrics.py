@@ -9,12 +9,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from paralleltrain import roc
 from paralleltrain.batches import describe
 from paralleltrain.engine.steps import check_metric_name
 from paralleltrain.errors import DataError
-
-# The label that cross_entropy skips by default.
-_IGNORED_LABEL = -100
 
 
 def scores_in(output: Any) -> Any:
@@ -49,7 +47,7 @@ def _accuracy(output: torch.Tensor, target: torch.Tensor, loss: Any) -> torch.Te
             elif loss is None:  # A model with its own loss follows Transformers.
                 axes -= {1}
         if len(axes) == 1:
-            counted = target != getattr(loss, "ignore_index", _IGNORED_LABEL)
+            counted = target != getattr(loss, "ignore_index", roc.IGNORED_LABEL)
             return (output.argmax(axes.pop()) == target)[counted]
     raise DataError(
         f"'accuracy' cannot compare the output, {describe(output)}, with the target, "
@@ -71,21 +69,33 @@ def _errors(output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
 
 
 #: Each gives one value per prediction, so that their mean over all batches is exact.
-NAMED_METRICS: dict[str, Callable[[torch.Tensor, torch.Tensor, Any], torch.Tensor]] = {
+_MEANS: dict[str, Callable[[torch.Tensor, torch.Tensor, Any], torch.Tensor]] = {
     "accuracy": _accuracy,
     "mae": lambda output, target, _: _errors(output, target).abs(),
     "mse": lambda output, target, _: _errors(output, target).square(),
 }
+NAMED_METRICS = (*_MEANS, *roc.METRICS)
 
 
 def measure(name: str, output: Any, target: Any, loss: Any) -> torch.Tensor:
+    fix = "Pass a function f(output, target) as the metric."
+    return _MEANS[name](*_tensors(name, output, target, fix), loss)
+
+
+def rows_to_rank(name: str, output: Any, target: Any) -> list[torch.Tensor]:
+    """A batch's scores and labels, for a metric that only the whole data set has."""
+    fix = f"Pass an object with update, compute and reset, as in TorchMetrics, for {name!r}."
+    return list(roc.rows_of(*_tensors(name, output, target, fix), fix))
+
+
+def _tensors(name: str, output: Any, target: Any, fix: str) -> tuple[torch.Tensor, torch.Tensor]:
     output = scores_in(output)
     if not isinstance(output, torch.Tensor) or not isinstance(target, torch.Tensor):
         raise DataError(
             f"{name!r} compares two tensors, but the output is {describe(output)} and the target "
-            f"is {describe(target)}. Pass a function f(output, target) as the metric."
+            f"is {describe(target)}. {fix}"
         )
-    return NAMED_METRICS[name](output, target, loss)
+    return output, target
 
 
 def is_stateful(metric: Any) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import torch
 
+from paralleltrain import roc
 from paralleltrain.batches import describe, join_outputs, rebuild, to_device
 from paralleltrain.engine import metrics, steps
 from paralleltrain.engine.job import Job
@@ -51,8 +52,12 @@ class _Score:
                     f"The metric {each!r} is neither built in nor among eval_step's metrics. "
                     f"Use one of {sorted({*metrics.NAMED_METRICS, *tally.sums})}."
                 )
-        if job.eval_step is not None and not wanted and not self.send_outputs:
-            return [tally.to_wire(), None]
+        if (
+            job.eval_step is not None
+            and not self.send_outputs
+            and all(map(_ranks, wanted.values()))
+        ):
+            return [tally.to_wire(), None, _rows_beside_eval_step(job, batch, wanted)]
 
         with computing():
             output, target = steps.forward(job, batch, "eval_step")
@@ -63,13 +68,39 @@ class _Score:
             tally.record("loss", loss * weight, weight)
         if wanted or self.send_outputs:
             output = widened(output, job.precision)
+        rows = None
         for key, each in wanted.items():
-            if isinstance(each, str):
+            if _ranks(each):
+                rows = rows or metrics.rows_to_rank(each, output, target)
+            elif isinstance(each, str):
                 values = metrics.measure(each, output, target, job.loss)
                 tally.record(key, values.double().sum().item(), values.numel())
             else:
                 tally.record(key, _mean(each(output, target), key) * weight, weight)
-        return [tally.to_wire(), [metrics.scores_in(output), target] if self.send_outputs else None]
+        outputs = [metrics.scores_in(output), target] if self.send_outputs else None
+        return [tally.to_wire(), outputs, rows]
+
+
+def _ranks(metric: Any) -> bool:
+    """Whether it is one of those that rank all samples' scores together."""
+    return isinstance(metric, str) and metric in roc.METRICS
+
+
+def _rows_beside_eval_step(job: Job, batch: Any, wanted: dict[str, str]) -> Any:
+    """The batch's scores and labels if any are wanted, or as text why there are none.
+
+    An eval_step with an "auc" of its own has to leave it out for a batch of one class. So a
+    failure here counts only once it is known that no batch had one.
+    """
+    if not wanted:
+        return None
+    try:
+        with autocast(job.precision, job.device)():
+            output, target = steps.forward(job, batch, "eval_step")
+        name = next(iter(wanted.values()))
+        return metrics.rows_to_rank(name, widened(output, job.precision), target)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
 
 
 def _mean(value: Any, key: str) -> float:
@@ -82,30 +113,46 @@ def _mean(value: Any, key: str) -> float:
 class Evaluation:
     def __init__(self, requested: Any, job: Job) -> None:
         named = metrics.name_metrics(requested, any_name=job.eval_step is not None)
-        # These see every output in order, which is exact for any metric, AUC included.
+        # These see every output in order, which is exact for any metric.
         self._stateful = {key: each for key, each in named.items() if metrics.is_stateful(each)}
         measures = {key: each for key, each in named.items() if key not in self._stateful}
         self.task = _Score(measures, bool(self._stateful))
         self._tally = Tally()
+        self._ranked = {key: each for key, each in measures.items() if _ranks(each)}
+        self._rows: list[Any] = []
         #: Whether outputs meet targets other than through a function of the user's.
         self.compares_positions = bool(self._stateful) or (
-            job.eval_step is None and "accuracy" in measures.values()
+            job.eval_step is None and (bool(self._ranked) or "accuracy" in measures.values())
         )
 
     def add(self, result: Any) -> None:
-        tally, outputs = result
+        tally, outputs, rows = result
         self._tally.add(Tally(*tally))
+        if rows is not None:
+            self._rows.append(rows)
         for metric in self._stateful.values():
             metric.update(*to_device(outputs, getattr(metric, "device", torch.device("cpu"))))
 
     def result(self) -> dict[str, Any]:
         result: dict[str, Any] = {**self._tally.means(), "samples": self._tally.samples}
+        for key, each in self._ranked.items():
+            if key not in result:  # An eval_step's own metric of that name comes first.
+                result[key] = self._area(each)
         for key, metric in self._stateful.items():
             value = metric.compute()
             for name, part in value.items() if isinstance(value, dict) else [(key, value)]:
                 is_number = isinstance(part, torch.Tensor) and part.dim() == 0
                 result[name] = part.item() if is_number else part
         return result
+
+    def _area(self, name: str) -> float:
+        if failure := next((each for each in self._rows if isinstance(each, str)), None):
+            raise DataError(
+                f"The metric {name!r} is not among eval_step's, so it needs the model's scores for "
+                f"batches of a standard form, such as (inputs, target). That failed with {failure}"
+            )
+        scores, labels = zip(*self._rows, strict=True)
+        return roc.area(name, torch.cat(scores), torch.cat(labels))
 
 
 def _predict(job: Job, batch: Any, samples: int) -> Any:
