@@ -1,6 +1,6 @@
 """Train a PyTorch model on every core and GPU, with no launcher."""
 
-from paralleltrain import data, earlystopping, listeners, profiler, sync
+from paralleltrain import data, earlystopping, embeddings, listeners, optim, profiler, sync
 from paralleltrain.engine.resources import device_count
 from paralleltrain.engine.steps import StepResult
 from paralleltrain.errors import (
@@ -42,7 +42,9 @@ __all__ = [
     "data",
     "device_count",
     "earlystopping",
+    "embeddings",
     "listeners",
+    "optim",
     "profiler",
     "summary",
     "sync",

@@ -23,7 +23,7 @@ _OTHER_PATHS = ("maximize", "foreach", "fused", "capturable")
 def is_torchs_own(optimizer: Optimizer) -> bool:
     """Whether its step can skip torch's wrappers, which take a second to import torch._dynamo."""
     return (
-        type(optimizer).__module__.startswith("torch.optim.")
+        type(optimizer).__module__.startswith(("torch.optim.", "paralleltrain.optim."))
         and not optimizer.defaults.get("differentiable")
         and not optimizer._optimizer_step_pre_hooks
         and not optimizer._optimizer_step_post_hooks
