@@ -145,7 +145,7 @@ def files(save):
 
 
 @pytest.fixture
-def run(lender, monkeypatch, tmp_path, capsys):
+def run(lender, monkeypatch, tmp_path, capsys, one_thread):
     """Runs the example on borrowed workers, and returns its output, AUC and predictions."""
     monkeypatch.setattr(coordinator, "Pool", lender)
 
