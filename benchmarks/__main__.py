@@ -21,6 +21,7 @@ from benchmarks import (
     rules,
     serving,
     slowlink,
+    sparse,
     suite,
     warm,
     workloads,
@@ -120,6 +121,13 @@ def _adapters(options: argparse.Namespace) -> dict[str, Any]:
     return {"setup": setup, "bytes": adapters.run(recipe, 4 if options.quick else 16)}
 
 
+def _sparse(options: argparse.Namespace) -> dict[str, Any]:
+    sizes = (2000, 4, 1) if options.quick else (options.rows, options.steps, options.repeats)
+    job = sparse.Job(sizes[0], options.batch, sizes[1], options.workers)
+    setup = _announce(job.in_words())
+    return {"setup": setup, **sparse.run(job, options.contenders, sizes[2], options.quick)}
+
+
 def _text(options: argparse.Namespace) -> str:
     try:
         return options.text.read_text(encoding="utf-8-sig")
@@ -167,6 +175,8 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     command.add_argument("--milliseconds", type=positive, default=1000, help="of each trial (1000)")
     add(recovery, _recovery, {}, workers=2, repeats=7)
     add(partition, _partition, {}, epochs=5)
+    counts = {"rows": 10_000_000, "batch": 1024, "steps": 200, "workers": 2, "repeats": 5}
+    add(sparse, _sparse, {"contenders": sparse.CONTENDERS}, **counts)
     names = ["lora", "language", "gan", "bf16", "fp16", "speech", "transfer"]
     command = add(jobs, _jobs, {"jobs": names}, seeds=3)
     command.add_argument("--recordings", type=Path, help="spoken digits, as the example takes them")

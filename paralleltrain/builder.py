@@ -12,6 +12,7 @@ from torch import nn
 
 from paralleltrain import advice, checks, environment
 from paralleltrain.cluster.roles import ENGINES, take_role
+from paralleltrain.embeddings.placements import TablePlacement, check_placement
 from paralleltrain.engine import pickling
 from paralleltrain.engine.job import (
     Job,
@@ -24,6 +25,8 @@ from paralleltrain.engine.job import (
 )
 from paralleltrain.engine.placement import Listening
 from paralleltrain.engine.precision import make_scaler
+from paralleltrain.engine.sparse.planning import check_tables
+from paralleltrain.engine.splitting import Splitter, check_marks
 from paralleltrain.engine.trainer import Plan
 from paralleltrain.listeners.base import check_listeners
 from paralleltrain.listeners.checkpoints import CheckpointListener
@@ -61,6 +64,8 @@ class Builder:
         #: The settings that `tune` chose, and may choose again.
         self._tuned: set[str] = set()
         self._parts: dict[str, Any] = {}
+        self._table_placement: TablePlacement | None = None
+        self._split: Any = None
         self._variables: dict[str, str] = {}
         self._listening: Listening | None = None
         self._cluster: str | None = None
@@ -141,6 +146,27 @@ class Builder:
     def channels_last(self, convert: bool) -> Builder:
         """Whether `build` puts the model's 4-D weights in torch.channels_last. Default: False."""
         return self._set("channels_last", convert)
+
+    def full_batch(self, is_global: bool, split: Any = None) -> Builder:
+        """Whether each batch is the global one, to be split among the workers. Default: False.
+
+        Args:
+            split: Shaped like a batch, with True for an input to split and False for one that
+                each worker gets whole. By default, those as long as the first are split.
+        """
+        if split is not None and is_global is False:
+            raise ValueError("split has no effect under full_batch(False). Leave it out.")
+        self._split = check_marks(split)
+        return self._set("full_batch", is_global)
+
+    def table_placement(self, placement: TablePlacement | None) -> Builder:
+        """Where embeddings with sparse=True live. Default: None, for a replica on each worker."""
+        self._table_placement = check_placement(placement)
+        return self
+
+    def row_averaging(self, over: str) -> Builder:
+        """Average a table's row over "all" workers (the default), or those that "touched" it."""
+        return self._set("row_averaging", over)
 
     def training_mode(self, mode: TrainingMode) -> Builder:
         """How the replicas stay in step. Default: TrainingMode.AVERAGING."""
@@ -291,6 +317,7 @@ class Builder:
             check_finite(job, optimizer)
         rule_copies = 1 + len(syncing.rules[0].buffers) if syncing.rules else 0
         cpu_workers = placement.devices.count("cpu")
+        check_tables(job, optimizers_in(optimizer), placement)
         check_memory(job, optimizer, cpu_workers, placement.workers, rule_copies)
         with job.naming_what_fails_to_pickle(optimizer=optimizer, **{"The sync rule": syncing}):
             advice.on_types_sent(pickling.types_within((job, optimizer, syncing)))
@@ -338,6 +365,7 @@ class Builder:
             model, *others = pickling.copied((self._model, self._optimizer, self._functions))
         twin = Builder(model)
         twin._optimizer, twin._functions = others
+        twin._table_placement, twin._split = self._table_placement, self._split
         quiet = {"progress": False, "report_score_after_averaging": False, "warm_start": 0}
         twin._parts, twin._settings = self._parts, {"seed": 0} | self._given() | quiet | settings
         return twin
@@ -358,6 +386,9 @@ class Builder:
             **self._functions,
             precision=settings.precision,
             max_grad_norm=settings.clip_grad_norm,
+            table_placement=self._table_placement,
+            row_averaging=settings.row_averaging,
+            splitter=Splitter(self._split) if settings.full_batch else None,
             scaler=None if "train_step" in self._functions else make_scaler(settings.precision),
         )
         check_model(job)

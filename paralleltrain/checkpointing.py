@@ -130,6 +130,8 @@ class Checkpointing:
                 target=self._write, args=(due, packed), name="paralleltrain-checkpoint", daemon=True
             )
             self._writer.start()
+            if packed.tables:
+                self._wait_for_writer()
 
     def save_last(self, capture: Callable[[], checkpoint.Packed]) -> None:
         self._wait_for_writer()

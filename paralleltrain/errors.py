@@ -26,6 +26,20 @@ class DivergedError(WorkerError):
     """A worker's weights or shared gradients stopped being finite. Nothing of them was shared."""
 
 
+class ServerError(ParallelTrainError):
+    """A parameter server is lost, and with it the rows that it had not yet given back."""
+
+    def __init__(self, server: int, fate: str) -> None:
+        super().__init__(server, fate)
+        self.server, self.fate = server, fate
+
+    def __str__(self) -> str:
+        return (
+            f"Parameter server {self.server} {self.fate}. Your model has the weights that it had "
+            "when training last paused. Go on from a checkpoint with fit(..., resume=True)."
+        )
+
+
 class CheckpointError(ParallelTrainError):
     """A checkpoint or a saved model cannot be written, or cannot be used."""
 

@@ -13,8 +13,8 @@ from paralleltrain.checkpointing import Checkpointing
 from paralleltrain.engine.coordinator import no_batches
 from paralleltrain.engine.feed import Cursor
 from paralleltrain.engine.stretch import Orders
-from paralleltrain.engine.tally import Tally
-from paralleltrain.errors import DataError, ParallelTrainError
+from paralleltrain.engine.tally import CACHE_HIT_RATE, Tally
+from paralleltrain.errors import DataError, ParallelTrainError, ServerError
 from paralleltrain.listeners.base import Event, RoundHooks, hooks_named
 from paralleltrain.listeners.checkpoints import CheckpointListener
 from paralleltrain.listeners.progress import Progress
@@ -120,6 +120,7 @@ class Fit:
             bytes_sent=own.total.bytes_sent,
             worker_failures=len(self._coordinator.casualties),
             history=history,
+            cache_hit_rate=own.total.means().get(CACHE_HIT_RATE),
         )
 
     def _restore(self, saved: checkpoint.Checkpoint) -> None:
@@ -257,7 +258,7 @@ class Fit:
                 cursor.trained.add(unreported)
         except ParallelTrainError as error:
             # A signal to the whole job also ends its loader processes.
-            if self._signal.received is None:
+            if self._signal.received is None or isinstance(error, ServerError):
                 raise
             logger.warning("While stopping: %s", error)
             self._checkpoints.save_last(lambda: self._capture(cursor))

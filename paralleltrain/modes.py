@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from paralleltrain.engine.learner import Syncing
+from paralleltrain.engine.assignment import Syncing
 from paralleltrain.settings import Settings, TrainingMode
 from paralleltrain.sync import encoded, outer
 from paralleltrain.sync.contexts import SymmetricTrainerContext, TrainerContext
@@ -111,6 +111,11 @@ def warm_syncing(workers: int) -> Syncing:
 
 def _check_mode(settings: Settings, parts: Parts) -> None:
     mode, context = settings.training_mode, parts.trainer_factory
+    if settings.load_balancing and settings.full_batch:
+        raise ValueError(
+            "load_balancing has no effect under full_batch, as all workers share every batch. "
+            "Leave one of them out."
+        )
     is_own_context = context is not None and type(context) is not SymmetricTrainerContext
     if is_own_context and mode is not TrainingMode.CUSTOM:
         raise ValueError(

@@ -19,6 +19,8 @@ class FitResult:
         seconds: The whole call's duration, start-up and validation included.
         bytes_sent: All that left all workers to keep them in step.
         worker_failures: The deaths and timeouts of workers that it went on after.
+        cache_hit_rate: Of the distinct ids of all lookups, the part that workers' caches held;
+            None without a `vocab_cache_size`.
         history: For each epoch that it completed: `epoch`, `loss`, `samples`, `batches`,
             `seconds` of training, the train_step's metrics, and validation's as `val_<name>`.
             With `resume=True`, the run's earlier epochs come first.
@@ -32,6 +34,7 @@ class FitResult:
     bytes_sent: int
     worker_failures: int
     history: list[dict[str, float]]
+    cache_hit_rate: float | None = None
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """A matplotlib Figure of each figure in `history` by epoch, also saved to `path`."""

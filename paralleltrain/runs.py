@@ -10,6 +10,7 @@ from typing import Any
 from paralleltrain.engine.coordinator import Coordinator
 from paralleltrain.engine.feed import Cursor
 from paralleltrain.engine.job import Job, optimizers_in
+from paralleltrain.engine.sparse.saving import tables_to_save, without_tables
 from paralleltrain.errors import CheckpointError
 from paralleltrain.optimizers import Scheduling
 from paralleltrain.results import Record
@@ -44,13 +45,14 @@ class Run:
             **self.coordinator.capture(data, cursor),
         }
         try:
-            return checkpoint.pack(self.job.model.state_dict(), state)
+            tables = tables_to_save(self.job, optimizers_in(self.optimizer))
+            return checkpoint.pack(without_tables(self.job, "model"), state, tables)
         except tree.NotStorableError as error:
             raise CheckpointError(f"No checkpoint can be taken: {error}") from None
 
     def restore(self, data: Any, saved: checkpoint.Checkpoint, listeners: Sequence[Any]) -> None:
         state = saved.state
-        found = self.coordinator.differences(saved.model, state)
+        found = self.coordinator.differences(saved)
         if (was := state["scheduler types"]) != (now := self._scheduler_types()):
             found.append(f"the scheduler was {was}, and is now {now}")
         weights.refuse(saved.path, found)
@@ -67,7 +69,7 @@ class Run:
         self.traits.load_state_dict(state["traits"])
         self.record.load_state_dict(state["record"])
         built = self._starting_rates()
-        self.coordinator.restore(data, saved.model, state)
+        self.coordinator.restore(data, saved)
         if (rates := self._starting_rates()) != built and not self.scheduling.on_plateau:
             logger.warning(
                 "The checkpoint's learning rate, %s, replaces your %s. To change it, do so in a "

@@ -52,6 +52,8 @@ class Settings:
     average_updaters: bool | None = None
     load_balancing: bool = False
     channels_last: bool = False
+    full_batch: bool = False
+    row_averaging: str = "all"
     training_mode: TrainingMode = TrainingMode.AVERAGING
     warm_start: int = 0
     report_score_after_averaging: bool = False
@@ -135,6 +137,8 @@ CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "average_updaters": checks.flag,
     "load_balancing": checks.flag,
     "channels_last": checks.flag,
+    "full_batch": checks.flag,
+    "row_averaging": partial(checks.choice, options=["all", "touched"]),
     "report_score_after_averaging": checks.flag,
     "training_mode": partial(checks.member, TrainingMode),
     "warm_start": partial(checks.whole_number, minimum=0),

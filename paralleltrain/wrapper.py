@@ -115,6 +115,11 @@ class ParallelWrapper:
         """The workers' process ids by rank; empty after `close` or a failure."""
         return [] if self._role.follower else self._coordinator.worker_pids
 
+    @property
+    def server_pids(self) -> list[int]:
+        """The process ids of the parameter servers on this host."""
+        return [] if self._role.follower else self._coordinator.server_pids
+
     def fit(
         self,
         data: Iterable[Any],
@@ -165,8 +170,8 @@ class ParallelWrapper:
         """Score every sample once, in evaluation mode.
 
         Args:
-            metrics: Each is a name ("accuracy", "mae", "mse"), a function `f(output, target)`
-                or a TorchMetrics object. A dict of them gives the keys of the result.
+            metrics: Each is a name ("accuracy", "auc", "auprc", "mae", "mse"), a function
+                `f(output, target)` or a TorchMetrics object. A dict gives the keys of the result.
 
         Returns:
             `loss`, `samples`, and each metric.

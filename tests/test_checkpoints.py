@@ -21,7 +21,7 @@ from paralleltrain import earlystopping as es
 from paralleltrain.listeners import CheckpointListener
 from paralleltrain.storage import checkpoint, directory, files, tree, weights
 from tests import oracle
-from tests.formats import make
+from tests.formats import make, tables
 from tests.helpers import adam, assert_identical, listener, loader, network, weights_of
 from tests.test_resume import Counting, saved
 
@@ -76,7 +76,7 @@ def test_the_weights_load_without_the_library(build, tmp_path):
     assert sorted(modes) == ["checkpoint.json", "model.safetensors", "state.safetensors"]
     assert len(set(modes.values())) == 1
     index = json.loads((folder / "checkpoint.json").read_text(), parse_constant=pytest.fail)
-    assert index["version"] == 1
+    assert index["version"] == 2
 
 
 def test_training_goes_on_while_a_checkpoint_is_written(build, tmp_path, monkeypatch):
@@ -141,8 +141,8 @@ def test_an_index_that_an_editor_has_saved_is_whole(trained, encoding):
 
 
 def test_a_newer_format_is_refused(build, trained):
-    (saved(trained)[-1] / "checkpoint.json").write_text('{"version": 2}')
-    with pytest.raises(CheckpointError, match=r"version 2, .* up to 1\. Upgrade"):
+    (saved(trained)[-1] / "checkpoint.json").write_text('{"version": 3}')
+    with pytest.raises(CheckpointError, match=r"version 3, .* up to 2\. Upgrade"):
         build(network(), optimizer=adam, checkpoints=trained).fit(loader(40), resume=True)
 
 
@@ -308,6 +308,19 @@ def test_checkpoints_of_every_format_version_resume(build, tmp_path, version, mo
     # Another processor may round differently.
     torch.testing.assert_close(dict(wrapper.model.state_dict()), wanted, rtol=1e-5, atol=1e-6)
     assert list(result.score_vs_epoch) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("kind", "version"),
+    [(k, v) for k, since in tables.SINCE.items() for v in range(since, checkpoint.VERSION + 1)],
+)
+def test_checkpoints_with_tables_of_every_format_version_resume(build, tmp_path, kind, version):
+    source, model = tables.folder_of(kind, version), tables.new_model()
+    shutil.copytree(source, tmp_path / "run")
+    wrapper = build(model, **tables.options(kind), checkpoints=tmp_path / "run")
+    assert wrapper.fit(tables.BATCHES, resume=True).batches == 5
+    wanted = safetensors.torch.load_file(source / "unbroken.safetensors")
+    torch.testing.assert_close(dict(model.state_dict()), wanted, rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("version", range(1, weights.VERSION + 1))

@@ -1,6 +1,5 @@
 """Tables whose memory is a nameless file, so that the caller holds no copy of them."""
 
-import mmap
 import os
 import tempfile
 import threading
@@ -15,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from paralleltrain import checks
 from paralleltrain.errors import NotEnoughMemoryError
-from paralleltrain.transport.memory import format_bytes
+from paralleltrain.transport.memory import Block, format_bytes, map_without_descriptor
 
 _LEAST_BYTES = 1 << 20
 #: For each weight that `from_factory` has put on a disk, the directory.
@@ -38,7 +37,7 @@ def from_factory(
             f"not a {type(factory).__name__}."
         )
     folder = checks.folder("directory", tempfile.gettempdir() if directory is None else directory)
-    thread = threading.get_ident()
+    thread, moved = threading.get_ident(), WeakIdKeyDictionary()
 
     def move(module: nn.Module, name: str, weight: Any) -> None:
         # A constructor registers its weight before it initialises it, so no page is touched yet.
@@ -49,13 +48,16 @@ def from_factory(
             and type(weight) is nn.Parameter
             and weight.is_cpu
             and weight.nbytes >= _LEAST_BYTES
-            and weight not in _directories
+            and moved.get(weight) != weight.data_ptr()
         ):
             weight.data = _in_file(weight, folder).copy_(weight.detach())
-            _directories[weight] = folder
+            _directories[weight], moved[weight] = folder, weight.data_ptr()
 
     with nn.modules.module.register_module_parameter_registration_hook(move):
-        return checks.model(factory(), "Have the factory return it.")
+        model = checks.model(factory(), "Have the factory return it.")
+    for module in model.modules():  # The factory may have converted or loaded a table since.
+        move(module, "weight", module._parameters.get("weight"))
+    return model
 
 
 def is_on_disk(weight: torch.Tensor) -> bool:
@@ -78,13 +80,13 @@ def _in_file(like: torch.Tensor, folder: Path) -> torch.Tensor:
             file.truncate(like.nbytes)
             if hasattr(os, "posix_fallocate"):  # Or a full disk would be a bus error, later.
                 os.posix_fallocate(file.fileno(), 0, like.nbytes)
-            mapping = mmap.mmap(file.fileno(), like.nbytes)
+            memory = map_without_descriptor(file.fileno(), Block(0, like.nbytes))
     except OSError as error:
         raise NotEnoughMemoryError(
             f"A table of {like.shape[0]:,} x {like.shape[1]:,} needs {format_bytes(like.nbytes)} "
             f"in {folder}: {error.strerror or error}. Give from_factory another directory."
         ) from error
-    return _shaped_like(like, np.frombuffer(mapping, np.uint8))
+    return _shaped_like(like, memory)
 
 
 def _shaped_like(like: torch.Tensor, memory: np.ndarray) -> torch.Tensor:

@@ -17,6 +17,7 @@ from paralleltrain.engine import protocol, sources
 from paralleltrain.engine.ambience import search_path
 from paralleltrain.engine.host import READY, LocalHost, Loss, Member
 from paralleltrain.engine.placement import Placement
+from paralleltrain.engine.sparse.launching import start_server
 from paralleltrain.errors import ParallelTrainError
 from paralleltrain.transport import curve
 from paralleltrain.transport.addresses import Address
@@ -115,6 +116,7 @@ class _Session:
         self._inbox = curve.Inbox()
         self._outbox = curve.Outbox(lambda piece: socket.send(piece, zmq.DONTWAIT))
         self._host: LocalHost | None = None
+        self._servers = resources.enter_context(contextlib.ExitStack())
         #: Since a worker last got ready.
         self._failed_starts = 0
         self._began = self._said_alive_at = time.monotonic()
@@ -201,9 +203,17 @@ class _Session:
             self._tell(protocol.ANSWER, os.pread(mirror.fd, fields[1], fields[0]))
         elif kind == protocol.COMMITTED:
             self._tell(protocol.ANSWER, host.board.committed(fields[0]))
+        elif kind == protocol.SERVERS:
+            self._tell(protocol.ANSWER, self._start_servers(*fields))
         elif kind == protocol.NEWS:
             self._agent.on_news(fields[0])
             self._tell(protocol.ANSWER, None)
+
+    def _start_servers(self, count: int, interface: str, secret: bytes) -> list[int]:
+        self._servers.close()
+        addresses = [start_server(interface, secret, self._servers).address for _ in range(count)]
+        logger.info("Starting %d parameter server(s).", count)
+        return [each.port for each in addresses if isinstance(each, Address)]
 
     def _check_modules(self, needed: list[str], path: list[str], digests: dict[str, str]) -> None:
         path = [*search_path(), *path]

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from paralleltrain.engine import pickling
+from paralleltrain.engine.assignment import OpenRound
 from paralleltrain.engine.board import Mark
 from paralleltrain.engine.carried import CarriedState
 from paralleltrain.engine.job import Job, optimizers_in
-from paralleltrain.engine.learner import OpenRound
 from paralleltrain.engine.loose import LooseState
 from paralleltrain.engine.serial import on_one_thread
 from paralleltrain.engine.stage import Stage
@@ -57,7 +57,8 @@ class AgreedState:
         """Take the objects as they are now: the model may have other layers than before."""
         with self._job.naming_what_fails_to_pickle():
             scalers, self.modules_needed = pickling.contents_of(self._job)
-        self.state = TrainedState(self._job.modules(), self._optimizers, scalers, self._job.device)
+        job, placed = self._job, self._job.placed_tables().values()
+        self.state = TrainedState(job.modules(), self._optimizers, scalers, job.device, placed)
         if self._modules != self.state.modules:  # Keys hold the modules' numbers.
             self._modules, self._loose = self.state.modules, LooseState(self.workers)
         self._received = {key for key in self.state.scan() if key[0] == OPTIMIZER}

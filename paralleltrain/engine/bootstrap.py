@@ -1,4 +1,4 @@
-"""A worker's entry point. It is run as a file, to watch the caller before torch has loaded."""
+"""A worker's or server's entry point. It is run as a file, to watch the caller from the start."""
 
 import fcntl
 import gc
@@ -38,6 +38,12 @@ def main() -> None:
     # Collecting takes a sixth of the imports' time, and finds nothing. Worker turns it on again.
     gc.disable()
 
+    if "door" in launch:
+        from paralleltrain.engine.sparse.launching import ServerLaunch
+        from paralleltrain.engine.sparse.server import Server
+
+        # Its socket's name lasts as long as it does, so the thread must stay to remove that.
+        return Server(ServerLaunch(**launch)).serve()
     from paralleltrain.engine.messages import Launch
     from paralleltrain.engine.worker import Worker
 

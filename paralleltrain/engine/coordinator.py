@@ -2,9 +2,10 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from paralleltrain.embeddings import HostDeviceMix, ParameterServer
 from paralleltrain.engine import bookmarks, lazy, messages, pickling, saving
 from paralleltrain.engine.agreed import AgreedState
 from paralleltrain.engine.ambience import Ambience
@@ -12,18 +13,23 @@ from paralleltrain.engine.bookmarks import Bookmark
 from paralleltrain.engine.casualties import Casualties, WorkerLostError
 from paralleltrain.engine.dealer import Dealer
 from paralleltrain.engine.feed import Cursor
+from paralleltrain.engine.job import optimizers_in
 from paralleltrain.engine.parcel import Parcel
 from paralleltrain.engine.passes import UnfinishedPasses
 from paralleltrain.engine.placement import Placement
 from paralleltrain.engine.pool import Pool
 from paralleltrain.engine.seeds import PrivateRandom, derive_seed
+from paralleltrain.engine.sparse.home import Home
+from paralleltrain.engine.sparse.host_home import HostHome
+from paralleltrain.engine.sparse.server_home import ServerHome
 from paralleltrain.engine.stretch import Orders
 from paralleltrain.engine.tally import Tally
 from paralleltrain.engine.tasks import Collector, Task
 from paralleltrain.engine.tickets import fetcher_for
 from paralleltrain.engine.timing import Operators
 from paralleltrain.engine.trainer import Plan, Trainer
-from paralleltrain.errors import DataError
+from paralleltrain.errors import DataError, ServerError
+from paralleltrain.storage.checkpoint import Checkpoint
 
 logger = logging.getLogger("paralleltrain")
 
@@ -42,6 +48,9 @@ class Coordinator:
         self._placement = placement
         self._agreed = AgreedState(plan.job, plan.optimizer, placement.workers)
         self._unfinished = UnfinishedPasses()
+        homes = {HostDeviceMix: HostHome, ParameterServer: ServerHome}
+        home = homes.get(type(plan.job.table_placement), Home)
+        self._tables = home(plan.job, optimizers_in(plan.optimizer))
         self._passes_begun = 0
         self._tasks_begun = 0
         #: Those of the user's current call.
@@ -56,10 +65,12 @@ class Coordinator:
         self._unfinished.clear()
         with self._ending_workers_on_failure():
             self._regroup(whole=True)
+        self._tables.close()
         return Coordinator(plan, placement, self._pool)
 
     def _start(self, pool: Pool | None = None) -> None:
         self._pool = pool or Pool(self._placement)
+        self._tables.start(self._pool)
         self._shared_loader: Any = None
         self._shared_dataset: Parcel | None = None
         self._begin_group()
@@ -67,7 +78,7 @@ class Coordinator:
     def _begin_group(self) -> None:
         pool = self._pool
         self._agreed.regroup(pool.size, self._plan.syncing(pool.size).rules)
-        self._trainer = Trainer(self._plan, pool, self._agreed)
+        self._trainer = Trainer(self._plan, pool, self._agreed, self._tables)
         self._loaded_dataset: Parcel | None = None
         pool.expect(self.casualties, self._agreed.modules_needed)
         logger.debug("Training on %d worker(s) of %d host(s)", pool.size, len(pool.hosts))
@@ -94,6 +105,10 @@ class Coordinator:
     @property
     def worker_pids(self) -> list[int]:
         return self._pool.pids if self._pool.is_open else []
+
+    @property
+    def server_pids(self) -> list[int]:
+        return list(self._tables.server_pids)
 
     @property
     def needs_flush(self) -> bool:
@@ -140,13 +155,13 @@ class Coordinator:
         }
         return {"training": saving.capture(self._plan, self._agreed), "data": place}
 
-    def differences(self, model: Mapping[str, Any], saved: Mapping[str, Any]) -> list[str]:
-        return saving.differences(self._plan, self._agreed, model, saved["training"])
+    def differences(self, saved: Checkpoint) -> list[str]:
+        return saving.differences(self._plan, self._agreed, saved)
 
-    def restore(self, data: Any, model: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+    def restore(self, data: Any, saved: Checkpoint) -> None:
         """Go back to what `capture` returned."""
-        saving.restore(self._plan, self._agreed, model, saved["training"])
-        place = saved["data"]
+        saving.restore(self._plan, self._agreed, saved)
+        place = saved.state["data"]
         self._passes_begun, self._tasks_begun = place["passes begun"], place["tasks begun"]
         start = Bookmark(**place["pass"]) if place["pass"] else None
         cursor = self._unfinished.find(data)
@@ -230,6 +245,9 @@ class Coordinator:
             self._loaded_dataset = dataset
         try:
             self._trainer.train(cursor, orders)
+        except ServerError:  # The model is further back than the cursor.
+            self._unfinished.discard(cursor)
+            raise
         except BaseException:
             if self._pool.failed_position is not None or cursor.has_failed:
                 self._unfinished.after_failure(cursor, self._pool.failed_position)
@@ -252,9 +270,12 @@ class Coordinator:
     def _run_task(self, cursor: Cursor, dataset: Parcel | None, collector: Collector) -> None:
         job, pool = self._plan.job, self._pool
         self._shape_lazy_layers(cursor, collector.task)
-        packed = pickling.dump_shared((job, collector.task))
+        if self._tables.refresh(pool):
+            self._trainer.forget_replicas()
+        packed = pickling.dump_shared((job, collector.task), self._tables.stand_ins())
         parcel = pool.shelf.put("weights", *packed, job.frozen_addresses())
-        pool.post_to_all(messages.BeginTask(Ambience.capture(), parcel, dataset))
+        tables = self._tables.access(is_for_training=False)
+        pool.post_to_all(messages.BeginTask(Ambience.capture(), parcel, dataset, tables))
         with Dealer(pool, cursor, self._plan.prefetch) as dealer:
             pool.wait_until_ready()
             dealer.collect_in_order(collector.add)
@@ -273,6 +294,7 @@ class Coordinator:
 
     def _close_pool(self) -> None:
         self._trainer.close()
+        self._tables.close()
         self._pool.close()
 
     def _ensure_workers(self) -> None:
@@ -306,7 +328,10 @@ class Coordinator:
             lazy.shape_layers(job, self._plan.optimizer, batch, task)
 
     def _open(self, data: Any, seed: int, tickets: bool, start: Bookmark | None = None) -> Cursor:
-        return Cursor(data, seed, tickets=tickets, background=self._plan.prefetch != 0, start=start)
+        background, splitter = self._plan.prefetch != 0, self._plan.job.splitter
+        return Cursor(
+            data, seed, tickets=tickets, background=background, start=start, splitter=splitter
+        )
 
     def _share_for_training(self, data: Any) -> bool:
         if self._shared_loader is not data:

@@ -1,8 +1,9 @@
 """Dealing a pass's steps to the slots, no further ahead than the prefetch buffer."""
 
+import itertools
 import math
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from paralleltrain.engine import pickling
@@ -30,7 +31,8 @@ class DealtStep(NamedTuple):
     #: Of the first.
     position: int
     batches: list[Batch]
-    slot: int
+    #: One, or under full_batch all.
+    slots: Sequence[int]
     #: False if a limit has cut it short. Its rest then trains at the same learning rate.
     is_complete: bool
     samples: int
@@ -50,11 +52,13 @@ class Dealer:
         self._pool = pool
         self._cursor = cursor
         self.turns = turns or InTurn(pool.size)
+        #: The workers that share each step.
+        self._sharers = pool.size if cursor.splitter else 1
         self.batches_per_step = batches_per_step
         if prefetch is None:
-            prefetch = pool.size * max(_default_prefetch(cursor), batches_per_step)
-        #: In steps.
-        self._capacity = prefetch // batches_per_step + pool.size
+            prefetch = pool.size // self._sharers * max(_default_prefetch(cursor), batches_per_step)
+        #: In steps, each counted once for every worker that it goes to.
+        self._capacity = prefetch // batches_per_step * self._sharers + pool.size
         self._reach = min(_FIRST_STEPS * pool.size, self._capacity)
         self._ahead = 0
         # Any other data set gets the very objects that its sampler gave.
@@ -71,7 +75,8 @@ class Dealer:
         self, max_batches: float = math.inf, max_samples: float = math.inf
     ) -> Iterator[DealtStep]:
         """The steps that can be dealt now, having read no further ahead than the limits."""
-        if (room := int(min(self._reach, self.turns.most_ahead)) - self._ahead) <= 0:
+        room = (int(min(self._reach, self.turns.most_ahead)) - self._ahead) // self._sharers
+        if room <= 0:
             return
         cursor, size = self._cursor, self.batches_per_step
         # Every batch has a sample, so no more batches are needed than samples are left.
@@ -82,19 +87,23 @@ class Dealer:
             if not batches:
                 return self._check_stall()
             samples = sum([each.samples for each in batches])
-            self._ahead += 1
+            self._ahead += self._sharers
             max_batches -= len(batches)
             max_samples -= samples
             is_complete = cursor.position % size == 0 or cursor.finished
-            slot = self.turns.take(position // size)
-            yield DealtStep(position, batches, slot, is_complete, samples)
+            first = position // size * self._sharers
+            slots = list(map(self.turns.take, range(first, first + self._sharers)))
+            yield DealtStep(position, batches, slots, is_complete, samples)
 
-    def post(self, step: DealtStep, settings: Any = None, timed: bool = False) -> None:
+    def post(self, step: DealtStep, settings: Sequence[Any] = (), timed: bool = False) -> None:
+        """`settings` has what each of its slots must change first."""
         contents: list[Any] = [each.content for each in step.batches]
         if self._packs_tickets:
             contents = list(map(packed, contents))
         seed = self._cursor.seed_at(step.position)
-        self._pool.post(step.slot, Step(step.position, seed, contents, settings, timed))
+        for slot, own in itertools.zip_longest(step.slots, settings):
+            part = (slot, self._sharers) if self._cursor.splitter else None
+            self._pool.post(slot, Step(step.position, seed, contents, own, timed, part))
 
     def note_done(self, steps: int) -> None:
         self._ahead -= steps
@@ -104,7 +113,8 @@ class Dealer:
         """Deal the rest of the pass to a task. Batches with no result go back to the cursor."""
         cursor = self._cursor
         waiting: deque[Batch] = deque()
-        arrived: dict[int, bytes] = {}
+        #: By position and rank. A worker that had no part of a batch has an empty list.
+        arrived: dict[int, dict[int, list[bytes]]] = defaultdict(dict)
         try:
             while True:
                 for step in self.steps():
@@ -112,11 +122,14 @@ class Dealer:
                     self.post(step)
                 if cursor.finished and not waiting:
                     return
-                for _, (_, steps, results) in self._pool.exchange():
+                for rank, (_, steps, results) in self._pool.exchange():
                     self.note_done(steps)
-                    arrived.update(results)
-                while (first := cursor.position - len(waiting)) in arrived:
-                    add(wire.decode(arrived.pop(first)))
+                    for position, result in results:
+                        arrived[position][rank] = result
+                while len(arrived[first := cursor.position - len(waiting)]) == self._sharers:
+                    for _, results in sorted(arrived.pop(first).items()):
+                        for result in results:
+                            add(wire.decode(result))
                     waiting.popleft()
         finally:
             cursor.give_back(waiting)

@@ -19,6 +19,7 @@ from paralleltrain.engine import bookmarks, pickling
 from paralleltrain.engine.bookmarks import Bookmark
 from paralleltrain.engine.seeds import PrivateRandom, derive_seed
 from paralleltrain.engine.serial import on_one_thread
+from paralleltrain.engine.splitting import Splitter
 from paralleltrain.engine.tally import Tally
 from paralleltrain.engine.tickets import index_lists
 from paralleltrain.errors import DataError
@@ -37,21 +38,29 @@ class Batch(NamedTuple):
     place: tuple[int, int] = (0, 0)
 
     @classmethod
-    def of(cls, batch: Any) -> "Batch":
+    def of(cls, batch: Any, splitter: Splitter | None) -> "Batch":
         # Copied at once, as an iterable may fill the same tensor again for its next batch.
+        samples = splitter.count(batch) if splitter else count_samples(batch)
         try:
-            return cls(count_samples(batch), pickling.dump_copy(batch))
+            return cls(samples, pickling.dump_copy(batch))
         except (TypeError, pickle.PicklingError) as error:
             raise DataError(
                 f"A batch, {describe(batch)}, cannot be sent to a worker ({error}). "
                 "Make batches of tensors, arrays and plain values."
             ) from error
 
-    def split(self, count: int) -> tuple["Batch", "Batch"]:
+    def split(self, count: int, splitter: Splitter | None) -> tuple["Batch", "Batch"]:
         if isinstance(self.content, list):
             head, tail = (Batch(len(p), p) for p in (self.content[:count], self.content[count:]))
         else:
-            head, tail = map(Batch.of, split_batch(pickling.load_at_home(self.content), count))
+            batch = pickling.load_at_home(self.content)
+            sides = slice(count), slice(count, None)
+            cut_up = (
+                [splitter.cut(batch, self.samples, each) for each in sides]
+                if splitter
+                else split_batch(batch, count)
+            )
+            head, tail = (Batch.of(each, splitter) for each in cut_up)
         number, cut = self.place
         return head._replace(place=self.place), tail._replace(place=(number, cut + count))
 
@@ -78,6 +87,7 @@ class Cursor:
         tickets: Read indices from a DataLoader's sampler, not batches.
         background: Read in a thread, so that a slow iterable never holds up the coordinator.
         start: Where an earlier process left this pass.
+        splitter: Under full_batch, what counts and cuts batches.
     """
 
     def __init__(
@@ -88,7 +98,9 @@ class Cursor:
         tickets: bool,
         background: bool,
         start: Bookmark | None = None,
+        splitter: Splitter | None = None,
     ) -> None:
+        self.splitter = splitter
         self.data = data
         self.tickets = tickets
         self.position = start.position if start else 0
@@ -183,7 +195,7 @@ class Cursor:
             while ready and len(batches) < count and max_samples > 0:
                 if ready[0].samples > max_samples:
                     try:
-                        batch, ready[0] = ready[0].split(int(max_samples))
+                        batch, ready[0] = ready[0].split(int(max_samples), self.splitter)
                     except DataError:
                         ready.extendleft(reversed(batches))
                         raise
@@ -282,7 +294,7 @@ class Cursor:
         batch = self._pack(item, number)
         if number > wanted or not cut:
             return [batch]
-        return [batch.split(cut)[1]] if cut < batch.samples else []
+        return [batch.split(cut, self.splitter)[1]] if cut < batch.samples else []
 
     def _check_replay(self) -> None:
         start = self._start
@@ -307,7 +319,7 @@ class Cursor:
 
     def _pack(self, item: Any, number: int) -> Batch:
         if not self.tickets:
-            return Batch.of(item)._replace(place=(number, 0))
+            return Batch.of(item, self.splitter)._replace(place=(number, 0))
         indices = item.tolist() if isinstance(item, torch.Tensor) else list(item)
         return Batch(len(indices), indices, (number, 0))
 

@@ -58,6 +58,8 @@ class JointSteps:
             self._weights.append({key: each for key, each in weights.items() if id(each) in held})
             vars(optimizer)["step"] = partial(self._step, number)
         self._joined = [0] * collective.size
+        #: Is told each gradient that the workers have agreed on.
+        self.on_gradient: Callable[[Key, torch.Tensor], None] | None = None
         #: What the batch that is being trained counts for.
         self.weight = 0.0
 
@@ -102,6 +104,10 @@ class JointSteps:
                 each.grad = None
         with torch.no_grad():
             self._agree_on_gradients(weights, offers)
+        if self.on_gradient is not None:
+            for key, weight in weights.items():
+                if weight.grad is not None:
+                    self.on_gradient(key, weight.grad)
         self._update(number, offers[min(offers)].settings)
         for weight, gradient in zip(weights.values(), own_gradients or (), strict=False):
             weight.grad = gradient

@@ -9,8 +9,9 @@ import torch
 
 from paralleltrain.batches import count_samples, to_device
 from paralleltrain.engine.messages import Step
-from paralleltrain.engine.seeds import seed_generators
-from paralleltrain.engine.tickets import Fetcher, ticket_length
+from paralleltrain.engine.seeds import derive_seed, seed_generators
+from paralleltrain.engine.splitting import Splitter, bounds_of
+from paralleltrain.engine.tickets import Fetcher, ticket_length, ticket_part
 
 _CPU = torch.device("cpu")
 
@@ -21,31 +22,70 @@ class StepInputs:
     def __init__(self, step: Step) -> None:
         self._step = step
         self.began = time.perf_counter()
-        self._loaded: list[tuple[Any, int]] = []
+        self._loaded: list[tuple[int, Any, int]] = []
         #: Of the batch that was loaded or yielded last, and so is to blame for an exception.
         self.position = step.position
         self.batches = len(step.contents)
+        #: Of the workers that share a batch, only one counts it.
+        self.counts_batches = step.part is None or step.part[0] == 0
         self.samples = 0
 
-    def load(self, fetcher: Fetcher | None, device: torch.device) -> None:
+    @property
+    def is_empty(self) -> bool:
+        """Under full_batch, small batches leave some workers nothing."""
+        return not self._loaded
+
+    def load(
+        self, fetcher: Fetcher | None, device: torch.device, splitter: Splitter | None
+    ) -> None:
         step = self._step
-        seed_generators(step.seed)
-        is_elsewhere = device != _CPU
-        if is_elsewhere:
-            torch.get_device_module(device).manual_seed(step.seed)
+        _seed(step.seed, device)
         for position, content in enumerate(step.contents, step.position):
             self.position = position
-            if isinstance(content, bytes):
-                batch, indices = pickle.loads(content), None
-            elif fetcher is None:
-                raise RuntimeError("A ticket arrived before its data set.")
+            if step.part is None or splitter is None:
+                batch, indices = _fetch(content, fetcher)
+                samples = count_samples(batch, indices)
             else:
-                batch, indices = fetcher(content), ticket_length(content)
-            samples = count_samples(batch, indices)
-            self._loaded.append((to_device(batch, device) if is_elsewhere else batch, samples))
+                batch, samples = _fetch_part(content, fetcher, splitter, step, position)
+                if not samples:
+                    continue
+            self._loaded.append((position, to_device(batch, device), samples))
             self.samples += samples
+        if step.part is not None:  # All have loaded the same batch, but must not drop out alike.
+            _seed(derive_seed(step.seed, "step", step.part[0]), device)
 
     def __iter__(self) -> Iterator[tuple[Any, int]]:
-        for position, loaded in enumerate(self._loaded, self._step.position):
+        for position, batch, samples in self._loaded:
             self.position = position
-            yield loaded
+            yield batch, samples
+
+
+def _seed(seed: int, device: torch.device) -> None:
+    seed_generators(seed)
+    if device != _CPU:
+        torch.get_device_module(device).manual_seed(seed)
+
+
+def _fetch(content: Any, fetcher: Fetcher | None) -> tuple[Any, int | None]:
+    """The batch, and how many of a data set's items it was made of, if that is known."""
+    if isinstance(content, bytes):
+        return pickle.loads(content), None
+    if fetcher is None:
+        raise RuntimeError("A ticket arrived before its data set.")
+    return fetcher(content), ticket_length(content)
+
+
+def _fetch_part(
+    content: Any, fetcher: Fetcher | None, splitter: Splitter, step: Step, position: int
+) -> tuple[Any, int]:
+    assert step.part is not None
+    if fetcher and fetcher.stacks_samples and splitter.marks is None and type(content) is not bytes:
+        rows = bounds_of(ticket_length(content), *step.part)
+        if rows.start == rows.stop:
+            return None, 0
+        seed_generators(derive_seed(step.seed, "loading", step.part[0], position))
+        return fetcher(ticket_part(content, rows)), rows.stop - rows.start
+    batch, indices = _fetch(content, fetcher)
+    samples = splitter.count(batch, indices)
+    rows = bounds_of(samples, *step.part)
+    return splitter.cut(batch, samples, rows), rows.stop - rows.start

@@ -11,9 +11,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from paralleltrain import checks
+from paralleltrain.embeddings.placements import TablePlacement
 from paralleltrain.engine import pickling
 from paralleltrain.engine.finite import count_not_finite
 from paralleltrain.engine.resources import require_memory
+from paralleltrain.engine.sparse.ids import tables_in
+from paralleltrain.engine.splitting import Splitter
 from paralleltrain.errors import NotPicklableError
 from paralleltrain.transport.wire import is_dense
 
@@ -33,6 +36,10 @@ class Job:
     batch_weight: Callable[..., Any] | None = None
     precision: str = "fp32"
     max_grad_norm: float | None = None
+    table_placement: TablePlacement | None = None
+    row_averaging: str = "all"
+    #: Under full_batch, what splits each batch among the workers.
+    splitter: Splitter | None = None
     #: The built-in step's, under fp16. Checkpoints number scalers in order, so it comes last.
     scaler: torch.amp.GradScaler | None = None
 
@@ -51,6 +58,9 @@ class Job:
 
     def parameters(self) -> list[nn.Parameter]:
         return list(nn.ModuleList(self.modules()).parameters())
+
+    def placed_tables(self) -> dict[str, nn.Parameter]:
+        return tables_in(self.named_roots()) if self.table_placement else {}
 
     def frozen_addresses(self) -> set[int]:
         """Where the storages of the parameters without gradients begin."""
@@ -140,10 +150,10 @@ def check_own_step(job: Job, batches_per_step: int) -> None:
 
 def check_finite(job: Job, optimizer: Any) -> None:
     """Sync rules subtract weights from weights, which only works for finite ones."""
-    names = job.parameter_names()
+    names, placed = job.parameter_names(), set(map(id, job.placed_tables().values()))
     for each in optimizers_in(optimizer):
         held = (p for group in each.param_groups for p in group["params"])
-        for parameter in (p for p in held if not nn.parameter.is_lazy(p)):
+        for parameter in (p for p in held if not nn.parameter.is_lazy(p) and id(p) not in placed):
             if parameter.requires_grad and count_not_finite(parameter):
                 raise ValueError(
                     f"{names[id(parameter)]} holds values that are not finite, which only plain "
@@ -160,8 +170,12 @@ def check_memory(
         rule_copies: The copies of the weights that a sync rule keeps for each worker.
     """
 
+    placed = set(map(id, job.placed_tables().values()))
+
     def size(tensor: torch.Tensor) -> int:
-        has_size = is_dense(tensor) and not nn.parameter.is_lazy(tensor)
+        has_size = (
+            is_dense(tensor) and not nn.parameter.is_lazy(tensor) and id(tensor) not in placed
+        )
         return tensor.numel() * tensor.element_size() if has_size else 0
 
     parameters = job.parameters()
@@ -175,10 +189,21 @@ def check_memory(
     )
     shipped = sum(map(size, (*parameters, *job.model.buffers())))
     # A replica each, two staged copies and the caller's moments; gradients where they are local.
-    state = (trained + moments) * (workers + 2) + moments + trained * cpu_workers
-    state += 3 * workers * rule_copies * trained  # The worker's own, and two staged.
+    tables = {n: each for n, each in tables_in(job.named_roots()).items() if size(each)}
+    dense = trained - sum(size(each) for each in tables.values() if each.requires_grad)
+    state = (trained + moments) * (workers + 2) + moments + dense * cpu_workers
+    state += 3 * workers * rule_copies * dense  # The worker's own, and two staged.
+    needed, purpose = (
+        shipped + state + workers * _PROCESS_BYTES,
+        f"Training this model on {workers} worker(s)",
+    )
+    if 2 * sum(map(size, tables.values())) <= shipped:
+        return require_memory(needed, purpose)
+    name, largest = max(tables.items(), key=lambda each: size(each[1]))
     require_memory(
-        shipped + state + workers * _PROCESS_BYTES, f"Training this model on {workers} worker(s)"
+        needed,
+        f"{purpose}, each with a replica of {name} ({len(largest):,} x {largest.shape[1]:,}),",
+        "Keep one copy of it, with table_placement(embeddings.HostDeviceMix()).",
     )
 
 

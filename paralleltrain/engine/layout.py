@@ -95,6 +95,19 @@ class Layout(NamedTuple):
     holders: Mapping[Key, tuple[int, ...]]
 
 
+class RowEntry(NamedTuple):
+    """A table's weights, or optimizer state of the same shape, in this worker's arena."""
+
+    table: Key
+    values: torch.Tensor
+    #: Its place in each half of the stage.
+    staged: tuple[torch.Tensor, ...]
+    #: The workers that had it before this round; None for all.
+    holders: tuple[int, ...] | None
+    is_private: bool
+    is_weight: bool
+
+
 def as_tensor(memory: np.ndarray | torch.Tensor) -> torch.Tensor:
     return memory if isinstance(memory, torch.Tensor) else torch.from_numpy(memory)
 

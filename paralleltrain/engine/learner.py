@@ -5,21 +5,23 @@ import logging
 import struct
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from paralleltrain.engine.assignment import Assignment, OpenRound
 from paralleltrain.engine.board import Mark, Seat
 from paralleltrain.engine.finite import FiniteCheck
 from paralleltrain.engine.gradients import JointSteps
 from paralleltrain.engine.inputs import StepInputs
-from paralleltrain.engine.job import Job, optimizers_in
+from paralleltrain.engine.job import optimizers_in
 from paralleltrain.engine.link import Link
 from paralleltrain.engine.messages import Settled
 from paralleltrain.engine.replica import Replica
 from paralleltrain.engine.schedule import Setting, changes, read_settings, write_settings
 from paralleltrain.engine.sharing import Sharing
+from paralleltrain.engine.sparse.access import Store
+from paralleltrain.engine.sparse.on_worker import placed_tables, replicated_tables
 from paralleltrain.engine.state import IRREGULAR, OPTIMIZER, Key, TrainedState
 from paralleltrain.engine.tally import Tally
 from paralleltrain.engine.timing import Phase, PhaseTimer
@@ -28,8 +30,7 @@ from paralleltrain.engine.workspace import Workspace
 from paralleltrain.sync.arenas import Arena, Contribution, Kind, shares_of
 from paralleltrain.sync.averaging import RepeatedAverage, average, compile_mean
 from paralleltrain.sync.on_device import stage_own_share
-from paralleltrain.sync.rule import GradientRule, SyncRule
-from paralleltrain.sync.stepping import is_torchs_own
+from paralleltrain.sync.rule import GradientRule
 from paralleltrain.transport import wire
 from paralleltrain.transport.collective import Collective
 
@@ -44,58 +45,6 @@ _NEW_LAYOUT, _STOP, _STAGING = 1, 2, 4
 _NOTHING = contextlib.nullcontext()
 
 
-@dataclass(frozen=True)
-class Syncing:
-    """How replicas stay in step."""
-
-    #: Each slot's rule for the trained parameters. Without rules they are averaged, like the rest.
-    rules: Sequence[SyncRule] = ()
-    private_optimizer: bool = False
-    #: Zero SGD's momentum at each round's end.
-    reset_momentum: bool = False
-    #: What checkpoints call it.
-    name: str = "averaging"
-
-
-class OpenRound(NamedTuple):
-    """One worker as it was before a fit's end closed its round, or made its rule flush."""
-
-    steps: int
-    weight: float
-    values: dict[Key, Any]
-    #: The discrete tensors that it had changed in that round.
-    changed: list[Key]
-
-
-@dataclass(frozen=True)
-class Assignment:
-    """All that a worker needs in order to train."""
-
-    job: Job
-    optimizer: Any
-    syncing: Syncing
-    lr_factor: float
-    #: Each slot's own optimizer state, where it differs from the caller's.
-    slot_states: list[dict[Key, Any]] | None
-    rule_states: list[dict[Key, torch.Tensor]]
-    #: Those that the job holds, and each slot's own loose state.
-    scalers: Sequence[Any]
-    loose_states: list[dict[Key, Any]]
-    #: Where each slot goes on from, in place of all the above.
-    open_rounds: list[OpenRound] | None
-    is_checkpointed: bool
-
-    @property
-    def slow_imports(self) -> list[str]:
-        """What the first step would import, taking so long that it might count as silence."""
-        is_bare = (
-            self.job.train_step is None
-            and not any(isinstance(rule, GradientRule) for rule in self.syncing.rules)
-            and all(map(is_torchs_own, optimizers_in(self.optimizer)))
-        )
-        return [] if is_bare else ["torch._dynamo"]
-
-
 class Learner:
     def __init__(
         self,
@@ -107,6 +56,7 @@ class Learner:
         link: Link,
         seat: Seat,
         timer: PhaseTimer,
+        store: Store | None,
     ) -> None:
         self._assignment = assignment
         self._collective = collective
@@ -115,27 +65,49 @@ class Learner:
         self._timer = timer
         self._average = RepeatedAverage(collective)
         self._optimizers = optimizers_in(assignment.optimizer)
-        modules = assignment.job.modules()
-        self._state = TrainedState(modules, self._optimizers, assignment.scalers, device)
-        reopened = assignment.open_rounds[collective.rank] if assignment.open_rounds else None
-        self._prepare(device)
-        weights = self._state.weights()
-        self._finite = FiniteCheck(weights, assignment.job.parameter_names())
-        self._sharing, self._joint_steps = self._set_up_rule(weights, reopened, workspace.device)
-        workspace.place_ruled(self._sharing.device if self._sharing else None)
-        step = BuiltInStep if assignment.job.train_step is None else UsersStep
-        self._step = step(
-            assignment.job, assignment.optimizer, device, timer, self._announce_weight
+        job, rank = assignment.job, collective.rank
+        self.job = job
+        self._placed = placed_tables(assignment, store, collective, device)
+        self._state = TrainedState(
+            job.modules(),
+            self._optimizers,
+            assignment.scalers,
+            device,
+            job.placed_tables().values(),
         )
-        ruled = weights if self._sharing else {}
+        reopened = assignment.open_rounds[rank] if assignment.open_rounds else None
+        self._prepare(device)
+        saved = reopened.values if reopened else assignment.rule_states[rank]
+        tables = self._replicated = replicated_tables(job, self._state, saved, collective)
+        weights = self._state.weights()
+        ruled = {key: each for key, each in weights.items() if not (tables and key in tables)}
+        self._finite = FiniteCheck(weights, job.parameter_names())
+        self._sharing, self._joint_steps = self._set_up_rule(
+            weights, ruled, saved, workspace.device
+        )
+        workspace.place_ruled(self._sharing.device if self._sharing else None)
+        if self._placed is not None:
+            self._placed.follow(self._state, saved)
+        step = BuiltInStep if job.train_step is None else UsersStep
+        before_step = self._placed.take_gradients if self._placed else None
+        self._step = step(
+            job, assignment.optimizer, device, timer, self._announce_weight, before_step
+        )
         self._replica = Replica(
-            self._state, aliased, workspace, ruled.keys(), assignment.syncing.private_optimizer
+            self._state,
+            aliased,
+            workspace,
+            ruled.keys() if self._sharing else (),
+            assignment.syncing.private_optimizer,
+            tables.table_of if tables else lambda _: None,
         )
         #: What this worker has trained in the current round.
         self._part = Contribution(0, 0.0)
         if reopened is not None:
             self._replica.take_up(reopened.values, reopened.changed)
             self._part = Contribution(reopened.steps, reopened.weight)
+            if tables:
+                tables.take_up(reopened.values)
         self._open_round: bytes | None = None
         self._loose = self._state.loose()
         self._settings: dict[Setting, Any] = {}
@@ -177,20 +149,21 @@ class Learner:
     def _set_up_rule(
         self,
         weights: Mapping[Key, torch.Tensor],
-        reopened: OpenRound | None,
+        ruled: Mapping[Key, torch.Tensor],
+        saved: Mapping[Key, Any],
         device: torch.device | None,
     ) -> tuple[Sharing | None, JointSteps | None]:
         assignment, collective = self._assignment, self._collective
         if not assignment.syncing.rules:
             return None, None
         rule = assignment.syncing.rules[collective.rank]
-        saved = reopened.values if reopened else assignment.rule_states[collective.rank]
-        sharing = Sharing(rule, weights, saved, collective, self._seat, self._timer, device)
+        sharing = Sharing(rule, ruled, saved, collective, self._seat, self._timer, device)
         if not isinstance(rule, GradientRule):
             return sharing, None
         joint = JointSteps(
             self._optimizers, weights, sharing.combine, self._finite, collective, self._timer
         )
+        joint.on_gradient = self._replicated.note_joint_gradient if self._replicated else None
         return sharing, joint
 
     def apply_settings(self, settings: Mapping[Setting, Any]) -> None:
@@ -201,10 +174,14 @@ class Learner:
     def train_on(self, inputs: StepInputs) -> None:
         tally = self._tally
         self._round_began = self._round_began or time.perf_counter()
-        was_sound, is_first = tally.has_finite_loss, not tally.batches
-        tally.batches += inputs.batches
+        was_sound, is_first = tally.has_finite_loss, not self._part.steps
+        tally.batches += inputs.batches * inputs.counts_batches
         tally.samples += inputs.samples
+        if inputs.is_empty:
+            return
         weight = self._step(inputs, tally)
+        if self._placed is not None:
+            self._placed.end_step(weight)
         self._timer.switch(Phase.DATA)
         self._busy_seconds += time.perf_counter() - inputs.began
         self._part = Contribution(self._part.steps + 1, self._part.weight + weight)
@@ -230,7 +207,7 @@ class Learner:
             is_staged = self._exchange(contributions, wishes, mark, leader, flushing)
         self._replica.publish()
         self.stopped = bool(wishes & _STOP)
-        tally.bytes_sent, collective.bytes_sent = collective.bytes_sent, 0
+        tally.bytes_sent, collective.bytes_sent = tally.bytes_sent + collective.bytes_sent, 0
         self._round_began = time.perf_counter()
         tally.seconds = self._round_began - began if collective.rank == 0 else 0.0
         self._unreported[number] = [tally.to_wire(), self._part.steps, self._busy_seconds]
@@ -247,6 +224,8 @@ class Learner:
         values, changed = self._replica.unfrozen()
         if self._sharing is not None:
             values |= self._sharing.state_beside_replica()
+        if tables := self._replicated or self._placed:
+            values |= tables.open_round()
         self._open_round = wire.encode(list(OpenRound(*self._part, values, changed)))
 
     def _exchange(
@@ -260,8 +239,10 @@ class Learner:
         """Bring the arenas into step, and return whether the round is now on the stage."""
         replica, collective, sharing = self._replica, self._collective, self._sharing
         arenas = replica.arenas(mark.half)
+        if self._replicated:
+            self._replicated.average(replica.row_entries, contributions)
         if not self._stages_by_vote:
-            replica.stage_private(mark.half)
+            self._stage_own(mark.half)
             self._average(mark.half, arenas, contributions)
             self._seat.commit(mark, for_all=True)
             return True
@@ -286,7 +267,7 @@ class Learner:
 
     def _stage(self, ruled: Sequence[Arena], averaged: Sequence[Arena], mark: Mark) -> None:
         collective, began = self._collective, time.perf_counter()
-        self._replica.stage_private(mark.half)
+        self._stage_own(mark.half)
         for arena in averaged:
             if arena.is_on_device:
                 stage_own_share(arena, collective.rank, collective.size)
@@ -296,21 +277,35 @@ class Learner:
         now = time.perf_counter()
         self._staging_due = now + min((now - began) / _STAGING_BUDGET, _LONGEST_UNSTAGED_SECONDS)
 
+    def _stage_own(self, half: int) -> None:
+        self._replica.stage_private(half)
+        if self._replicated:
+            self._replicated.stage(self._replica.row_entries, half)
+
+    def _audit(self) -> bool:
+        """Whether the user's code has written to what was taken to be unchanged."""
+        return self._replica.audit() | bool(self._replicated and self._replicated.audit())
+
     def _gather(self, number: int) -> tuple[list[Contribution], int]:
         """Bring this worker's state into its arenas, and wait for all workers' parts and wishes."""
         replica, collective, sharing = self._replica, self._collective, self._sharing
         if sharing is not None:
             sharing.finish_transfer()
+        if self._placed is not None:
+            self._placed.end_round(number, self._part.weight, self._tally)
         if self._assignment.syncing.reset_momentum:
             _reset_momentum(self._optimizers)
         self._rounds += 1
         if self._rounds.bit_count() == 1:  # Ever more rarely, as an audit reads every value.
             replica.audit()
+        if self._rounds == 1 and self._replicated:  # And as a stretch ends: tables are large.
+            self._replicated.audit()
         outdated = replica.needs_layout()
         if not outdated:
             self._collect()
         # Unless the next round has been dealt, it may be long in coming, or never come.
         wants_staging = not self._link.rounds_waiting or time.perf_counter() >= self._staging_due
+        wants_staging |= self._placed is not None  # They can be taken back by one round only.
         wishes = (
             outdated * _NEW_LAYOUT | self._seat.stop_requested * _STOP | wants_staging * _STAGING
         )
@@ -326,14 +321,17 @@ class Learner:
             replica.adopt(self._link.request_layout(number, manifest))
             if sharing is not None:
                 sharing.check_layout(replica)
+            if self._replicated:
+                self._replicated.forget_stage()
             self._collect()
             collective.all_gather(b"")
         return contributions, wishes
 
     def _collect(self) -> None:
         self._replica.collect()
+        rows = self._replicated.changed_rows() if self._replicated else []
         if not self._step.saw_all_finite:
-            self._finite.check_weights(self._replica.parameter_arenas)
+            self._finite.check_weights(self._replica.parameter_arenas + rows)
 
     def finish_transfer(self) -> None:
         if self._sharing is not None:
@@ -344,7 +342,7 @@ class Learner:
         self.finish_transfer()
         timings = self._timer.take()
         self.stopped, self._round_began = False, None
-        thawed = audit and self._replica.audit()
+        thawed = audit and self._audit()
         settings, loose = read_settings(self._optimizers), self._state.loose()
         own_settings = changes(self._settings, settings) if self._collective.rank == 0 else {}
         # Irregular state changes in place, so it is sent whole.

@@ -12,6 +12,7 @@ import cloudpickle
 from paralleltrain.engine.ambience import Ambience
 from paralleltrain.engine.layout import Layout
 from paralleltrain.engine.parcel import Parcel
+from paralleltrain.engine.sparse.access import Access
 from paralleltrain.transport.addresses import Address
 from paralleltrain.transport.memory import Block
 
@@ -82,6 +83,8 @@ class Connect(NamedTuple):
 class LoadTraining(NamedTuple):
     ambience: Ambience
     parcel: Parcel
+    tables: Access | None
+    slow_imports: list[str]
 
 
 class LoadDataset(NamedTuple):
@@ -99,6 +102,8 @@ class Step(NamedTuple):
     #: Hyperparameters to set first, by (optimizer, group, name).
     settings: dict[tuple[int, int, str], Any] | None
     timed: bool
+    #: Under full_batch, which part of each batch to take, and of how many.
+    part: tuple[int, int] | None
 
 
 class EndRound(NamedTuple):
@@ -150,6 +155,7 @@ class BeginTask(NamedTuple):
     ambience: Ambience
     parcel: Parcel
     dataset: Parcel | None
+    tables: Access | None
 
 
 class EndTask(NamedTuple):
@@ -177,8 +183,9 @@ def blocks_in(commands: list[Any]) -> tuple[list[Block], list[Block]]:
     """The parts of the shared file that the commands read, and those that they write to."""
     fields = [field for command in commands if type(command) is not Step for field in command]
     segments = [segment for each in fields if type(each) is Layout for segment in each.segments]
+    tables = [b for each in fields if type(each) is Access for parts in each.blocks for b in parts]
     return (
-        [block for each in fields if type(each) is Parcel for block in each.blocks],
+        [block for each in fields if type(each) is Parcel for block in each.blocks] + tables,
         [block for each in segments for block in (each.replicas, each.stage) if block],
     )
 

@@ -15,6 +15,8 @@ from paralleltrain.engine.state import (
     PARAMETER,
     RULE,
     SCALER,
+    STAGED,
+    TOUCHED,
     Key,
     TrainedState,
 )
@@ -30,7 +32,8 @@ class Names:
             paths = {id(each): path for path, each in root.named_modules(prefix=prefix)} | paths
         self._paths = [paths[id(each)] for each in state.modules]
         self._numbers = {path: number for number, path in enumerate(self._paths)}
-        by_id = {id(v): self._name(key) for key, v in state.scan().items() if key[0] == PARAMETER}
+        found = state.scan(with_placed=True)
+        by_id = {id(v): self._name(key) for key, v in found.items() if key[0] == PARAMETER}
         #: For each optimizer and each of its groups, the names of its parameters.
         self.groups = [
             [[by_id.get(id(p), "") for p in group["params"]] for group in each.param_groups]
@@ -62,6 +65,8 @@ class Names:
         add((PARAMETER,), named.get("parameters", {}))
         add((BUFFER,), named.get("buffers", {}))
         add((ATTRIBUTE,), named.get("attributes", {}))
+        add((TOUCHED,), named.get("touched rows", {}))
+        add((STAGED,), named.get("staged gradients", {}))
         add((AGREED, PARAMETER), named.get("agreed", {}))
         add((RULE, LOCAL, PARAMETER), named.get("replica", {}))
         for buffer, table in named.get("rule buffers", {}).items():

@@ -23,6 +23,8 @@ class Peers:
         #: None between two groups.
         self.collective: Collective | None = None
         self._between: TcpCollective | None = None
+        #: On a remote host, the address by which that reaches the coordinator's.
+        self.coordinator: str | None = None
 
     def meet(self, command: messages.Meet) -> Collective:
         collective = self.collective = self._on_this_host(command)
@@ -42,6 +44,7 @@ class Peers:
 
     def connect(self, command: messages.Connect) -> Collective:
         assert self.collective is not None
+        self.coordinator = command.addresses[0].host if command.host else None
         if self._between is not None:
             self._between.connect(command.host, command.addresses)
         self.collective = TieredCollective(

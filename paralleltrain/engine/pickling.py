@@ -9,7 +9,7 @@ import sys
 import threading
 import types
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -28,8 +28,14 @@ _TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _by_value_lock = threading.RLock()
 
 
-def dump_shared(value: Any) -> tuple[bytes, list[memoryview]]:
-    """A pickle, and the large buffers that belong to it, uncopied."""
+def dump_shared(
+    value: Any, stand_ins: Mapping[int, tuple[Any, ...]] | None = None
+) -> tuple[bytes, list[memoryview]]:
+    """A pickle, and the large buffers that belong to it, uncopied.
+
+    Args:
+        stand_ins: By a tensor's id, the function and arguments that make what takes its place.
+    """
     buffers: list[memoryview] = []
 
     def keep_inside(buffer: pickle.PickleBuffer) -> bool:
@@ -38,7 +44,7 @@ def dump_shared(value: Any) -> tuple[bytes, list[memoryview]]:
             buffers.append(raw)
         return raw.nbytes < SHARED_BUFFER_BYTES
 
-    pickler = _SharingPickler(keep_inside)
+    pickler = _SharingPickler(keep_inside, stand_ins or {})
     return pickler.dumps((value, pickler.aliases)), buffers
 
 
@@ -212,8 +218,11 @@ class _Aliases:
 
 
 class _SharingPickler(_Pickler):
-    def __init__(self, buffer_callback: Callable[[Any], bool]) -> None:
+    def __init__(
+        self, buffer_callback: Callable[[Any], bool], stand_ins: Mapping[int, tuple[Any, ...]]
+    ) -> None:
         super().__init__(buffer_callback)
+        self._stand_ins = stand_ins
         self._storages: dict[tuple[Any, ...], _Storage] = {}
         self.aliases = _Aliases()
 
@@ -223,6 +232,12 @@ class _SharingPickler(_Pickler):
         return super().reducer_override(value)
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
+        hooks = [list((getattr(tensor, name) or {}).values()) for name in _TENSOR_HOOKS]
+        state = (vars(tensor), *hooks) if vars(tensor) or any(hooks) else None
+        making = self._stand_ins.get(id(tensor)) or self._as_view(tensor)
+        return *making, state, None, None, _set_tensor_state
+
+    def _as_view(self, tensor: torch.Tensor) -> tuple[Any, ...]:
         plain = tensor.resolve_conj().resolve_neg()
         memory = plain.untyped_storage()
         key = (plain.device, memory.data_ptr() or id(tensor), memory.nbytes())
@@ -233,9 +248,7 @@ class _SharingPickler(_Pickler):
         view = (plain.dtype, plain.storage_offset(), tuple(plain.shape), plain.stride())
         is_parameter = isinstance(tensor, nn.Parameter)
         arguments = (storage, *view, tensor.requires_grad and tensor.is_leaf, is_parameter)
-        hooks = [list((getattr(tensor, name) or {}).values()) for name in _TENSOR_HOOKS]
-        state = (vars(tensor), *hooks) if vars(tensor) or any(hooks) else None
-        return _build_view, arguments, state, None, None, _set_tensor_state
+        return _build_view, arguments
 
 
 class _CopyingPickler(_Pickler):

@@ -47,7 +47,7 @@ class Pool:
         #: The position of the batch at which a worker raised an exception, if one did.
         self.failed_position: int | None = None
         resources = contextlib.ExitStack()
-        self._finalizer = weakref.finalize(self, _release, resources, os.getpid())
+        self._finalizer = weakref.finalize(self, release_if_own, resources, os.getpid())
         try:
             self._start(resources)
         except BaseException:
@@ -93,6 +93,11 @@ class Pool:
     def pids(self) -> list[int]:
         """This host's, by slot, replacements included."""
         return [self._local.occupants[each.slot].process.pid for each in self._local.members]
+
+    @property
+    def interface(self) -> str | None:
+        """Where other hosts reach this one, if any may."""
+        return self._gateway.address.host if self._gateway else None
 
     @property
     def committed(self) -> Mark:
@@ -205,6 +210,10 @@ class Pool:
         self._answers(self.size)
         if len(self.hosts) > 1:
             self._connect_hosts()
+
+    def halt(self) -> None:
+        """End this host's workers, without which no further round can commit."""
+        self._local.kill()
 
     def kill(self) -> None:
         """End the workers now. This host's shared memory can be read until `close`."""
@@ -380,7 +389,7 @@ class Pool:
             logger.info("Host %s %s", host.name, fate or "has left")
 
 
-def _release(resources: contextlib.ExitStack, owner: int) -> None:
+def release_if_own(resources: contextlib.ExitStack, owner: int) -> None:
     # A fork of the caller has a copy of the pool, but the workers are not its own.
     if os.getpid() == owner:
         resources.close()

@@ -10,8 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable
-
-from paralleltrain.engine.messages import Launch
+from typing import Any
 
 _BOOTSTRAP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "bootstrap.py")
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -39,8 +38,11 @@ def make_socket_folder() -> str:
     return tempfile.mkdtemp(prefix="paralleltrain-", dir="/tmp" if too_long else None)
 
 
-def start_worker(launch: Launch, inherited: Iterable[int]) -> subprocess.Popen[bytes]:
-    """A fresh interpreter. It has a session of its own, so that Ctrl-C reaches only the caller."""
+def start_worker(launch: Any, inherited: Iterable[int]) -> subprocess.Popen[bytes]:
+    """A fresh interpreter, for a Launch or a ServerLaunch.
+
+    It has a session of its own, so that Ctrl-C reaches only the caller.
+    """
     return subprocess.Popen(
         [sys.executable, "-u", _BOOTSTRAP, str(os.getpid()), json.dumps(launch._asdict())],
         stdin=subprocess.DEVNULL,

@@ -16,7 +16,7 @@ import torch
 from paralleltrain.transport.curve import PIECE_BYTES
 from paralleltrain.version import __version__
 
-VERSION = 2
+VERSION = 3
 
 # From the agent.
 #: [versions, its name, its address, the coordinator's as it dialled that, workers, any on a CPU?]
@@ -25,7 +25,7 @@ HELLO = "hello"
 REPLY = "reply"
 #: [slot, identity, pid, fate, advice, the batch's position or None]
 LOST = "lost"
-#: [value]; for COMMITTED, READ and NEWS, in their order
+#: [value]; for COMMITTED, READ, NEWS and SERVERS, in their order
 ANSWER = "answer"
 #: [text for the coordinator's log]
 NOTICE = "notice"
@@ -47,6 +47,8 @@ RESERVE, RELEASE, READ = "reserve", "release", "read"
 WRITE = "write"
 #: [slots]; answered with their last whole round, and its half of the stage
 COMMITTED = "committed"
+#: [how many, interface, their secret]; they replace any earlier ones. Answered with their ports
+SERVERS = "servers"
 #: [bytes]
 NEWS = "news"
 #: []

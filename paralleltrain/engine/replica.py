@@ -1,7 +1,7 @@
 """A worker's copy of the trained state, laid out in flat arenas."""
 
 import itertools
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from paralleltrain.engine.frozen import FrozenTensors
-from paralleltrain.engine.layout import Entry, Layout, Segment, as_tensor, placed
+from paralleltrain.engine.layout import Entry, Layout, RowEntry, Segment, as_tensor, placed
 from paralleltrain.engine.state import BUFFER, OPTIMIZER, PARAMETER, RULE, Key, TrainedState
 from paralleltrain.engine.workspace import Memory, Workspace
 from paralleltrain.sync.arenas import Arena, Kind, Span
@@ -54,7 +54,9 @@ class Replica:
         workspace: Workspace,
         ruled: Container[Key],
         private_optimizer: bool,
+        table_of: Callable[[Entry], Key | None],
     ) -> None:
+        self._table_of = table_of
         self._ruled = ruled
         self._private_optimizer = private_optimizer
         self._state = state
@@ -73,6 +75,8 @@ class Replica:
         self._outdated = True
         #: The arenas that hold parameters, as flat tensors.
         self.parameter_arenas: list[torch.Tensor] = []
+        #: What is exchanged and staged row by row, and not with its arena.
+        self.row_entries: list[RowEntry] = []
         self._agreed: dict[Key, bytes] = {}
         for key, value in self._found.items():
             if key in self._frozen:
@@ -152,7 +156,7 @@ class Replica:
         for segment, memory in self._workspace.memory.items():
             if segment.owner == RULE:
                 continue
-            if segment.owner == PARAMETER and segment.kind is not Kind.DISCRETE:
+            if segment.owner == PARAMETER and segment.kind not in (Kind.DISCRETE, Kind.ROWS):
                 flat = as_tensor(memory.values).view(segment.entries[0].dtype)
                 self.parameter_arenas.append(flat)
             bindings = []
@@ -172,6 +176,7 @@ class Replica:
         self._discrete = [
             b for each in self._bound if each.segment.kind is Kind.DISCRETE for b in each.bindings
         ]
+        self.row_entries = [entry for each in self._bound for entry in self._row_entries(each)]
         self.is_on_device = any(
             isinstance(each.memory.values, torch.Tensor) for each in self._bound
         )
@@ -200,7 +205,7 @@ class Replica:
         arenas = []
         for each in self._bound:
             kind, (values, rows, stage) = each.segment.kind, each.memory
-            if kind is not Kind.PRIVATE:
+            if kind not in (Kind.PRIVATE, Kind.ROWS):
                 dtype = each.segment.entries[0].dtype
                 arenas.append(Arena(kind, dtype, values, rows, stage[half, 0], self._spans(each)))
         if not self._holders and not self._discrete:
@@ -211,9 +216,15 @@ class Replica:
         return {each.segment.entries for each in self._bound if each.segment.kind is Kind.RULED}
 
     def stage_private(self, half: int) -> None:
-        for segment, memory, _ in self._bound:
-            if segment.kind is Kind.PRIVATE:
-                as_tensor(memory.stage[half, self._workspace.rank]).copy_(as_tensor(memory.values))
+        for segment, memory, bindings in self._bound:
+            if segment.kind is not Kind.PRIVATE:
+                continue
+            stage = memory.stage[half, self._workspace.rank]
+            if not self.row_entries:
+                as_tensor(stage).copy_(as_tensor(memory.values))
+                continue
+            for each in (each for each in bindings if self._table_of(each.entry) is None):
+                each.entry.view(stage, each.offset).copy_(each.view)
 
     def rule_stage(self, half: int) -> dict[Key, torch.Tensor]:
         """Where this worker stages its rule's state."""
@@ -240,7 +251,18 @@ class Replica:
         for binding in self._discrete:
             self._agreed[binding.entry.key] = _bytes_of(binding.view)
         self._previous = self._found
-        self._holders = {}
+        if self._holders:
+            self._holders = {}
+            self.row_entries = [each._replace(holders=None) for each in self.row_entries]
+
+    def _row_entries(self, bound: _Bound) -> Iterator[RowEntry]:
+        is_private = bound.segment.kind is Kind.PRIVATE
+        halves = bound.memory.stage[:, self._workspace.rank if is_private else 0]
+        for each in bound.bindings:
+            if (table := self._table_of(each.entry)) is not None:
+                staged = tuple(each.entry.view(half, each.offset) for half in halves)
+                holders, is_weight = self._holders.get(each.entry.key), each.entry.key == table
+                yield RowEntry(table, each.view, staged, holders, is_private, is_weight)
 
     def _spans(self, bound: _Bound) -> list[Span]:
         rank, everyone = self._workspace.rank, tuple(range(self._workspace.workers))
@@ -265,7 +287,8 @@ class Replica:
     def _kind(self, entry: Entry) -> Kind:
         if entry.key[0] == RULE:
             return Kind.PRIVATE
-        return Kind.RULED if entry.key in self._ruled else entry.kind(self._private_optimizer)
+        kind = Kind.RULED if entry.key in self._ruled else entry.kind(self._private_optimizer)
+        return Kind.ROWS if kind is Kind.CONTINUOUS and self._table_of(entry) else kind
 
     def _holds(self, key: Key) -> bool:
         return key not in self._holders or self._workspace.rank in self._holders[key]

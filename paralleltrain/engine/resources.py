@@ -52,12 +52,16 @@ def available_memory() -> float:
     return min(free)
 
 
-def require_memory(size: int, purpose: str) -> None:
+def require_memory(
+    size: int,
+    purpose: str,
+    advice: str = "Use fewer workers or a smaller model, or freeze part of it.",
+) -> None:
     available = available_memory()
     if size > available:
         raise NotEnoughMemoryError(
             f"{purpose} needs {format_bytes(size)} of memory, and {format_bytes(available)} is "
-            "available. Use fewer workers or a smaller model, or freeze part of it."
+            f"available. {advice}"
         )
 
 

@@ -4,16 +4,21 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from paralleltrain.engine.agreed import AgreedState
-from paralleltrain.engine.learner import OpenRound
+from paralleltrain.engine.assignment import OpenRound
 from paralleltrain.engine.naming import Names
 from paralleltrain.engine.schedule import read_settings, write_settings
-from paralleltrain.engine.state import ATTRIBUTE, BUFFER, OPTIMIZER, Key
+from paralleltrain.engine.sparse.saving import load_tables, with_forms, without_tables
+from paralleltrain.engine.state import ATTRIBUTE, BUFFER, OPTIMIZER, Key, TrainedState
 from paralleltrain.engine.trainer import Plan
 from paralleltrain.storage import tree, weights
+from paralleltrain.storage.checkpoint import Checkpoint
 
 
 def capture(plan: Plan, agreed: AgreedState) -> dict[str, Any]:
-    """All but the model's weights and traits. The workers must be idle; tensors are not copied."""
+    """All but the model's weights and traits, and placed tables.
+
+    The workers must be idle; tensors are not copied.
+    """
     agreed.rebind()
     state, names = agreed.state, Names(plan.job, agreed.state)
     found = state.scan()
@@ -24,7 +29,7 @@ def capture(plan: Plan, agreed: AgreedState) -> dict[str, Any]:
     loose = {key: value for key, value in state.loose().items() if key[0] != ATTRIBUTE}
     return {
         **_set_up(plan, names, agreed),
-        "loss": [each.state_dict() for each in plan.job.modules()[1:]],
+        "loss": [without_tables(plan.job, "loss") for _ in plan.job.modules()[1:]],
         "hyperparameters": [[*key, value] for key, value in settings.items()],
         "common": names.of(common | tree.without_objects(loose)),
         "workers": [names.of(each) for each in slots],
@@ -35,15 +40,16 @@ def capture(plan: Plan, agreed: AgreedState) -> dict[str, Any]:
     }
 
 
-def differences(
-    plan: Plan, agreed: AgreedState, model: Mapping[str, Any], saved: Mapping[str, Any]
-) -> list[str]:
+def differences(plan: Plan, agreed: AgreedState, checkpoint: Checkpoint) -> list[str]:
     agreed.rebind()
+    saved = checkpoint.state["training"]
+    model = with_forms(checkpoint.model, checkpoint.tables, "model")
+    of_loss = with_forms(_loss_of(saved), checkpoint.tables, "loss")
     found = weights.differences(model, plan.job.model)
     losses = plan.job.modules()[1:]
     for loss in losses:
-        found += [f"in the loss, {text}" for text in weights.differences(_loss_of(saved), loss)]
-    if _loss_of(saved) and not losses:
+        found += [f"in the loss, {text}" for text in weights.differences(of_loss, loss)]
+    if of_loss and not losses:
         found.append("the loss had weights, and now has none")
     now = _set_up(plan, Names(plan.job, agreed.state), agreed)
     for name in ("optimizers", "rule"):
@@ -54,14 +60,14 @@ def differences(
     return found
 
 
-def restore(
-    plan: Plan, agreed: AgreedState, model: Mapping[str, Any], saved: Mapping[str, Any]
-) -> None:
+def restore(plan: Plan, agreed: AgreedState, checkpoint: Checkpoint) -> None:
     """Load what has no `differences`."""
-    weights.load_into(plan.job.model, model)
+    saved = checkpoint.state["training"]
+    weights.load_into(plan.job.model, checkpoint.model)
     for loss in plan.job.modules()[1:]:
         weights.load_into(loss, _loss_of(saved))
     state, names = agreed.state, Names(plan.job, agreed.state)
+    row_states = load_tables(plan.job, state.optimizers, checkpoint.tables)
     write_settings(state.optimizers, {tuple(key): v for *key, v in saved["hyperparameters"]})
     common, current = names.keyed(saved["common"]), state.scan()
     for optimizer in state.optimizers:
@@ -69,16 +75,30 @@ def restore(
     for key, value in common.items():
         if key[0] in (BUFFER, OPTIMIZER):
             state.write(key, current.get(key) if key[0] == BUFFER else None, value)
+    for optimizer, weight, name, value in row_states:
+        optimizer.state[weight][name] = value
     state.set_loose({key: v for key, v in common.items() if key[0] not in (BUFFER, OPTIMIZER)})
     agreed.rebind()
-
     slots = [names.keyed(each) for each in saved["workers"]]
     if saved["private optimizers"]:
         slots[0] |= {key: value for key, value in common.items() if key[0] == OPTIMIZER}
+    is_placed_alike = bool(checkpoint.tables) == bool(plan.job.placed_tables())
+    if not is_placed_alike:
+        slots = _with_tables_as_now(slots, state)
     agreed.set_slots(slots, saved["private optimizers"], plan.syncing(agreed.workers).rules)
     agreed.batches, agreed.needs_flush = saved["batches"], saved["needs flush"]
-    if saved["open round"] and not agreed.is_regrouped:
+    if saved["open round"] and is_placed_alike and not agreed.is_regrouped:
         agreed.reopen([_key_open_round(each, names) for each in saved["open round"]])
+
+
+def _with_tables_as_now(
+    slots: Sequence[dict[Key, Any]], state: TrainedState
+) -> list[dict[Key, Any]]:
+    """Slots have state of their own for the rows of replicated tables, and none for placed ones."""
+    replicated = state.scan()
+    placed = state.scan(with_placed=True).keys() - replicated.keys()
+    added = {k: v for k, v in replicated.items() if k[0] == OPTIMIZER and k not in slots[0]}
+    return [added | {key: v for key, v in own.items() if key not in placed} for own in slots]
 
 
 def _set_up(plan: Plan, names: Names, agreed: AgreedState) -> dict[str, Any]:

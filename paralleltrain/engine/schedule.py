@@ -98,10 +98,14 @@ class Schedule:
         self._marks.clear()
         self._current = read_settings(self._optimizers)
 
-    def deal(self, slot: int, batches: int, is_complete: bool) -> dict[Setting, Any] | None:
-        """What `slot` must change for the next step of the data."""
-        current, known = self._current, self._known[slot]
-        self._known[slot] = current
+    def deal(
+        self, slots: Sequence[int], batches: int, is_complete: bool
+    ) -> list[dict[Setting, Any] | None]:
+        """What each of `slots` must change for the next step of the data."""
+        current, changed = self._current, []
+        for slot in slots:
+            known, self._known[slot] = self._known[slot], current
+            changed.append(None if current is known else changes(known, current))
         self._batches_dealt += batches
         if self._schedulers and is_complete:
             self._ends.append(self._batches_dealt)
@@ -111,7 +115,7 @@ class Schedule:
             self._dealt += 1
             self._step()
             self._current = read_settings(self._optimizers)
-        return None if current is known else changes(known, current)
+        return changed
 
     def commit(self, batches: int) -> None:
         self._batches_committed += batches

@@ -1,6 +1,6 @@
 """The state that training changes, addressed alike in the caller's objects and in a replica."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,9 @@ RULE, LOCAL, AGREED = "rule", "", "agreed"
 #: Loose state: (ATTRIBUTE, module number, name, or "" for its extra state), (SCALER, its number),
 #: and (IRREGULAR, optimizer number, parameter number or the optimizer's own key).
 LOOSE = ATTRIBUTE, SCALER, IRREGULAR = "attribute", "scaler", "irregular"
+#: In an open round, with a table's module number and name: the ids that have changed in a
+#: replicated one, and the gradients that wait for a placed one.
+TOUCHED, STAGED = "touched row", "staged gradient"
 
 NUMBERS = (bool, int, float)
 
@@ -68,16 +71,22 @@ class TrainedState:
         optimizers: Sequence[Optimizer],
         scalers: Sequence[Any],
         device: torch.device,
+        placed: Iterable[torch.Tensor] = (),
     ) -> None:
         self.modules = list(nn.ModuleList(roots).modules())[1:]
         self.optimizers = optimizers
         self.scalers = scalers
         self._device = device
+        self._placed = list(placed)
 
-    def scan(self) -> dict[Key, Any]:
-        """Every dense tensor, and every number in an optimizer's state, as it is now."""
+    def scan(self, with_placed: bool = False) -> dict[Key, Any]:
+        """Every dense tensor, and every number in an optimizer's state, as it is now.
+
+        Placed tables and the optimizer state of their rows are in no replica, and are left out.
+        """
         found: dict[Key, Any] = {}
-        seen = set()
+        placed = set() if with_placed else set(map(id, self._placed))
+        seen = set(placed)
         for number, module in enumerate(self.modules):
             for name, parameter in module._parameters.items():
                 if parameter is not None and id(parameter) not in seen and is_dense(parameter):
@@ -86,10 +95,11 @@ class TrainedState:
             for name, buffer in module._buffers.items():
                 if buffer is not None and is_dense(buffer):
                     found[BUFFER, number, name] = buffer
-        for number, position, state in self._parameter_states():
+        for number, position, owner, state in self._parameter_states():
             if _is_flat(state):
                 for name, value in state.items():
-                    found[OPTIMIZER, number, position, name] = value
+                    if id(owner) not in placed or getattr(value, "ndim", 0) != 2:
+                        found[OPTIMIZER, number, position, name] = value
         return found
 
     def weights(self) -> dict[Key, torch.Tensor]:
@@ -154,7 +164,7 @@ class TrainedState:
         """The optimizer state that holds lists, sparse tensors or such."""
         found: dict[Key, Any] = {
             (IRREGULAR, number, position): state
-            for number, position, state in self._parameter_states()
+            for number, position, _, state in self._parameter_states()
             if not _is_flat(state)
         }
         for number, optimizer in enumerate(self.optimizers):
@@ -178,12 +188,17 @@ class TrainedState:
             else:
                 self.modules[key[1]].set_extra_state(value)
 
-    def _parameter_states(self) -> Iterator[tuple[int, int, dict[str, Any]]]:
+    def held_parameters(self) -> Iterator[tuple[int, int, torch.Tensor]]:
+        """Each optimizer's, with its number and their positions in it."""
         for number, optimizer in enumerate(self.optimizers):
             parameters = (p for group in optimizer.param_groups for p in group["params"])
             for position, parameter in enumerate(parameters):
-                if state := optimizer.state.get(parameter):
-                    yield number, position, state
+                yield number, position, parameter
+
+    def _parameter_states(self) -> Iterator[tuple[int, int, torch.Tensor, dict[str, Any]]]:
+        for number, position, parameter in self.held_parameters():
+            if state := self.optimizers[number].state.get(parameter):
+                yield number, position, parameter, state
 
     def _owner(self, key: Key) -> tuple[dict[str, Any], torch.Tensor]:
         position = key[2]

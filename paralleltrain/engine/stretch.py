@@ -126,7 +126,7 @@ class Stretch:
         orders, warm_left = self._orders, self._rounds.warm_left
         for step in dealer.steps(orders.max_batches - self._dealt, self._samples_left):
             self._ledger.deal(step.batches)
-            settings = self._schedule.deal(step.slot, len(step.batches), step.is_complete)
+            settings = self._schedule.deal(step.slots, len(step.batches), step.is_complete)
             dealer.post(step, settings, self._dealt in orders.timed)
             self._dealt += len(step.batches)
             self._in_round += 1

@@ -4,6 +4,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+#: Among a round's `sums`, where workers cache rows of tables.
+CACHE_HIT_RATE = "cache_hit_rate"
+
 
 @dataclass
 class Tally:

@@ -15,6 +15,8 @@ class Fetcher:
     def __init__(self, dataset: Any, collate: Callable[[Any], Any]) -> None:
         self._dataset = dataset
         self._collate = collate
+        #: Whether some of a ticket's indices give those rows of its batch.
+        self.stacks_samples = collate is default_collate
         self._subsets: list[Any] = []
         while type(dataset) is Subset:
             self._subsets.append(dataset.indices)
@@ -60,6 +62,10 @@ def packed(indices: list[Any]) -> list[Any] | bytearray:
 
 def ticket_length(ticket: list[Any] | bytearray) -> int:
     return len(ticket) // 8 if type(ticket) is bytearray else len(ticket)
+
+
+def ticket_part(ticket: list[Any] | bytearray, rows: slice) -> list[Any] | bytearray:
+    return ticket[8 * rows.start : 8 * rows.stop] if type(ticket) is bytearray else ticket[rows]
 
 
 def fetcher_for(data: Any) -> Fetcher | None:

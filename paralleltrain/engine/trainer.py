@@ -12,16 +12,17 @@ from typing import Any
 from paralleltrain.engine import messages, pickling
 from paralleltrain.engine.agreed import AgreedState
 from paralleltrain.engine.ambience import Ambience
+from paralleltrain.engine.assignment import Assignment, OpenRound, Syncing
 from paralleltrain.engine.board import Mark
 from paralleltrain.engine.casualties import WorkerLostError
 from paralleltrain.engine.dealer import Dealer
 from paralleltrain.engine.feed import Cursor
 from paralleltrain.engine.interrupts import DeferredInterrupt
 from paralleltrain.engine.job import Job, check_finite, check_model, check_optimizers, optimizers_in
-from paralleltrain.engine.learner import Assignment, OpenRound, Syncing
 from paralleltrain.engine.ledger import Ledger
 from paralleltrain.engine.pool import Pool
 from paralleltrain.engine.schedule import Schedule
+from paralleltrain.engine.sparse.home import Home
 from paralleltrain.engine.stage import Stage
 from paralleltrain.engine.state import IRREGULAR
 from paralleltrain.engine.stretch import Orders, Rounds, Stretch
@@ -53,7 +54,8 @@ class Plan:
 
 
 class Trainer:
-    def __init__(self, plan: Plan, pool: Pool, agreed: AgreedState) -> None:
+    def __init__(self, plan: Plan, pool: Pool, agreed: AgreedState, tables: Home) -> None:
+        self._tables = tables
         self._plan = plan
         self._pool = pool
         self._agreed = agreed
@@ -96,6 +98,9 @@ class Trainer:
             check_finite(plan.job, plan.optimizer)
         agreed.rebind()
         reopened = agreed.take_reopened()
+        if reopened:
+            self._tables.reopen(agreed.state, [each.values for each in reopened])
+        self._tables.refresh(self._pool)
         self._head_start = sum(each.steps for each in reopened or ())
         agreed.needs_flush |= bool(reopened and syncing.rules)
         assignment = Assignment(
@@ -104,17 +109,19 @@ class Trainer:
             syncing=syncing,
             lr_factor=plan.lr_factor(self._workers),
             slot_states=agreed.slot_states(),
-            rule_states=agreed.rule_states() if syncing.rules else [],
+            rule_states=agreed.rule_states() if syncing.rules else [{}] * self._workers,
             scalers=agreed.state.scalers,
             loose_states=agreed.loose_states(),
             open_rounds=reopened,
             is_checkpointed=is_checkpointed,
+            is_first=not agreed.batches,
         )
         agreed.modules_needed += assignment.slow_imports
         with plan.job.naming_what_fails_to_pickle(optimizer=plan.optimizer):
-            packed = pickling.dump_shared(assignment)
+            packed = pickling.dump_shared(assignment, self._tables.stand_ins())
         parcel = self._pool.shelf.put("model", *packed, plan.job.frozen_addresses())
-        self._pool.post_to_all(messages.LoadTraining(Ambience.capture(), parcel))
+        tables, imports = self._tables.access(is_for_training=True), assignment.slow_imports
+        self._pool.post_to_all(messages.LoadTraining(Ambience.capture(), parcel, tables, imports))
         self._schedule.note_loaded(self._workers)
         self._loaded_after, self._syncing = self._ledger.committed, syncing
 
@@ -141,7 +148,9 @@ class Trainer:
                 answers = self._run(stretch, dealer, interrupt, cursor)
             except BaseException:
                 interrupt.recovering = True
-                self._pool.kill()
+                self._pool.halt()
+                self._tables.settle(self._pool.committed.round, is_cut_short=True)
+                self._pool.kill()  # Only now, as other hosts' servers end with their connections.
                 self._salvage(cursor)
                 raise
             if answers is None:
@@ -160,10 +169,12 @@ class Trainer:
             self._take_back(cursor)
             stretch.run_empty_round(dealer, interrupt)
             interrupt.recovering = True
+            self._tables.settle(self._pool.committed.round, is_cut_short=False)
             self._receive()
         except WorkerLostError:
             stretch.note_last_reports(self._pool.disband(interrupt.check))
             interrupt.recovering = True
+            self._tables.settle(self._pool.committed.round, is_cut_short=True)
             self._salvage(cursor)
             return None
         return answers
@@ -207,6 +218,7 @@ class Trainer:
             and (
                 self._agreed.fingerprint() != before
                 or not self._agreed.matches(self._stage, self._received)
+                or self._tables.has_stale_copies()
             )
         ):
             self.forget_replicas()

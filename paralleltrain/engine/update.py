@@ -18,12 +18,15 @@ from paralleltrain.engine.tally import Tally
 from paralleltrain.engine.timing import Phase, PhaseTimer
 from paralleltrain.sync.stepping import Stepper
 
+_BeforeStep = Callable[[Optimizer], None]
+
 
 class BuiltInStep:
     """The step of a plain loop.
 
     Args:
         announce: Is told the step's weight, before any optimizer steps.
+        before_step: Is given each optimizer that is about to step, with its gradients clipped.
     """
 
     def __init__(
@@ -33,9 +36,10 @@ class BuiltInStep:
         device: torch.device,
         timer: PhaseTimer,
         announce: Callable[[float], None],
+        before_step: _BeforeStep | None,
     ) -> None:
         self._job = job
-        self._update = _Update(optimizers_in(optimizer), job.max_grad_norm)
+        self._update = _Update(optimizers_in(optimizer), job.max_grad_norm, before_step)
         self._autocast = autocast(job.precision, device)
         self._statistics = _RunningStatistics(job.modules() if job.scaler else ())
         self._timer = timer
@@ -96,6 +100,7 @@ class UsersStep:
         device: torch.device,
         timer: PhaseTimer,
         announce: Callable[[float], None],
+        before_step: _BeforeStep | None,
     ) -> None:
         assert job.train_step is not None
         self._job = job
@@ -107,8 +112,10 @@ class UsersStep:
         self._timer = timer
         self._announce = announce
         for each in self._optimizers:
+            if before_step is not None:
+                _precede_step(each, functools.partial(before_step, each))
             if job.max_grad_norm is not None:
-                vars(each)["step"] = _clipping_first(each, job.max_grad_norm)
+                _precede_step(each, functools.partial(_clip_own, each, job.max_grad_norm))
             if job.precision != "fp32":
                 vars(each)["step"] = outside_autocast(each.step, device)
 
@@ -129,7 +136,13 @@ class UsersStep:
 class _Update:
     """All optimizers as one, so that they clip by one norm and an overflow skips them all."""
 
-    def __init__(self, optimizers: Sequence[Optimizer], max_norm: float | None) -> None:
+    def __init__(
+        self,
+        optimizers: Sequence[Optimizer],
+        max_norm: float | None,
+        before_step: _BeforeStep | None,
+    ) -> None:
+        self._optimizers, self._before_step = optimizers, before_step
         self._parameters = _parameters_of(optimizers)
         self.steppers = list(map(Stepper, optimizers))
         self._max_norm = max_norm
@@ -139,7 +152,9 @@ class _Update:
     def step(self) -> bool:
         if self._max_norm is not None:
             _clip(self._parameters, self._max_norm)
-        for stepper in self.steppers:
+        for optimizer, stepper in zip(self._optimizers, self.steppers, strict=True):
+            if self._before_step is not None:
+                self._before_step(optimizer)
             stepper.step()
         return True
 
@@ -162,26 +177,28 @@ class _RunningStatistics:
             torch._foreach_copy_(self._live, self._kept)
 
 
-def _clipping_first(optimizer: Optimizer, max_norm: float) -> Callable[..., Any]:
-    step, parameters = optimizer.step, _parameters_of([optimizer])
+def _precede_step(optimizer: Optimizer, action: Callable[[], None]) -> None:
+    """Have `action` run whenever the gradients for a step are there."""
+    step = optimizer.step
 
-    def clip() -> None:
-        # A GradScaler leaves it to a fused optimizer to divide by the scale.
-        scale = getattr(optimizer, "grad_scale", None)
-        _clip(parameters, max_norm * (1 if scale is None else float(scale)))
-
-    def clipped(closure: Callable[[], Any]) -> Any:
+    def followed(closure: Callable[[], Any]) -> Any:
         loss = closure()
-        clip()
+        action()
         return loss
 
-    def clip_and_step(closure: Callable[[], Any] | None = None, **options: Any) -> Any:
+    def act_and_step(closure: Callable[[], Any] | None = None, **options: Any) -> Any:
         if closure is not None:
-            return step(functools.partial(clipped, closure), **options)
-        clip()
+            return step(functools.partial(followed, closure), **options)
+        action()
         return step(**options)
 
-    return clip_and_step
+    vars(optimizer)["step"] = act_and_step
+
+
+def _clip_own(optimizer: Optimizer, max_norm: float) -> None:
+    # A GradScaler leaves it to a fused optimizer to divide by the scale.
+    scale = getattr(optimizer, "grad_scale", None)
+    _clip(_parameters_of([optimizer]), max_norm * (1 if scale is None else float(scale)))
 
 
 def _clip(parameters: Sequence[torch.Tensor], max_norm: float) -> None:

@@ -8,6 +8,7 @@ import itertools
 import os
 import shutil
 import signal
+import sys
 import threading
 import time
 import traceback
@@ -26,6 +27,8 @@ from paralleltrain.engine.learner import Learner
 from paralleltrain.engine.link import Link
 from paralleltrain.engine.parcel import Parcel
 from paralleltrain.engine.peers import Peers
+from paralleltrain.engine.sparse.access import Access, Store
+from paralleltrain.engine.sparse.on_worker import open_store, prepare_lookups
 from paralleltrain.engine.tasks import Task
 from paralleltrain.engine.tickets import Fetcher
 from paralleltrain.engine.timing import Phase, PhaseTimer
@@ -70,6 +73,8 @@ class Worker:
         self._learner: Learner | None = None
         self._fetcher: Fetcher | None = None
         self._task: _RunningTask | None = None
+        #: Of placed tables: for training, and for a task.
+        self._stores: dict[str, Store] = {}
         #: Those of the step that is running.
         self._inputs: StepInputs | None = None
 
@@ -93,6 +98,7 @@ class Worker:
             self._link.send(messages.FAILED, *printable, cause, position)
             time.sleep(_REPORT_SECONDS)
         finally:
+            self._close_stores("training", "task")
             self._peers.leave()
             self._context.destroy()
 
@@ -209,9 +215,8 @@ class Worker:
         with self._loading():
             self._learner = None
             command.ambience.apply(self._own_path)
+            _import_for_good(command.slow_imports)
             assignment, aliased = command.parcel.open(self._launch.store)
-            for name in assignment.slow_imports:
-                importlib.import_module(name)
             # A cluster may signal every process of the job, and the caller needs this one to save.
             outlives = assignment.is_checkpointed
             signal.signal(signal.SIGTERM, (lambda *_: None) if outlives else signal.SIG_DFL)
@@ -224,7 +229,18 @@ class Worker:
                 self._link,
                 self._seat,
                 self._timer,
+                self._open_store("training", command.tables),
             )
+
+    def _open_store(self, use: str, access: Access | None) -> Store | None:
+        self._close_stores(use)
+        if access is not None:
+            self._stores[use] = open_store(access, self._launch, self._peers, self._wait_for_peers)
+        return self._stores.get(use)
+
+    def _close_stores(self, *uses: str) -> None:
+        for use in self._stores.keys() & uses:
+            self._stores.pop(use).close()
 
     def _load_dataset(self, command: messages.LoadDataset) -> None:
         with self._loading():
@@ -236,16 +252,16 @@ class Worker:
         self._seat.position = step.position
         if self._task is not None:
             job, task, fetcher = self._task
-            inputs.load(fetcher, self._device)
-            ((batch, samples),) = inputs
+            inputs.load(fetcher, self._device, job.splitter)
             with torch.no_grad():
                 # Encoded now, as a model may reuse its output's memory for the next batch.
-                self._link.add_result(step.position, wire.encode(task(job, batch, samples)))
+                results = [wire.encode(task(job, batch, samples)) for batch, samples in inputs]
+            self._link.add_result(step.position, results)
         elif self._learner is not None and not self._learner.stopped:
             self._timer.begin_step(step.timed)
             if step.settings:
                 self._learner.apply_settings(step.settings)
-            inputs.load(self._fetcher, self._device)
+            inputs.load(self._fetcher, self._device, self._learner.job.splitter)
             self._learner.train_on(inputs)
         self._inputs = self._seat.position = None
 
@@ -271,6 +287,7 @@ class Worker:
             self._timer.pause_operators()
             command.ambience.apply(self._own_path)
             job, task = self._open(command.parcel)
+            prepare_lookups(job, self._open_store("task", command.tables), self._device)
             for module in job.modules():
                 module.to(self._device).eval()
             fetcher = self._open(command.dataset) if command.dataset else None
@@ -278,10 +295,12 @@ class Worker:
 
     def _end_task(self, _: messages.EndTask) -> None:
         self._task = None
+        self._close_stores("task")
         self._link.send(messages.DONE, None)
 
     def _drop_training(self) -> None:
         self._learner = self._fetcher = None
+        self._close_stores("training", "task")
         if self._workspace is not None:
             self._workspace.use(())
         gc.collect()
@@ -295,3 +314,16 @@ class Worker:
         with contextlib.suppress(AttributeError, OSError):  # Only glibc has it.
             ctypes.CDLL(None).malloc_trim(0)
         self._link.send(messages.DONE, None)
+
+
+def _import_for_good(names: list[str]) -> None:
+    """As at a worker's start, the collector has nothing to find among the imports' objects."""
+    if missing := [name for name in names if name not in sys.modules]:
+        gc.collect()
+        gc.disable()
+        try:
+            for name in missing:
+                importlib.import_module(name)
+            gc.freeze()
+        finally:
+            gc.enable()

@@ -55,7 +55,12 @@ class Workspace:
         if segment.owner == RULE:  # The rule has its own memory.
             return Memory(np.empty(0, np.uint8), None, stage)
         if segment.replicas is None:
-            device = {Kind.RULED: self._rule_device, Kind.PRIVATE: self.device}.get(segment.kind)
+            devices = {
+                Kind.RULED: self._rule_device,
+                Kind.PRIVATE: self.device,
+                Kind.ROWS: self.device,
+            }
+            device = devices.get(segment.kind)
             values = torch.zeros(size, dtype=torch.uint8, device=device or "cpu")
             return Memory(values if device else values.numpy(), None, stage)
         local = on_this_host(self._collective)

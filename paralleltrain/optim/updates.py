@@ -98,7 +98,7 @@ def update_name(optimizer: torch.optim.Optimizer) -> str | None:
 
 def plain_settings(group: Mapping[str, Any]) -> dict[str, Any]:
     """A parameter group's numbers, with none of them in a tensor."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in group.items():
         if name == "betas":
             found[name] = [float(each) for each in value]

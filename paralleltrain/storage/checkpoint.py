@@ -1,37 +1,52 @@
-"""One checkpoint: a folder of three files. docs/checkpoints.md describes the format."""
+"""One checkpoint: a folder of files. docs/checkpoints.md describes the format."""
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from paralleltrain.storage import files, tree, weights
+from paralleltrain.storage import files, pieces, tree, weights
 
-VERSION = 1
+VERSION = 2
 _INDEX, _MODEL, _TENSORS = "checkpoint.json", "model.safetensors", "state.safetensors"
 _MOST_INDEX_BYTES = 1 << 30
 
 
 class Packed(NamedTuple):
-    """A copy of everything, which training can no longer change."""
+    """A copy of everything but the tables, which training can no longer change."""
 
     model: weights.PackedWeights
     state: Any
     tensors: dict[str, torch.Tensor]
+    #: Too large to copy, so training must wait until they are written.
+    tables: Sequence["Table"]
+
+
+class Table(NamedTuple):
+    """A placed table's weights, or a part of its optimizer's state."""
+
+    #: Its name in the `state_dict` of the "model" or the "loss", and any others that it has there.
+    root: str
+    names: list[str]
+    #: The optimizer's number and its name for this part; None for the weights.
+    state: Sequence[Any] | None
+    #: A tensor to write, or the Pieces that were found.
+    values: Any
 
 
 class Checkpoint(NamedTuple):
     path: Path
     model: dict[str, Any]
     state: dict[str, Any]
+    tables: list[Table]
 
 
-def pack(model: Mapping[str, Any], state: Mapping[str, Any]) -> Packed:
+def pack(model: Mapping[str, Any], state: Mapping[str, Any], tables: Sequence[Table]) -> Packed:
     tensors: dict[str, torch.Tensor] = {}
-    return Packed(weights.pack(model), tree.flatten(state, tensors), tensors)
+    return Packed(weights.pack(model), tree.flatten(state, tensors), tensors, tables)
 
 
 def write(folder: Path, packed: Packed) -> None:
@@ -43,6 +58,10 @@ def write(folder: Path, packed: Packed) -> None:
         "version": VERSION,
         "files": {name: files.sha256(folder / name) for name in (_MODEL, _TENSORS)},
         "state": packed.state,
+        "tables": [
+            each._replace(values=pieces.write(folder, f"table-{number}", each.values))._asdict()
+            for number, each in enumerate(packed.tables)
+        ],
     }
     text = json.dumps({**index, "sha256": _digest(index)}, allow_nan=False)
     (folder / _INDEX).write_text(text + "\n")
@@ -60,12 +79,13 @@ def read(folder: Path) -> Checkpoint:
         if index.pop("sha256") != _digest(index):
             raise ValueError("its checksum does not match")
     for name in (_MODEL, _TENSORS):
-        with files.blaming(folder / name):
-            if files.sha256(folder / name) != index["files"][name]:
-                raise ValueError("its checksum does not match")
+        with files.blaming(path):
+            files.verify(folder / name, index["files"][name])
     with files.blaming(path):
         state = tree.rebuild(index["state"], files.read_tensors(folder / _TENSORS)[0])
-    return Checkpoint(folder, weights.load(folder / _MODEL), state)
+        listed = [Table(**each) for each in index.get("tables", ())]  # Version 1 has none.
+        tables = [each._replace(values=pieces.find(folder, each.values)) for each in listed]
+    return Checkpoint(folder, weights.load(folder / _MODEL), state, tables)
 
 
 def _digest(index: Mapping[str, Any]) -> str:

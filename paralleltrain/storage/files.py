@@ -61,6 +61,12 @@ def sha256(path: Path) -> str:
     return digest.hexdigest()
 
 
+def verify(path: Path, digest: str) -> None:
+    with blaming(path):
+        if sha256(path) != digest:
+            raise ValueError("its checksum does not match")
+
+
 def discard(path: Path) -> None:
     shutil.rmtree(path, ignore_errors=True)
     with contextlib.suppress(OSError):

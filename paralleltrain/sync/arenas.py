@@ -21,6 +21,8 @@ class Kind(enum.IntEnum):
     PRIVATE = 3
     #: Parameters that a SyncRule keeps in step, in place of averaging.
     RULED = 4
+    #: Embedding tables and their optimizer state, of which only changed rows are averaged.
+    ROWS = 5
 
 
 class Span(NamedTuple):

@@ -38,12 +38,14 @@ class Doorman:
             self.socket.send_multipart([version, request, status, b"", b"", b""])
 
 
-def server(context: zmq.Context, secret: bytes, address: Address) -> tuple[zmq.Socket, Doorman]:
+def server(
+    context: zmq.Context, secret: bytes, address: Address, listening_fd: int = -1
+) -> tuple[zmq.Socket, Doorman]:
     """A ROUTER that listens at a resolved address. Port 0 takes any that is free."""
     doorman, socket = Doorman(context, secret), _socket(context, zmq.ROUTER, address)
     socket.curve_secretkey = keys.pair_for(secret, "server").secret
     socket.curve_server = socket.router_mandatory = True
-    socket.zap_domain = b"paralleltrain"
+    socket.zap_domain, socket.use_fd = b"paralleltrain", listening_fd
     try:
         socket.bind(f"tcp://{address}")
     except zmq.ZMQError:

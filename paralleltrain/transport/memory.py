@@ -1,10 +1,12 @@
 """Shared memory: one nameless file, which the kernel frees with its last user."""
 
 import contextlib
+import ctypes
 import itertools
 import mmap
 import os
 import tempfile
+import weakref
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +37,25 @@ def map_block(fd: int, block: Block, *, copy_on_write: bool = False) -> np.ndarr
     return np.frombuffer(mmap.mmap(fd, block.size, access=access, offset=block.offset), np.uint8)
 
 
+def map_without_descriptor(fd: int, block: Block) -> np.ndarray:
+    """Like `map_block`, for what users may keep: Python's own mapping holds the file open."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_ssize_t
+    size, protection = ctypes.c_size_t(block.size), mmap.PROT_READ | mmap.PROT_WRITE
+    address = libc.mmap(None, size, protection, mmap.MAP_SHARED, fd, ctypes.c_int64(block.offset))
+    if address == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    owner = _Mapping(address, block.size)
+    weakref.finalize(owner, libc.munmap, ctypes.c_void_p(address), size).atexit = False
+    return np.asarray(owner)
+
+
+class _Mapping:
+    def __init__(self, address: int, size: int) -> None:
+        form = {"version": 3, "typestr": "|u1", "shape": (size,)}
+        self.__array_interface__ = {**form, "data": (address, False)}
+
+
 class SharedFile:
     """Hands out blocks of a file whose descriptor the workers inherit."""
 
@@ -48,16 +69,36 @@ class SharedFile:
         #: The blocks in use, each with a number that changes when its content is replaced.
         self.versions: dict[Block, int] = {}
         self._numbers = itertools.count()
+        self._lent: dict[Block, weakref.ref[np.ndarray]] = {}
 
-    def allocate(self, size: int) -> Block:
-        """Reserve a block now, so that a shortage is an exception and not a bus error later."""
+    def allocate(self, size: int, is_sparse: bool = False) -> Block:
+        """Reserve a block now, so that a shortage is an exception and not a bus error later.
+
+        Args:
+            is_sparse: Little of it will be written, so only that is to take memory.
+        """
+        for block in list(self._lent):
+            self.release(block)
         size = round_up(max(size, 1), mmap.ALLOCATIONGRANULARITY)
         offset = 0
         for used in sorted(self.versions):
             if used.offset - offset >= size:
                 break
             offset = used.offset + used.size
-        return self.claim(Block(offset, size))
+        if not is_sparse:
+            return self.claim(Block(offset, size))
+        os.ftruncate(self.fd, max(os.fstat(self.fd).st_size, offset + size))
+        self.note_rewritten(Block(offset, size))
+        return Block(offset, size)
+
+    def lend(self, block: Block) -> np.ndarray:
+        """Its bytes. It is kept for as long as they are in use, even beyond `close`."""
+        memory = map_without_descriptor(self.fd, block)
+        self._lent[block] = weakref.ref(memory)
+        return memory
+
+    def is_lent(self, block: Block) -> bool:
+        return block in self._lent and self._lent[block]() is not None
 
     def claim(self, block: Block) -> Block:
         """Reserve this very block, which must be free."""
@@ -91,6 +132,9 @@ class SharedFile:
 
     def release(self, block: Block) -> None:
         """Free the block for reuse, and give its pages back where the system can."""
+        if self.is_lent(block):
+            return
+        self._lent.pop(block, None)
         del self.versions[block]
         with (
             contextlib.suppress(AttributeError, OSError),

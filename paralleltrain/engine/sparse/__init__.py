@@ -1,0 +1,1 @@
+"""Embedding tables with sparse gradients: replicated, in host memory, or on servers."""

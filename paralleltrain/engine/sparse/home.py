@@ -1,0 +1,82 @@
+"""The caller's side of placed tables. Between two stretches, its own tensors hold them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from paralleltrain.embeddings.on_disk import filled_like
+from paralleltrain.engine.job import Job
+from paralleltrain.engine.pool import Pool
+from paralleltrain.engine.sparse.access import Access
+from paralleltrain.engine.sparse.pieces import checksum
+from paralleltrain.engine.sparse.planning import tables_of
+from paralleltrain.engine.sparse.stand_in import make_stand_in
+from paralleltrain.engine.state import STAGED, Key, TrainedState
+
+
+class Home:
+    """As it is, for a job that places no tables. `HostHome` and `ServerHome` are the others."""
+
+    def __init__(self, job: Job, optimizers: Sequence[Optimizer]) -> None:
+        self._job, self._optimizers = job, optimizers
+        #: Each table's parts, as the workers have them.
+        self._parts: list[list[torch.Tensor]] = []
+        #: Of those, if there are copies that would miss the caller's changes.
+        self._checksums: list[list[int]] | None = None
+        self.server_pids: list[int] = []
+
+    def start(self, pool: Pool) -> None:
+        """Begin whatever takes long, beside the workers' start."""
+
+    def refresh(self, pool: Pool) -> bool:
+        """Bring the caller's changes to where workers read, and return whether there were any."""
+        return False
+
+    def access(self, is_for_training: bool) -> Access | None:
+        """After `refresh`. The workers must be idle."""
+        return None
+
+    def settle(self, committed: int, is_cut_short: bool) -> None:
+        """Leave the caller's tensors at that round. No worker may take another step."""
+
+    def close(self) -> None:
+        self._parts, self._checksums = [], None
+
+    def has_stale_copies(self) -> bool:
+        return self._checksums is not None and self._checksums != self._read_checksums()
+
+    def stand_ins(self) -> dict[int, Any]:
+        """For `pickling.dump_shared`: how to make what workers get for each placed tensor."""
+        found = {}
+        for name, weight in self._job.placed_tables().items():
+            states = (each.state.get(weight, {}).values() for each in self._optimizers)
+            for tensor in (weight, *(each for state in states for each in state)):
+                if isinstance(tensor, torch.Tensor) and tensor.ndim == 2:
+                    form = tuple(tensor.shape), tensor.dtype, tensor.requires_grad
+                    found[id(tensor)] = make_stand_in, (name, *form)
+        return found
+
+    def reopen(self, state: TrainedState, slots: Iterable[Mapping[Key, Any]]) -> None:
+        """Undo the step of a round that ended early, whose gradients the workers stage again."""
+        keys = {id(value): key for key, value in state.scan(with_placed=True).items()}
+        tables = tables_of(self._job, self._optimizers)
+        for values in slots:
+            for table in tables:
+                if table.spec.update and (
+                    kept := values.get((STAGED, *keys[id(table.weight)][1:]))
+                ):
+                    for part, rows in zip(table.parts(filled_like), kept["rows"], strict=True):
+                        part.detach().index_copy_(0, kept["ids"], rows)
+
+    def _read_checksums(self) -> list[list[int]]:
+        return [list(map(checksum, parts)) for parts in self._parts]
+
+    def _holds(self, parts: Sequence[Sequence[torch.Tensor]]) -> bool:
+        """Whether these are the very tensors that the workers have."""
+
+        def places(tables: Sequence[Sequence[torch.Tensor]]) -> list[Any]:
+            return [[(e.data_ptr(), e.shape, e.stride(), e.dtype) for e in t] for t in tables]
+
+        return places(parts) == places(self._parts)

@@ -1,0 +1,63 @@
+"""A worker's use of tables in its host's shared memory."""
+
+from collections.abc import Mapping
+
+import torch
+
+from paralleltrain.engine.sparse.access import Access, RowStep
+from paralleltrain.engine.sparse.journal import Journal, as_table
+from paralleltrain.engine.sparse.merging import merged, shard_of
+from paralleltrain.sync.group import Group
+from paralleltrain.sync.row_kernels import put_rows
+from paralleltrain.transport.collective import Collective
+from paralleltrain.transport.memory import map_block
+from paralleltrain.transport.tiered import TieredCollective, on_this_host
+
+
+class HostStore:
+    """Each of a host's n workers steps every n-th row, and every host takes the same step.
+
+    Args:
+        is_mirror: The memory is a remote host's copy, which is sent again rather than undone.
+    """
+
+    def __init__(self, access: Access, fd: int, collective: Collective, is_mirror: bool) -> None:
+        self.access, self._collective = access, collective
+        self.bytes_sent = 0
+        self._parts = [
+            [as_table(map_block(fd, block), spec) for block in blocks]
+            for spec, blocks in zip(access.specs, access.blocks, strict=True)
+        ]
+        self._journals = [
+            Journal(map_block(fd, block), spec) if block and not is_mirror else None
+            for spec, block in zip(access.specs, access.journals, strict=True)
+        ]
+        is_tiered = isinstance(collective, TieredCollective)
+        hosts = collective.hosts if is_tiered else [range(collective.size)]  # type: ignore[attr-defined]
+        #: For each worker, its rank on its host and that host's size.
+        self._shards = [(rank, len(host)) for host in hosts for rank in range(len(host))]
+
+    def read(self, table: int, ids: torch.Tensor, parts: int = 1) -> list[torch.Tensor]:
+        return [each.index_select(0, ids) for each in self._parts[table][:parts]]
+
+    def update(self, round_number: int, steps: Mapping[int, RowStep]) -> None:
+        group, local = Group(self._collective, 0), on_this_host(self._collective)
+        letters: list[object] = [
+            [shard_of(each.ids, each.gradient, *shard) for each in steps.values()]
+            for shard in self._shards
+        ]
+        own, letters[group.rank] = letters[group.rank], None
+        received = group.all_to_all(letters)
+        received[group.rank] = own
+        for (table, step), offers in zip(steps.items(), zip(*received, strict=True), strict=True):
+            ids, gradient = merged(offers)
+            spec = self.access.specs[table]
+            rows = self.read(table, ids, spec.parts)
+            if journal := self._journals[table]:
+                journal.record(round_number, local.rank, local.size, ids, rows)
+            spec.step(rows, gradient, step.settings)
+            for part, changed in zip(self._parts[table], rows, strict=True):
+                put_rows(part, ids, changed)
+
+    def close(self) -> None:
+        self._parts, self._journals = [], []

@@ -1,0 +1,58 @@
+"""Tables in shared memory, and the journal by which a round's changes to one can be undone.
+
+A journal has room for every row, and takes memory only where it is written. Each of a host's
+workers has a stripe of it, and a head: its round's number (0 for none), first row and count.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from paralleltrain.engine.sparse.access import Spec
+
+_MOST_WORKERS = 256
+_HEAD_WORDS = 8  # A cache line.
+
+
+def as_table(memory: np.ndarray, spec: Spec, rows: int | None = None) -> torch.Tensor:
+    rows = spec.rows if rows is None else rows
+    size = rows * spec.width * spec.dtype.itemsize
+    return torch.from_numpy(memory[:size]).view(spec.dtype).view(rows, spec.width)
+
+
+class Journal:
+    def __init__(self, memory: np.ndarray, spec: Spec) -> None:
+        self._rows, room = spec.rows, spec.rows + _MOST_WORKERS
+        start = 8 * (_MOST_WORKERS * _HEAD_WORDS + room)
+        words = memory[:start].view(np.int64)
+        self._heads = words[:-room].reshape(_MOST_WORKERS, _HEAD_WORDS)
+        self._ids = torch.from_numpy(words[-room:])
+        size = room * spec.width * spec.dtype.itemsize
+        self._old = [as_table(memory[start + n * size :], spec, room) for n in range(spec.parts)]
+
+    @staticmethod
+    def size(spec: Spec) -> int:
+        row_bytes = 8 + spec.parts * spec.width * spec.dtype.itemsize
+        return 8 * _MOST_WORKERS * _HEAD_WORDS + (spec.rows + _MOST_WORKERS) * row_bytes
+
+    def record(
+        self, number: int, rank: int, workers: int, ids: torch.Tensor, rows: Sequence[torch.Tensor]
+    ) -> None:
+        """Before these rows are changed. Their ids must be `rank` modulo `workers`."""
+        head, start = self._heads[rank], rank * -(-self._rows // workers)
+        head[0] = 0
+        for kept, values in zip((self._ids, *self._old), (ids, *rows), strict=True):
+            kept[start : start + len(ids)] = values
+        head[1:3] = start, len(ids)
+        head[0] = number
+
+    def undo_after(self, committed: int, parts: Sequence[torch.Tensor]) -> None:
+        """No worker may be writing."""
+        for start, count in self._heads[self._heads[:, 0] > committed, 1:3].tolist():
+            for part, old in zip(parts, self._old, strict=True):
+                part.index_copy_(0, self._ids[start : start + count], old[start : start + count])
+        self.clear()
+
+    def clear(self) -> None:
+        self._heads[:, 0] = 0

@@ -1,0 +1,69 @@
+"""Compiled kernels for tables' rows. `torch.unique` sorts, and takes ten times as long."""
+
+import numpy as np
+import torch
+
+from paralleltrain.sync.compiling import kernel
+
+
+def distinct(ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The different ids in the order of their first coming, and each id's place among them."""
+    found, places = _distinct(ids.contiguous().numpy())
+    return torch.from_numpy(found), torch.from_numpy(places)
+
+
+def sum_by_id(ids: torch.Tensor, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The distinct ids, each with the sum of its rows, taken in their order."""
+    found, places = distinct(ids)
+    sums = rows.new_zeros(len(found), rows.shape[1])
+    _add_rows(sums.numpy(), places.numpy(), rows.contiguous().numpy())
+    return found, sums
+
+
+def put_rows(table: torch.Tensor, ids: torch.Tensor, rows: torch.Tensor) -> None:
+    """`table[ids] = rows`. The ids must be in range."""
+    if table.is_cpu and table.dtype in (torch.float32, torch.float64) and table.is_contiguous():
+        _put_rows(table.numpy(), ids.contiguous().numpy(), rows.cpu().contiguous().numpy())
+    else:
+        table.index_copy_(0, ids.to(table.device), rows.to(table.device))
+
+
+def compile_for(dtype: torch.dtype) -> None:
+    table = torch.zeros(2, 2, dtype=dtype)
+    if dtype in (torch.float32, torch.float64):
+        put_rows(table, *sum_by_id(torch.arange(2), table))
+
+
+@kernel
+def _distinct(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    bits = 4
+    while (1 << bits) < 2 * len(ids):
+        bits += 1
+    cells, mask = np.full(1 << bits, -1, np.int32), (1 << bits) - 1
+    found, places, count = np.empty(len(ids), np.int64), np.empty(len(ids), np.int64), 0
+    for i in range(len(ids)):
+        # Fibonacci hashing, as ids often differ only in their high bits, or by a stride.
+        cell = np.int64((np.uint64(ids[i]) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(64 - bits))
+        while cells[cell] >= 0 and found[cells[cell]] != ids[i]:
+            cell = (cell + 1) & mask
+        if cells[cell] < 0:
+            cells[cell], found[count] = count, ids[i]
+            count += 1
+        places[i] = cells[cell]
+    return found[:count], places
+
+
+@kernel
+def _add_rows(sums: np.ndarray, places: np.ndarray, rows: np.ndarray) -> None:
+    for i in range(len(places)):
+        place = np.uintp(places[i])
+        for column in range(rows.shape[1]):
+            sums[place, column] += rows[i, column]
+
+
+@kernel
+def _put_rows(table: np.ndarray, ids: np.ndarray, rows: np.ndarray) -> None:
+    for i in range(len(ids)):
+        place = np.uintp(ids[i])
+        for column in range(rows.shape[1]):
+            table[place, column] = rows[i, column]
