@@ -81,8 +81,7 @@ def _peers_model(rows: int) -> tuple[nn.Module, list[torch.optim.Optimizer]]:
     optimizers = list(_optimizers(model).values())
     if dist.get_world_size() == 1:
         return model, optimizers
-    options = {"gradient_as_bucket_view": True, "broadcast_buffers": False}
-    return nn.parallel.DistributedDataParallel(model, **options), optimizers
+    return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True), optimizers
 
 
 def _peers_step_seconds(job: Job, seed: int) -> float:

@@ -82,7 +82,8 @@ def on_types_sent(types: Iterable[type]) -> None:
 
 
 def on_plateau(schedulers: Iterable[Any], monitor: str | None) -> None:
-    if (monitor or "").endswith("accuracy") and any(each.mode == "min" for each in schedulers):
+    is_rising = (monitor or "").endswith(("accuracy", "auc", "auprc"))
+    if is_rising and any(each.mode == "min" for each in schedulers):
         logger.warning(
             "ReduceLROnPlateau has mode='min', so it takes a rising %s for a plateau. "
             "Create it with mode='max'.",

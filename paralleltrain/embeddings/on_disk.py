@@ -14,7 +14,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from paralleltrain import checks
 from paralleltrain.errors import NotEnoughMemoryError
-from paralleltrain.transport.memory import Block, format_bytes, map_without_descriptor
+from paralleltrain.transport.mappings import map_large
+from paralleltrain.transport.memory import format_bytes
 
 _LEAST_BYTES = 1 << 20
 #: For each weight that `from_factory` has put on a disk, the directory.
@@ -80,7 +81,7 @@ def _in_file(like: torch.Tensor, folder: Path) -> torch.Tensor:
             file.truncate(like.nbytes)
             if hasattr(os, "posix_fallocate"):  # Or a full disk would be a bus error, later.
                 os.posix_fallocate(file.fileno(), 0, like.nbytes)
-            memory = map_without_descriptor(file.fileno(), Block(0, like.nbytes))
+            memory = map_large(file.fileno(), 0, like.nbytes)
     except OSError as error:
         raise NotEnoughMemoryError(
             f"A table of {like.shape[0]:,} x {like.shape[1]:,} needs {format_bytes(like.nbytes)} "

@@ -87,7 +87,7 @@ class Replica:
                 continue
             if not value.is_cpu and value.untyped_storage().nbytes() > value.nbytes:
                 self._aliased[id(value)] = value  # As cuDNN wants a recurrent layer's weights.
-            elif value.is_cpu:
+            elif value.is_cpu and not table_of(Entry.of(key, value)):
                 # Out of the parcel, whose written pages would stay with this worker for good.
                 value.data = value.data.clone()
 

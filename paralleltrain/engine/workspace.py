@@ -61,6 +61,8 @@ class Workspace:
                 Kind.ROWS: self.device,
             }
             device = devices.get(segment.kind)
+            if segment.kind is Kind.ROWS and not device:
+                return Memory(np.zeros(size, np.uint8), None, stage)  # NumPy asks for huge pages.
             values = torch.zeros(size, dtype=torch.uint8, device=device or "cpu")
             return Memory(values if device else values.numpy(), None, stage)
         local = on_this_host(self._collective)

@@ -1,9 +1,18 @@
 """Compiled kernels for tables' rows. `torch.unique` sorts, and takes ten times as long."""
 
+from typing import Any
+
+import numba
 import numpy as np
 import torch
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 from paralleltrain.sync.compiling import kernel
+
+# In a large table nearly every row misses the caches, so several are asked for at once.
+_ROWS_AHEAD = 24
 
 
 def distinct(ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -14,24 +23,40 @@ def distinct(ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 def sum_by_id(ids: torch.Tensor, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The distinct ids, each with the sum of its rows, taken in their order."""
+    if len(ids) != len(rows):
+        raise ValueError(f"{len(ids)} ids have come with {len(rows)} rows.")
     found, places = distinct(ids)
     sums = rows.new_zeros(len(found), rows.shape[1])
     _add_rows(sums.numpy(), places.numpy(), rows.contiguous().numpy())
     return found, sums
 
 
+def take_rows(table: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    """`table[ids]`."""
+    if not _suits_kernels(table):
+        return table.index_select(0, ids.to(table.device))
+    rows = table.new_empty(len(ids), table.shape[1])
+    _take_rows(table.numpy(), ids.contiguous().numpy(), rows.numpy())
+    return rows
+
+
 def put_rows(table: torch.Tensor, ids: torch.Tensor, rows: torch.Tensor) -> None:
-    """`table[ids] = rows`. The ids must be in range."""
-    if table.is_cpu and table.dtype in (torch.float32, torch.float64) and table.is_contiguous():
+    """`table[ids] = rows`."""
+    if _suits_kernels(table) and rows.shape == (len(ids), table.shape[1]):
         _put_rows(table.numpy(), ids.contiguous().numpy(), rows.cpu().contiguous().numpy())
     else:
         table.index_copy_(0, ids.to(table.device), rows.to(table.device))
 
 
+def _suits_kernels(table: torch.Tensor) -> bool:
+    return table.is_cpu and table.dtype in (torch.float32, torch.float64) and table.is_contiguous()
+
+
 def compile_for(dtype: torch.dtype) -> None:
     table = torch.zeros(2, 2, dtype=dtype)
     if dtype in (torch.float32, torch.float64):
-        put_rows(table, *sum_by_id(torch.arange(2), table))
+        ids = torch.arange(2)
+        put_rows(table, *sum_by_id(ids, take_rows(table, ids)))
 
 
 @kernel
@@ -61,9 +86,36 @@ def _add_rows(sums: np.ndarray, places: np.ndarray, rows: np.ndarray) -> None:
             sums[place, column] += rows[i, column]
 
 
+@intrinsic
+def _prefetch(_: Any, address: Any) -> Any:
+    def generate(_: Any, builder: Any, __: Any, values: Any) -> None:
+        pointer, word = ir.IntType(8).as_pointer(), ir.IntType(32)
+        form = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, form, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(values[0], pointer), word(0), word(3), word(1)])
+
+    return numba.void(numba.intp), generate
+
+
+@kernel
+def _take_rows(table: np.ndarray, ids: np.ndarray, rows: np.ndarray) -> None:
+    start, last = np.intp(table.ctypes.data), len(ids) - 1
+    for i in range(len(ids)):
+        _prefetch(start + ids[min(i + _ROWS_AHEAD, last)] * table.strides[0])
+        place = np.uintp(ids[i])
+        if place >= len(table):
+            raise IndexError("An id is out of range.")
+        for column in range(rows.shape[1]):
+            rows[i, column] = table[place, column]
+
+
 @kernel
 def _put_rows(table: np.ndarray, ids: np.ndarray, rows: np.ndarray) -> None:
+    start, last = np.intp(table.ctypes.data), len(ids) - 1
     for i in range(len(ids)):
+        _prefetch(start + ids[min(i + _ROWS_AHEAD, last)] * table.strides[0])
         place = np.uintp(ids[i])
+        if place >= len(table):
+            raise IndexError("An id is out of range.")
         for column in range(rows.shape[1]):
             table[place, column] = rows[i, column]

@@ -1,7 +1,6 @@
 """Shared memory: one nameless file, which the kernel frees with its last user."""
 
 import contextlib
-import ctypes
 import itertools
 import mmap
 import os
@@ -12,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from paralleltrain.errors import NotEnoughMemoryError
+from paralleltrain.transport.mappings import map_large
 
 _CHUNK_BYTES = 1 << 26
 
@@ -35,25 +35,6 @@ def map_block(fd: int, block: Block, *, copy_on_write: bool = False) -> np.ndarr
     """The block's bytes. The mapping lasts as long as the array or any view of it."""
     access = mmap.ACCESS_COPY if copy_on_write else mmap.ACCESS_WRITE
     return np.frombuffer(mmap.mmap(fd, block.size, access=access, offset=block.offset), np.uint8)
-
-
-def map_without_descriptor(fd: int, block: Block) -> np.ndarray:
-    """Like `map_block`, for what users may keep: Python's own mapping holds the file open."""
-    libc = ctypes.CDLL(None, use_errno=True)
-    libc.mmap.restype = ctypes.c_ssize_t
-    size, protection = ctypes.c_size_t(block.size), mmap.PROT_READ | mmap.PROT_WRITE
-    address = libc.mmap(None, size, protection, mmap.MAP_SHARED, fd, ctypes.c_int64(block.offset))
-    if address == -1:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    owner = _Mapping(address, block.size)
-    weakref.finalize(owner, libc.munmap, ctypes.c_void_p(address), size).atexit = False
-    return np.asarray(owner)
-
-
-class _Mapping:
-    def __init__(self, address: int, size: int) -> None:
-        form = {"version": 3, "typestr": "|u1", "shape": (size,)}
-        self.__array_interface__ = {**form, "data": (address, False)}
 
 
 class SharedFile:
@@ -93,7 +74,7 @@ class SharedFile:
 
     def lend(self, block: Block) -> np.ndarray:
         """Its bytes. It is kept for as long as they are in use, even beyond `close`."""
-        memory = map_without_descriptor(self.fd, block)
+        memory = map_large(self.fd, *block)
         self._lent[block] = weakref.ref(memory)
         return memory
 

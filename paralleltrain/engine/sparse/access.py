@@ -52,6 +52,7 @@ class Endpoint(NamedTuple):
 class Access(NamedTuple):
     specs: list[Spec]
     cache_rows: int | None
+    is_for_training: bool
     #: In host memory: each table's parts, and its journal if it is trained.
     blocks: Sequence[Sequence[Block]] = ()
     journals: Sequence[Block | None] = ()

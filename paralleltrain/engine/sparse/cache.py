@@ -13,7 +13,7 @@ from paralleltrain.engine.sparse.access import RowStep, Spec, Store
 from paralleltrain.engine.sparse.merging import merged
 from paralleltrain.errors import DataError
 from paralleltrain.sync.group import Group
-from paralleltrain.sync.row_kernels import distinct, put_rows
+from paralleltrain.sync.row_kernels import distinct, put_rows, take_rows
 from paralleltrain.transport.collective import Collective
 
 # Finding the oldest reads every slot, so at least this part of them is freed at once.
@@ -56,8 +56,7 @@ class _Slots:
         return slots
 
     def take(self, slots: np.ndarray, parts: int) -> list[torch.Tensor]:
-        places = torch.from_numpy(slots).to(self.parts[0].device)
-        return [each.index_select(0, places) for each in self.parts[:parts]]
+        return [take_rows(each, torch.from_numpy(slots)) for each in self.parts[:parts]]
 
     def put(self, slots: np.ndarray, rows: list[torch.Tensor]) -> None:
         for part, values in zip(self.parts, rows, strict=True):
@@ -119,6 +118,6 @@ class Cache:
             slots = cached.find(ids)
             held = np.flatnonzero(slots)
             rows = cached.take(slots[held], spec.parts)
-            gradient = gradient.index_select(0, torch.from_numpy(held))
+            gradient = take_rows(gradient, torch.from_numpy(held))
             spec.step(rows, gradient.to(rows[0].device), step.settings)
             cached.put(slots[held], rows)

@@ -38,6 +38,7 @@ class HostHome(Home):
         return Access(
             self._specs,
             self._cache_rows,
+            is_for_training,
             blocks=[[self._blocks[each.data_ptr()] for each in parts] for parts in self._parts],
             journals=[each and each[0] for each in self._journals],
         )

@@ -1,16 +1,18 @@
 """A worker's use of tables in its host's shared memory."""
 
+import itertools
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 
 from paralleltrain.engine.sparse.access import Access, RowStep
 from paralleltrain.engine.sparse.journal import Journal, as_table
 from paralleltrain.engine.sparse.merging import merged, shard_of
 from paralleltrain.sync.group import Group
-from paralleltrain.sync.row_kernels import put_rows
+from paralleltrain.sync.row_kernels import put_rows, take_rows
 from paralleltrain.transport.collective import Collective
-from paralleltrain.transport.memory import map_block
+from paralleltrain.transport.mappings import ask_for_huge_pages, map_large
 from paralleltrain.transport.tiered import TieredCollective, on_this_host
 
 
@@ -24,12 +26,16 @@ class HostStore:
     def __init__(self, access: Access, fd: int, collective: Collective, is_mirror: bool) -> None:
         self.access, self._collective = access, collective
         self.bytes_sent = 0
+        memories = [[map_large(fd, *block) for block in blocks] for blocks in access.blocks]
+        local = on_this_host(collective)
+        for memory in itertools.chain(*memories) if access.is_for_training else ():
+            ask_for_huge_pages(np.array_split(memory, local.size)[local.rank])
         self._parts = [
-            [as_table(map_block(fd, block), spec) for block in blocks]
-            for spec, blocks in zip(access.specs, access.blocks, strict=True)
+            [as_table(each, spec) for each in own]
+            for spec, own in zip(access.specs, memories, strict=True)
         ]
         self._journals = [
-            Journal(map_block(fd, block), spec) if block and not is_mirror else None
+            Journal(map_large(fd, *block), spec) if block and not is_mirror else None
             for spec, block in zip(access.specs, access.journals, strict=True)
         ]
         is_tiered = isinstance(collective, TieredCollective)
@@ -38,7 +44,7 @@ class HostStore:
         self._shards = [(rank, len(host)) for host in hosts for rank in range(len(host))]
 
     def read(self, table: int, ids: torch.Tensor, parts: int = 1) -> list[torch.Tensor]:
-        return [each.index_select(0, ids) for each in self._parts[table][:parts]]
+        return [take_rows(each, ids) for each in self._parts[table][:parts]]
 
     def update(self, round_number: int, steps: Mapping[int, RowStep]) -> None:
         group, local = Group(self._collective, 0), on_this_host(self._collective)

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import torch
 
-from paralleltrain.sync.row_kernels import sum_by_id
+from paralleltrain.sync.row_kernels import sum_by_id, take_rows
 
 
 def shard_of(ids: torch.Tensor, rows: torch.Tensor, shard: int, shards: int) -> list[torch.Tensor]:
     if shards == 1:
         return [ids, rows]
     places = places_in_shard(ids, shard, shards)
-    return [ids.index_select(0, places), rows.index_select(0, places)]
+    return [ids.index_select(0, places), take_rows(rows, places)]
 
 
 def places_in_shard(ids: torch.Tensor, shard: int, shards: int) -> torch.Tensor:

@@ -9,7 +9,7 @@ from paralleltrain.engine.job import Job
 from paralleltrain.engine.layout import Entry, RowEntry
 from paralleltrain.engine.sparse.ids import followed_tables, is_table
 from paralleltrain.engine.sparse.pieces import row_checksums
-from paralleltrain.engine.state import OPTIMIZER, RULE, TOUCHED, Key, TrainedState
+from paralleltrain.engine.state import AGREED, OPTIMIZER, RULE, TOUCHED, Key, TrainedState
 from paralleltrain.sync import row_kernels
 from paralleltrain.sync.arenas import Contribution, shares_of
 from paralleltrain.sync.group import Group
@@ -91,7 +91,7 @@ class ReplicatedTables:
         #: By the beginning of an optimizer state's key.
         self._owners: dict[Key, Key] = {}
         self._own: list[torch.Tensor | None] = []
-        ruled = {key[2:] for key in rule_state if key[0] == RULE}
+        ruled = {key[-3:] for key in rule_state if key[0] in (RULE, AGREED)}
         followed = {id(each) for each in followed_tables(job.named_roots(), state.optimizers)}
         for key, weight in state.weights().items():
             if id(weight) in followed and key not in ruled:
@@ -202,4 +202,4 @@ class ReplicatedTables:
 
 
 def _taken(table: torch.Tensor, ids: torch.Tensor | None) -> torch.Tensor:
-    return table if ids is None else table.index_select(0, ids.to(table.device))
+    return table if ids is None else row_kernels.take_rows(table, ids)

@@ -139,6 +139,7 @@ class ServerHome(Home):
         return Access(
             list(self._specs),
             self._wishes.vocab_cache_size,
+            is_for_training,
             endpoints=self._fleet.endpoints,
             secret=self._fleet.secret,
             session=self._sessions,

@@ -7,7 +7,7 @@ import torch
 from paralleltrain.engine.sparse import line
 from paralleltrain.engine.sparse.access import Access, RowStep
 from paralleltrain.engine.sparse.merging import places_in_shard, shard_of
-from paralleltrain.sync.row_kernels import distinct, put_rows
+from paralleltrain.sync.row_kernels import distinct, put_rows, take_rows
 from paralleltrain.transport.collective import Collective
 
 _GRACE_SECONDS = 2.0
@@ -49,10 +49,8 @@ class ServerStore:
         rows = [torch.empty(len(found), spec.width, dtype=spec.dtype) for _ in range(parts)]
         for share, answer in zip(shares, answers, strict=True):
             for part, values in zip(rows, answer, strict=True):
-                if (values.shape, values.dtype) != ((len(share), spec.width), spec.dtype):
-                    raise ValueError("A parameter server sent other rows than were asked for.")
                 put_rows(part, share, values)
-        return [each.index_select(0, places) for each in rows]
+        return [take_rows(each, places) for each in rows]
 
     def update(self, round_number: int, steps: Mapping[int, RowStep]) -> None:
         servers, collective = len(self._lines), self._collective

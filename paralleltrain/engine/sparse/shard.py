@@ -49,7 +49,7 @@ class Shard:
         self._parts[table][part][start : start + len(rows)] = rows
 
     def pull(self, table: int, ids: torch.Tensor, parts: int) -> list[torch.Tensor]:
-        return [each.index_select(0, ids) for each in self._parts[table][:parts]]
+        return [row_kernels.take_rows(each, ids) for each in self._parts[table][:parts]]
 
     def step(self, round_number: int, pushes: Sequence[Sequence[Any]]) -> None:
         """Apply every worker's push, in rank order. If that raises, no row has changed."""
