@@ -9,8 +9,10 @@ import torch
 from torch import nn
 
 from paralleltrain import WorkerError, sync
+from paralleltrain.embeddings import HostDeviceMix, ParameterServer
 from paralleltrain.engine.placement import Placement
 from paralleltrain.settings import Settings
+from tests import recommender
 from tests.helpers import (
     adam,
     assert_close,
@@ -157,3 +159,15 @@ def test_mixed_precision_on_a_gpu_has_the_same_bits_on_both_transports(build, pr
         return model.state_dict()
 
     assert_identical(run("shm"), run("zmq"))
+
+
+@pytest.mark.parametrize(
+    "placement", [None, HostDeviceMix(), ParameterServer(vocab_cache_size=14)], ids=str
+)
+def test_tables_train_beside_layers_on_the_device(on_device, placement):
+    model, batches = recommender.Recommender(), recommender.clicks(9)
+    oracle = recommender.with_placed_tables if placement else recommender.with_replicas
+    expected = oracle(model, batches, 2)
+    wrapper = on_device(model, **recommender.options(table_placement=placement))
+    wrapper.fit(batches)
+    assert_close(recommender.state_of(model, wrapper.optimizer), expected)

@@ -174,6 +174,12 @@ def test_the_overhead_benchmark_runs(quick):
     assert [len(each) for each in quick("overhead")["seconds"].values()] == [5, 2]
 
 
+def test_the_sparse_benchmark_runs(quick):
+    (run,) = quick("sparse", "--contenders", "ddp", "host", "--batch", "8")["runs"]
+    assert list(run) == ["ddp 2000", "ddp 200", "host 2000", "host 200"]
+    assert run["host 2000"]["bytes"][0] > 0
+
+
 def test_the_encoding_benchmark_runs(quick):
     assert len(quick("encoding")["milliseconds"]) == 5
 

@@ -105,6 +105,24 @@ def test_nothing_outlives_a_signalled_caller(start, short_folder, name, moment):
     assert_all_end(descendants, short_folder)
 
 
+def test_no_parameter_server_outlives_a_killed_caller(start, short_folder):
+    program = """
+        from paralleltrain.embeddings import ParameterServer
+
+        table = torch.nn.Embedding(3, 2, sparse=True)
+        builder = ParallelWrapper.Builder(table).optimizer(torch.optim.SGD(table.parameters()))
+        with builder.table_placement(ParameterServer()).workers(1).build() as wrapper:
+            print(wrapper.predict([torch.arange(3)]).shape)
+            time.sleep(100)
+    """
+    script = start(SETUP + textwrap.dedent(program))
+    assert script.stdout.readline() == "torch.Size([3, 2])\n"
+    descendants = psutil.Process(script.pid).children(recursive=True)
+    assert len(descendants) == 2
+    script.kill()
+    assert_all_end(descendants, short_folder)
+
+
 def test_a_script_without_guard_or_close_runs_once_and_changes_nothing_global(start, short_folder):
     before = """
         import logging, multiprocessing, os, random, signal, sys, threading, warnings
