@@ -1,6 +1,6 @@
 """Train a PyTorch model on every core and GPU, with no launcher."""
 
-from paralleltrain import data, earlystopping, embeddings, listeners, optim, profiler, sync
+from paralleltrain import data, earlystopping, embeddings, listeners, optim, profiler, session, sync
 from paralleltrain.engine.resources import device_count
 from paralleltrain.engine.steps import StepResult
 from paralleltrain.errors import (
@@ -14,6 +14,7 @@ from paralleltrain.inference import InferenceMode, ParallelInference
 from paralleltrain.layers import summary
 from paralleltrain.listeners import Listener
 from paralleltrain.results import FitResult
+from paralleltrain.saved import load_weights, save_weights
 from paralleltrain.settings import TrainingMode, WorkspaceMode
 from paralleltrain.sync import EncodedGradientsAccumulator, SymmetricTrainerContext, TrainerContext
 from paralleltrain.transfer import TransferLearningHelper
@@ -44,8 +45,11 @@ __all__ = [
     "earlystopping",
     "embeddings",
     "listeners",
+    "load_weights",
     "optim",
     "profiler",
+    "save_weights",
+    "session",
     "summary",
     "sync",
     "tune",

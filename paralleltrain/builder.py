@@ -104,12 +104,18 @@ class Builder:
 
         Args:
             interval: "step" steps it once per step, whichever worker takes that; or "epoch".
+                "sample" takes a function `f(optimizer, samples_before, samples)` instead, which
+                sets the hyperparameters of a step of so many samples.
             monitor: The figure for ReduceLROnPlateau, which always steps per epoch. By default
                 "val_loss", or "loss" in a fit without validation.
         """
         if monitor is not None and not isinstance(monitor, str):
             raise TypeError(f"monitor takes a name such as 'val_loss', not {monitor!r}.")
-        self._scheduler = scheduler, checks.choice("interval", interval, ["step", "epoch"]), monitor
+        self._scheduler = (
+            scheduler,
+            checks.choice("interval", interval, ["step", "epoch", "sample"]),
+            monitor,
+        )
         return self
 
     def workers(self, count: int) -> Builder:
@@ -331,6 +337,7 @@ class Builder:
             job=job,
             optimizer=optimizer,
             step_schedulers=scheduling.per_step,
+            sample_schedule=scheduling.by_samples,
             syncing=syncing_for,
             warm_syncing=warm_syncing,
             warm_batches=settings.warm_start,

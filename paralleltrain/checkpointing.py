@@ -35,13 +35,15 @@ class _Series:
         self.is_behind = False
         self.due_at_time = time.monotonic() + (wishes.every_seconds or math.inf)
         self.due_at_batches = batches + until_next_multiple(batches, wishes.every_batches)
-        epochs = len(self._record.history)
+        samples, epochs = self._record.total.samples, len(self._record.history)
+        self.due_at_samples = samples + until_next_multiple(samples, wishes.every_samples)
         self._due_at_epochs = epochs + until_next_multiple(epochs, wishes.every_epochs)
 
     @property
     def is_due(self) -> bool:
         return (
             self._record.total.batches >= self.due_at_batches
+            or self._record.total.samples >= self.due_at_samples
             or len(self._record.history) >= self._due_at_epochs
             or time.monotonic() >= self.due_at_time
         )
@@ -115,11 +117,15 @@ class Checkpointing:
         due = min((each.due_at_batches for each in self._series), default=math.inf)
         return due - self._record.total.batches
 
+    def samples_until_due(self) -> float:
+        due = min((each.due_at_samples for each in self._series), default=math.inf)
+        return due - self._record.total.samples
+
     def is_time_due(self) -> bool:
         return any(time.monotonic() >= each.due_at_time for each in self._series)
 
-    def save_if_due(self, capture: Callable[[], checkpoint.Packed]) -> None:
-        """Training goes on, also if the writing fails."""
+    def save_if_due(self, capture: Callable[[], checkpoint.Packed]) -> bool:
+        """Whether one was. Training goes on, also if the writing fails."""
         if due := [each for each in self._series if each.is_behind and each.is_due]:
             # Waiting first keeps a slow disk from piling up copies in memory.
             self._wait_for_writer()
@@ -132,13 +138,15 @@ class Checkpointing:
             self._writer.start()
             if packed.tables:
                 self._wait_for_writer()
+        return bool(due)
 
-    def save_last(self, capture: Callable[[], checkpoint.Packed]) -> None:
+    def save_last(self, capture: Callable[[], checkpoint.Packed]) -> bool:
         self._wait_for_writer()
         if behind := [each for each in self._series if each.is_behind]:
             packed = capture()
             for each in behind:
                 self._add(each, packed)
+        return bool(behind)
 
     def _write(self, due: Sequence[_Series], packed: checkpoint.Packed) -> None:
         for each in due:

@@ -103,10 +103,11 @@ class Fit:
             if self._profiler:
                 steps = len(self._coordinator.worker_pids) * self._settings.averaging_frequency
                 self._profiler._check_skip(steps * self._settings.accumulate)
-                self._coordinator.begin_profile(self._profiler._operators)
+                self._coordinator.begin_profile(self._profiler._operators, self._profiler._sync_gpu)
             self._notify("on_fit_start", self._listeners(), {})
             self._run_epochs()
-            self._checkpoints.save_last(self._capture)
+            if self._checkpoints.save_last(self._capture) and self._signal.received is None:
+                self._notify("on_checkpoint", self._listeners(), self._latest.means())
         if self._profiler:
             self._profiler._add_operators(self._coordinator.end_profile())
         self._notify("on_fit_end", self._listeners(), self._latest.means())
@@ -131,6 +132,10 @@ class Fit:
     def _capture(self, cursor: Cursor | None = None) -> checkpoint.Packed:
         return self._run.capture(self._request.data, cursor, self.seed, self._listeners())
 
+    def _save_if_due(self) -> None:
+        if self._checkpoints.save_if_due(self._capture):
+            self._notify("on_checkpoint", self._listeners(), self._latest.means())
+
     def _run_epochs(self) -> None:
         epochs = len(self._counted.history)
         if epochs >= self._limits.epochs or self._is_at_limit():
@@ -149,7 +154,7 @@ class Fit:
             # towards a total.
             epochs += self._request.resume or self._own.total.batches > batches_before
             if epochs < self._limits.epochs and not self._is_over():
-                self._checkpoints.save_if_due(self._capture)
+                self._save_if_due()
 
     def _should_stop(self) -> bool:
         if self._signal.received is not None and not self._stop_requested:
@@ -202,8 +207,9 @@ class Fit:
         # A lost worker ends any stretch early, a flush too, and gives batches back to the cursor.
         while (has_more := not cursor.finished and not self._is_over()) or coordinator.needs_flush:
             if has_more and not coordinator.must_flush:
-                self._checkpoints.save_if_due(self._capture)
-                self._train_stretch(cursor, number, trained)
+                self._save_if_due()
+                if not self._should_stop():
+                    self._train_stretch(cursor, number, trained)
                 continue
             self._train_stretch(cursor, number, trained, flushing=True)
             if has_more:
@@ -213,7 +219,7 @@ class Fit:
         self, cursor: Cursor, epoch: int, trained: Tally, flushing: bool = False
     ) -> None:
         counted = self._counted.total
-        hooks = RoundHooks(self._listeners(), counted.batches)
+        hooks = RoundHooks(self._listeners(), counted)
         last: list[Tally] = []
 
         def on_round(tally: Tally) -> None:
@@ -224,7 +230,7 @@ class Fit:
             if tally.batches:
                 self._epoch, self._latest, last[:] = epoch, trained, [tally]
                 self._report(tally, trained)
-                for listener in hooks.at_once(counted.batches, tally.batches):
+                for listener in hooks.at_once(counted, tally):
                     listener.on_round_end(self._event(tally.means(), tally))
 
         orders = Orders(
@@ -233,6 +239,10 @@ class Fit:
             should_stop=self._should_stop,
             on_round=on_round,
             pause_after=min(hooks.pause_after, self._checkpoints.batches_until_due()),
+            pause_after_samples=min(
+                hooks.pause_after_samples, self._checkpoints.samples_until_due()
+            ),
+            samples_before=self._run.record.total.samples,
             should_pause=self._checkpoints.is_time_due,
             is_checkpointed=bool(self._checkpoints),
             flushing=flushing,
@@ -242,7 +252,7 @@ class Fit:
             orders = replace(orders, timed=timed, on_timings=self._profiler._add)
         self._train(cursor, orders)
         for tally in last:
-            due = hooks.after_pause(counted.batches, tally.batches)
+            due = hooks.after_pause(counted, tally)
             self._notify("on_round_end", due, tally.means(), tally)
 
     def _train(self, cursor: Cursor, orders: Orders) -> None:

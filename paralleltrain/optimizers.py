@@ -1,5 +1,6 @@
 """Optimizers and schedulers, made from the forms in which the Builder takes them."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from paralleltrain import advice, roc
+from paralleltrain import advice, checks, roc
 from paralleltrain.engine.job import Job, optimizers_in
 from paralleltrain.engine.metrics import NAMED_METRICS
 from paralleltrain.engine.schedule import step_scheduler
@@ -40,11 +41,22 @@ class Scheduling:
     per_epoch: tuple[Any, ...] = ()
     on_plateau: tuple[Any, ...] = ()
     monitor: str | None = None
+    #: Gets the samples before a step, and those in it.
+    by_samples: Callable[[int, int], None] | None = None
 
     @classmethod
     def make(
         cls, given: Any, interval: str, monitor: str | None, optimizer: Any, job: Job
     ) -> "Scheduling":
+        if interval == "sample":
+            if monitor is not None or _is_scheduler(given):
+                raise ValueError(
+                    "interval='sample' takes a function f(optimizer, samples_before, samples), "
+                    "and no monitor. Give a scheduler interval='step' or 'epoch'."
+                )
+            checks.function("scheduler", given, "f(optimizer, samples_before, samples)")
+            return cls(given, by_samples=functools.partial(given, optimizer))
+
         def optimizer_for(name: Any) -> Any:
             return optimizer.get(name, optimizer) if isinstance(optimizer, Mapping) else optimizer
 
@@ -74,6 +86,11 @@ class Scheduling:
     @property
     def schedulers(self) -> tuple[Any, ...]:
         return (*self.per_step, *self.per_epoch, *self.on_plateau)
+
+    @property
+    def moves_rates_freely(self) -> bool:
+        """Whether nothing tells the rates that the optimizer was built with."""
+        return bool(self.on_plateau or self.by_samples)
 
     def validation_metrics(self, job: Job, has_validation: bool) -> list[str]:
         """What validation must measure beside the loss, for the monitor."""

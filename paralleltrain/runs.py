@@ -70,7 +70,7 @@ class Run:
         self.record.load_state_dict(state["record"])
         built = self._starting_rates()
         self.coordinator.restore(data, saved)
-        if (rates := self._starting_rates()) != built and not self.scheduling.on_plateau:
+        if (rates := self._starting_rates()) != built and not self.scheduling.moves_rates_freely:
             logger.warning(
                 "The checkpoint's learning rate, %s, replaces your %s. To change it, do so in a "
                 "listener's on_fit_start.",

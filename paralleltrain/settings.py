@@ -101,17 +101,26 @@ def _devices(name: str, value: Any) -> tuple[str, ...]:
             device = torch.device("cuda", each) if type(each) is int else torch.device(each)
         except (RuntimeError, TypeError):
             raise ValueError(f"{name} takes devices {example}; {each!r} is not one.") from None
-        if device.type not in ("cpu", "cuda"):
-            raise ValueError(f"{name} takes 'cpu' and 'cuda' devices, not {each!r}.")
-        if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-            raise ValueError(
-                f"{name} names {device}, but torch sees {torch.cuda.device_count()} CUDA "
-                "device(s) here. Name one that exists, or 'cpu'."
-            )
-        devices.append("cpu" if device.type == "cpu" else f"cuda:{device.index or 0}")
+        if device.type != "cpu":
+            _check_present(name, device)
+        devices.append("cpu" if device.type == "cpu" else f"{device.type}:{device.index or 0}")
     if not 0 < len(devices) <= _MOST_WORKERS:
         raise ValueError(f"{name} takes 1 to {_MOST_WORKERS} devices, not {len(devices)}.")
     return tuple(devices)
+
+
+def _check_present(name: str, device: torch.device) -> None:
+    module = getattr(torch, device.type, None)
+    if not all(hasattr(module, each) for each in ("device_count", "set_device")):
+        raise ValueError(
+            f"{name} takes 'cpu' and 'cuda' devices, and those of an accelerator that is "
+            f"installed, not {str(device)!r}."
+        )
+    if (device.index or 0) >= (count := torch.get_device_module(device).device_count()):
+        raise ValueError(
+            f"{name} names {device}, but torch sees {count} {device.type.upper()} device(s) here. "
+            "Name one that exists, or 'cpu'."
+        )
 
 
 def _precision(name: str, value: Any) -> str:

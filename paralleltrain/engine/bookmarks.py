@@ -14,7 +14,7 @@ from paralleltrain.engine.seeds import PrivateRandom
 from paralleltrain.transport.wire import is_dense, tensor_bytes
 
 _OWNERS = ("", "sampler", "batch_sampler", "batch_sampler.sampler", "dataset")
-_COUNTERS = ("epoch", "_epoch")
+_COUNTERS = ("epoch", "_epoch", "_samples_given")
 _RUNNING = "loader processes are running"
 
 

@@ -185,8 +185,8 @@ class Coordinator:
             total.add(self._trainer.unreported.popleft())
         return total
 
-    def begin_profile(self, operators: bool) -> None:
-        self._pool.post_to_all(messages.BeginProfile(operators))
+    def begin_profile(self, operators: bool, sync_gpu: bool) -> None:
+        self._pool.post_to_all(messages.BeginProfile(operators, sync_gpu))
 
     def end_profile(self) -> list[Operators]:
         return self._surviving(lambda: self._pool.call_all(messages.EndProfile()))

@@ -118,6 +118,7 @@ class BeginProfile(NamedTuple):
     """Comes before a fit's first timed step."""
 
     operators: bool
+    sync_gpu: bool
 
 
 class EndProfile(NamedTuple):

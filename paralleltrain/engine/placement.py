@@ -65,4 +65,5 @@ class Placement:
     @property
     def arenas_on_device(self) -> bool:
         # Replicas on the CPU and on a GPU meet on the host, as the two may round differently.
-        return "cpu" not in self.devices
+        # Only CUDA devices can share memory between processes.
+        return all(each.startswith("cuda") for each in self.devices)

@@ -1,7 +1,7 @@
 """Hyperparameters. Schedulers run in the caller alone, and each step carries what they set."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -72,9 +72,19 @@ class _Mark(NamedTuple):
 
 
 class Schedule:
-    """Steps the per-step schedulers as batches are dealt, and back if those are not trained."""
+    """Steps the per-step schedulers as batches are dealt, and back if those are not trained.
 
-    def __init__(self, optimizers: Sequence[Optimizer], schedulers: Sequence[Any]) -> None:
+    Args:
+        by_samples: Sets a step's hyperparameters, given the samples before it and in it.
+    """
+
+    def __init__(
+        self,
+        optimizers: Sequence[Optimizer],
+        schedulers: Sequence[Any],
+        by_samples: Callable[[int, int], None] | None,
+    ) -> None:
+        self._by_samples = by_samples
         self._optimizers = optimizers
         self._schedulers = schedulers
         self._known: list[dict[Setting, Any]] = []
@@ -97,6 +107,13 @@ class Schedule:
         self._ends.clear()
         self._marks.clear()
         self._current = read_settings(self._optimizers)
+
+    def prepare(self, samples_before: int, samples: int) -> None:
+        """Before `deal`."""
+        if self._by_samples is not None:
+            self._by_samples(samples_before, samples)
+            if changes(self._current, settings := read_settings(self._optimizers)):
+                self._current = settings
 
     def deal(
         self, slots: Sequence[int], batches: int, is_complete: bool

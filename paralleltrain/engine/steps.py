@@ -23,7 +23,7 @@ _FORMS = "(inputs, target), ((input1, input2), target), a mapping, or a dataclas
 
 @dataclass(frozen=True)
 class StepResult:
-    """What a `train_step` or `eval_step` reports about its batch.
+    """What a `train_step`, an `eval_step` or a `loss` reports about its batch.
 
     Attributes:
         loss: The batch's mean loss.
@@ -96,6 +96,22 @@ def loss_of(job: Job, output: Any, target: Any, step: str) -> Any:
     return loss
 
 
+def measured(result: Any) -> tuple[Any, dict[str, float]]:
+    """What a loss returned: the loss itself, and the numbers to record, that one included."""
+    if not isinstance(result, StepResult):
+        return result, {"loss": loss_value(result)}
+    if result.weight is not None:
+        raise ValueError("A loss's StepResult cannot have a weight. Set batch_weight(f) instead.")
+    return result.loss, {"loss": loss_value(result.loss), **_means_in(result)}
+
+
+def _means_in(result: StepResult) -> dict[str, float]:
+    metrics = result.metrics or {}
+    for name in metrics:
+        check_metric_name(name)
+    return {name: as_number(value, f"The metric {name!r}") for name, value in metrics.items()}
+
+
 def own_loss(output: Any) -> Any:
     """The loss that a model computed itself, or None."""
     if isinstance(output, Mapping):
@@ -121,10 +137,7 @@ def record(result: Any, step: str, weight: float, tally: Tally) -> float:
         )
     if result.weight is not None:
         weight = _as_weight(result.weight, "StepResult.weight")
-    metrics = result.metrics or {}
-    for name in metrics:
-        check_metric_name(name)
-    means = {name: as_number(value, f"The metric {name!r}") for name, value in metrics.items()}
+    means = _means_in(result)
     tally.record_means({"loss": as_number(result.loss, "StepResult.loss"), **means}, weight)
     return weight
 

@@ -27,14 +27,17 @@ class Orders:
     should_stop: Callable[[], bool]
     #: Gets each round as it commits, while the workers go on.
     on_round: Callable[[Tally], None]
-    #: Return at the first round's end past so many batches, or once this says so. Unlike a limit
-    #: or a stop, a pause never cuts a round short, and so leaves the bits alone.
+    #: Return at the first round's end past so many batches or samples, or once this says so. Unlike
+    #: a limit or a stop, a pause never cuts a round short, and so leaves the bits alone.
     pause_after: float = math.inf
+    pause_after_samples: float = math.inf
     should_pause: Callable[[], bool] = lambda: False
     #: Checkpoints are taken, and need the state from before a round that ends early.
     is_checkpointed: bool = False
     #: Train nothing, and have the sync rule give up what it has held back.
     flushing: bool = False
+    #: Those that the run has had, for a schedule by samples.
+    samples_before: int = 0
     #: Which of the batches to time, and who gets each slot's Timings.
     timed: range = range(0)
     on_timings: Callable[[int, Timings], None] = lambda *_: None
@@ -75,7 +78,7 @@ class Stretch:
         self._in_round = rounds.head_start
         rounds.turns.begin(rounds.head_start)
         self._pausing = False
-        self._samples_left = orders.max_samples
+        self._samples = 0
         self._dealing = True
         self._manifests: dict[int, Any] = {}
         self._answers: dict[int, messages.Settled] = {}
@@ -124,16 +127,23 @@ class Stretch:
 
     def _deal(self, dealer: Dealer) -> None:
         orders, warm_left = self._orders, self._rounds.warm_left
-        for step in dealer.steps(orders.max_batches - self._dealt, self._samples_left):
+        for step in dealer.steps(
+            orders.max_batches - self._dealt, orders.max_samples - self._samples
+        ):
             self._ledger.deal(step.batches)
+            self._schedule.prepare(orders.samples_before + self._samples, step.samples)
             settings = self._schedule.deal(step.slots, len(step.batches), step.is_complete)
             dealer.post(step, settings, self._dealt in orders.timed)
             self._dealt += len(step.batches)
             self._in_round += 1
-            self._samples_left -= step.samples
-            if self._dealt >= min(orders.max_batches, warm_left) or self._samples_left <= 0:
+            self._samples += step.samples
+            if (
+                self._dealt >= min(orders.max_batches, warm_left)
+                or self._samples >= orders.max_samples
+            ):
                 return self._finish(last=True)
             if self._is_round_whole():
+                self._pausing |= self._samples >= orders.pause_after_samples
                 if self._pausing or self._dealt >= orders.pause_after:
                     return self._finish(last=orders.is_checkpointed or self._cursor.finished)
                 self._end_round()

@@ -64,8 +64,9 @@ class _Score:
         only_metrics = (wanted or self.send_outputs) and job.loss is None
         if job.eval_step is None and not (only_metrics and steps.own_loss(output) is None):
             with computing():
-                loss = steps.loss_value(steps.loss_of(job, output, target, "eval_step"))
-            tally.record("loss", loss * weight, weight)
+                _, means = steps.measured(steps.loss_of(job, output, target, "eval_step"))
+            for name in (name for name in means if name not in wanted):
+                tally.record(name, means[name] * weight, weight)
         if wanted or self.send_outputs:
             output = widened(output, job.precision)
         rows = None

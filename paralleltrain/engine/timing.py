@@ -11,6 +11,7 @@ import torch
 from torch.optim import Optimizer
 
 from paralleltrain.transport.collective import Collective, Reduction
+from paralleltrain.transport.peers import synchronize
 
 #: Of each worker, for the trace. The totals go on beyond these.
 MOST_SPANS = 100_000
@@ -47,16 +48,17 @@ class PhaseTimer:
     """A worker is always in one phase, so the phases add up to the time that has passed."""
 
     def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._is_cuda = device.type == "cuda"
         self._thread = threading.get_ident()
         self._recordings: list[Any] = []
         self._is_recording = False
         self.begin(operators=False)
 
-    def begin(self, operators: bool) -> None:
+    def begin(self, operators: bool, sync_gpu: bool = True) -> None:
         """Forget any earlier fit."""
         self.is_on = False
-        self._wants_operators = operators
+        self._wants_operators, self._syncs = operators, sync_gpu
         self._phase, self._since = Phase.DATA, 0.0
         self._spans_left = MOST_SPANS
         if operators:  # The first start is slow, and peers must not be timed waiting for it.
@@ -79,8 +81,8 @@ class PhaseTimer:
     def switch(self, phase: Phase) -> None:
         if not self.is_on:
             return
-        if self._is_cuda:  # Kernels run behind the code that starts them.
-            torch.cuda.synchronize()
+        if self._syncs:  # Kernels run behind the code that starts them.
+            synchronize([self._device])
         now = time.perf_counter()
         self._seconds[self._phase] += now - self._since
         if self._spans and self._spans[-1][0] == self._phase and self._spans_left:

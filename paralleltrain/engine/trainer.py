@@ -40,6 +40,7 @@ class Plan:
     job: Job
     optimizer: Any
     step_schedulers: Sequence[Any]
+    sample_schedule: Callable[[int, int], None] | None
     #: For each number of workers, as a death or a join changes that.
     syncing: Callable[[int], Syncing]
     #: What takes its place for the wrapper's first `warm_batches`.
@@ -63,7 +64,9 @@ class Trainer:
         rows = max(map(len, pool.hosts.values())) if pool.placement.shared_memory else 0
         self._stage = Stage(pool.file, self._workers, rows)
         self._ledger = Ledger(self._workers)
-        self._schedule = Schedule(optimizers_in(plan.optimizer), plan.step_schedulers)
+        self._schedule = Schedule(
+            optimizers_in(plan.optimizer), plan.step_schedulers, plan.sample_schedule
+        )
         self._in_turn = InTurn(self._workers, plan.steps_per_round)
         self._by_pace = (
             ByPace(self._workers, plan.steps_per_round) if plan.is_load_balanced else None

@@ -36,7 +36,7 @@ class BuiltInStep:
         device: torch.device,
         timer: PhaseTimer,
         announce: Callable[[float], None],
-        before_step: _BeforeStep | None,
+        before_step: _BeforeStep | None = None,
     ) -> None:
         self._job = job
         self._update = _Update(optimizers_in(optimizer), job.max_grad_norm, before_step)
@@ -81,7 +81,8 @@ class BuiltInStep:
         self._timer.switch(Phase.FORWARD)
         with self._autocast():
             loss = steps.loss_of(job, *steps.forward(job, batch, "train_step"), "train_step")
-        tally.record_means({"loss": steps.loss_value(loss)}, weight)
+        loss, means = steps.measured(loss)
+        tally.record_means(means, weight)
         self._timer.switch(Phase.BACKWARD)
         if share != 1:
             loss = loss * share
@@ -100,7 +101,7 @@ class UsersStep:
         device: torch.device,
         timer: PhaseTimer,
         announce: Callable[[float], None],
-        before_step: _BeforeStep | None,
+        before_step: _BeforeStep | None = None,
     ) -> None:
         assert job.train_step is not None
         self._job = job

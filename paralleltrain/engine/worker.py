@@ -276,7 +276,7 @@ class Worker:
 
     def _begin_profile(self, command: messages.BeginProfile) -> None:
         with self._loading():
-            self._timer.begin(command.operators)
+            self._timer.begin(*command)
 
     def _end_profile(self, _: messages.EndProfile) -> None:
         with self._loading():

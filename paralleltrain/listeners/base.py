@@ -8,8 +8,9 @@ from typing import Any
 from torch import nn
 
 from paralleltrain import advice, checks
+from paralleltrain.engine.tally import Tally
 
-HOOKS = ("on_fit_start", "on_round_end", "on_epoch_end", "on_fit_end")
+HOOKS = ("on_fit_start", "on_round_end", "on_epoch_end", "on_checkpoint", "on_fit_end")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +58,8 @@ class Listener:
     needs_weights: bool = True
     #: `on_round_end` is called only for the first round past each multiple of this; None: never.
     every_batches: int | None = 1
+    #: The same in samples, in place of `every_batches`.
+    every_samples: int | None = None
 
     def on_fit_start(self, event: Event) -> None:
         """Before the first batch."""
@@ -66,6 +69,9 @@ class Listener:
 
     def on_epoch_end(self, event: Event) -> None:
         """After each whole pass over the data, its validation and its scheduler step."""
+
+    def on_checkpoint(self, event: Event) -> None:
+        """After a checkpoint has been taken. It may still be on its way to the disk."""
 
     def on_fit_end(self, event: Event) -> None:
         """After the last round, unless the fit failed."""
@@ -85,29 +91,41 @@ def until_next_multiple(count: int, step: int | None) -> float:
 
 
 class RoundHooks:
-    """Which listeners hear of a round in a stretch that begins after `batches`, and when."""
+    """Which listeners hear of a round in a stretch that begins after `start`, and when."""
 
-    def __init__(self, listeners: Sequence[Any], batches: int) -> None:
+    def __init__(self, listeners: Sequence[Any], start: Tally) -> None:
         self._listeners = [each for each in listeners if hooks_named("on_round_end", [each])]
         waiting = [each for each in self._listeners if getattr(each, "needs_weights", True)]
-        #: Workers must wait at the first round's end past so many batches.
-        self.pause_after = min(
-            (until_next_multiple(batches, _spacing(each)) for each in waiting), default=math.inf
-        )
-        self._pause_at = batches + self.pause_after
+        marks = [_until_mark(each, start.batches, start.samples) for each in waiting]
+        #: Workers must wait at the first round's end past so many batches, or samples.
+        self.pause_after = min((each[0] for each in marks), default=math.inf)
+        self.pause_after_samples = min((each[1] for each in marks), default=math.inf)
+        self._pause_at = start.batches + self.pause_after, start.samples + self.pause_after_samples
 
-    def at_once(self, batches: int, in_round: int) -> list[Any]:
-        return self._due(batches, in_round) if batches < self._pause_at else []
+    def at_once(self, total: Tally, round: Tally) -> list[Any]:
+        return [] if self._is_paused(total) else self._due(total, round)
 
-    def after_pause(self, batches: int, in_round: int) -> list[Any]:
-        return self._due(batches, in_round) if batches >= self._pause_at else []
+    def after_pause(self, total: Tally, round: Tally) -> list[Any]:
+        return self._due(total, round) if self._is_paused(total) else []
 
-    def _due(self, batches: int, in_round: int) -> list[Any]:
-        return [
-            each
-            for each in self._listeners
-            if until_next_multiple(batches - in_round, _spacing(each)) <= in_round
-        ]
+    def _is_paused(self, total: Tally) -> bool:
+        return total.batches >= self._pause_at[0] or total.samples >= self._pause_at[1]
+
+    def _due(self, total: Tally, round: Tally) -> list[Any]:
+        before = total.batches - round.batches, total.samples - round.samples
+        marks = ((each, _until_mark(each, *before)) for each in self._listeners)
+        return [each for each, (b, s) in marks if b <= round.batches or s <= round.samples]
+
+
+def _until_mark(listener: Any, batches: int, samples: int) -> tuple[float, float]:
+    """In batches and in samples, of which one is infinite."""
+    if (spacing := _sample_spacing(listener)) is not None:
+        return math.inf, until_next_multiple(samples, spacing)
+    return until_next_multiple(batches, _spacing(listener)), math.inf
+
+
+def _sample_spacing(listener: Any) -> int | None:
+    return getattr(listener, "every_samples", None)
 
 
 def _spacing(listener: Any) -> int | None:
@@ -127,5 +145,6 @@ def check_listeners(listeners: tuple[Any, ...]) -> tuple[Any, ...]:
                 f"and override any of {', '.join(HOOKS)}."
             )
         checks.count_or_none(f"{type(listener).__name__}.every_batches", _spacing(listener))
+        checks.count_or_none(f"{type(listener).__name__}.every_samples", _sample_spacing(listener))
     advice.on_listeners(listeners, HOOKS)
     return listeners

@@ -22,6 +22,7 @@ class CheckpointListener(Listener):
         *,
         every_epochs: int | None = None,
         every_batches: int | None = None,
+        every_samples: int | None = None,
         every_seconds: float | None = None,
         keep: int | None = 5,
         keep_every: int | None = None,
@@ -34,6 +35,7 @@ class CheckpointListener(Listener):
             )
         self.every_epochs = checks.count_or_none("every_epochs", every_epochs)
         self.every_batches = checks.count_or_none("every_batches", every_batches)
+        self.every_samples = checks.count_or_none("every_samples", every_samples)
         self.every_seconds = every_seconds
         if every_seconds is not None:
             self.every_seconds = checks.number("every_seconds", every_seconds, above=0)

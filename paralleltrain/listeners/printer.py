@@ -1,6 +1,7 @@
 """`ProgressPrinter`: lines of progress, in the manner of CNTK's."""
 
 import os
+from collections.abc import Mapping
 
 from paralleltrain import checks
 from paralleltrain.engine.tally import Tally
@@ -64,6 +65,12 @@ class ProgressPrinter(Listener):
         self._epoch_samples, self._epoch_began = event.samples, event.training_seconds
         speed = f"{samples:,} samples in {seconds:.3g} s ({samples / max(seconds, 1e-9):,.0f}/s)"
         self._print(f"Epoch {event.epoch + 1}", {"loss": event.loss, **event.metrics}, speed)
+
+    def write_figures(self, title: str, figures: Mapping[str, float], batches: int) -> None:
+        """A line for figures from outside the fit, such as what `evaluate` returned."""
+        shown = {name: value for name, value in figures.items() if name != "samples"}
+        samples = f"{figures['samples']:,} samples " if "samples" in figures else ""
+        self._print(title[:1].upper() + title[1:], shown, f"{samples}after {batches:,} batches")
 
     def _is_due(self, rounds: int) -> bool:
         if rounds <= self._first or self._frequency is None:

@@ -3,6 +3,7 @@
 import io
 import os
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from paralleltrain import checks
@@ -32,36 +33,41 @@ class TensorBoardListener(Listener):
         self._begins_at = 0
 
     def on_fit_start(self, event: Event) -> None:
-        # TensorBoard reads a folder's files in the order of their names.
-        stamp = f"{time.time():.6f}.paralleltrain.{os.getpid()}"
-        self._output = Output(self._folder / f"events.out.tfevents.{stamp}")
-        with self._output.preparing():
-            self._output.append(self._record(file_version="brain.Event:2"))
+        self._open()
         self._begins_at = event.total_batches
 
     def on_round_end(self, event: Event) -> None:
-        self._write_scalars("round", event)
+        self._write_event("round", event)
 
     def on_epoch_end(self, event: Event) -> None:
-        self._write_scalars("epoch", event)
+        self._write_event("epoch", event)
 
-    def _write_scalars(self, kind: str, event: Event) -> None:
-        figures = {"loss": event.loss, "density": event.density, "threshold": event.threshold}
-        values = [
-            {"tag": f"{kind}/{name}", "simple_value": value}
-            for name, value in {**figures, **event.metrics}.items()
-            if value is not None
-        ]
-        if self._output is None:  # It was added in the middle of a fit.
-            self.on_fit_start(event)
-        assert self._output is not None
-        with self._output.tolerating_failure():
-            if self._begins_at:
+    def write_figures(self, title: str, figures: Mapping[str, float], batches: int) -> None:
+        """Write `<title>/<name>` at that step, also for figures from outside a fit."""
+        values = [{"tag": f"{title}/{name}", "simple_value": v} for name, v in figures.items()]
+        output = self._output or self._open()
+        with output.tolerating_failure():
+            if 0 < self._begins_at < batches:
                 # This has TensorBoard drop later steps, which were lost and are trained again.
                 start = self._events.SessionLog(status=self._events.SessionLog.START)
-                self._output.append(self._record(step=self._begins_at + 1, session_log=start))
+                output.append(self._record(step=self._begins_at + 1, session_log=start))
                 self._begins_at = 0
-            self._output.append(self._record(step=event.total_batches, summary={"value": values}))
+            output.append(self._record(step=batches, summary={"value": values}))
+
+    def _open(self) -> Output:
+        # TensorBoard reads a folder's files in the order of their names.
+        stamp = f"{time.time():.6f}.paralleltrain.{os.getpid()}"
+        output = self._output = Output(self._folder / f"events.out.tfevents.{stamp}")
+        with output.preparing():
+            output.append(self._record(file_version="brain.Event:2"))
+        return output
+
+    def _write_event(self, kind: str, event: Event) -> None:
+        figures = {"loss": event.loss, "density": event.density, "threshold": event.threshold}
+        known = {n: value for n, value in {**figures, **event.metrics}.items() if value is not None}
+        if self._output is None:  # It was added in the middle of a fit.
+            self.on_fit_start(event)
+        self.write_figures(kind, known, event.total_batches)
 
     def _record(self, **fields: Any) -> bytes:
         record, event = io.BytesIO(), self._events.Event(wall_time=time.time(), **fields)

@@ -27,6 +27,8 @@ class Profiler(Listener):
         sorted_key: The operators' order, largest first: "total", "calls", "min", "max" or "ave".
             None keeps the order in which they first ran.
         unit: The name of what `batch_weight` counts, such as "frames".
+        sync_gpu: Wait for the device at each change of phase, so that each is charged for its own
+            kernels. Without this they count where the worker next has to wait for them.
     """
 
     def __init__(
@@ -37,6 +39,7 @@ class Profiler(Listener):
         operators: bool = True,
         sorted_key: str | None = "total",
         unit: str = "samples",
+        sync_gpu: bool = True,
     ) -> None:
         self._first = checks.whole_number("first_batches_to_skip", first_batches_to_skip, 0)
         self._stop = checks.count_or_none("max_batch_num", max_batch_num) or sys.maxsize
@@ -44,6 +47,7 @@ class Profiler(Listener):
         self._sorted_key = sorted_key
         if sorted_key is not None:
             self._sorted_key = checks.choice("sorted_key", sorted_key, list(SORTED_KEYS))
+        self._sync_gpu = checks.flag("sync_gpu", sync_gpu)
         self._unit = checks.text("unit", unit)
         if self._first >= self._stop:
             raise ValueError(

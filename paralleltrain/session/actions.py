@@ -1,0 +1,135 @@
+"""The listeners that do a session's periodic work."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from paralleltrain.engine.tally import Tally
+from paralleltrain.listeners import Event, Listener
+from paralleltrain.listeners.base import HOOKS, hooks_named
+from paralleltrain.session.configs import CrossValidationConfig, Frequency
+from paralleltrain.session.learners import METRIC
+
+
+def error_in(scores: Mapping[str, float]) -> float:
+    return scores.get(METRIC, scores["loss"])
+
+
+def tell(writers: Sequence[Any], title: str, scores: Mapping[str, float], batches: int) -> None:
+    for writer in (each for each in writers if hasattr(each, "write_figures")):
+        writer.write_figures(title, scores, batches)
+
+
+def without_epochs(writer: Any) -> Listener:
+    """A writer hears of a period of `progress_frequency` as an epoch, and not of sweeps."""
+    proxy = Listener()
+    names = [
+        *HOOKS,
+        "needs_weights",
+        "every_batches",
+        "every_samples",
+        "state_dict",
+        "load_state_dict",
+    ]
+    vars(proxy).update({n: getattr(writer, n) for n in names if hasattr(writer, n)})
+    vars(proxy).pop("on_epoch_end", None)
+    return proxy
+
+
+class _Periodic(Listener):
+    """Acts when a count passes a multiple of its frequency, and for an unfinished last period."""
+
+    def __init__(self, frequency: Frequency) -> None:
+        self._frequency = frequency
+        self._began_at = 0
+        #: Checkpointed: how often it has acted, and the counts when it last did.
+        self._state: dict[str, Any] = {"index": 0, "samples": 0, "batches": 0}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._state = state
+
+    def on_fit_start(self, event: Event) -> None:
+        self._began_at = event.samples
+
+    def on_round_end(self, event: Event) -> None:
+        for name in ("samples", "batches"):
+            step = getattr(self._frequency, name)
+            if step and getattr(event, name) // step > self._state[name] // step:
+                self._take_turn(event)
+
+    def on_epoch_end(self, event: Event) -> None:
+        if self._frequency.sweeps and (event.epoch + 1) % self._frequency.sweeps == 0:
+            self._take_turn(event)
+
+    def on_fit_end(self, event: Event) -> None:
+        if event.samples > max(self._began_at, self._state["samples"]):
+            self._take_turn(event)
+
+    def _take_turn(self, event: Event) -> None:
+        index = self._state["index"]
+        self._state |= {"index": index + 1, "samples": event.samples, "batches": event.batches}
+        self._act(index, event)
+
+    def _act(self, index: int, event: Event) -> None:
+        raise NotImplementedError
+
+
+# Checkpoints know these two by the names of their classes.
+class SessionSummaries(_Periodic):
+    def __init__(self, frequency: Frequency, writers: Sequence[Any]) -> None:
+        super().__init__(frequency)
+        self._hooks = hooks_named("on_epoch_end", writers)
+        self.needs_weights = any(
+            getattr(each, "needs_weights", True)
+            for each in writers
+            if hooks_named("on_epoch_end", [each])
+        )
+        self._state["sums"] = {}
+        self._seen = 0
+
+    def on_fit_start(self, event: Event) -> None:
+        super().on_fit_start(event)
+        self._seen = event.samples
+
+    def on_round_end(self, event: Event) -> None:
+        figures = {"loss": event.loss, **event.metrics}
+        Tally(sums=self._state["sums"]).record_means(figures, event.samples - self._seen)
+        self._seen = event.samples
+        super().on_round_end(event)
+
+    def _act(self, index: int, event: Event) -> None:
+        means, self._state["sums"] = Tally(sums=self._state["sums"]).means(), {}
+        loss = means.pop("loss", math.nan)
+        summary = dataclasses.replace(event, epoch=index, loss=loss, metrics=means, max_loss=None)
+        for hook in self._hooks:
+            hook(summary)
+
+
+class SessionCrossValidation(_Periodic):
+    def __init__(
+        self, config: CrossValidationConfig, streams: Mapping[str, Any], writers: Sequence[Any]
+    ) -> None:
+        super().__init__(config._frequency)
+        self.every_samples, self.every_batches = config._frequency[:2]
+        self._config, self._batches, self._writers = config, config._batches(streams), writers
+        self._state["errors"] = []
+
+    @property
+    def errors(self) -> list[float]:
+        return list(self._state["errors"])
+
+    def _act(self, index: int, event: Event) -> None:
+        error, samples = 0.0, 0
+        if self._batches is not None:
+            scores = event.wrapper.evaluate(self._batches)
+            error, samples = error_in(scores), scores["samples"]
+            self._state["errors"].append(error)
+            tell(self._writers, "cross-validation", scores, event.total_batches)
+        if (callback := self._config._callback) is not None:
+            goes_on = callback(index, error, samples, math.ceil(samples / self._config._size))
+            if goes_on is not None and not goes_on:
+                event.wrapper.stop_fit()

@@ -1,0 +1,198 @@
+"""`MinibatchSource`: named streams of samples, cut into minibatches of any size."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, RandomSampler, TensorDataset
+
+from paralleltrain import checks
+from paralleltrain.batches import describe, is_numeric_array, parts_of, tensor_of
+from paralleltrain.data import ExistingMiniBatchDataSetIterator
+from paralleltrain.errors import DataError
+
+LABELS = "labels"
+#: From the samples and the sweeps before a minibatch to its size.
+SizeAt = Callable[[int, int], int]
+
+
+class MinibatchSource:
+    """Streams of samples, by name.
+
+    Args:
+        data: A mapping of names to tensors or arrays with a row for each sample; a minibatch
+            folder; or any iterable of such mappings. A tuple's streams are named 0, 1 and so on.
+        max_sweeps: How often training goes through it; None for no end.
+        randomize: Shuffle a mapping's samples, or a folder's files, for each sweep of training.
+            By default those are, and an iterable is taken in its own order.
+    """
+
+    def __init__(
+        self, data: Any, max_sweeps: int | None = None, randomize: bool | None = None
+    ) -> None:
+        if isinstance(data, str | os.PathLike):
+            data = ExistingMiniBatchDataSetIterator(data)
+        if isinstance(data, torch.Tensor | np.ndarray) or not isinstance(data, Iterable):
+            raise TypeError(
+                "A MinibatchSource takes named streams, such as {'features': x, 'labels': y}, an "
+                f"iterable of those, or a minibatch folder, not {describe(data)}."
+            )
+        self._data = data
+        self.max_sweeps = checks.count_or_none("max_sweeps", max_sweeps)
+        can_shuffle = isinstance(data, Mapping | ExistingMiniBatchDataSetIterator)
+        self._randomize = can_shuffle if randomize is None else checks.flag("randomize", randomize)
+        if self._randomize and not can_shuffle:
+            raise ValueError(
+                "An iterable cannot be randomized. Shuffle it yourself, as a DataLoader can."
+            )
+        if isinstance(data, Iterator) and (max_sweeps or 1) > 1:
+            checks.repeatable("A source of several sweeps", data)
+
+    def _batches(
+        self,
+        streams: Mapping[str, Any],
+        size_at: SizeAt,
+        is_for_training: bool,
+        max_samples: int | None = None,
+    ) -> tuple[Iterable[Any], "Sweeps"]:
+        """What to give the wrapper, one sweep to a pass, and what counts those."""
+        shuffles = is_for_training and self._randomize
+        if not isinstance(self._data, Mapping):
+            chunks = _Rebatched(self._data, streams, shuffles, max_samples, size_at)
+            return chunks, chunks
+        chosen = {name: rows[:max_samples] for name, rows in _chosen(self._data, streams).items()}
+        if not (count := len(chosen[LABELS])):
+            raise DataError("The minibatch source is empty. Give its streams some samples.")
+        sampler, batch = _Indices(count, shuffles, size_at), _as_batch(chosen)
+        if isinstance(batch, list):  # Workers load these fastest.
+            return DataLoader(TensorDataset(*batch), batch_sampler=sampler), sampler
+        rows: Any = torch.utils.data.StackDataset(**batch)
+        return DataLoader(rows, batch_sampler=sampler), sampler
+
+
+def as_source(value: Any, max_sweeps: int | None = None) -> MinibatchSource:
+    return value if isinstance(value, MinibatchSource) else MinibatchSource(value, max_sweeps)
+
+
+def check_streams(name: str, streams: Any) -> dict[str, Any]:
+    if not isinstance(streams, Mapping) or LABELS not in streams or len(streams) < 2:
+        raise ValueError(
+            f"{name} maps each argument of the model, and 'labels', to a stream's name, as in "
+            f"{{'x': 'features', 'labels': 'labels'}}, not {streams!r}."
+        )
+    return dict(streams)
+
+
+class Sweeps:
+    """Checkpoints restore these two counters, by their names, to what they were before a pass."""
+
+    def __init__(self, size_at: SizeAt) -> None:
+        self._size_at = size_at
+        self.epoch = self._samples_given = 0
+
+    @property
+    def current(self) -> int:
+        return max(self.epoch - 1, 0)
+
+    def _begin(self) -> None:
+        self.epoch += 1
+
+    def _next_size(self, given_in_sweep: int) -> int:
+        return self._size_at(self._samples_given + given_in_sweep, self.current)
+
+
+class _Indices(Sweeps):
+    def __init__(self, count: int, shuffles: bool, size_at: SizeAt) -> None:
+        super().__init__(size_at)
+        self._order: Any = RandomSampler(range(count)) if shuffles else range(count)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        self._begin()
+        indices, given = iter(self._order), 0
+        while batch := list(itertools.islice(indices, self._next_size(given))):
+            given += len(batch)
+            yield batch
+        self._samples_given += given
+
+
+class _Rebatched(Sweeps):
+    def __init__(
+        self,
+        chunks: Any,
+        streams: Mapping[str, Any],
+        shuffles: bool,
+        max_samples: int | None,
+        size_at: SizeAt,
+    ) -> None:
+        super().__init__(size_at)
+        self._chunks, self._streams = chunks, streams
+        self._shuffles, self._max_samples = shuffles, max_samples
+
+    def __iter__(self) -> Iterator[Any]:
+        self._begin()
+        held: list[dict[str, torch.Tensor]] = []
+        count = given = 0
+        for chunk in self._read():
+            held.append(chunk)
+            count += len(chunk[LABELS])
+            while count >= (size := self._next_size(given)):
+                joined = _joined(held)
+                yield _as_batch({name: rows[:size] for name, rows in joined.items()})
+                held, count = [{name: rows[size:] for name, rows in joined.items()}], count - size
+                given += size
+            # An iterable may fill the same tensors again.
+            held[-1:] = [{name: rows.clone() for name, rows in held[-1].items()}] if count else []
+        if count:
+            yield _as_batch(_joined(held))
+        self._samples_given += given + count
+
+    def _read(self) -> Iterator[dict[str, torch.Tensor]]:
+        chunks, left = self._chunks, self._max_samples
+        if self._shuffles:
+            chunks = (self._chunks[each] for each in RandomSampler(chunks))
+        for chunk in chunks:
+            chosen = {name: rows[:left] for name, rows in _chosen(chunk, self._streams).items()}
+            yield chosen
+            if left is not None and not (left := left - len(chosen[LABELS])):
+                return
+
+
+def _chosen(chunk: Any, streams: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """The model's inputs and the labels, by the model's names for them."""
+    parts, chosen = parts_of(chunk) or {}, {}
+    for name, stream in streams.items():
+        if stream not in parts:
+            has = f"has {list(parts)[:10]}" if parts else f"gave {describe(chunk)}"
+            raise DataError(f"The minibatch source has no stream {stream!r}: it {has}.")
+        rows = tensor_of(parts[stream]) if is_numeric_array(parts[stream]) else parts[stream]
+        if not isinstance(rows, torch.Tensor) or not rows.ndim:
+            raise DataError(
+                f"The stream {stream!r} is {describe(rows)}. Make it a tensor or an array with a "
+                "row for each sample."
+            )
+        chosen[name] = rows
+    if len(set(map(len, chosen.values()))) > 1:
+        lengths = {streams[name]: len(rows) for name, rows in chosen.items()}
+        raise DataError(f"The streams must have equally many samples, and have {lengths}.")
+    return chosen
+
+
+def _joined(chunks: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+    if len(chunks) == 1:
+        return chunks[0]
+    for name in chunks[0]:
+        if len(shapes := {tuple(each[name].shape[1:]) for each in chunks}) > 1:
+            raise DataError(
+                f"Samples for {name!r} have the shapes {sorted(shapes)}, and cannot share a "
+                "minibatch. Pad them alike."
+            )
+    return {name: torch.cat([each[name] for each in chunks]) for name in chunks[0]}
+
+
+def _as_batch(chosen: dict[str, torch.Tensor]) -> Any:
+    """One input is given by position, whatever it is called, and several by name."""
+    inputs = [rows for name, rows in chosen.items() if name != LABELS]
+    return [inputs[0], chosen[LABELS]] if len(inputs) == 1 else chosen
