@@ -101,7 +101,8 @@ class Fit:
                 self._checkpoints.resume(self._restore)
                 self._epoch = len(self._counted.history)
             if self._profiler:
-                steps = len(self._coordinator.worker_pids) * self._settings.averaging_frequency
+                turns = 1 if self._settings.full_batch else len(self._coordinator.worker_pids)
+                steps = turns * self._settings.averaging_frequency
                 self._profiler._check_skip(steps * self._settings.accumulate)
                 self._coordinator.begin_profile(self._profiler._operators, self._profiler._sync_gpu)
             self._notify("on_fit_start", self._listeners(), {})

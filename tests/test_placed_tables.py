@@ -1,12 +1,16 @@
 """Tables in host memory and on parameter servers, with and without a cache."""
 
+import contextlib
 import copy
 import functools
 import gc
 import io
+import itertools
 import json
 import os
+import random
 import signal
+import time
 
 import psutil
 import pytest
@@ -297,6 +301,39 @@ def test_a_workers_death_counts_each_gradient_once(placed, tmp_path, place):
     wrapper = placed(model, place, fresh=True, workers=1, train_step=step)
     assert wrapper.fit(batches).worker_failures == 1
     assert_close(trained(wrapper), expected)
+
+
+@both
+def test_deaths_at_any_moment_leave_each_round_applied_once(placed, place):
+    faults = int(os.environ.get("CHAOS_FAULTS", 2))
+    model = nn.Embedding(400_000, 2, sparse=True, _weight=torch.zeros(400_000, 2).double())
+    chance, killed = random.Random(0), set()
+
+    def kill(event):
+        pids = event.wrapper.worker_pids
+        if len(killed) == faults and chance.random() < 0.02:
+            event.wrapper.stop_fit()
+        elif (
+            len(killed) < faults
+            and chance.random() < 0.1
+            and (pid := chance.choice(pids)) not in killed
+        ):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if time.time() - psutil.Process(pid).create_time() > 1.5:
+                    os.kill(pid, signal.SIGKILL)
+                    killed.add(pid)
+
+    options = {
+        "optimizer": lambda model: torch.optim.SGD(model.parameters(), lr=1),
+        "loss": lambda output, _: -output[:, 0].mean(),
+        "listeners": listener(False, on_round_end=kill),
+        "max_worker_failures": faults,
+    }
+    batches = ((ids, ids) for _ in itertools.count() for ids in torch.arange(400_000).split(2000))
+    result = placed(model, place, fresh=True, **options).fit(batches, epochs=None)
+    assert result.worker_failures >= faults - 1
+    # Each round's gradient sums to 1.
+    assert model.weight.sum().item() == pytest.approx(result.rounds, abs=1e-6)
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])

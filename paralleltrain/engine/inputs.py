@@ -27,7 +27,7 @@ class StepInputs:
         self.position = step.position
         self.batches = len(step.contents)
         #: Of the workers that share a batch, only one counts it.
-        self.counts_batches = step.part is None or step.part[0] == 0
+        self.counted_batches = 0 if step.part and step.part[0] else self.batches
         self.samples = 0
 
     @property

@@ -175,7 +175,7 @@ class Learner:
         tally = self._tally
         self._round_began = self._round_began or time.perf_counter()
         was_sound, is_first = tally.has_finite_loss, not self._part.steps
-        tally.batches += inputs.batches * inputs.counts_batches
+        tally.batches += inputs.counted_batches
         tally.samples += inputs.samples
         if inputs.is_empty:
             return

@@ -55,7 +55,7 @@ class BuiltInStep:
         job, timer, scaler = self._job, self._timer, self._job.scaler
         weights = [steps.weight_of(job, batch, samples) for batch, samples in inputs]
         total = sum(weights)
-        timer.count_step(len(weights), total)
+        timer.count_step(inputs.counted_batches, total)
         if not total:
             return 0.0
         self._announce(total)
@@ -130,7 +130,7 @@ class UsersStep:
         with timed or contextlib.nullcontext(), self._autocast():
             result = self._step(job.model, batch, self._optimizer)
         weight = steps.record(result, "train_step", weight, tally)
-        timer.count_step(1, weight)
+        timer.count_step(inputs.counted_batches, weight)
         return weight
 
 
