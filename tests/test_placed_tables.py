@@ -1,6 +1,5 @@
 """Tables in host memory and on parameter servers, with and without a cache."""
 
-import contextlib
 import copy
 import functools
 import gc
@@ -10,7 +9,6 @@ import json
 import os
 import random
 import signal
-import time
 
 import psutil
 import pytest
@@ -318,10 +316,8 @@ def test_deaths_at_any_moment_leave_each_round_applied_once(placed, place):
             and chance.random() < 0.1
             and (pid := chance.choice(pids)) not in killed
         ):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                if time.time() - psutil.Process(pid).create_time() > 1.5:
-                    os.kill(pid, signal.SIGKILL)
-                    killed.add(pid)
+            os.kill(pid, signal.SIGKILL)
+            killed.add(pid)
 
     options = {
         "optimizer": lambda model: torch.optim.SGD(model.parameters(), lr=1),
