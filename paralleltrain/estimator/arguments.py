@@ -1,0 +1,70 @@
+"""Calling the user's functions with what they declare, and checks that the classes share."""
+
+import contextlib
+import functools
+import inspect
+import reprlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from paralleltrain.engine.seeds import PrivateRandom
+
+
+class Declared:
+    """A function that gets, by name, those of the `offered` arguments that it declares."""
+
+    def __init__(self, name: str, function: Any, offered: tuple[str, ...]) -> None:
+        if not callable(function):
+            raise TypeError(
+                f"{name} takes a function, not a {type(function).__name__}. Pass `lambda: ...`."
+            )
+        self._function: Callable[..., Any] = function
+        self.names: list[str] = []
+        parameters: Iterable[inspect.Parameter] = ()
+        with contextlib.suppress(ValueError):  # Many built-in functions have no signature.
+            parameters = inspect.signature(function).parameters.values()
+        bound = function.keywords if isinstance(function, functools.partial) else {}
+        for each in parameters:
+            if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) or each.name in bound:
+                continue
+            if each.name in offered and each.kind is not each.POSITIONAL_ONLY:
+                self.names.append(each.name)
+            elif each.default is each.empty:
+                raise ValueError(
+                    f"{name} needs the argument {each.name!r}, but is offered only "
+                    f"{', '.join(offered)}, by name. Rename it, or give it a default."
+                )
+
+    def __call__(self, **offered: Any) -> Any:
+        return self._function(**{name: offered[name] for name in self.names})
+
+
+def seeded(seed: int | None) -> contextlib.AbstractContextManager[None]:
+    """As after `torch.manual_seed(seed)`, but the caller's generators stay as they were."""
+    return contextlib.nullcontext() if seed is None else PrivateRandom(seed % 2**32)
+
+
+def check_instance(name: str, value: Any, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} takes an estimator.{kind.__name__}, not {reprlib.repr(value)}.")
+
+
+def by_name(name: str, value: Any) -> dict[str, Any]:
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise TypeError(f"{name} takes a dict with names as its keys, not {reprlib.repr(value)}.")
+    return dict(value)
+
+
+def listed(name: str, value: Any) -> tuple[Any, ...]:
+    if value is None:
+        return ()
+    if isinstance(value, str | Mapping) or not isinstance(value, Iterable):
+        raise TypeError(f"{name} takes a list, not {reprlib.repr(value)}. Put it in one.")
+    return tuple(value)
+
+
+def settle(instance: Any, **values: Any) -> None:
+    """Keep the checked forms of a frozen dataclass's fields."""
+    vars(instance).update(values)

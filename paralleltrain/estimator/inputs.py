@@ -1,0 +1,130 @@
+"""What an `input_fn` returns, made ready for the wrapper, and its first batch."""
+
+import itertools
+import random
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from paralleltrain.batches import describe
+from paralleltrain.engine import bookmarks
+from paralleltrain.engine.feed import check_batches
+from paralleltrain.engine.seeds import PrivateRandom
+from paralleltrain.errors import DataError
+from paralleltrain.estimator.modes import ModeKeys
+
+
+class Input:
+    """`batches` is what `make` returns, untouched unless it can be read only once."""
+
+    def __init__(self, make: Callable[[], Any], random_state: Any) -> None:
+        self._make, self._random_state = make, random_state
+        data = self._made()
+        self.batches: Iterable[Any] = _Passes(data, make) if isinstance(data, Iterator) else data
+
+    def first_batch(self) -> Any:
+        """Reading it changes nothing of what is read later."""
+        data = self.batches
+        if isinstance(data, _Passes):
+            return self._first_of_iterator(data)
+        order = bookmarks.order_state(data)
+        try:
+            with PrivateRandom(0):
+                return _first(iter(data))
+        finally:
+            bookmarks.set_order_state(data, order)
+
+    def _first_of_iterator(self, passes: "_Passes") -> Any:
+        iterator = iter(passes)
+        with PrivateRandom(0):
+            untouched = _draws()
+        with PrivateRandom(0):
+            batch = _first(iterator)
+            has_drawn = _draws() != untouched
+        # One that shuffles must do so under the fit's seed. Any other may be a stream, which would
+        # not give this batch again.
+        again = self._made() if has_drawn else iterator
+        passes.ready = itertools.chain([batch], iterator) if again is iterator else iter(again)
+        return batch
+
+    def _made(self) -> Any:
+        with self._random_state():
+            data = self._make()
+        check_batches(data, "input_fn's result")
+        if type(data) is tuple and len(data) == 2 and _is_features(data[0], data[1]):
+            raise TypeError(
+                "input_fn returned one (features, labels) pair, as in TensorFlow 1. Return an "
+                "iterable of such batches: a DataLoader, a generator or a list."
+            )
+        return data
+
+
+class _Passes:
+    """Each pass after the first calls `input_fn` again."""
+
+    def __init__(self, first: Iterator[Any], make: Callable[[], Any]) -> None:
+        self.ready: Iterator[Any] | None = first
+        self._make = make
+
+    def __iter__(self) -> Iterator[Any]:
+        ready, self.ready = self.ready, None
+        return iter(self._make()) if ready is None else ready
+
+
+class _Head:
+    def __init__(self, data: Iterable[Any], count: int) -> None:
+        self._data, self._count = data, count
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.islice(self._data, self._count)
+
+
+def at_most(data: Iterable[Any], count: int | None) -> Iterable[Any]:
+    length = length_of(data)
+    # Workers load a DataLoader's batches themselves, but only if they get it whole.
+    return data if count is None or (length is not None and length <= count) else _Head(data, count)
+
+
+def length_of(data: Any) -> int | None:
+    try:
+        return len(data)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def features_and_labels(batch: Any, mode: str) -> tuple[Any, Any]:
+    is_sequence = isinstance(batch, list | tuple)
+    if mode == ModeKeys.PREDICT and not is_sequence:
+        return batch, None
+    if mode == ModeKeys.PREDICT and len(batch) in (1, 2):
+        return batch[0], None
+    if not is_sequence or len(batch) != 2:
+        raise DataError(
+            f"input_fn must give batches of (features, labels), but one is {describe(batch)}. "
+            "Put several features in a dict or a tuple."
+        )
+    return batch[0], batch[1]
+
+
+def no_input() -> DataError:
+    return DataError("input_fn gave no batches. Check that its data set holds samples.")
+
+
+def _first(iterator: Iterator[Any]) -> Any:
+    for batch in iterator:
+        return batch
+    raise no_input()
+
+
+def _is_features(first: Any, second: Any) -> bool:
+    """Whether they cannot be two batches of the same kind."""
+    arrays = torch.Tensor | np.ndarray
+    if isinstance(first, arrays) and isinstance(second, arrays):
+        return first.shape[1:] != second.shape[1:]
+    return isinstance(first, dict) and isinstance(second, arrays)
+
+
+def _draws() -> tuple[float, ...]:
+    return torch.rand((), dtype=torch.float64).item(), np.random.random(), random.random()
