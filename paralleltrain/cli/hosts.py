@@ -1,18 +1,18 @@
-"""The `paralleltrain` command."""
+"""`keygen` and `worker`, for training on several hosts."""
 
 import argparse
 import logging
 import signal
 import sys
 from pathlib import Path
+from typing import Any
 
 from paralleltrain import checks, environment
+from paralleltrain.cli.options import flag_of
 from paralleltrain.engine.agent import Agent
-from paralleltrain.errors import ParallelTrainError
 from paralleltrain.settings import Settings
 from paralleltrain.transport import keys
 from paralleltrain.transport.addresses import Address
-from paralleltrain.version import __version__
 
 _SETTINGS = {
     "workers": "how many to run here (default: one for each GPU, else for each core)",
@@ -34,7 +34,7 @@ def _keygen(options: argparse.Namespace) -> None:
 
 def _worker(options: argparse.Namespace) -> None:
     given = {name: text for name in _SETTINGS if (text := getattr(options, name)) is not None}
-    settings = {name: environment.parsed(_flag(name), name, text) for name, text in given.items()}
+    settings = {name: environment.parsed(flag_of(name), name, text) for name, text in given.items()}
     agent = Agent(
         Address.parse("ADDRESS", options.address),
         keys.read_key_file(checks.file("--key-file", options.key_file)),
@@ -50,17 +50,7 @@ def _worker(options: argparse.Namespace) -> None:
     agent.run()
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="paralleltrain", description="Train PyTorch models on every core, GPU and machine."
-    )
-    parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
+def add_commands(commands: Any) -> None:
     about = "Make the key that lets hosts work together."
     keygen = commands.add_parser("keygen", help=about, description=about)
     keygen.add_argument("file", metavar="FILE", help="only you will be able to read it")
@@ -71,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
     worker.add_argument("address", metavar="ADDRESS", help="the coordinator's HOST:PORT")
     worker.add_argument("--key-file", required=True, metavar="FILE", help="from keygen")
     for name, text in _SETTINGS.items():
-        worker.add_argument(_flag(name), metavar="LIST" if name == "devices" else "N", help=text)
+        worker.add_argument(flag_of(name), metavar="LIST" if name == "devices" else "N", help=text)
     worker.add_argument(
         "--wait",
         type=float,
@@ -80,15 +70,3 @@ def _parser() -> argparse.ArgumentParser:
         help="for the coordinator, at first and after losing it (default: 300)",
     )
     worker.set_defaults(run=_worker)
-    return parser
-
-
-def main(argv: list[str] | None = None) -> int:
-    """The exit code: 1 for a failure at run time, and 2 for wrong arguments."""
-    options = _parser().parse_args(argv)
-    try:
-        options.run(options)
-    except (ParallelTrainError, ValueError) as error:
-        print(f"paralleltrain: {error}", file=sys.stderr)
-        return 1 if isinstance(error, ParallelTrainError) else 2
-    return 0

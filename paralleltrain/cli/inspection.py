@@ -1,0 +1,72 @@
+"""`paralleltrain inspect`."""
+
+import argparse
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from paralleltrain import checks, tables
+from paralleltrain.cli import printing
+from paralleltrain.saved import checkpoint_at, read_weights
+from paralleltrain.storage import files
+from paralleltrain.storage.checkpoint import Checkpoint
+from paralleltrain.transport.wire import dtype_name
+
+
+def inspect(arguments: argparse.Namespace) -> None:
+    path = checks.path("PATH", arguments.path)
+    if not os.path.exists(path):
+        raise ValueError(f"{path} does not exist. Name a checkpoint, a run or a weights file.")
+    if path.is_dir():
+        saved = checkpoint_at(path)
+        with files.blaming(saved.path):
+            facts, entries = _facts(saved), saved.model | _placed_tables(saved)
+    else:
+        facts, entries = {"path": path}, read_weights(path)
+    tensors = {str(n): each for n, each in entries.items() if isinstance(each, torch.Tensor)}
+    facts["tensor_count"] = len(tensors)
+    facts["element_count"] = sum(each.numel() for each in tensors.values())
+    if arguments.tensors and arguments.json:
+        facts["tensors"] = {
+            name: {"dtype": dtype_name(each.dtype), "shape": list(each.shape)}
+            for name, each in tensors.items()
+        }
+    printing.show_figures(facts, arguments.json)
+    if arguments.tensors and not arguments.json:
+        printing.show(f"\n{_listing(tensors)}")
+
+
+def _facts(saved: Checkpoint) -> dict[str, Any]:
+    record, training = saved.state["record"], saved.state["training"]
+    return {
+        "path": saved.path,
+        "epochs": len(record["history"]),
+        "batches": record["total"]["batches"],
+        "samples": record["total"]["samples"],
+        "rounds": record["rounds"],
+        "training_seconds": record["total"]["seconds"],
+        "last_epoch": record["history"][-1] if record["history"] else None,
+        "seed": saved.state["seed"],
+        "workers": len(training["workers"]),
+        "optimizer": training["optimizers"],
+        "learning_rates": [v for *_, name, v in training["hyperparameters"] if name == "lr"],
+        "scheduler": saved.state["scheduler types"],
+        "sync_rule": training["rule"],
+        "listeners": list(saved.state["listeners"]),
+    }
+
+
+def _placed_tables(saved: Checkpoint) -> dict[str, torch.Tensor]:
+    """Their forms alone, as they may not fit in memory."""
+    own = (table for table in saved.tables if table.root == "model" and not table.state)
+    return {name: table.values.form for table in own for name in table.names}
+
+
+def _listing(tensors: Mapping[str, torch.Tensor]) -> str:
+    rows = [
+        [printing.printable(name), dtype_name(each.dtype), str(list(each.shape))]
+        for name, each in tensors.items()
+    ]
+    return tables.text([["tensor", "dtype", "shape"], *rows], left_columns=3)

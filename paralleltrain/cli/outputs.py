@@ -1,0 +1,65 @@
+"""Checks, before the work begins, that its result can be written and will replace no input."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from paralleltrain.cli.sources import Given
+from paralleltrain.cli.values import Reference
+
+_CODE = ("model", "data", "validation", "loss", "optimizer", "scheduler", "configure")
+_PLACES = ("output", "checkpoints", "csv_log", "json_lines_log", "tensorboard", "key_file")
+
+
+def check_writable(given: Given, option: str) -> None:
+    path, origin = given[option], given.origin(option)
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ValueError(f"{origin} names {path}, which is not a plain file. Name one.")
+    for other, used in _paths_in_use(given, option):
+        if used.is_relative_to(path):
+            raise ValueError(f"{origin} names {path}, which {other} needs. Name another file.")
+    folder = _nearest_folder(path)
+    try:
+        # A rehearsal, under the name that is written first, which leaves nothing behind.
+        with tempfile.TemporaryDirectory(prefix=".", dir=folder) as scratch:
+            trial = Path(scratch, path.relative_to(folder)).with_name(f".{path.name}.partial")
+            trial.parent.mkdir(parents=True, exist_ok=True)
+            trial.touch()
+    except OSError as error:
+        raise ValueError(
+            f"{origin} names {path}, which cannot be written: {error.strerror}. Name another."
+        ) from None
+
+
+def check_room(given: Given, model: nn.Module) -> None:
+    needed = sum(
+        each.numel() * each.element_size()
+        for each in model.state_dict().values()
+        if isinstance(each, torch.Tensor) and not nn.parameter.is_lazy(each) and not each.is_sparse
+    )
+    disk = shutil.disk_usage(_nearest_folder(given["output"]))
+    if disk.total and disk.free < needed:  # Some mounted stores report no size at all.
+        raise ValueError(
+            f"The weights take {needed:,} bytes, and the disk of {given['output']} has "
+            f"{disk.free:,} free. Free some space, or change {given.origin('output')}."
+        )
+
+
+def _nearest_folder(path: Path) -> Path:
+    return next(each for each in path.parents if os.path.exists(each))
+
+
+def _paths_in_use(given: Given, option: str) -> Iterator[tuple[str, Path]]:
+    if given.config_file:
+        yield "--config", given.config_file
+    # Training may replace the weights that it began with.
+    names = [*_CODE, *_PLACES, *["weights"] * (option != "output")]
+    for name, value in given.keywords(*names).items():
+        place = value.home if isinstance(value, Reference) else value
+        if name != option and isinstance(place, Path):
+            yield given.origin(name), place

@@ -1,0 +1,157 @@
+"""`paralleltrain train`."""
+
+import logging
+from typing import Any
+
+from paralleltrain import checks, listeners
+from paralleltrain import earlystopping as es
+from paralleltrain.builder import Builder
+from paralleltrain.cli import assembly, outputs, printing
+from paralleltrain.cli.factories import Factories
+from paralleltrain.cli.shortcuts import SCORES
+from paralleltrain.cli.sources import Given
+from paralleltrain.errors import ParallelTrainError
+from paralleltrain.optimizers import make_optimizer
+from paralleltrain.saved import save_weights
+from paralleltrain.storage import weights
+from paralleltrain.wrapper import ParallelWrapper
+
+logger = logging.getLogger("paralleltrain")
+
+_LIMITS = ("max_batches", "max_samples")
+_CONDITIONS = ("epochs", "patience", "target_score", "max_seconds")
+
+
+def train(given: Given, factories: Factories) -> None:
+    _check(given)
+    model = assembly.model(given, factories)
+    if "output" in given:
+        outputs.check_room(given, model)
+    builder = assembly.builder(given, factories, model)
+    _add_scheduler(given, factories, builder, model)
+    _add_listeners(given, builder)
+    metrics = assembly.metrics(given, factories, builder) if "validation" in given else {}
+    data = assembly.data(given, factories)
+    validation: Any = None
+    if "validation" in given:
+        validation = assembly.data(given, factories, "validation")
+    if metrics:
+        checks.repeatable(f"With {given.origin('metrics')}, the validation data", validation)
+    stopping = _stopping(given, validation) if "early_stopping" in given else None
+    with assembly.build(given, builder) as wrapper:
+        if stopping is None:
+            figures, divergence = _fit(given, wrapper, data, validation), None
+        else:
+            figures, divergence = _search(given, stopping, wrapper, data, validation)
+        # Before the metrics, which can still fail.
+        if "output" in given and assembly.is_leading(wrapper):
+            save_weights(model, given["output"])
+            logger.info("Wrote %s", given["output"])
+        if divergence:
+            raise ParallelTrainError(f"Training diverged after its best epoch. {divergence}")
+        if metrics:
+            scores = wrapper.evaluate(validation, metrics)
+            figures |= {f"val_{name}": value for name, value in scores.items()}
+    if assembly.is_leading(wrapper):
+        printing.show_figures(figures, given.get("json", False))
+
+
+def _check(given: Given) -> None:
+    given.require("model", "data")
+    if "output" in given:
+        outputs.check_writable(given, "output")
+    elif "checkpoints" not in given and "configure" not in given:
+        logger.warning("Without --output or --checkpoints, the trained weights are not kept.")
+    # In a file or a variable, they may be meant for evaluate.
+    if given.is_flag("metrics") and "validation" not in given:
+        raise ValueError("--metrics needs --validation. Add that, or leave it out.")
+    if "early_stopping" not in given:
+        return
+    for name in given.keywords(*_LIMITS):
+        raise ValueError(
+            f"{given.origin(name)} does not go with early stopping, which scores whole epochs. "
+            "Use --epochs or --max-seconds."
+        )
+    if not given.keywords(*_CONDITIONS):
+        raise ValueError(
+            "Early stopping would never end. Add --epochs, --patience, --target-score or "
+            "--max-seconds."
+        )
+
+
+def _add_scheduler(given: Given, factories: Factories, builder: Builder, model: Any) -> None:
+    if "scheduler" in given:
+        optimizer = make_optimizer(builder._optimizer, model)
+        scheduler = factories.call("scheduler", given["scheduler"], optimizer=optimizer)
+        keywords = given.keywords("interval", "monitor", prefix="scheduler_")
+        builder.optimizer(optimizer).scheduler(scheduler, **keywords)
+
+
+def _add_listeners(given: Given, builder: Builder) -> None:
+    if "checkpoints" in given:
+        marks = given.keywords("every_batches", "every_seconds", "keep", prefix="checkpoint_")
+        builder.checkpoints(given["checkpoints"], **marks)
+    logs = {
+        "csv_log": listeners.CSVListener,
+        "json_lines_log": listeners.JSONLinesListener,
+        "tensorboard": listeners.TensorBoardListener,
+    }
+    for name, path in given.keywords(*logs).items():
+        builder.listeners(logs[name](path, **given.keywords("every_batches", prefix="log_")))
+    if "report_every_rounds" in given:
+        builder.listeners(listeners.PerformanceListener(given["report_every_rounds"], True))
+
+
+def _fit(given: Given, wrapper: ParallelWrapper, data: Any, validation: Any) -> dict[str, Any]:
+    epochs = given.get("epochs", None if given.keywords(*_LIMITS) else 1)
+    result = wrapper.fit(data, epochs, validation=validation, **given.keywords(*_LIMITS, "resume"))
+    figures: dict[str, Any] = {"epochs": len(result.history)}
+    figures |= {name: getattr(result, name) for name in ("batches", "samples", "seconds", "loss")}
+    # A limit may end the run past its last validation.
+    if result.history and not given.keywords(*_LIMITS):
+        figures |= {n: value for n, value in result.history[-1].items() if n.startswith("val_")}
+    return figures
+
+
+def _stopping(given: Given, validation: Any) -> es.EarlyStoppingConfiguration:
+    config = es.EarlyStoppingConfiguration.Builder()
+    config.score_calculator(SCORES[given["early_stopping"]](validation))
+    if "target_score" in given:
+        config.epoch_termination_conditions(es.BestScore(given["target_score"]))
+    if "patience" in given:
+        gain = given.keywords("min_improvement")
+        config.epoch_termination_conditions(es.ScoreImprovement(given["patience"], **gain))
+    if "epochs" in given:
+        config.epoch_termination_conditions(es.MaxEpochs(given["epochs"]))
+    if "max_seconds" in given:
+        config.iteration_termination_conditions(es.MaxTime(given["max_seconds"]))
+    if "max_loss" in given:
+        config.iteration_termination_conditions(es.MaxScore(given["max_loss"]))
+    if "evaluate_every_n_epochs" in given:
+        config.evaluate_every_n_epochs(given["evaluate_every_n_epochs"])
+    return config.build()
+
+
+def _search(
+    given: Given,
+    config: es.EarlyStoppingConfiguration,
+    wrapper: ParallelWrapper,
+    data: Any,
+    validation: Any,
+) -> tuple[dict[str, Any], str | None]:
+    """Leaves the best weights in the model. Also returns why training diverged, if it did."""
+    # The score has its own pass over the data. A second is only for those who read val_loss.
+    is_read = wrapper.listeners or wrapper.scheduler is not None
+    trainer = es.EarlyStoppingParallelTrainer(config, wrapper, data)
+    result = trainer.fit(given.get("resume", False), validation=validation if is_read else None)
+    has_diverged = result.termination_reason is es.TerminationReason.ERROR
+    if has_diverged and result.best_model_epoch < 0:
+        raise ParallelTrainError(result.termination_details)
+    weights.load_into(wrapper.model, result.best_model.state_dict())
+    figures = {
+        "epochs": result.total_epochs,
+        "stopped_by": result.termination_details,
+        "best_epoch": result.best_model_epoch if result.best_model_epoch >= 0 else None,
+        "best_score": result.best_model_score,
+    }
+    return figures, result.termination_details if has_diverged else None
