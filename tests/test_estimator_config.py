@@ -240,6 +240,7 @@ def test_variables_stand_in_for_the_file_on_an_npu(builder, monkeypatch):
         (QUOTED.replace('"rank_id": "1"', '"rank_id": 5').encode(), None, "from 0 to 1"),
         (b'{"rank_size": 1, "rank_size": 2}', None, "twice"),
         (b"", None, "not valid JSON"),
+        (b"// Mine\n{}", None, "at '// Mine'.*no comments"),
         (b"[" * 100_000, None, "nested too deeply"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",

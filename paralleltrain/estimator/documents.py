@@ -32,6 +32,13 @@ def parse_object(source: str, content: str | bytes) -> dict[str, Any]:
         raise ValueError(f"{source} is nested too deeply to be read as JSON.") from None
     except UnicodeDecodeError as error:
         raise ValueError(f"{source} is not Unicode text ({error}). Save it as UTF-8.") from None
+    except json.JSONDecodeError as error:
+        rest = error.doc[error.pos :][:20].partition("\n")[0].strip()
+        where = f"at {rest!r}" if rest else "at a line's end"
+        raise ValueError(
+            f"{source} is not valid JSON {where}: {error}. Write one object, with no comments and "
+            "no comma before a closing bracket."
+        ) from None
     except ValueError as error:
         raise ValueError(f"{source} is not valid JSON: {error}.") from None
     if not isinstance(found, dict):

@@ -82,7 +82,7 @@ def _path(what: str, value: Any, folder: Path) -> Path | None:
 
 
 def _seats(table: dict[str, Any], path: Path) -> list[Seat]:
-    if str(table.get("status", "completed")).strip().lower() != "completed":
+    if str(table.get("status") or "completed").strip().lower() != "completed":
         raise ValueError(
             f"{path} has the status {reprlib.repr(table['status'])}. Wait until it is 'completed'."
         )
