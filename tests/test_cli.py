@@ -66,6 +66,10 @@ class CtrlC(Listener):
 class Objecting(Listener):
     def on_fit_start(self, event): raise ValueError("not today")
 
+class Reckless(Listener):
+    def on_epoch_end(self, event): event.wrapper.optimizer.param_groups[0]["lr"] = 1e30
+
+def reckless(builder): builder.listeners(Reckless())
 def interrupted(builder): builder.listeners(CtrlC())
 def objecting(builder): builder.listeners(Objecting())
 """
@@ -262,6 +266,15 @@ def test_early_stopping_writes_the_best_weights(run, twin, code):
     assert json.loads(run(f"{job} {flags} --validation job.py:held_out").out)["epochs"] == 4
 
 
+def test_a_run_that_diverges_fails_but_keeps_its_best_weights(run, twin, code):
+    stopping = "--validation job.py:held_out --early-stopping loss --epochs 3"
+    printed = run(f"train {stopping} --optimizer sgd --configure job.py:reckless", exits=1)
+    assert "diverged after its best epoch" in printed.err.splitlines()[-1]
+    wrapper = twin(optimizer=lambda model: torch.optim.SGD(model.parameters(), lr=0.05))
+    wrapper.fit(code["data"]())
+    assert_saved(wrapper.model)
+
+
 def test_profile_reports_and_saves_no_weights(run):
     flags = "--max-batch-num 10 --first-batches-to-skip 4 --no-operators --trace out/trace.json"
     printed = run(f"profile {flags}")
@@ -313,9 +326,10 @@ def test_flags_outrank_variables_which_outrank_the_file(folder):
         JOB.replace("\n", "\r\n").encode(),
         JOB.replace("= 1", '= "1"').replace("0.05", "' 5e-2 '").replace("false", '"Off"').encode(),
         JOB.replace("_", "-").replace("adam", "Adam").replace("false", "False").encode(),
+        JOB.replace(" ", "\xa0").replace("\n", "\xa0\n").encode(),
         JOB.replace("workers", "WORKERS").replace('["cpu"]', '"CPU"').encode(),
     ],
-    ids=["BOM", "UTF-16", "CRLF", "quotes", "hyphens", "capitals"],
+    ids=["BOM", "UTF-16", "CRLF", "quotes", "hyphens", "no-break spaces", "capitals"],
 )
 def test_a_config_file_reads_the_same_however_it_was_typed(data):
     Path("other.toml").write_bytes(data)

@@ -19,6 +19,7 @@ VERSION = 1
 _MOST_BYTES = 1 << 20
 _MOST_SHOWN = 80
 _TRUTH = re.compile(r"(?im)^([ \t]*[\w-]+[ \t]*=[ \t]*)(true|false)\b")
+_BEFORE_VALUE = re.compile(r"^\s*[\w-]*\s*=?\s*")
 _TABLE = re.compile(r"[ \t]*(\[|[\w-]+[ \t]*(\.|=[ \t]*\{))")
 
 
@@ -54,7 +55,11 @@ def _text(path: Path) -> str:
 
 
 def _parsed(path: Path, text: str) -> dict[str, Any]:
-    lines = re.split(r"\r\n?|\n", text)
+    # Text copied from a page has no-break spaces, which no one can see.
+    lines = [
+        _BEFORE_VALUE.sub(lambda m: re.sub(r"\s", " ", m[0]), line.rstrip())
+        for line in re.split(r"\r\n?|\n", text)
+    ]
     for number, line in enumerate(lines, 1):
         if _TABLE.match(line):
             raise ValueError(
