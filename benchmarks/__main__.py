@@ -12,6 +12,7 @@ import torch
 from benchmarks import (
     adapters,
     encoding,
+    front_ends,
     jobs,
     network,
     overhead,
@@ -128,6 +129,15 @@ def _sparse(options: argparse.Namespace) -> dict[str, Any]:
     return {"setup": setup, **sparse.run(job, options.contenders, sizes[2], options.quick)}
 
 
+def _front_ends(options: argparse.Namespace) -> dict[str, Any]:
+    source, data, _ = workloads.load_data(options.quick)
+    setup = _announce(f"{front_ends.WORKERS} workers of batch {workloads.BATCH_SIZE}; {source}")
+    repeats = 1 if options.quick else options.repeats
+    with warm.workers_kept():
+        seconds = front_ends.run(options.workloads, data, repeats, options.quick)
+    return {"setup": setup, "seconds": seconds}
+
+
 def _text(options: argparse.Namespace) -> str:
     try:
         return options.text.read_text(encoding="utf-8-sig")
@@ -177,6 +187,7 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     add(partition, _partition, {}, epochs=5)
     counts = {"rows": 10_000_000, "batch": 1024, "steps": 200, "workers": 2, "repeats": 5}
     add(sparse, _sparse, {"contenders": sparse.CONTENDERS}, **counts)
+    add(front_ends, _front_ends, {"workloads": workloads.WORKLOADS}, repeats=9)
     names = ["lora", "language", "gan", "bf16", "fp16", "speech", "transfer"]
     command = add(jobs, _jobs, {"jobs": names}, seeds=3)
     command.add_argument("--recordings", type=Path, help="spoken digits, as the example takes them")

@@ -1,6 +1,16 @@
 """Train a PyTorch model on every core and GPU, with no launcher."""
 
-from paralleltrain import data, earlystopping, embeddings, listeners, optim, profiler, session, sync
+from paralleltrain import (
+    data,
+    earlystopping,
+    embeddings,
+    estimator,
+    listeners,
+    optim,
+    profiler,
+    session,
+    sync,
+)
 from paralleltrain.engine.resources import device_count
 from paralleltrain.engine.steps import StepResult
 from paralleltrain.errors import (
@@ -44,6 +54,7 @@ __all__ = [
     "device_count",
     "earlystopping",
     "embeddings",
+    "estimator",
     "listeners",
     "load_weights",
     "optim",

@@ -154,7 +154,7 @@ def test_the_early_stopping_example_stops_and_its_best_model_reloads(tmp_path, c
 def quick(tmp_path):
     def benchmark(name, *flags):
         arguments = [name, *flags, "--quick", "--json", str(tmp_path / "report.json")]
-        if name in ("rules", "overhead"):
+        if name in ("rules", "overhead", "front_ends"):
             benchmarks.main(arguments)
         else:  # These start peers, enter namespaces, or set torch's threads.
             run("-m", "benchmarks", *arguments)
@@ -178,6 +178,11 @@ def test_the_sparse_benchmark_runs(quick):
     (run,) = quick("sparse", "--contenders", "ddp", "host", "--batch", "8")["runs"]
     assert list(run) == ["ddp 2000", "ddp 200", "host 2000", "host 200"]
     assert run["host 2000"]["bytes"][0] > 0
+
+
+def test_the_front_ends_benchmark_runs(quick):
+    seconds = quick("front_ends", "--workloads", "small")["seconds"]
+    assert [list(each["small"]) for each in seconds.values()] == [["front end", "wrapper"]] * 4
 
 
 def test_the_encoding_benchmark_runs(quick):
