@@ -26,7 +26,7 @@ from paralleltrain.engine.job import (
 from paralleltrain.engine.placement import Listening
 from paralleltrain.engine.precision import make_scaler
 from paralleltrain.engine.sparse.planning import check_tables
-from paralleltrain.engine.splitting import Splitter, check_marks
+from paralleltrain.engine.splitting import Splitter, check_marks, least_part_for
 from paralleltrain.engine.trainer import Plan
 from paralleltrain.listeners.base import check_listeners
 from paralleltrain.listeners.checkpoints import CheckpointListener
@@ -395,7 +395,9 @@ class Builder:
             max_grad_norm=settings.clip_grad_norm,
             table_placement=self._table_placement,
             row_averaging=settings.row_averaging,
-            splitter=Splitter(self._split) if settings.full_batch else None,
+            splitter=Splitter(self._split, least_part_for(self._model))
+            if settings.full_batch
+            else None,
             scaler=None if "train_step" in self._functions else make_scaler(settings.precision),
         )
         check_model(job)

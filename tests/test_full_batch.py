@@ -141,11 +141,21 @@ def test_placed_tables_take_the_plain_loops_steps(build):
     assert_close(model.state_dict(), twin.state_dict())
 
 
-@given(st.integers(0, 40), st.integers(1, 9))
-def test_parts_cover_a_batch_once_and_evenly(count, parts):
-    cut = [list(range(count))[bounds_of(count, part, parts)] for part in range(parts)]
+@given(st.integers(0, 40), st.integers(1, 9), st.integers(1, 2))
+def test_parts_cover_a_batch_once_and_evenly(count, parts, least):
+    cut = [list(range(count))[bounds_of(count, part, parts, least)] for part in range(parts)]
     assert [each for part in cut for each in part] == list(range(count))
-    assert max(map(len, cut)) - min(map(len, cut)) <= 1
+    sizes = [len(part) for part in cut if part] or [0]
+    assert min(least, count) <= min(sizes) >= max(sizes) - 1
+    assert len(sizes) == max(min(parts, count // least), 1)
+
+
+def test_batch_normalisation_never_gets_a_lone_sample_from_a_split(build):
+    model = network(nn.BatchNorm1d(8))
+    twin = copy.deepcopy(model)
+    plain_loop(twin, sgd(twin), loader(3))
+    build(model, full_batch=True).fit(loader(3))
+    assert_close(model.state_dict(), twin.state_dict())
 
 
 def test_a_marked_list_is_split_by_its_items():

@@ -119,6 +119,8 @@ def test_no_parameter_server_outlives_a_killed_caller(start, short_folder):
     assert script.stdout.readline() == "torch.Size([3, 2])\n"
     descendants = psutil.Process(script.pid).children(recursive=True)
     assert len(descendants) == 2
+    for each in descendants:
+        each.suspend()
     script.kill()
     assert_all_end(descendants, short_folder)
 

@@ -218,7 +218,7 @@ def test_a_callbacks_false_stops_training_and_the_test_still_runs():
         return index < 1
 
     validation = C.CrossValidationConfig(source(), 16, 7, callback, max_samples=20)
-    test = C.TestConfig(loader(30, 4), 9, {"x": 0, "labels": 1})
+    test = C.TestConfig((X, Y), 9, {"x": 0, "labels": 1})
     result = train(trainer_of(model), source(), cv_config=validation, test_config=test)
     assert calls == [(0, 20, 3), (1, 20, 3)]
     assert (result.fit.samples, len(result.cross_validation_errors)) == (38, 2)
@@ -289,6 +289,55 @@ def test_checkpoints_come_at_their_frequency(tmp_path, options, expected):
     assert_identical(load_weights(network(), tmp_path).state_dict(), model.state_dict())
     with pytest.raises(CheckpointError, match="restore=False"):
         train(checkpoint_config=C.CheckpointConfig(tmp_path, restore=False))
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_a_trainers_next_session_goes_on_in_its_schedules(tmp_path, is_checkpointed):
+    def phase(trainer, name, max_samples):
+        config = C.CheckpointConfig(tmp_path / name) if is_checkpointed else None
+        return train(trainer, source(), max_samples=max_samples, checkpoint_config=config).fit
+
+    model = network()
+    trainer = trainer_of(model, C.Learner(adam(model), lr=[0.1, 0.0]))
+    phase(trainer, "first", 30)
+    before = copy.deepcopy(model.state_dict())
+    assert phase(trainer, "second", 50).samples == 20
+    assert_identical(model.state_dict(), before)
+    if is_checkpointed:
+        restarted = trainer_of(model, C.Learner(adam(model), lr=[0.1, 0.0]))
+        assert phase(restarted, "second", 70).samples == 20
+        assert restarted.total_number_of_samples_seen == 70
+        assert_identical(model.state_dict(), before)
+
+
+@pytest.mark.parametrize(("frequency", "goes_on", "samples"), [(16, False, 16), (None, True, 60)])
+def test_a_finished_or_stopped_run_stays_so(tmp_path, frequency, goes_on, samples):
+    calls = []
+    options = {
+        "checkpoint_config": C.CheckpointConfig(tmp_path),
+        "cv_config": C.CrossValidationConfig(
+            source(), frequency, 8, lambda *a: calls.append(a) or goes_on
+        ),
+    }
+    first, again = train(**options), train(**options)
+    assert (first.fit.samples, again.fit.samples, len(calls)) == (samples, 0, 1)
+    assert again.cross_validation_errors == first.cross_validation_errors
+
+
+def test_a_scheduler_from_configure_serves_a_plain_optimizer_only():
+    def configure(builder):
+        two_workers(builder.scheduler(lambda o: torch.optim.lr_scheduler.ExponentialLR(o, 0.5)))
+
+    model = network()
+    train(C.Trainer(model, cross_entropy, optimizer := adam(model), configure=configure))
+    assert optimizer.param_groups[0]["lr"] == 0.01 / 2**8
+    with pytest.raises(ValueError, match="schedules of its own"):
+        train(C.Trainer(model, cross_entropy, C.Learner(adam(model), 0.1), configure=configure))
+
+
+def test_an_iterator_that_runs_dry_is_reported(caplog):
+    train(mb_source=C.MinibatchSource(iter([{"features": X, "classes": Y}])), max_samples=99)
+    assert "ended after 30 samples" in caplog.text
 
 
 def test_writers_get_summaries_validation_and_the_test(tmp_path, capsys):

@@ -22,10 +22,10 @@ def _die_with_caller(launch: dict[str, Any], caller: int) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _let_the_kernel_watch(lifeline: int) -> None:
+def _let_the_kernel_watch(lifeline: int, sending: int = signal.SIGKILL) -> None:
     """Unlike a thread, this also ends a worker that is stopped, or stuck holding the GIL."""
     if hasattr(fcntl, "F_SETSIG"):
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, sending)
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
         fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
 
@@ -42,7 +42,8 @@ def main() -> None:
         from paralleltrain.engine.sparse.launching import ServerLaunch
         from paralleltrain.engine.sparse.server import Server
 
-        # Its socket's name lasts as long as it does, so the thread must stay to remove that.
+        # The thread must remove its socket's name, so the kernel only wakes one that is stopped.
+        _let_the_kernel_watch(launch["lifeline"], signal.SIGCONT)
         return Server(ServerLaunch(**launch)).serve()
     from paralleltrain.engine.messages import Launch
     from paralleltrain.engine.worker import Worker

@@ -80,12 +80,12 @@ def _fetch_part(
 ) -> tuple[Any, int]:
     assert step.part is not None
     if fetcher and fetcher.stacks_samples and splitter.marks is None and type(content) is not bytes:
-        rows = bounds_of(ticket_length(content), *step.part)
+        rows = bounds_of(ticket_length(content), *step.part, splitter.least_part)
         if rows.start == rows.stop:
             return None, 0
         seed_generators(derive_seed(step.seed, "loading", step.part[0], position))
         return fetcher(ticket_part(content, rows)), rows.stop - rows.start
     batch, indices = _fetch(content, fetcher)
     samples = splitter.count(batch, indices)
-    rows = bounds_of(samples, *step.part)
+    rows = bounds_of(samples, *step.part, splitter.least_part)
     return splitter.cut(batch, samples, rows), rows.stop - rows.start

@@ -26,10 +26,17 @@ def check_marks(marks: Any) -> Any:
     raise TypeError(f"full_batch's split takes {_FORMS}, not {marks!r}.")
 
 
-def bounds_of(samples: int, part: int, parts: int) -> slice:
-    """The first parts are one sample longer, if need be."""
-    size, longer = divmod(samples, parts)
-    return slice(part * size + min(part, longer), (part + 1) * size + min(part + 1, longer))
+def bounds_of(samples: int, part: int, parts: int, least: int = 1) -> slice:
+    """The first parts may be one sample longer, and the last are empty rather than too short."""
+    size, longer = divmod(samples, max(min(parts, samples // least), 1))
+    start, stop = (min(each * size + min(each, longer), samples) for each in (part, part + 1))
+    return slice(start, stop)
+
+
+def least_part_for(model: torch.nn.Module) -> int:
+    """Batch normalisation of flat features has no variance in one sample, and raises."""
+    kinds = torch.nn.BatchNorm1d, torch.nn.LazyBatchNorm1d
+    return 2 if any(isinstance(each, kinds) for each in model.modules()) else 1
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,7 @@ class Splitter:
     """`marks` is shaped like a batch: True to split, False to give whole, None to go by length."""
 
     marks: Any = None
+    least_part: int = 1
 
     def count(self, batch: Any, indices: int | None = None) -> int:
         """The length of the first input that is marked for splitting, else of the first unmarked.

@@ -1,6 +1,7 @@
 """The listeners that do a session's periodic work."""
 
 import dataclasses
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,6 +11,8 @@ from paralleltrain.listeners import Event, Listener
 from paralleltrain.listeners.base import HOOKS, hooks_named
 from paralleltrain.session.configs import CrossValidationConfig, Frequency
 from paralleltrain.session.learners import METRIC
+
+logger = logging.getLogger("paralleltrain")
 
 
 def error_in(scores: Mapping[str, float]) -> float:
@@ -78,7 +81,28 @@ class _Periodic(Listener):
         raise NotImplementedError
 
 
-# Checkpoints know these two by the names of their classes.
+# Checkpoints know these three by the names of their classes.
+class SessionTotals(Listener):
+    """Adds a run's counts to those of the trainer's earlier sessions."""
+
+    def __init__(self, samples: int = 0, sweeps: int = 0) -> None:
+        self.earlier = {"samples": samples, "sweeps": sweeps}
+        #: The run's own, once it has ended.
+        self.samples = self.batches = 0
+
+    def over_all(self, samples: int, sweeps: int) -> tuple[int, int]:
+        return self.earlier["samples"] + samples, self.earlier["sweeps"] + sweeps
+
+    def state_dict(self) -> dict[str, int]:
+        return self.earlier
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.earlier = state
+
+    def on_fit_end(self, event: Event) -> None:
+        self.samples, self.batches = event.samples, event.total_batches
+
+
 class SessionSummaries(_Periodic):
     def __init__(self, frequency: Frequency, writers: Sequence[Any]) -> None:
         super().__init__(frequency)
@@ -116,7 +140,28 @@ class SessionCrossValidation(_Periodic):
         super().__init__(config._frequency)
         self.every_samples, self.every_batches = config._frequency[:2]
         self._config, self._batches, self._writers = config, config._batches(streams), writers
-        self._state["errors"] = []
+        self._state |= {"errors": [], "has stopped": False}
+
+    @property
+    def has_stopped(self) -> bool:
+        return self._state["has stopped"]
+
+    def on_fit_start(self, event: Event) -> None:
+        super().on_fit_start(event)
+        if self.has_stopped and self._config._callback is not None:
+            logger.warning(
+                "The cross-validation callback had stopped this run, so nothing is trained. To go "
+                "on, leave the callback out, or load the weights and use another directory."
+            )
+            event.wrapper.stop_fit()
+        else:
+            self._state["has stopped"] = False
+
+    def on_fit_end(self, event: Event) -> None:
+        # The closing score of a finished run came after its last checkpoint.
+        if self._batches is not None and self._began_at == event.samples > self._state["samples"]:
+            self._state["errors"].append(error_in(event.wrapper.evaluate(self._batches)))
+        super().on_fit_end(event)
 
     @property
     def errors(self) -> list[float]:
@@ -132,4 +177,5 @@ class SessionCrossValidation(_Periodic):
         if (callback := self._config._callback) is not None:
             goes_on = callback(index, error, samples, math.ceil(samples / self._config._size))
             if goes_on is not None and not goes_on:
+                self._state["has stopped"] = True
                 event.wrapper.stop_fit()

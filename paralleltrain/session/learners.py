@@ -123,7 +123,7 @@ class Trainer:
         ]
         self._writers = check_listeners(tuple(_listed(progress_writers or ())))
         self._configure = configure and checks.function("configure", configure, "f(builder)")
-        self.total_number_of_samples_seen = 0
+        self.total_number_of_samples_seen = self._sweeps_begun = 0
 
 
 def _listed(value: Any) -> list[Any]:

@@ -1,6 +1,7 @@
 """`training_session`, which turns its arguments into one fit of a ParallelWrapper."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ from paralleltrain import checks
 from paralleltrain.builder import Builder
 from paralleltrain.errors import CheckpointError
 from paralleltrain.results import FitResult
+from paralleltrain.saved import newest_checkpoint
 from paralleltrain.session import actions, schedules
 from paralleltrain.session.configs import (
     CheckpointConfig,
@@ -18,7 +20,8 @@ from paralleltrain.session.configs import (
 from paralleltrain.session.learners import Trainer
 from paralleltrain.session.reporting import armed_profilers
 from paralleltrain.session.sources import Sweeps, as_source, check_streams
-from paralleltrain.storage.directory import Directory
+
+logger = logging.getLogger("paralleltrain")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,21 +52,15 @@ class TrainingSession:
 
     def train(self) -> SessionResult:
         """Train until `max_samples`, the source's last sweep, or a callback's False."""
-        trainer, saving = self._trainer, self._checkpoints
-        # With checkpoints the wrapper counts from the run's beginning itself.
-        earlier = 0 if saving else trainer.total_number_of_samples_seen
+        trainer, totals = self._trainer, self._totals()
+        earlier = totals.earlier["samples"]
         if self._max_samples is not None and earlier >= self._max_samples:
             raise ValueError(
                 f"The trainer has seen {earlier:,} samples, and max_samples is its total. Raise it "
                 f"from {self._max_samples:,}."
             )
-        if saving and not saving._restore and Directory(saving._listener.directory, 1, None).newest:
-            raise CheckpointError(
-                f"{saving._listener.directory} holds checkpoints, which restore=False would push "
-                "out. Remove them, or use another directory."
-            )
         data, sweeps = self._source._batches(
-            self._streams, lambda samples, sweep: self._sizes.at(earlier + samples, sweep), True
+            self._streams, lambda *place: self._sizes.at(*totals.over_all(*place)), True
         )
         tested = self._test._batches(self._streams) if self._test else None
         validation = None
@@ -71,56 +68,80 @@ class TrainingSession:
             validation = actions.SessionCrossValidation(
                 self._validation, self._streams, trainer._writers
             )
-        with self._builder(earlier, sweeps, validation).build() as wrapper:
-            record = _Totals(trainer, earlier)
-            wrapper.set_listeners(*wrapper.listeners, record)
+        with self._builder(totals, sweeps, validation).build() as wrapper:
             result = wrapper.fit(
                 data,
                 self._source.max_sweeps,
                 max_samples=self._max_samples and self._max_samples - earlier,
-                resume=saving is not None,
+                resume=self._checkpoints is not None,
             )
             scores = None if tested is None else wrapper.evaluate(tested)
+        self._note_end(totals, result, bool(validation and validation.has_stopped))
         if scores is not None:
-            actions.tell(trainer._writers, "test", scores, record.batches)
+            actions.tell(trainer._writers, "test", scores, totals.batches)
         return SessionResult(
             fit=result,
             cross_validation_errors=validation.errors if validation else [],
             test_error=None if scores is None else actions.error_in(scores),
         )
 
-    def _builder(self, earlier: int, sweeps: Sweeps, validation: Any) -> Builder:
+    def _totals(self) -> actions.SessionTotals:
+        """What the trainer had seen when this run began, which a checkpoint of it remembers."""
+        trainer, saving = self._trainer, self._checkpoints
+        saved = newest_checkpoint(saving._listener.directory) if saving else None
+        if saving is None or saved is None:
+            return actions.SessionTotals(
+                trainer.total_number_of_samples_seen, trainer._sweeps_begun
+            )
+        if not saving._restore:
+            raise CheckpointError(
+                f"{saving._listener.directory} holds checkpoints, which restore=False would push "
+                "out. Remove them, or use another directory."
+            )
+        return actions.SessionTotals(**saved.state["listeners"].get("SessionTotals", {}))
+
+    def _note_end(
+        self, totals: actions.SessionTotals, result: FitResult, has_stopped: bool
+    ) -> None:
+        trainer = self._trainer
+        is_within_sweep = totals.samples > sum(each["samples"] for each in result.history)
+        seen = totals.over_all(totals.samples, len(result.history) + is_within_sweep)
+        trainer.total_number_of_samples_seen, trainer._sweeps_begun = seen
+        is_one_shot = isinstance(self._source._data, Iterator) and self._source.max_sweeps is None
+        if is_one_shot and not has_stopped and seen[0] < (self._max_samples or 0):
+            logger.warning(
+                "Training ended after %d samples, as an iterator gives only one sweep. To repeat "
+                "the source, pass a list, a DataLoader or a mapping of tensors.",
+                seen[0],
+            )
+
+    def _builder(self, totals: actions.SessionTotals, sweeps: Sweeps, validation: Any) -> Builder:
         trainer, learners = self._trainer, self._trainer._learners
 
         def follow_schedules(_: Any, samples_before: int, samples: int) -> None:
             for learner in learners:
-                learner._set(earlier + samples_before, sweeps.current, samples)
+                learner._set(*totals.over_all(samples_before, sweeps.current), samples)
 
         builder = Builder(trainer.model).loss(trainer._criterion).full_batch(True).progress(False)
-        builder.optimizer({str(number): each.optimizer for number, each in enumerate(learners)})
-        for learner in learners:
-            learner._prepare()
-        if any(each._has_schedules for each in learners):
-            builder.scheduler(follow_schedules, interval="sample")
+        optimizers = {str(number): each.optimizer for number, each in enumerate(learners)}
+        builder.optimizer(optimizers if len(learners) > 1 else learners[0].optimizer)
         builder.listeners(*map(actions.without_epochs, trainer._writers), *armed_profilers())
         if trainer._writers and not self._progress.is_off:
             builder.listeners(actions.SessionSummaries(self._progress, trainer._writers))
-        builder.listeners(
-            *filter(None, (validation, self._checkpoints and self._checkpoints._listener))
-        )
+        saving = self._checkpoints and self._checkpoints._listener
+        builder.listeners(*filter(None, (validation, saving, totals)))
         if trainer._configure:
             trainer._configure(builder)
+        if any(each._has_schedules for each in learners):
+            if builder._scheduler is not None:
+                raise ValueError(
+                    "configure sets a scheduler, and a learner has schedules of its own. Give the "
+                    "Trainer a plain optimizer, or leave the scheduler out."
+                )
+            builder.scheduler(follow_schedules, interval="sample")
+        for learner in learners:
+            learner._prepare()
         return builder
-
-
-class _Totals:
-    def __init__(self, trainer: Trainer, earlier: int) -> None:
-        self._trainer, self._earlier = trainer, earlier
-        self.batches = 0
-
-    def on_fit_end(self, event: Any) -> None:
-        self._trainer.total_number_of_samples_seen = self._earlier + event.samples
-        self.batches = event.total_batches
 
 
 def training_session(

@@ -35,6 +35,8 @@ class MinibatchSource:
     ) -> None:
         if isinstance(data, str | os.PathLike):
             data = ExistingMiniBatchDataSetIterator(data)
+        if isinstance(data, tuple) and all(isinstance(e, torch.Tensor | np.ndarray) for e in data):
+            data = dict(enumerate(data))
         if isinstance(data, torch.Tensor | np.ndarray) or not isinstance(data, Iterable):
             raise TypeError(
                 "A MinibatchSource takes named streams, such as {'features': x, 'labels': y}, an "
