@@ -187,7 +187,7 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     add(partition, _partition, {}, epochs=5)
     counts = {"rows": 10_000_000, "batch": 1024, "steps": 200, "workers": 2, "repeats": 5}
     add(sparse, _sparse, {"contenders": sparse.CONTENDERS}, **counts)
-    add(front_ends, _front_ends, {"workloads": workloads.WORKLOADS}, repeats=9)
+    add(front_ends, _front_ends, {"workloads": workloads.WORKLOADS}, repeats=5)
     names = ["lora", "language", "gan", "bf16", "fp16", "speech", "transfer"]
     command = add(jobs, _jobs, {"jobs": names}, seeds=3)
     command.add_argument("--recordings", type=Path, help="spoken digits, as the example takes them")

@@ -22,7 +22,7 @@ from paralleltrain import ParallelWrapper, cli, estimator, save_weights, session
 
 WORKERS = 2
 #: So that a trial takes a few seconds.
-SAMPLES = {"small": 480_000, "mlp": 60_000, "cnn": 30_000, "lstm": 30_000}
+SAMPLES = {"small": 480_000, "mlp": 48_000, "cnn": 16_000, "lstm": 16_000}
 #: For the command line, whose factories take no arguments.
 _chosen: dict[str, Any] = {}
 
