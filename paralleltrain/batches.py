@@ -104,10 +104,28 @@ def count_samples(batch: Any, indices: int | None = None) -> int:
     others = [shape[0] for shape in shapes]
     if indices is not None:
         return indices if indices in (*first[1:2], *others, *_list_lengths(batch)) else first[0]
+    if has_offsets(batch):
+        return others[-1]
     # Time-major input, as recurrent layers take by default, beside one label for each sequence.
     if len(first) > 1 and first[1] in others and first[0] not in others:
         return first[1]
     return first[0]
+
+
+def has_offsets(batch: Any) -> bool:
+    """Whether it is ((flat ids, offsets, ...), target), as an EmbeddingBag takes."""
+    if not (isinstance(batch, list | tuple) and len(batch) == 2):
+        return False
+    inputs, target = batch
+    pair = inputs[:2] if isinstance(inputs, list | tuple) else ()
+    if len(pair) < 2 or not all(is_dense(each) and each.ndim for each in (*pair, target)):
+        return False
+    ids, offsets = pair
+    return (
+        all(each.ndim == 1 and each.dtype in (torch.int32, torch.int64) for each in pair)
+        and len(ids) != len(target)
+        and len(offsets) - len(target) in (0, 1)
+    )
 
 
 def split_batch(batch: Any, count: int) -> tuple[Any, Any]:
@@ -126,7 +144,7 @@ def split_batch(batch: Any, count: int) -> tuple[Any, Any]:
         return rebuild(value, {key: cut(part, rows) for key, part in parts.items()})
 
     head, tail = cut(batch, slice(count), True), cut(batch, slice(count, None), True)
-    if (count_samples(head), count_samples(tail)) != (count, samples - count):
+    if (count_samples(head), count_samples(tail)) != (count, samples - count) or has_offsets(batch):
         raise DataError(
             f"max_samples falls inside a batch of {samples} samples that cannot be cut along its "
             "first dimension. Make max_samples a multiple of the batch size, or use max_batches."

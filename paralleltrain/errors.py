@@ -36,7 +36,7 @@ class ServerError(ParallelTrainError):
     def __str__(self) -> str:
         return (
             f"Parameter server {self.server} {self.fate}. Your model has the weights that it had "
-            "when training last paused. Go on from a checkpoint with fit(..., resume=True)."
+            "when training last paused. With checkpoints, go on by fit(..., resume=True)."
         )
 
 

@@ -192,3 +192,16 @@ def test_marks_that_do_not_fit_are_explained(build, split, message):
 def test_wrong_settings_are_refused(build, options):
     with pytest.raises((TypeError, ValueError), match="full_batch"):
         build(network(), **options)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ((torch.arange(5), torch.tensor([0, 3])), "flat ids with offsets"),
+        (torch.eye(2).to_sparse(), "a sparse or nested tensor"),
+    ],
+)
+def test_what_cannot_be_split_is_named(inputs, message):
+    batch, splitter = (inputs, torch.ones(2)), Splitter()
+    with pytest.raises(DataError, match=message):
+        splitter.cut(batch, splitter.count(batch), slice(1))

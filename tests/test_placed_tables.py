@@ -17,15 +17,24 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from paralleltrain import DataError, DivergedError, ParallelTrainError, WorkerError, embeddings
+from paralleltrain import (
+    DataError,
+    DivergedError,
+    ParallelTrainError,
+    ParallelWrapper,
+    WorkerError,
+    embeddings,
+)
 from paralleltrain import earlystopping as es
 from paralleltrain.embeddings import HostDeviceMix, ParameterServer
 from paralleltrain.engine import resources
 from paralleltrain.engine.sparse.access import Spec
 from paralleltrain.engine.sparse.cache import _Slots
 from paralleltrain.storage import pieces
+from paralleltrain.tuning import search
 from tests import recommender as rec
 from tests.helpers import assert_close, assert_identical, listener, weights_of
+from tests.oracle import plain_loop
 from tests.test_replicated_tables import MODES, trained
 
 PLACEMENTS = {
@@ -141,6 +150,40 @@ def test_the_model_stays_an_ordinary_one(placed, place):
     assert not torch.equal(model.deep.weight, copies["deep.weight"])
 
 
+def test_a_compiled_model_looks_its_rows_up(placed):
+    model, batches = rec.Recommender(), rec.clicks(4)
+    expected = rec.with_placed_tables(model, batches, 2)
+    model.compile(backend="eager")
+    wrapper = placed(model, "host")
+    wrapper.fit(batches)
+    assert_close(trained(wrapper), expected)
+    assert wrapper.evaluate(batches)["samples"] == 15
+
+
+@pytest.mark.parametrize("own_step", [False, True])
+def test_an_optimizers_hooks_see_a_tables_gradient(placed, own_step):
+    def shrink(optimizer, *_):
+        optimizer.param_groups[0]["params"][1].grad.mul_(0.1)
+
+    def make(model):
+        (optimizer,) = rec.sgd(model).values()
+        optimizer.register_step_pre_hook(shrink)
+        return optimizer
+
+    model, batches = rec.Recommender(), rec.clicks(3)
+    twin = copy.deepcopy(model)
+    plain_loop(twin, make(twin), batches, step=rec.step)
+    step = rec.step if own_step else None
+    placed(model, "host", optimizer=make, workers=1, train_step=step).fit(batches)
+    assert_close(model.state_dict(), twin.state_dict())
+
+
+def test_tune_keeps_a_round_to_one_step():
+    builder = ParallelWrapper.Builder(rec.Recommender())
+    assert len(search._frequencies(builder)) > 1
+    assert list(search._frequencies(builder.table_placement(HostDeviceMix()))) == [1]
+
+
 def test_bags_take_offsets_weights_and_narrow_ids(placed):
     def make(model):
         return torch.optim.SGD(model.parameters(), lr=0.5)
@@ -151,7 +194,7 @@ def test_bags_take_offsets_weights_and_narrow_ids(placed):
     twin(*inputs).square().mean().backward()
     make(twin).step()
     wrapper = placed(model, "host", optimizer=make, loss=nn.functional.mse_loss)
-    wrapper.fit([(inputs, torch.zeros(3, 2).double())])
+    assert wrapper.fit([(inputs, torch.zeros(3, 2).double())]).samples == 3
     assert_close(model.weight, twin.weight)
 
 
@@ -368,8 +411,6 @@ def test_a_server_lost_between_calls_is_replaced(placed):
 
 
 def test_a_forgotten_wrapper_takes_its_servers_along():
-    from paralleltrain import ParallelWrapper
-
     builder = ParallelWrapper.Builder(rec.Recommender()).optimizer(rec.optimizers).workers(1)
     (pid,) = builder.table_placement(ParameterServer()).build().server_pids
     gc.collect()

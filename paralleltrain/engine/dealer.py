@@ -161,5 +161,6 @@ class Dealer:
 def _default_prefetch(cursor: Cursor) -> int:
     if not cursor.tickets:
         return _DEFAULT_BATCHES
-    is_large = (cursor.data.batch_size or _LARGE_BATCH) >= _LARGE_BATCH
+    size = getattr(cursor.data.batch_sampler, "batch_size", None)
+    is_large = not isinstance(size, int) or size >= _LARGE_BATCH
     return _DEFAULT_TICKETS_OF_LARGE_BATCHES if is_large else _DEFAULT_TICKETS

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from paralleltrain.batches import describe, parts_of, rebuild
+from paralleltrain.batches import describe, has_offsets, parts_of, rebuild
 from paralleltrain.errors import DataError
 from paralleltrain.transport.records import record_fields
+from paralleltrain.transport.wire import is_dense
 
 _ARRAYS = (torch.Tensor, np.ndarray)
 _FORMS = "True, False, None, or tuples, lists and dicts of those that are shaped like the batch"
@@ -51,6 +52,11 @@ class Splitter:
 
         `indices` is how many data set items were collated, which outranks the second of these.
         """
+        if self.marks is None and has_offsets(batch):
+            raise DataError(
+                "full_batch cannot split flat ids with offsets. Pad the ids to a row for each "
+                "sample, with the bag's padding_idx, or leave full_batch out."
+            )
         inputs = [each for each in _inputs(batch, self.marks, "batch") if each[1] is not False]
         marked = [_length(value, path) for value, mark, path in inputs if mark]
         arrays = [len(v) for v, *_ in inputs if isinstance(v, _ARRAYS) and v.ndim]
@@ -73,9 +79,14 @@ class Splitter:
                     f"{samples} samples. Mark it False in split, to give it whole to each worker."
                 )
             has_rows = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
-            return (
-                value[rows] if marks is not False and has_rows and len(value) == samples else value
-            )
+            if marks is False or not has_rows or len(value) != samples:
+                return value
+            if isinstance(value, torch.Tensor) and not is_dense(value):
+                raise DataError(
+                    f"full_batch cannot split {path}, a sparse or nested tensor. Make it dense, or "
+                    "mark it False in split to give it whole to each worker."
+                )
+            return value[rows]
 
         return cut(batch, self.marks, "batch")
 

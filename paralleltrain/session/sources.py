@@ -111,6 +111,11 @@ class _Indices(Sweeps):
         super().__init__(size_at)
         self._order: Any = RandomSampler(range(count)) if shuffles else range(count)
 
+    @property
+    def batch_size(self) -> int:
+        """The wrapper deals small batches further ahead."""
+        return self._next_size(0)
+
     def __iter__(self) -> Iterator[list[int]]:
         self._begin()
         indices, given = iter(self._order), 0

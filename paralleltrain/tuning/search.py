@@ -110,6 +110,8 @@ def _placements(builder: Builder) -> list[dict[str, Any]]:
 def _frequencies(builder: Builder) -> Sequence[int]:
     if "averaging_frequency" in builder._given():
         return [builder._chosen().averaging_frequency]
+    if builder._table_placement:  # A table steps once a round, which speed alone would not show.
+        return _FREQUENCIES[:1]
     return _OUTER_FREQUENCIES if "outer_optimizer" in builder._parts else _FREQUENCIES
 
 

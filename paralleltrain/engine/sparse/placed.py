@@ -1,6 +1,7 @@
 """Placed tables on a worker: lookups, and the row gradients that wait for the round's end."""
 
 import functools
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +13,7 @@ from paralleltrain.engine.finite import NotFiniteError, count_not_finite
 from paralleltrain.engine.job import Job
 from paralleltrain.engine.sparse.access import RowStep, Spec, Store
 from paralleltrain.engine.sparse.cache import Cache
-from paralleltrain.engine.sparse.ids import groups_holding
+from paralleltrain.engine.sparse.ids import groups_holding, is_table, named_modules
 from paralleltrain.engine.sparse.merging import merged
 from paralleltrain.engine.sparse.stand_in import StandIn
 from paralleltrain.engine.state import STAGED, Key, TrainedState
@@ -30,6 +31,9 @@ def bind_tables(
         assert isinstance(weight, StandIn)
         row_kernels.compile_for(weight.dtype)
         weight.bind(functools.partial(read, number), device)
+    if "torch._dynamo" in sys.modules:  # Without that, nothing is compiled.
+        for module in (each for _, each in named_modules(job.named_roots()) if is_table(each)):
+            module.forward = torch.compiler.disable(module.forward)
 
 
 @dataclass
@@ -67,7 +71,13 @@ class PlacedTables:
         bind_tables(job, device, read)
         self._weights = list(job.placed_tables().values())
         self._trained: dict[int, _Trained] = {}
+        #: Optimizers whose hooks have yet to see the gradients of their next step.
+        self._awaited: set[Optimizer] = set()
         for optimizer in optimizers:
+            if getattr(optimizer, "_optimizer_step_pre_hooks", None):
+                self._awaited.add(optimizer)
+                optimizer.register_step_pre_hook(self._after_hooks)
+                optimizer.register_step_post_hook(lambda each, *_: self._awaited.add(each))
             for state in (optimizer.state.get(each, {}) for each in self._weights):
                 for name in [name for name, each in state.items() if isinstance(each, StandIn)]:
                     del state[name]
@@ -83,8 +93,14 @@ class PlacedTables:
                 if kept := reopened.get(key):
                     table.staged, table.settings = list(kept["steps"]), kept["settings"]
 
+    def _after_hooks(self, optimizer: Optimizer, *_: Any) -> None:
+        self._awaited.discard(optimizer)
+        self.take_gradients(optimizer)
+
     def take_gradients(self, optimizer: Optimizer) -> None:
         """Just before it steps, which then leaves its tables out."""
+        if optimizer in self._awaited:
+            return
         for table in self._trained.values():
             if table.optimizer is optimizer and (gradient := table.weight.grad) is not None:
                 table.weight.grad = None

@@ -137,6 +137,7 @@ def _checked_update(name: str, optimizer: Optimizer, group: dict[str, Any]) -> s
     for setting in filter(group.get, ROW_UPDATES[update].refused):
         raise ValueError(
             f"The table {name} cannot be placed, as {kind}'s {setting} moves rows that no batch "
-            f"has touched. Put the table in a parameter group with {setting}=0."
+            f"has touched. Put the table in a parameter group with {setting}=0, and keep "
+            "any scheduler from changing that, as by cycle_momentum=False."
         )
     return update
