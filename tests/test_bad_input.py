@@ -3,6 +3,7 @@
 import copy
 import errno
 import os
+import pickle
 import threading
 
 import pytest
@@ -13,7 +14,9 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 from paralleltrain import DataError, ParallelTrainError, ParallelWrapper, WorkspaceMode
 from paralleltrain.engine import resources, steps
+from paralleltrain.engine.inputs import StepInputs
 from paralleltrain.engine.job import Job
+from paralleltrain.engine.messages import Step
 from paralleltrain.engine.tally import Tally
 from paralleltrain.engine.timing import PhaseTimer
 from paralleltrain.engine.update import BuiltInStep, UsersStep
@@ -170,8 +173,10 @@ def test_what_a_step_says_about_wrong_forms(functions, batch, message):
     job, timer = Job(model, **functions), PhaseTimer(torch.device("cpu"))
     kind = UsersStep if job.train_step else BuiltInStep
     step = kind(job, adam(model), torch.device("cpu"), timer, lambda weight: None)
+    inputs = StepInputs(Step(0, 0, [pickle.dumps(batch)], None, False, None))
+    inputs.load(None, torch.device("cpu"), None)
     with pytest.raises((TypeError, ValueError), match=message):
-        step([(batch, 4)], Tally())
+        step(inputs, Tally())
 
 
 def test_a_model_without_forward_needs_its_own_steps():
