@@ -134,7 +134,7 @@ def _front_ends(options: argparse.Namespace) -> dict[str, Any]:
     setup = _announce(f"{front_ends.WORKERS} workers of batch {workloads.BATCH_SIZE}; {source}")
     repeats = 1 if options.quick else options.repeats
     with warm.workers_kept():
-        seconds = front_ends.run(options.workloads, data, repeats, options.quick)
+        seconds = front_ends.run(options.workloads, options.pairs, data, repeats, options.quick)
     return {"setup": setup, "seconds": seconds}
 
 
@@ -187,7 +187,8 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     add(partition, _partition, {}, epochs=5)
     counts = {"rows": 10_000_000, "batch": 1024, "steps": 200, "workers": 2, "repeats": 5}
     add(sparse, _sparse, {"contenders": sparse.CONTENDERS}, **counts)
-    add(front_ends, _front_ends, {"workloads": workloads.WORKLOADS}, repeats=5)
+    cells = {"workloads": workloads.WORKLOADS, "pairs": front_ends.PAIRS}
+    add(front_ends, _front_ends, cells, repeats=11)
     names = ["lora", "language", "gan", "bf16", "fp16", "speech", "transfer"]
     command = add(jobs, _jobs, {"jobs": names}, seeds=3)
     command.add_argument("--recordings", type=Path, help="spoken digits, as the example takes them")

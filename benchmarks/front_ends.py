@@ -116,14 +116,13 @@ def _session(batches: int, _: Path, is_furnished: bool = False) -> None:
 
 _Trial = Callable[[int, Path], None]
 #: Each with the wrapper's like for like.
-_PAIRS: dict[str, tuple[_Trial, _Trial]] = {
-    "command line": (_command_line, _wrapper_with_output),
-    "Estimator": (_estimator, _wrapper_with_checkpoint),
+PAIRS: dict[str, tuple[_Trial, _Trial]] = {
+    "command": (_command_line, _wrapper_with_output),
+    "estimator": (_estimator, _wrapper_with_checkpoint),
     "session": (_session, _wrapper_with_full_batch),
-    "session with a metric, schedules and a printer": (
-        functools.partial(_session, is_furnished=True),
-        _wrapper_with_full_batch,
-    ),
+    "furnished-session": (functools.partial(_session, is_furnished=True), _wrapper_with_full_batch),
+    # The wrapper beside itself shows the noise.
+    "control": (_wrapper_with_output, _wrapper_with_output),
 }
 
 
@@ -135,13 +134,16 @@ def _seconds(trial: _Trial, batches: int, _: int) -> float:
         return time.perf_counter() - began
 
 
-def run(names: Sequence[str], data: TensorDataset, repeats: int, quick: bool) -> dict[str, Any]:
+def run(
+    names: Sequence[str], pairs: Sequence[str], data: TensorDataset, repeats: int, quick: bool
+) -> dict[str, Any]:
     results: dict[str, Any] = {}
     for workload in names:
         samples = 256 if quick else SAMPLES[workload]
         _chosen.update(workload=workload, data=data)
         batches = samples // workloads.BATCH_SIZE
-        for name, pair in _PAIRS.items():
+        for name in pairs:
+            pair = PAIRS[name]
             timed = (functools.partial(_seconds, each, batches) for each in pair)
             trials = dict(zip(("front end", "wrapper"), timed, strict=True))
             for each in () if quick else pair:

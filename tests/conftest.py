@@ -26,6 +26,10 @@ settings.load_profile("seeded")
 tqdm.tqdm.monitor_interval = 0
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where the `build` fixture's workers run")
+
+
 def held_resources():
     """This process's descendants, threads and descriptors."""
     held = {("process", child.pid) for child in psutil.Process().children(recursive=True)}
@@ -60,6 +64,13 @@ def incubator():
         yield incubator
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _cuda_is_open():
+    """CUDA keeps its descriptors, which the first test to use it would seem to have leaked."""
+    if torch.cuda.is_available():
+        torch.zeros(1).pin_memory().cuda()
+
+
 @pytest.fixture(autouse=True)
 def quick_starts(request, incubator, monkeypatch):
     if not request.node.get_closest_marker("real_start"):
@@ -86,7 +97,7 @@ def no_leaks(lender, incubator):
 
 
 @pytest.fixture
-def build(lender, monkeypatch):
+def build(request, lender, monkeypatch):
     """`build(model, workers=2, ...)` calls those Builder methods, and closes the wrapper later.
 
     The workers are borrowed, unless `fresh=True`.
@@ -98,7 +109,7 @@ def build(lender, monkeypatch):
         defaults = {
             "optimizer": lambda model: torch.optim.SGD(model.parameters(), lr=0.1),
             "loss": torch.nn.functional.cross_entropy,
-            "devices": ["cpu"],
+            "devices": [request.config.getoption("--device")],
             "workers": 2,
             "threads_per_worker": 1,
             "progress": False,

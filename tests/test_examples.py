@@ -182,7 +182,7 @@ def test_the_sparse_benchmark_runs(quick):
 
 def test_the_front_ends_benchmark_runs(quick):
     seconds = quick("front_ends", "--workloads", "small")["seconds"]
-    assert [list(each["small"]) for each in seconds.values()] == [["front end", "wrapper"]] * 4
+    assert [list(each["small"]) for each in seconds.values()] == [["front end", "wrapper"]] * 5
 
 
 def test_the_encoding_benchmark_runs(quick):
