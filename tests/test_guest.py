@@ -3,6 +3,7 @@
 import copy
 import gc
 import importlib.util
+import operator
 import os
 import signal
 import sys
@@ -31,6 +32,7 @@ def shared_bytes(pid):
 def test_workers_stay_warm_open_no_port_and_leave_no_file(
     build, transport, short_folder, monkeypatch
 ):
+    importlib.import_module("torch._dynamo")  # As any optimizer does. It makes a cache folder.
     monkeypatch.setattr("tempfile.tempdir", str(short_folder))
     with build(network(), transport=transport, fresh=True) as wrapper:
         pids = wrapper.worker_pids
@@ -140,6 +142,46 @@ def test_threads_and_torchs_settings_reach_the_workers(build, tmp_path):
         [2, "torch.float64", True],
         [2, "torch.float32", False],
     ]
+
+
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        ("cudnn.allow_tf32", False),
+        ("cudnn.enabled", False),
+        ("cudnn.benchmark", True),
+        ("cudnn.conv.fp32_precision", "ieee"),
+        ("cuda.matmul.allow_bf16_reduced_precision_reduction", False),
+        ("cuda.matmul.fp32_precision", "tf32"),
+        ("mkldnn.enabled", False),
+    ],
+)
+def test_a_switch_of_a_back_end_reaches_the_workers_and_goes_back(build, tmp_path, path, value):
+    read, (owner, _, name) = operator.attrgetter(path), path.rpartition(".")
+    journal, usual = Journal(tmp_path, lambda *_: read(torch.backends)), read(torch.backends)
+    wrapper = build(network(), train_step=journal)
+    for each in (value, usual):
+        setattr(operator.attrgetter(owner)(torch.backends), name, each)
+        wrapper.fit(numbered(1))
+    assert [note for _, note in journal.take()] == [value, usual]
+
+
+def test_the_choice_of_attention_kernels_reaches_the_workers(build, tmp_path):
+    journal = Journal(tmp_path, lambda *_: torch.backends.cuda.flash_sdp_enabled())
+    wrapper = build(network(), train_step=journal)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        wrapper.fit(numbered(1))
+    wrapper.fit(numbered(1))
+    assert [note for _, note in journal.take()] == [False, True]
+
+
+@pytest.mark.parametrize(
+    "name", ["backends", "backends.cudnn", "backends.mkldnn", "ops", "classes", "_dynamo.config"]
+)
+def test_a_step_may_refer_to_one_of_torchs_unusual_modules(build, name):
+    module = importlib.import_module(f"torch.{name}")
+    wrapper = build(network(), train_step=lambda *_: float(module is sys.modules[f"torch.{name}"]))
+    assert wrapper.fit(numbered(2)).loss == 1
 
 
 def test_a_second_prediction_on_the_same_data_gets_the_settings_of_its_own_call(build):

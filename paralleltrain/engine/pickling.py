@@ -3,6 +3,7 @@
 import contextlib
 import copyreg
 import functools
+import importlib
 import io
 import pickle
 import sys
@@ -136,6 +137,8 @@ class _Pickler(cloudpickle.Pickler):
         for reduce in (reduce_compiled, huggingface.reduce_global):
             if (reduced := reduce(value)) is not NotImplemented:
                 return reduced
+        if _is_disguised_module(value):
+            return importlib.import_module, (value.__name__,)
         if isinstance(value, types.CodeType):
             # cloudpickle leaves the file's name out, and tracebacks would show no source.
             return _restore_code, (cloudpickle.dumps(value), value.co_filename)
@@ -156,6 +159,15 @@ class _Pickler(cloudpickle.Pickler):
         ):
             cloudpickle.register_pickle_by_value(module)
             self._registered.append(module)
+
+
+def _is_disguised_module(value: Any) -> bool:
+    """Such as torch.backends: of a subclass, which cloudpickle does not take for a module."""
+    return (
+        type(value) is not types.ModuleType
+        and issubclass(type(value), types.ModuleType)
+        and sys.modules.get(value.__name__) is value
+    )
 
 
 def _restore_code(pickled: bytes, filename: str) -> types.CodeType:

@@ -16,7 +16,7 @@ import torch
 from paralleltrain.transport.curve import PIECE_BYTES
 from paralleltrain.version import __version__
 
-VERSION = 3
+VERSION = 4
 
 # From the agent.
 #: [versions, its name, its address, the coordinator's as it dialled that, workers, any on a CPU?]

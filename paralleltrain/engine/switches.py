@@ -1,0 +1,73 @@
+"""torch's process-wide switches that decide how an operator computes."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from functools import cache, partial, reduce
+from typing import Any
+
+import torch
+
+#: Under torch.backends, each before those that setting it also moves.
+_ATTRIBUTES = (
+    "cudnn.enabled",
+    "cudnn.benchmark",
+    "cudnn.deterministic",
+    "cudnn.allow_tf32",
+    "cuda.matmul.allow_fp16_reduced_precision_reduction",
+    "cuda.matmul.allow_bf16_reduced_precision_reduction",
+    "cuda.matmul.allow_fp16_accumulation",
+    "mkldnn.enabled",
+    "mkldnn.deterministic",
+    "fp32_precision",
+    "cuda.matmul.fp32_precision",
+    "cudnn.fp32_precision",
+    "cudnn.conv.fp32_precision",
+    "cudnn.rnn.fp32_precision",
+    "mkldnn.matmul.fp32_precision",
+    "mkldnn.conv.fp32_precision",
+    "mkldnn.rnn.fp32_precision",
+)
+_ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
+
+_Switch = tuple[Callable[[], Any], Callable[[Any], None]]
+
+
+def read_switches() -> dict[str, Any]:
+    values = {name: _value(get) for name, (get, _) in _switches().items()}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def set_switches(values: Mapping[str, Any]) -> None:
+    for name, (get, set_to) in _switches().items():
+        if name in values and _value(get) != values[name]:
+            set_to(values[name])
+
+
+def _value(get: Callable[[], Any]) -> Any:
+    """None for a switch that sums up several, once those have been set apart."""
+    with contextlib.suppress(RuntimeError):
+        return get()
+    return None
+
+
+@cache
+def _switches() -> dict[str, _Switch]:
+    found: dict[str, _Switch] = {
+        "default dtype": (torch.get_default_dtype, torch.set_default_dtype),
+        "anomalies": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+        "determinism": (torch.get_deterministic_debug_mode, _set_determinism),
+        "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+    }
+    for path in _ATTRIBUTES:
+        *parents, name = path.split(".")
+        owner = reduce(getattr, parents, torch.backends)
+        found[path] = partial(getattr, owner, name), partial(setattr, owner, name)
+    cuda = torch.backends.cuda
+    for name in _ATTENTION_KERNELS:
+        found[name] = getattr(cuda, f"{name}_sdp_enabled"), getattr(cuda, f"enable_{name}_sdp")
+    return found
+
+
+def _set_determinism(mode: int) -> None:
+    # Unlike torch.set_deterministic_debug_mode, this also tells the compiler.
+    torch.use_deterministic_algorithms(mode > 0, warn_only=mode == 1)
