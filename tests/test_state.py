@@ -90,6 +90,18 @@ def test_a_late_hidden_write_to_a_frozen_parameter_is_found_when_the_epoch_ends(
     assert result.rounds == 3
 
 
+def test_a_hidden_write_that_only_flips_signs_is_found(build):
+    def step(model, batch, optimizer):
+        model.signs.data.neg_()
+        return 0.0
+
+    model = network()
+    model.signs = nn.Parameter(torch.tensor([1.0, 2.0]), requires_grad=False)
+    build(model, train_step=step).fit(numbered(2))
+
+    assert model.signs.tolist() == [-1, -2]
+
+
 class Branches(nn.Module):
     """Which head a batch reaches depends on its size, so optimizer state appears unevenly."""
 

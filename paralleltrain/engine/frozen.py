@@ -53,10 +53,13 @@ def _marks(tensor: torch.Tensor) -> tuple[int, int, bool]:
     return tensor.data_ptr(), tensor._version, tensor.requires_grad
 
 
-def _checksum(tensor: torch.Tensor) -> int:
+def _checksum(tensor: torch.Tensor) -> object:
     flat = tensor.detach().resolve_conj().reshape(-1).contiguous()
     if not flat.numel():
         return 0
     words = flat.as_strided(flat.shape, (1,)).view(_INTEGERS.get(flat.element_size(), torch.int64))
-    # Summing in the words' own type wraps around, and needs no wider copy.
-    return int(words.sum(dtype=words.dtype if words.element_size() >= 4 else torch.int32))
+    if words.element_size() < 4:
+        return int(words.sum(dtype=torch.int32))
+    # Summing in the words' own type wraps around, and needs no wider copy. Two flipped signs
+    # cancel in that, but not in the sum of the values.
+    return int(words.sum(dtype=words.dtype)), repr(flat.sum().item())
