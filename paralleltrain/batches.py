@@ -13,19 +13,19 @@ from paralleltrain.errors import DataError
 from paralleltrain.transport.records import record_attributes, record_fields
 from paralleltrain.transport.wire import is_dense
 
-_ARRAYS = (torch.Tensor, np.ndarray)
+ARRAYS = (torch.Tensor, np.ndarray)
 
 
 def parts_of(value: Any) -> Mapping[Any, Any] | None:
     """A container's parts by key or position; None for anything else."""
-    if isinstance(value, (*_ARRAYS, PackedSequence)):
+    if isinstance(value, (*ARRAYS, PackedSequence)):
         return None
     if isinstance(value, Mapping):
         return value
     if (fields := record_fields(value)) is not None:
         # A tensor that its constructor has derived, such as a mask, is cut and moved with the rest.
         others = {} if isinstance(value, tuple) else record_attributes(value)
-        return fields | {name: each for name, each in others.items() if isinstance(each, _ARRAYS)}
+        return fields | {name: each for name, each in others.items() if isinstance(each, ARRAYS)}
     return dict(enumerate(value)) if isinstance(value, list | tuple) else None
 
 
@@ -133,7 +133,7 @@ def split_batch(batch: Any, count: int) -> tuple[Any, Any]:
     samples = count_samples(batch)
 
     def cut(value: Any, rows: slice, outermost: bool = False) -> Any:
-        if isinstance(value, _ARRAYS):
+        if isinstance(value, ARRAYS):
             return value[rows] if value.shape[:1] == (samples,) else value
         is_list = isinstance(value, list | tuple) and len(value) == samples
         if is_list and not any(_shapes(value)) and (not outermost or isinstance(value, list)):
@@ -157,7 +157,7 @@ def join_outputs(outputs: Sequence[Any], samples: Sequence[int]) -> Any:
     first = outputs[0]
     if first is None:
         return None
-    if all(isinstance(output, _ARRAYS) for output in outputs):
+    if all(isinstance(output, ARRAYS) for output in outputs):
         return _join_arrays(outputs, samples)
     if all(_lists_samples(output, count) for output, count in zip(outputs, samples, strict=True)):
         return [item for output in outputs for item in output]
@@ -170,7 +170,7 @@ def join_outputs(outputs: Sequence[Any], samples: Sequence[int]) -> Any:
 
 def describe(value: Any) -> str:
     """A short account of a value's form, for error messages."""
-    if isinstance(value, _ARRAYS):
+    if isinstance(value, ARRAYS):
         return f"a {type(value).__name__} of shape {tuple(value.shape)}"
     if isinstance(value, Mapping):
         return f"a mapping with keys {list(value)[:10]}"
@@ -201,7 +201,7 @@ def _list_lengths(batch: Any) -> list[int]:
 
 
 def _shapes(value: Any) -> Iterator[tuple[int, ...]]:
-    if isinstance(value, _ARRAYS):
+    if isinstance(value, ARRAYS):
         if value.ndim:
             yield value.shape
     elif isinstance(value, PackedSequence):

@@ -4,16 +4,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from paralleltrain.batches import describe, has_offsets, parts_of, rebuild
+from paralleltrain.batches import ARRAYS, describe, has_offsets, parts_of, rebuild
 from paralleltrain.errors import DataError
 from paralleltrain.transport.records import record_fields
 from paralleltrain.transport.wire import is_dense
 
-_ARRAYS = (torch.Tensor, np.ndarray)
 _FORMS = "True, False, None, or tuples, lists and dicts of those that are shaped like the batch"
 
 
@@ -59,7 +57,7 @@ class Splitter:
             )
         inputs = [each for each in _inputs(batch, self.marks, "batch") if each[1] is not False]
         marked = [_length(value, path) for value, mark, path in inputs if mark]
-        arrays = [len(v) for v, *_ in inputs if isinstance(v, _ARRAYS) and v.ndim]
+        arrays = [len(v) for v, *_ in inputs if isinstance(v, ARRAYS) and v.ndim]
         lists = [len(v) for v, *_ in inputs if isinstance(v, list | tuple)]
         lengths = marked or [n for n in (*arrays, *lists) if n == indices] or arrays or lists
         if not lengths:
@@ -130,7 +128,7 @@ def _lists_samples(value: Any, mark: bool | None, path: str) -> bool:
 
 
 def _holds_arrays(value: Any) -> bool:
-    return isinstance(value, (*_ARRAYS, PackedSequence)) or any(
+    return isinstance(value, (*ARRAYS, PackedSequence)) or any(
         map(_holds_arrays, (parts_of(value) or {}).values())
     )
 

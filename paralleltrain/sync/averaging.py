@@ -43,17 +43,10 @@ def average(
         _agree_on_discrete(discrete, contributions, collective)
     if on_device := [arena for arena in arenas if arena.is_on_device]:
         reduce_own_share(on_device, contributions, collective)
-    parts = [
-        (arena, span)
-        for arena in arenas
-        if arena.kind is not Kind.DISCRETE and not arena.is_on_device
-        for span in arena.spans
-    ]
+    reduced = list(filter(_is_reduced_on_host, arenas))
     if isinstance(collective, TieredCollective):
-        return _average_in_tiers(parts, contributions, collective)
-    collective.all_reduce(
-        [_reduction(a, span, _weights(a, span, contributions)) for a, span in parts]
-    )
+        return _average_in_tiers(reduced, contributions, collective)
+    collective.all_reduce(_plan(reduced, contributions))
 
 
 class RepeatedAverage:
@@ -71,26 +64,31 @@ class RepeatedAverage:
     ) -> None:
         plan = self._plans.get(half)
         if plan is None or plan[0] is not arenas or plan[1] != contributions:
-            if isinstance(self._collective, TieredCollective) or any(
-                each.kind is Kind.DISCRETE or each.is_on_device for each in arenas
-            ):
+            is_tiered = isinstance(self._collective, TieredCollective)
+            if is_tiered or not all(map(_is_reduced_on_host, arenas)):
                 return average(arenas, contributions, self._collective)
-            parts = [(arena, span) for arena in arenas for span in arena.spans]
-            reductions = [
-                _reduction(a, span, _weights(a, span, contributions)) for a, span in parts
-            ]
-            plan = self._plans[half] = arenas, contributions, reductions
+            plan = self._plans[half] = arenas, contributions, _plan(arenas, contributions)
         self._collective.all_reduce(plan[2])
 
 
+def _is_reduced_on_host(arena: Arena) -> bool:
+    return arena.kind is not Kind.DISCRETE and not arena.is_on_device
+
+
+def _plan(arenas: Sequence[Arena], contributions: Sequence[Contribution]) -> list[Reduction]:
+    return [
+        _reduction(arena, span, _weights(arena, span, contributions))
+        for arena in arenas
+        for span in arena.spans
+    ]
+
+
 def _average_in_tiers(
-    parts: Sequence[tuple[Arena, Span]],
-    contributions: Sequence[Contribution],
-    collective: TieredCollective,
+    arenas: Sequence[Arena], contributions: Sequence[Contribution], collective: TieredCollective
 ) -> None:
     """Each host takes its own mean, their first workers take the mean of those, and pass it on."""
     local, within, between, onward = collective.local, [], [], []
-    for arena, span in parts:
+    for arena, span in ((each, span) for each in arenas for span in each.spans):
         weights = _weights(arena, span, contributions)
         by_host = [weights[host.start : host.stop] for host in collective.hosts]
         if total := sum(own := by_host[collective.host]):
