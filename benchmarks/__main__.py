@@ -13,6 +13,7 @@ from benchmarks import (
     adapters,
     encoding,
     front_ends,
+    gpu,
     jobs,
     network,
     overhead,
@@ -22,6 +23,7 @@ from benchmarks import (
     rules,
     serving,
     slowlink,
+    soak,
     sparse,
     suite,
     warm,
@@ -138,6 +140,20 @@ def _front_ends(options: argparse.Namespace) -> dict[str, Any]:
     return {"setup": setup, "seconds": seconds}
 
 
+def _gpu(options: argparse.Namespace) -> dict[str, Any]:
+    has_gpu = torch.cuda.is_available()
+    if not (has_gpu or options.quick):
+        raise SystemExit("This benchmark needs a CUDA device, and torch sees none.")
+    setup = _announce(f"{torch.cuda.get_device_name() if has_gpu else 'no GPU'}; random images")
+    device, repeats = "cuda:0" if has_gpu else "cpu", 1 if options.quick else options.repeats
+    return {"setup": setup, "seconds": gpu.run(options.workloads, device, repeats, options.quick)}
+
+
+def _soak(options: argparse.Namespace) -> dict[str, Any]:
+    setup = _announce(f"{options.minutes} minutes; {workloads.RANDOM_IMAGES}")
+    return {"setup": setup, "readings": soak.run(0 if options.quick else 60 * options.minutes)}
+
+
 def _text(options: argparse.Namespace) -> str:
     try:
         return options.text.read_text(encoding="utf-8-sig")
@@ -189,6 +205,8 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     add(sparse, _sparse, {"contenders": sparse.CONTENDERS}, **counts)
     cells = {"workloads": workloads.WORKLOADS, "pairs": front_ends.PAIRS}
     add(front_ends, _front_ends, cells, repeats=11)
+    add(gpu, _gpu, {"workloads": gpu.WORKLOADS}, repeats=5)
+    add(soak, _soak, {}, minutes=30)
     names = ["lora", "language", "gan", "bf16", "fp16", "speech", "transfer"]
     command = add(jobs, _jobs, {"jobs": names}, seeds=3)
     command.add_argument("--recordings", type=Path, help="spoken digits, as the example takes them")

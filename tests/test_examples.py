@@ -154,7 +154,7 @@ def test_the_early_stopping_example_stops_and_its_best_model_reloads(tmp_path, c
 def quick(tmp_path):
     def benchmark(name, *flags):
         arguments = [name, *flags, "--quick", "--json", str(tmp_path / "report.json")]
-        if name in ("rules", "overhead", "front_ends"):
+        if name in ("rules", "overhead", "front_ends", "soak"):
             benchmarks.main(arguments)
         else:  # These start peers, enter namespaces, or set torch's threads.
             run("-m", "benchmarks", *arguments)
@@ -183,6 +183,12 @@ def test_the_sparse_benchmark_runs(quick):
 def test_the_front_ends_benchmark_runs(quick):
     seconds = quick("front_ends", "--workloads", "small")["seconds"]
     assert [list(each["small"]) for each in seconds.values()] == [["front end", "wrapper"]] * 5
+
+
+def test_the_soak_reads_every_process(quick):
+    (reading,) = quick("soak")["readings"]
+    assert len(reading) == 1 + 3 * 3
+    assert min(reading.values()) > 0
 
 
 def test_the_encoding_benchmark_runs(quick):
