@@ -1,11 +1,14 @@
 """One checkpoint: a folder of files. docs/checkpoints.md describes the format."""
 
+import contextlib
 import hashlib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import safetensors
 import torch
 
 from paralleltrain.storage import files, pieces, tree, weights
@@ -13,6 +16,7 @@ from paralleltrain.storage import files, pieces, tree, weights
 VERSION = 2
 _INDEX, _MODEL, _TENSORS = "checkpoint.json", "model.safetensors", "state.safetensors"
 _MOST_INDEX_BYTES = 1 << 30
+_NAME = re.compile(r"checkpoint-([0-9]{6,})")
 
 
 class Packed(NamedTuple):
@@ -71,13 +75,7 @@ def write(folder: Path, packed: Packed) -> None:
 
 def read(folder: Path) -> Checkpoint:
     """Raises DamagedError, or CheckpointError for what an older checkpoint must not hide."""
-    with files.blaming(path := folder / _INDEX):
-        if path.stat().st_size > _MOST_INDEX_BYTES:
-            raise ValueError("it is over 1 GiB")
-        index = dict(json.loads(path.read_bytes()))
-        files.check_version(folder, index["version"], VERSION)
-        if index.pop("sha256") != _digest(index):
-            raise ValueError("its checksum does not match")
+    index, path = _read_index(folder), folder / _INDEX
     for name in (_MODEL, _TENSORS):
         with files.blaming(path):
             files.verify(folder / name, index["files"][name])
@@ -86,6 +84,38 @@ def read(folder: Path) -> Checkpoint:
         listed = [Table(**each) for each in index.get("tables", ())]  # Version 1 has none.
         tables = [each._replace(values=pieces.find(folder, each.values)) for each in listed]
     return Checkpoint(folder, weights.load(folder / _MODEL), state, tables)
+
+
+def numbered(directory: Path) -> dict[int, Path]:
+    """A run's checkpoints, by their numbers."""
+    matches = (_NAME.fullmatch(each.name) for each in directory.glob("checkpoint-*"))
+    return {int(match[1]): directory / match[0] for match in matches if match}
+
+
+def newest_outline(directory: Path) -> dict[str, Any] | None:
+    """The state of a run's newest checkpoint, as stored in its index. No tensor is read.
+
+    One with a missing or truncated file is passed over, but only `read` finds altered tensors.
+    """
+    for _, folder in sorted(numbered(directory).items(), reverse=True):
+        with contextlib.suppress(files.DamagedError), files.blaming(folder):
+            index = _read_index(folder)
+            for name in (_MODEL, _TENSORS):
+                with safetensors.safe_open(folder / name, "pt"):  # It checks the file's length.
+                    pass
+            return index["state"]
+    return None
+
+
+def _read_index(folder: Path) -> dict[str, Any]:
+    with files.blaming(path := folder / _INDEX):
+        if path.stat().st_size > _MOST_INDEX_BYTES:
+            raise ValueError("it is over 1 GiB")
+        index = dict(json.loads(path.read_bytes()))
+        files.check_version(folder, index["version"], VERSION)
+        if index.pop("sha256") != _digest(index):
+            raise ValueError("its checksum does not match")
+    return index
 
 
 def _digest(index: Mapping[str, Any]) -> str:
