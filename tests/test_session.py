@@ -1,6 +1,7 @@
 """`training_session`, against plain loops and the wrapper itself."""
 
 import copy
+import itertools
 import json
 import math
 
@@ -11,11 +12,24 @@ from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.utils.data import TensorDataset
 
-from paralleltrain import CheckpointError, DataError, ParallelTrainError, data, load_weights
+from examples import training_session as example
+from paralleltrain import (
+    CheckpointError,
+    DataError,
+    ParallelTrainError,
+    data,
+    load_weights,
+    settings,
+)
 from paralleltrain import session as C
 from paralleltrain.engine import coordinator
-from paralleltrain.session import DataUnit
+from paralleltrain.engine.tally import Tally
+from paralleltrain.listeners import CheckpointListener, Listener
+from paralleltrain.listeners.base import RoundHooks
+from paralleltrain.session import DataUnit, actions
+from paralleltrain.storage import checkpoint
 from tests.helpers import adam, assert_close, assert_identical, listener, loader, network, samples
 from tests.oracle import plain_loop
 
@@ -54,7 +68,7 @@ def sizes_seen():
     """A writer, and the minibatch sizes that it has heard of."""
     totals = [0]
     writer = listener(False, on_round_end=lambda event: totals.append(event.samples))
-    return writer, lambda: [b - a for a, b in zip(totals, totals[1:], strict=False)]  # noqa: RUF007
+    return writer, lambda: [b - a for a, b in itertools.pairwise(totals)]
 
 
 def test_a_session_gives_the_wrappers_bits(build):
@@ -225,6 +239,18 @@ def test_a_callbacks_false_stops_training_and_the_test_still_runs():
     assert result.test_error == pytest.approx(error(model(X), Y).double().mean().item())
 
 
+def test_scoring_takes_minibatches_of_32_and_a_worker_may_lack_samples():
+    model, calls = network(), []
+    twin, (x, y) = copy.deepcopy(model), samples(65)
+    plain_loop(twin, torch.optim.SGD(twin.parameters(), lr=0.1), loader(30, 29))
+    config = C.CrossValidationConfig(
+        {"features": x, "classes": y}, callback=lambda *a: calls.append(a)
+    )
+    train(trainer_of(model), source(1), 29, cv_config=config)
+    assert_close(model.state_dict(), twin.state_dict())
+    assert [each[2:] for each in calls] == [(65, 3)]
+
+
 def test_without_a_metric_the_error_is_the_loss():
     model = network()
     result = train(trainer_of(model, criterion=cross_entropy), test_config=C.TestConfig(source()))
@@ -268,6 +294,109 @@ def test_an_interrupted_session_goes_on_to_the_same_bits(tmp_path, in_memory):
     assert_identical(resumed_weights, weights)
     assert resumed.cross_validation_errors == unbroken.cross_validation_errors
     assert run("broken")[1].cross_validation_errors == unbroken.cross_validation_errors
+
+
+@pytest.mark.parametrize("in_memory", [True, False])
+def test_every_sample_counts_once_when_resumed_with_other_sizes(tmp_path, caplog, in_memory):
+    def marked(output, labels):
+        # A bit for each sample, so that the sweep's total tells which were trained.
+        return (2.0 ** labels.double()).mean().item()
+
+    model, (writer, seen) = nn.Linear(5, 30).double(), sizes_seen()
+    streams = {"features": X, "classes": torch.arange(30)}
+    trainer = trainer_of(model, writers=writer, criterion=(cross_entropy, marked))
+    for size, limit in [(C.minibatch_size_schedule([4, 6], 4), 13), (5, 21), (7, 37)]:
+        result = train(
+            trainer,
+            C.MinibatchSource(streams if in_memory else [streams]),
+            size,
+            max_samples=limit,
+            checkpoint_config=C.CheckpointConfig(tmp_path),
+        )
+    (sweep,) = result.fit.history
+    assert (sweep["samples"], round(sweep["metric"] * 30)) == (30, 2**30 - 1)
+    assert seen() == [4, 6, 3, 3, 5, 7, 2, 7]
+    assert not caplog.messages
+
+
+def test_a_stream_that_has_moved_on_takes_the_new_size_after_one_minibatch(tmp_path):
+    writer, seen = sizes_seen()
+    stream = iter([{"features": x, "classes": y} for x, y in loader(400, 10)])
+    for size, limit in [(2, 8), (5, 20)]:
+        options = {"max_samples": limit, "checkpoint_config": C.CheckpointConfig(tmp_path)}
+        train(trainer_of(network(), writers=writer), C.MinibatchSource(stream), size, **options)
+    assert seen() == [2, 2, 2, 2, 2, 5, 5]
+
+
+def test_a_summary_after_a_resume_is_of_its_whole_period(tmp_path, capsys):
+    def summaries(folder, *limits):
+        for limit in limits:
+            capsys.readouterr()
+            torch.manual_seed(0)
+            trainer = trainer_of(network(), writers=C.ProgressPrinter())
+            config = C.CheckpointConfig(tmp_path / folder)
+            train(
+                trainer, None, 5, progress_frequency=20, max_samples=limit, checkpoint_config=config
+            )
+        return [line.partition(" in ")[0] for line in capsys.readouterr().out.splitlines()]
+
+    (resumed,) = summaries("resumed", 30, 40)
+    assert resumed == summaries("unbroken", 40)[1]
+    assert resumed.endswith(", 20 samples")
+
+
+class Summaries(Listener):
+    needs_weights = False
+    count = 0
+
+    def on_epoch_end(self, event):
+        self.count += 1
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+class Rounds(Summaries):
+    on_round_end, on_epoch_end = Summaries.on_epoch_end, Listener.on_epoch_end
+
+
+@pytest.mark.parametrize("is_by_order", [False, True])
+def test_writers_get_their_own_states_back(tmp_path, monkeypatch, is_by_order):
+    def run(writers, limit):
+        options = {"progress_frequency": 15, "checkpoint_config": C.CheckpointConfig(tmp_path)}
+        train(trainer_of(network(), writers=writers), None, 5, max_samples=limit, **options)
+        return [*checkpoint.newest_outline(tmp_path)["listeners"]][:2]
+
+    with monkeypatch.context() as patch:
+        if is_by_order:
+            own = actions.without_epochs
+            patch.setattr(actions, "without_epochs", lambda writers, _: own(writers, ["Listener"]))
+        names = run([Summaries(), Rounds()], 15)
+    assert names == (["Listener", "Listener 2"] if is_by_order else ["Summaries", "Rounds"])
+    writers = [Summaries(), Rounds()]
+    run(writers if is_by_order else writers[::-1], 30)
+    assert [each.count for each in writers] == [2, 6]
+
+
+def test_a_writer_may_take_checkpoints_and_workers_wait_only_for_summaries(tmp_path):
+    starts = []
+    writer = listener(on_fit_start=starts.append, on_epoch_end=lambda event: None)
+    model = network()
+    train(trainer_of(model, writers=[writer, CheckpointListener(tmp_path)]), progress_frequency=20)
+    assert_identical(load_weights(network(), tmp_path).state_dict(), model.state_dict())
+    hooks = RoundHooks(starts[0].wrapper.listeners, Tally())
+    assert (hooks.pause_after, hooks.pause_after_samples) == (math.inf, 20)
+
+
+def test_a_resumed_session_reads_its_checkpoint_once(tmp_path, monkeypatch):
+    train(max_samples=8, checkpoint_config=C.CheckpointConfig(tmp_path))
+    reads, read = [], checkpoint.read
+    monkeypatch.setattr(checkpoint, "read", lambda folder: reads.append(folder) or read(folder))
+    assert train(max_samples=16, checkpoint_config=C.CheckpointConfig(tmp_path)).fit.samples == 8
+    assert len(reads) == 1
 
 
 @pytest.mark.parametrize(
@@ -373,6 +502,22 @@ def test_the_profiler_times_the_sessions_between_its_start_and_stop(tmp_path, sy
     assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     with pytest.raises(ParallelTrainError, match="start_profiler first"):
         C.stop_profiler()
+
+
+def test_the_example_trains_and_goes_on(monkeypatch, tmp_path, capsys):
+    images = TensorDataset(torch.randn(24, 1, 8, 8), torch.arange(24) % 10)
+    monkeypatch.setattr(example.demo, "load_data", lambda *_, **__: ("Noise", images, images))
+    monkeypatch.setattr(settings, "usable_cores", lambda: 2)
+    for sweeps in (1, 2):
+        example.main(["--out", str(tmp_path), "--sweeps", str(sweeps)])
+        lines = capsys.readouterr().out.splitlines()
+        assert [each.partition(":")[0] for each in lines[2:]] == [
+            f"Epoch {sweeps}",
+            "Cross-validation",
+            "Test",
+        ]
+        assert lines[-1].endswith(f"24 samples after {sweeps} batches")
+    load_weights(example.make_model(), tmp_path / "model.safetensors")
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,8 @@ from paralleltrain.engine.seeds import PrivateRandom
 from paralleltrain.transport.wire import is_dense, tensor_bytes
 
 _OWNERS = ("", "sampler", "batch_sampler", "batch_sampler.sampler", "dataset")
-_COUNTERS = ("epoch", "_epoch", "_samples_given")
+#: A class may name more of its own in `_pass_counters`.
+_COUNTERS = ("epoch", "_epoch")
 _RUNNING = "loader processes are running"
 
 
@@ -49,7 +50,7 @@ def checksum(batch: Any, so_far: int = 0) -> int:
 def order_state(data: Any) -> dict[str, Any]:
     """The data's own generators and counters, which with the seed decide the next pass."""
     state: dict[str, Any] = {}
-    for path, _, _, value in _attributes(data):
+    for path, owner, name, value in _attributes(data):
         if isinstance(value, torch.Generator):
             state[path] = value.get_state()
         elif isinstance(value, np.random.Generator):
@@ -58,7 +59,7 @@ def order_state(data: Any) -> dict[str, Any]:
             state[path] = value.get_state(legacy=False)
         elif type(value) is random.Random:
             state[path] = value.getstate()
-        elif type(value) is int and path.rpartition(".")[2] in _COUNTERS:
+        elif type(value) is int and name in _COUNTERS + getattr(type(owner), "_pass_counters", ()):
             state[path] = value
     if isinstance(data, DataLoader) and data.persistent_workers:
         state[_RUNNING] = data._iterator is not None

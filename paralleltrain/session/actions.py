@@ -3,14 +3,15 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from paralleltrain.engine.tally import Tally
-from paralleltrain.listeners import Event, Listener
-from paralleltrain.listeners.base import HOOKS, hooks_named
+from paralleltrain.listeners import Event, Listener, ProgressPrinter
+from paralleltrain.listeners.base import hooks_named
 from paralleltrain.session.configs import CrossValidationConfig, Frequency
 from paralleltrain.session.learners import METRIC
+from paralleltrain.session.sources import Sweeps
 
 logger = logging.getLogger("paralleltrain")
 
@@ -24,27 +25,44 @@ def tell(writers: Sequence[Any], title: str, scores: Mapping[str, float], batche
         writer.write_figures(title, scores, batches)
 
 
-def without_epochs(writer: Any) -> Listener:
-    """A writer hears of a period of `progress_frequency` as an epoch, and not of sweeps."""
-    proxy = Listener()
-    names = [
-        *HOOKS,
-        "needs_weights",
-        "every_batches",
-        "every_samples",
-        "state_dict",
-        "load_state_dict",
-    ]
-    vars(proxy).update({n: getattr(writer, n) for n in names if hasattr(writer, n)})
-    vars(proxy).pop("on_epoch_end", None)
-    return proxy
+class _WithoutEpochs:
+    on_epoch_end = None
+
+    def __init__(self, writer: Any) -> None:
+        self._writer = writer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._writer, name)
+
+
+def without_epochs(writers: Sequence[Any], saved_names: Collection[str]) -> list[Any]:
+    """Writers hear of a period of `progress_frequency` as an epoch, and not of sweeps.
+
+    Args:
+        saved_names: Those of the listeners in the checkpoint that will be resumed.
+    """
+    names = [type(each).__name__ for each in writers]
+    # A checkpoint may have all writers' states under the base class's name, in their order.
+    base = Listener.__name__
+    is_by_order = base in saved_names and all(n == base or n not in saved_names for n in names)
+
+    def stand_in(writer: Any, name: str) -> Any:
+        if is_by_order and hasattr(writer, "state_dict"):
+            name = base
+        elif not hooks_named("on_epoch_end", [writer]):
+            return writer  # A fit knows a Profiler or a CheckpointListener by its class.
+        # Checkpoints know a listener by the name of its class.
+        return type(name, (_WithoutEpochs,), {})(writer)
+
+    return list(map(stand_in, writers, names))
 
 
 class _Periodic(Listener):
     """Acts when a count passes a multiple of its frequency, and for an unfinished last period."""
 
     def __init__(self, frequency: Frequency) -> None:
-        self._frequency = frequency
+        self.every_samples, self.every_batches = frequency.samples, frequency.batches
+        self._every_sweeps = frequency.sweeps
         self._began_at = 0
         #: Checkpointed: how often it has acted, and the counts when it last did.
         self._state: dict[str, Any] = {"index": 0, "samples": 0, "batches": 0}
@@ -59,13 +77,10 @@ class _Periodic(Listener):
         self._began_at = event.samples
 
     def on_round_end(self, event: Event) -> None:
-        for name in ("samples", "batches"):
-            step = getattr(self._frequency, name)
-            if step and getattr(event, name) // step > self._state[name] // step:
-                self._take_turn(event)
+        self._take_turn(event)
 
     def on_epoch_end(self, event: Event) -> None:
-        if self._frequency.sweeps and (event.epoch + 1) % self._frequency.sweeps == 0:
+        if self._every_sweeps and (event.epoch + 1) % self._every_sweeps == 0:
             self._take_turn(event)
 
     def on_fit_end(self, event: Event) -> None:
@@ -81,7 +96,7 @@ class _Periodic(Listener):
         raise NotImplementedError
 
 
-# Checkpoints know these three by the names of their classes.
+# Checkpoints know these four by the names of their classes.
 class SessionTotals(Listener):
     """Adds a run's counts to those of the trainer's earlier sessions."""
 
@@ -103,30 +118,60 @@ class SessionTotals(Listener):
         self.samples, self.batches = event.samples, event.total_batches
 
 
+class SessionSweep(Listener):
+    """Keeps the sizes in which the current sweep has been cut."""
+
+    def __init__(self, sweeps: Sweeps) -> None:
+        self._sweeps = sweeps
+        self.state_dict, self.load_state_dict = sweeps.state_dict, sweeps.load_state_dict
+
+    def on_fit_start(self, event: Event) -> None:
+        self._sweeps.replay_up_to(event.samples)
+
+
+class _EachRound(Listener):
+    needs_weights = False
+
+    def __init__(self, hook: Callable[[Event], None]) -> None:
+        self._hook = hook
+
+    def on_round_end(self, event: Event) -> None:
+        self._hook(event)
+
+
 class SessionSummaries(_Periodic):
     def __init__(self, frequency: Frequency, writers: Sequence[Any]) -> None:
         super().__init__(frequency)
         self._hooks = hooks_named("on_epoch_end", writers)
+        self._printers = [each for each in writers if isinstance(each, ProgressPrinter)]
         self.needs_weights = any(
             getattr(each, "needs_weights", True)
             for each in writers
             if hooks_named("on_epoch_end", [each])
         )
-        self._state["sums"] = {}
+        self._state |= {"sums": {}, "seconds": 0.0}
         self._seen = 0
+
+    def listeners(self) -> list[Listener]:
+        """Rounds are added up apart, so that workers wait for a summary at most."""
+        return [_EachRound(self._add_round), self]
 
     def on_fit_start(self, event: Event) -> None:
         super().on_fit_start(event)
         self._seen = event.samples
+        # The period may have begun before the checkpoint that this fit resumes.
+        for printer in self._printers if "seconds" in self._state else ():
+            printer._epoch_samples = self._state["samples"]
+            printer._epoch_began = self._state["seconds"]
 
-    def on_round_end(self, event: Event) -> None:
+    def _add_round(self, event: Event) -> None:
         figures = {"loss": event.loss, **event.metrics}
         Tally(sums=self._state["sums"]).record_means(figures, event.samples - self._seen)
         self._seen = event.samples
-        super().on_round_end(event)
 
     def _act(self, index: int, event: Event) -> None:
         means, self._state["sums"] = Tally(sums=self._state["sums"]).means(), {}
+        self._state["seconds"] = event.training_seconds
         loss = means.pop("loss", math.nan)
         summary = dataclasses.replace(event, epoch=index, loss=loss, metrics=means, max_loss=None)
         for hook in self._hooks:
@@ -138,7 +183,6 @@ class SessionCrossValidation(_Periodic):
         self, config: CrossValidationConfig, streams: Mapping[str, Any], writers: Sequence[Any]
     ) -> None:
         super().__init__(config._frequency)
-        self.every_samples, self.every_batches = config._frequency[:2]
         self._config, self._batches, self._writers = config, config._batches(streams), writers
         self._state |= {"errors": [], "has stopped": False}
 
@@ -158,7 +202,7 @@ class SessionCrossValidation(_Periodic):
             self._state["has stopped"] = False
 
     def on_fit_end(self, event: Event) -> None:
-        # The closing score of a finished run came after its last checkpoint.
+        # A finished run's closing score came after its last checkpoint, so it is found again.
         if self._batches is not None and self._began_at == event.samples > self._state["samples"]:
             self._state["errors"].append(error_in(event.wrapper.evaluate(self._batches)))
         super().on_fit_end(event)

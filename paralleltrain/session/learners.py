@@ -24,6 +24,9 @@ class Learner:
         lr, momentum: Schedules, or what they are made from. None leaves the optimizer's own.
             For Adam and its kin, the momentum is the first of the `betas`.
         unit_gain: For SGD, also multiply each gradient by 1 - momentum.
+
+    Attributes:
+        optimizer: The one that was given.
     """
 
     def __init__(
@@ -97,6 +100,7 @@ class Trainer:
         configure: `f(builder)` makes the wrapper's other settings, such as `workers`.
 
     Attributes:
+        model: The one that was given.
         total_number_of_samples_seen: Over all its sessions, restored ones included.
     """
 

@@ -8,8 +8,8 @@ from typing import Any
 from paralleltrain import checks
 from paralleltrain.builder import Builder
 from paralleltrain.errors import CheckpointError
+from paralleltrain.listeners import Listener
 from paralleltrain.results import FitResult
-from paralleltrain.saved import newest_checkpoint
 from paralleltrain.session import actions, schedules
 from paralleltrain.session.configs import (
     CheckpointConfig,
@@ -20,17 +20,19 @@ from paralleltrain.session.configs import (
 from paralleltrain.session.learners import Trainer
 from paralleltrain.session.reporting import armed_profilers
 from paralleltrain.session.sources import Sweeps, as_source, check_streams
+from paralleltrain.storage import checkpoint
 
 logger = logging.getLogger("paralleltrain")
 
 
 @dataclass(frozen=True, kw_only=True)
 class SessionResult:
-    """An error is the mean of the metric over all samples, or without one of the loss.
+    """What `train()` returns. An error is the mean of the metric, or without one of the loss.
 
     Attributes:
         fit: What this call trained. Its epochs are sweeps.
         cross_validation_errors: In order, those before a restored checkpoint included.
+        test_error: None without a TestConfig.
     """
 
     fit: FitResult
@@ -40,6 +42,8 @@ class SessionResult:
 
 @dataclass(frozen=True)
 class TrainingSession:
+    """What `training_session` returns."""
+
     _trainer: Trainer
     _source: Any
     _sizes: schedules.Schedule
@@ -52,7 +56,8 @@ class TrainingSession:
 
     def train(self) -> SessionResult:
         """Train until `max_samples`, the source's last sweep, or a callback's False."""
-        trainer, totals = self._trainer, self._totals()
+        trainer, saved = self._trainer, self._saved_listeners()
+        totals = self._totals(saved)
         earlier = totals.earlier["samples"]
         if self._max_samples is not None and earlier >= self._max_samples:
             raise ValueError(
@@ -68,10 +73,15 @@ class TrainingSession:
             validation = actions.SessionCrossValidation(
                 self._validation, self._streams, trainer._writers
             )
-        with self._builder(totals, sweeps, validation).build() as wrapper:
+        listeners = [
+            *actions.without_epochs(trainer._writers, saved),
+            *self._actions(sweeps, validation),
+            totals,
+        ]
+        with self._builder(totals, sweeps, listeners).build() as wrapper:
             result = wrapper.fit(
                 data,
-                self._source.max_sweeps,
+                self._source._max_sweeps,
                 max_samples=self._max_samples and self._max_samples - earlier,
                 resume=self._checkpoints is not None,
             )
@@ -85,20 +95,25 @@ class TrainingSession:
             test_error=None if scores is None else actions.error_in(scores),
         )
 
-    def _totals(self) -> actions.SessionTotals:
-        """What the trainer had seen when this run began, which a checkpoint of it remembers."""
-        trainer, saving = self._trainer, self._checkpoints
-        saved = newest_checkpoint(saving._listener.directory) if saving else None
+    def _saved_listeners(self) -> dict[str, Any]:
+        """Their states in the checkpoint that will be resumed, if there is one."""
+        saving = self._checkpoints
+        saved = checkpoint.newest_outline(saving._listener.directory) if saving else None
         if saving is None or saved is None:
-            return actions.SessionTotals(
-                trainer.total_number_of_samples_seen, trainer._sweeps_begun
-            )
+            return {}
         if not saving._restore:
             raise CheckpointError(
                 f"{saving._listener.directory} holds checkpoints, which restore=False would push "
                 "out. Remove them, or use another directory."
             )
-        return actions.SessionTotals(**saved.state["listeners"].get("SessionTotals", {}))
+        return {"SessionTotals": {}} | saved["listeners"]
+
+    def _totals(self, saved: Mapping[str, Any]) -> actions.SessionTotals:
+        """What the trainer had seen when this run began, which a checkpoint of it remembers."""
+        if saved:
+            return actions.SessionTotals(**saved["SessionTotals"])
+        trainer = self._trainer
+        return actions.SessionTotals(trainer.total_number_of_samples_seen, trainer._sweeps_begun)
 
     def _note_end(
         self, totals: actions.SessionTotals, result: FitResult, has_stopped: bool
@@ -107,7 +122,7 @@ class TrainingSession:
         is_within_sweep = totals.samples > sum(each["samples"] for each in result.history)
         seen = totals.over_all(totals.samples, len(result.history) + is_within_sweep)
         trainer.total_number_of_samples_seen, trainer._sweeps_begun = seen
-        is_one_shot = isinstance(self._source._data, Iterator) and self._source.max_sweeps is None
+        is_one_shot = isinstance(self._source._data, Iterator) and self._source._max_sweeps is None
         if is_one_shot and not has_stopped and seen[0] < (self._max_samples or 0):
             logger.warning(
                 "Training ended after %d samples, as an iterator gives only one sweep. To repeat "
@@ -115,7 +130,19 @@ class TrainingSession:
                 seen[0],
             )
 
-    def _builder(self, totals: actions.SessionTotals, sweeps: Sweeps, validation: Any) -> Builder:
+    def _actions(self, sweeps: Sweeps, validation: Listener | None) -> list[Listener]:
+        found: list[Listener] = [*armed_profilers()]
+        if self._trainer._writers and not self._progress.is_off:
+            found += actions.SessionSummaries(self._progress, self._trainer._writers).listeners()
+        if validation:
+            found.append(validation)
+        if self._checkpoints:
+            found += [self._checkpoints._listener, actions.SessionSweep(sweeps)]
+        return found
+
+    def _builder(
+        self, totals: actions.SessionTotals, sweeps: Sweeps, listeners: list[Any]
+    ) -> Builder:
         trainer, learners = self._trainer, self._trainer._learners
 
         def follow_schedules(_: Any, samples_before: int, samples: int) -> None:
@@ -125,11 +152,7 @@ class TrainingSession:
         builder = Builder(trainer.model).loss(trainer._criterion).full_batch(True).progress(False)
         optimizers = {str(number): each.optimizer for number, each in enumerate(learners)}
         builder.optimizer(optimizers if len(learners) > 1 else learners[0].optimizer)
-        builder.listeners(*map(actions.without_epochs, trainer._writers), *armed_profilers())
-        if trainer._writers and not self._progress.is_off:
-            builder.listeners(actions.SessionSummaries(self._progress, trainer._writers))
-        saving = self._checkpoints and self._checkpoints._listener
-        builder.listeners(*filter(None, (validation, saving, totals)))
+        builder.listeners(*listeners)
         if trainer._configure:
             trainer._configure(builder)
         if any(each._has_schedules for each in learners):
@@ -155,7 +178,7 @@ def training_session(
     cv_config: CrossValidationConfig | None = None,
     test_config: TestConfig | None = None,
 ) -> TrainingSession:
-    """Returns the session. Call its `train()`.
+    """Make a session, whose `train()` does the work and returns a SessionResult.
 
     Args:
         mb_source: A MinibatchSource; or what makes one, for a single sweep.

@@ -43,7 +43,7 @@ class Schedule:
 def learning_parameter_schedule(
     lr: Any, minibatch_size: int | None = None, epoch_size: int | None = None
 ) -> Schedule:
-    """A number, a list with one for each epoch, or a list of (epochs, number).
+    """Learning rates: a number, a list with one for each epoch, or a list of (epochs, number).
 
     Args:
         minibatch_size: The rates are for this size R, and a minibatch of B samples gets B / R
@@ -56,13 +56,13 @@ def learning_parameter_schedule(
 def momentum_schedule(
     momentum: Any, epoch_size: int | None = None, minibatch_size: int | None = None
 ) -> Schedule:
-    """In the forms of `learning_parameter_schedule`. B samples get the momentum m ** (B / R)."""
+    """Momenta, in the forms of `learning_parameter_schedule`. B samples get m ** (B / R)."""
     check = partial(checks.number, "momentum", at_least=0, below=1)
     return _make(MOMENTUM, momentum, check, epoch_size, minibatch_size)
 
 
 def momentum_as_time_constant_schedule(momentum: Any, epoch_size: int | None = None) -> Schedule:
-    """Of time constants in samples. A minibatch of B samples gets the momentum exp(-B / that)."""
+    """Momenta as time constants in samples. A minibatch of B samples gets exp(-B / that)."""
 
     def per_sample(value: Any) -> float:
         constant = checks.number("A time constant", value, at_least=0)
@@ -72,7 +72,7 @@ def momentum_as_time_constant_schedule(momentum: Any, epoch_size: int | None = N
 
 
 def minibatch_size_schedule(schedule: Any, epoch_size: int | None = None) -> Schedule:
-    """Of global minibatch sizes, in the forms of `learning_parameter_schedule`."""
+    """Global minibatch sizes, in the forms of `learning_parameter_schedule`."""
     check = partial(checks.whole_number, "A minibatch size", minimum=1)
     return _make(SIZE, schedule, check, epoch_size, None)
 

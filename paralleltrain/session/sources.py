@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 from paralleltrain import checks
 from paralleltrain.batches import describe, is_numeric_array, parts_of, tensor_of
 from paralleltrain.data import ExistingMiniBatchDataSetIterator
+from paralleltrain.engine.bookmarks import checksum
 from paralleltrain.errors import DataError
 
 LABELS = "labels"
@@ -43,7 +44,7 @@ class MinibatchSource:
                 f"iterable of those, or a minibatch folder, not {describe(data)}."
             )
         self._data = data
-        self.max_sweeps = checks.count_or_none("max_sweeps", max_sweeps)
+        self._max_sweeps = checks.count_or_none("max_sweeps", max_sweeps)
         can_shuffle = isinstance(data, Mapping | ExistingMiniBatchDataSetIterator)
         self._randomize = can_shuffle if randomize is None else checks.flag("randomize", randomize)
         if self._randomize and not can_shuffle:
@@ -89,21 +90,63 @@ def check_streams(name: str, streams: Any) -> dict[str, Any]:
 
 
 class Sweeps:
-    """Checkpoints restore these two counters, by their names, to what they were before a pass."""
+    """Counts the passes over a source, and gives each minibatch its size.
+
+    A resumed fit skips minibatches by their number. So those that were trained are cut as they
+    were, whatever the sizes are now.
+    """
+
+    #: Checkpoints restore this and `epoch` to what they were before the pass.
+    _pass_counters = ("_samples_given",)
 
     def __init__(self, size_at: SizeAt) -> None:
         self._size_at = size_at
         self.epoch = self._samples_given = 0
+        #: For each change of size in this sweep, the samples before it and the new size.
+        self._changes: list[list[int]] = []
+        self._first_checksum: int | None = None
+        self._samples_to_replay = 0
 
     @property
     def current(self) -> int:
         return max(self.epoch - 1, 0)
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"sizes": list(self._changes), "first minibatch": self._first_checksum}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._changes, self._first_checksum = state["sizes"], state["first minibatch"]
+
+    def replay_up_to(self, samples_trained: int) -> None:
+        """Before a resumed run's first minibatch. The count is over all its sweeps."""
+        trained = samples_trained - self._samples_given
+        self._changes = [each for each in self._changes if each[0] < trained]
+        self._samples_to_replay = trained if self._changes else 0
+
     def _begin(self) -> None:
         self.epoch += 1
+        if not self._samples_to_replay:
+            self._changes = []
 
-    def _next_size(self, given_in_sweep: int) -> int:
-        return self._size_at(self._samples_given + given_in_sweep, self.current)
+    def _end(self, given: int) -> None:
+        self._samples_given += given
+        self._samples_to_replay = 0
+
+    def _next_size(self, given: int) -> int:
+        """After so many samples of this sweep."""
+        if given < self._samples_to_replay:
+            return next(size for start, size in reversed(self._changes) if start <= given)
+        return self._size_at(self._samples_given + given, self.current)
+
+    def _note(self, minibatch: Any, given: int, size: int) -> None:
+        if not given:
+            before, self._first_checksum = self._first_checksum, checksum(minibatch)
+            if before != self._first_checksum:  # Nothing is skipped of data that has moved on.
+                self._changes, self._samples_to_replay = [], 0
+        if given >= self._samples_to_replay and not (
+            self._changes and self._changes[-1][1] == size
+        ):
+            self._changes.append([given, size])
 
 
 class _Indices(Sweeps):
@@ -119,10 +162,11 @@ class _Indices(Sweeps):
     def __iter__(self) -> Iterator[list[int]]:
         self._begin()
         indices, given = iter(self._order), 0
-        while batch := list(itertools.islice(indices, self._next_size(given))):
+        while batch := list(itertools.islice(indices, size := self._next_size(given))):
+            self._note(batch, given, size)
             given += len(batch)
             yield batch
-        self._samples_given += given
+        self._end(given)
 
 
 class _Rebatched(Sweeps):
@@ -147,14 +191,17 @@ class _Rebatched(Sweeps):
             count += len(chunk[LABELS])
             while count >= (size := self._next_size(given)):
                 joined = _joined(held)
-                yield _as_batch({name: rows[:size] for name, rows in joined.items()})
+                batch = _as_batch({name: rows[:size] for name, rows in joined.items()})
+                self._note(batch, given, size)
+                yield batch
                 held, count = [{name: rows[size:] for name, rows in joined.items()}], count - size
                 given += size
             # An iterable may fill the same tensors again.
             held[-1:] = [{name: rows.clone() for name, rows in held[-1].items()}] if count else []
         if count:
-            yield _as_batch(_joined(held))
-        self._samples_given += given + count
+            self._note(batch := _as_batch(_joined(held)), given, size)
+            yield batch
+        self._end(given + count)
 
     def _read(self) -> Iterator[dict[str, torch.Tensor]]:
         chunks, left = self._chunks, self._max_samples
