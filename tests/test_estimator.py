@@ -26,7 +26,6 @@ from paralleltrain import (
     DataError,
     DivergedError,
     ParallelTrainError,
-    WorkerError,
     save_weights,
     settings,
     sync,
@@ -37,6 +36,7 @@ from paralleltrain.engine.pool import Pool
 from paralleltrain.engine.tally import Tally
 from paralleltrain.listeners.base import RoundHooks, hooks_named
 from paralleltrain.saved import read_weights
+from paralleltrain.storage import checkpoint
 
 X = torch.randn(96, 4, generator=torch.Generator().manual_seed(1))
 Y = (X[:, 0] > 0).long()
@@ -216,6 +216,26 @@ def test_steps_add_up_and_leave_no_trace_and_max_steps_is_a_total(make):
     assert same(read_weights(pieces.model_dir), read_weights(whole.model_dir))
 
 
+def test_train_reads_its_checkpoint_once_and_gets_past_a_damaged_one(make, monkeypatch):
+    def damage(change):
+        file = Path(estimator.latest_checkpoint(), "model.safetensors")
+        file.write_bytes(change(file.read_bytes()))
+
+    def altered(data):
+        return data[:-1] + bytes([data[-1] ^ 1])
+
+    estimator, reads, read = make().train(shuffled, steps=2), [], checkpoint.read
+    monkeypatch.setattr(checkpoint, "read", lambda folder: reads.append(folder) or read(folder))
+    estimator.train(shuffled, steps=4)
+    assert len(reads) == 1
+    damage(lambda data: data[:-1])
+    assert step_of(estimator.train(shuffled, steps=2)) == 4
+    damage(altered)
+    assert step_of(estimator.train(shuffled, max_steps=4)) == 4
+    damage(altered)
+    assert step_of(estimator.train(shuffled, steps=2)) == 6
+
+
 def test_a_call_that_ended_on_a_generators_last_batch_does_not_starve_the_next(make):
     estimator, hook = make(enable_data_pre_proc=False).train(generated, steps=12), Recorder()
     assert step_of(estimator.train(generated, [hook], steps=2)) == 14
@@ -303,10 +323,13 @@ def test_predict_gives_examples_or_batches_in_order(make):
     estimator.evaluate(in_order)
     later = next(itertools.islice(endless, 2 * 96 - 1, None))
     torch.testing.assert_close(later["logits"], output[0])
-    with pytest.raises(WorkerError, match=r"predict_keys names \['nope'\]"):
+    with pytest.raises(ValueError, match=r"predict_keys names \['nope'\]"):
         list(estimator.predict(in_order, ["nope"]))
+    estimator = make(params={"predictions": lambda output: output.sum()})
     with pytest.raises(ValueError, match="need a row for each"):
-        list(make(params={"predictions": lambda output: output.sum()}).predict(in_order))
+        list(estimator.predict(in_order))
+    with pytest.raises(ValueError, match="picks from a dict"):
+        list(estimator.predict(in_order, "class"))
 
 
 def test_features_may_be_a_dict_and_a_loss_may_have_weights(make):
@@ -415,6 +438,7 @@ def test_checkpoints_and_summaries_follow_the_config(make):
 
     assert kept(save_checkpoints_steps=2) == [2, 3, 4, 5, 6]
     assert kept(save_checkpoints_steps=2, keep_checkpoint_max=0) == [1, 2, 3, 4, 5, 6]
+    assert kept(save_checkpoints_steps=2, keep_checkpoint_max=None) == [1, 2, 3, 4, 5, 6]
     assert kept(save_checkpoints_secs=None) == [1]
     timed = {"save_checkpoints_secs": 1e-6, "keep_checkpoint_every_n_hours": 3.5e-6 / 3600}
     assert kept(keep_checkpoint_max=1, **timed) == [4, 6]

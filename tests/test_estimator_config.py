@@ -71,6 +71,15 @@ def test_a_config_is_immutable_and_replace_copies_it():
     assert est.RunConfig(save_checkpoints_steps=None).replace().save_checkpoints_secs is None
 
 
+def test_the_other_defaults_are_those_of_the_originals():
+    config, wishes = est.RunConfig(), est.EvalSpec(list)
+    assert (config.iterations_per_loop, config.session_config) == (1, None)
+    assert (config.hcom_parallel, config.enable_data_pre_proc) == (False, True)
+    assert (wishes.steps, wishes.start_delay_secs, wishes.throttle_secs) == (100, 120, 600)
+    assert not est.ProfilingConfig().enable_profiling
+    assert est.StepCounterHook()._period._steps == 100
+
+
 def test_the_model_dir_rules(tmp_path, monkeypatch, caplog):
     config = est.RunConfig(model_dir=tmp_path)
     assert est.Estimator(model_fn, config=config).model_dir == str(tmp_path)

@@ -79,7 +79,7 @@ class RunConfig:
         self._settle_checkpoints()
 
     def replace(self, **changes: Any) -> "RunConfig":
-        """Setting one of `save_checkpoints_steps` and `save_checkpoints_secs` clears the other."""
+        """A changed copy. Either of `save_checkpoints_steps` and `_secs` clears the other."""
         names = [each.name for each in dataclasses.fields(self)]
         for name in changes.keys() - names:
             close = difflib.get_close_matches(name, names, 1)

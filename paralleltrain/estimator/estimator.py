@@ -3,8 +3,6 @@
 import functools
 import logging
 import os
-import re
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,33 +11,26 @@ from paralleltrain import checks
 from paralleltrain.builder import Builder
 from paralleltrain.errors import DivergedError
 from paralleltrain.estimator import building, inputs, predicting
-from paralleltrain.estimator.arguments import Declared, by_name, check_instance, listed, seeded
+from paralleltrain.estimator.arguments import Declared, by_name, check_instance, seeded
 from paralleltrain.estimator.config import RunConfig
+from paralleltrain.estimator.directory import ModelDirectory, folder_for
 from paralleltrain.estimator.hooks import (
-    LoggingTensorHook,
     NanTensorHook,
     SessionRunContext,
     SessionRunHook,
-    StepCounterHook,
     StopAtStepHook,
     check_hooks,
+    with_defaults,
 )
+from paralleltrain.estimator.inputs import check_input_fn
 from paralleltrain.estimator.job_file import JobStart, job_in, read_job_file
 from paralleltrain.estimator.lifecycle import HookListener, Lifecycle
 from paralleltrain.estimator.modes import ModeKeys
 from paralleltrain.estimator.placement import SessionConfig, choose_places
-from paralleltrain.estimator.profiling import WritingProfiler
-from paralleltrain.estimator.restoring import (
-    Snapshot,
-    WarmStartSettings,
-    global_step_of,
-    warm_start,
-)
+from paralleltrain.estimator.restoring import Snapshot, WarmStartSettings, warm_start_for
 from paralleltrain.estimator.spec import EstimatorSpec, loss_with_tensors
-from paralleltrain.estimator.summaries import Summaries
-from paralleltrain.listeners import CheckpointListener
+from paralleltrain.estimator.summaries import eval_folder
 from paralleltrain.saved import newest_checkpoint
-from paralleltrain.storage.directory import Directory
 from paralleltrain.wrapper import ParallelWrapper
 
 logger = logging.getLogger("paralleltrain")
@@ -76,28 +67,29 @@ class Estimator:
         check_instance("config", config, RunConfig)
         job = _job_for(config)
         self._places = choose_places(config.chip, config.session_config or SessionConfig(), job)
-        self._warm_start = _warm_start_for(warm_start_from, job)
-        self._folder = _folder_for(model_dir, config)
-        self._config = config.replace(model_dir=self._folder)
+        warm_start = warm_start_for(warm_start_from, job)
+        self._directory = ModelDirectory(folder_for(model_dir, config), warm_start)
+        self._config = config.replace(model_dir=self._directory.path)
         self._workers = building.Workers(config)
-        self._summaries = Summaries()
 
     @property
     def model_dir(self) -> str:
-        return os.fspath(self._folder)
+        """The folder of the checkpoints and summaries."""
+        return os.fspath(self._directory.path)
 
     @property
     def config(self) -> RunConfig:
-        """With `model_dir` filled in."""
+        """The RunConfig, with `model_dir` filled in."""
         return self._config
 
     @property
     def params(self) -> dict[str, Any]:
+        """A copy of what `model_fn` and `input_fn` get as `params`."""
         return dict(self._params)
 
     def latest_checkpoint(self) -> str | None:
         """The path of the newest whole checkpoint in `model_dir`, if there is one."""
-        found = newest_checkpoint(self._folder)
+        found = newest_checkpoint(self._directory.path)
         return None if found is None else os.fspath(found.path)
 
     def train(
@@ -137,7 +129,7 @@ class Estimator:
         checkpoint_path: _Path | None = None,
         name: str | None = None,
     ) -> dict[str, Any]:
-        """Each of `eval_metric_ops`, `loss` and `global_step`, over at most `steps` batches.
+        """Return each of `eval_metric_ops`, `loss` and `global_step`, over at most `steps` batches.
 
         Args:
             checkpoint_path: Anything that `load_weights` reads. Default: the latest checkpoint.
@@ -148,7 +140,7 @@ class Estimator:
             checks.count_or_none("steps", steps),
             check_hooks("hooks", hooks, ModeKeys.EVAL),
             eval_folder(name),
-            self._snapshot(checkpoint_path),
+            self._directory.snapshot(checkpoint_path),
             self._workers,
         )[0]
 
@@ -166,18 +158,13 @@ class Estimator:
             input_fn: Its batches may also be features alone.
             predict_keys: Which of a dict of predictions to keep.
         """
-        keys = None
-        if predict_keys is not None:
-            is_one = isinstance(predict_keys, str)
-            keys = listed("predict_keys", [predict_keys] if is_one else predict_keys)
-            if not keys:
-                raise ValueError("predict_keys is empty. Name a prediction, or leave it out.")
+        keys = predicting.check_keys(predict_keys)
         is_by_example = checks.flag("yield_single_examples", yield_single_examples)
         batches = self._predict(
             check_input_fn(input_fn),
             keys,
             check_hooks("hooks", hooks, ModeKeys.PREDICT),
-            self._snapshot(checkpoint_path),
+            self._directory.snapshot(checkpoint_path),
         )
         if not is_by_example:
             return batches
@@ -200,20 +187,23 @@ class Estimator:
         epochs: int | None,
         listeners_for: Callable[[EstimatorSpec, int | None], list[Any]] = lambda *_: [],
     ) -> None:
-        step, passes = self._progress()
-        if _is_reached(_limit(hooks, step), step):
+        if (plan := self._plan(hooks)) is None:
             return
         spec, data = self._prepare(input_fn, ModeKeys.TRAIN)
-        hooks = self._with_defaults([*hooks, *spec.training_hooks])
-        if _is_reached(limit := _limit(hooks, step), step):
+        hooks = with_defaults([*hooks, *spec.training_hooks], self._config.log_step_count_steps)
+        if spec.training_hooks and (plan := self._plan(hooks)) is None:
             return
-        if self._warm_start and not self._has_checkpoint():
-            warm_start(spec.model, self._warm_start)
+        passes, limit = plan
+        self._directory.warm_start_if_new(spec)
         runs = HookListener(hooks, limit)
         with loss_with_tensors(spec) as loss:
             builder = self._builder(spec, lambda builder: builder.loss(loss))
             with self._workers.lent_to(builder) as wrapper:
-                own = [*self._listeners(wrapper), runs, *listeners_for(spec, limit)]
+                own = [
+                    *self._directory.writers(self._config, wrapper),
+                    runs,
+                    *listeners_for(spec, limit),
+                ]
                 wrapper.set_listeners(*own, *wrapper.listeners)
                 try:
                     _fit(wrapper, data, passes, epochs, limit)
@@ -224,6 +214,18 @@ class Estimator:
                 finally:
                     wrapper.set_listeners()  # One that refers to us would keep the workers alive.
                 runs.lifecycle.end()
+
+    def _plan(self, hooks: Sequence[SessionRunHook]) -> tuple[int, int | None] | None:
+        """The whole passes so far, and the step to stop at. None if that has been reached."""
+        stops = [each for each in hooks if isinstance(each, StopAtStepHook)]
+        # If no fit follows, nothing else would find the newest checkpoint's tensors altered.
+        for find in (self._directory.progress, self._directory.verified_progress):
+            step, passes = find()
+            limit = min((each._limit(step) for each in stops), default=None)
+            if limit is None or step < limit:
+                return passes, limit
+        logger.info("Nothing is trained, as the global step is %d already.", step)
+        return None
 
     def _evaluate(
         self,
@@ -236,7 +238,7 @@ class Estimator:
     ) -> tuple[dict[str, Any], EstimatorSpec]:
         spec, data = self._prepare(input_fn, ModeKeys.EVAL)
         lifecycle = Lifecycle(hooks)
-        step = self._restore(spec, snapshot)
+        step = self._directory.restore(spec, snapshot)
         metrics = spec.eval_metric_ops or {}
         watched = {n: f for n, f in (spec.tensors or {}).items() if hooks and n not in metrics}
         with workers.lent_to(self._builder(spec, lambda b: b.loss(spec.loss))) as wrapper:
@@ -248,7 +250,7 @@ class Estimator:
             lifecycle.end()
         scores = {name: value for name, value in found.items() if name not in watched}
         if not wrapper._role.follower:
-            self._summaries.write_scores(self._folder / folder, scores, step)
+            self._directory.summaries.write_scores(self._directory.path / folder, scores, step)
             logger.info("Evaluation at step %d: %s", step, scores)
         return {**scores, "global_step": step}, spec
 
@@ -261,7 +263,7 @@ class Estimator:
     ) -> Iterator[Any]:
         spec, data = self._prepare(input_fn, ModeKeys.PREDICT)
         lifecycle = Lifecycle(hooks)
-        step = self._restore(spec, snapshot)
+        step = self._directory.restore(spec, snapshot)
         predict = functools.partial(predicting.predict_step, spec.predictions, keys)
         builder = self._builder(spec, lambda builder: builder.predict_step(predict))
         for portion in predicting.portions(data, self._config.tf_random_seed):
@@ -273,7 +275,7 @@ class Estimator:
                 lifecycle.before_run()
                 batches = wrapper._run_task("predict", portion, predicting.BatchPredictions())
                 lifecycle.after_run({"global_step": step})
-            yield from batches
+            yield from (predicting.picked(each, keys) for each in batches)
             if lifecycle.context.stop_requested:
                 break
         lifecycle.end()
@@ -300,67 +302,6 @@ class Estimator:
         builder = building.builder_for(spec, self._config, self._places)
         return building.finish(add_functions(builder), self._config)
 
-    def _with_defaults(self, hooks: list[SessionRunHook]) -> list[SessionRunHook]:
-        def lacks(kind: type) -> bool:
-            return not any(isinstance(each, kind) for each in hooks)
-
-        defaults: list[SessionRunHook] = [NanTensorHook()] if lacks(NanTensorHook) else []
-        if every := self._config.log_step_count_steps:
-            defaults.append(LoggingTensorHook(["loss"], every))
-            defaults += [StepCounterHook(every)] if lacks(StepCounterHook) else []
-        return defaults + hooks
-
-    def _listeners(self, wrapper: ParallelWrapper) -> list[Any]:
-        config = self._config
-        saving = CheckpointListener(
-            self._folder,
-            every_batches=config.save_checkpoints_steps,
-            every_seconds=config.save_checkpoints_secs,
-            keep=config.keep_checkpoint_max or None,
-            keep_every=config._keep_every,
-        )
-        found = [saving, *self._summaries.listeners(self._folder, config.save_summary_steps)]
-        if config.profiling_config and config.profiling_config.enable_profiling:
-            settings = wrapper._settings
-            steps = wrapper._role.workers * settings.averaging_frequency * settings.accumulate
-            found.append(WritingProfiler(config.profiling_config, self._folder, steps))
-        return found
-
-    def _progress(self) -> tuple[int, int]:
-        """The steps and the whole passes that have been trained."""
-        found = newest_checkpoint(self._folder)
-        return (global_step_of(found), len(found.state["record"]["history"])) if found else (0, 0)
-
-    def _has_checkpoint(self) -> bool:
-        return Directory(self._folder, None, None).newest > 0
-
-    def _snapshot(self, checkpoint_path: _Path | None) -> Snapshot | None:
-        if checkpoint_path is not None:
-            return Snapshot.at(checks.path("checkpoint_path", checkpoint_path))
-        found = newest_checkpoint(self._folder)
-        return None if found is None else Snapshot.of(found)
-
-    def _restore(self, spec: EstimatorSpec, snapshot: Snapshot | None) -> int:
-        """Returns the global step."""
-        if snapshot is not None:
-            snapshot.load_into(spec)
-            return snapshot.global_step
-        if self._warm_start:
-            warm_start(spec.model, self._warm_start)
-        else:
-            logger.warning("%s has no checkpoint, so the model is untrained.", self._folder)
-        return 0
-
-
-def check_input_fn(input_fn: Any) -> Declared:
-    return Declared("input_fn", input_fn, ("mode", "params", "config"))
-
-
-def eval_folder(name: str | None) -> str:
-    if name is not None and re.search(r"[/\\\0]", checks.text("name", name)):
-        raise ValueError(f"name is part of a folder's, so it cannot be {name!r}. Use no slash.")
-    return f"eval_{name}" if name else "eval"
-
 
 def _fit(
     wrapper: ParallelWrapper, data: Any, passes: int, epochs: int | None, limit: int | None
@@ -371,45 +312,8 @@ def _fit(
         wrapper.fit(data, len(result.history) + epochs, max_batches=limit, resume=True)
 
 
-def _limit(hooks: Sequence[SessionRunHook], step: int) -> int | None:
-    return min((h._limit(step) for h in hooks if isinstance(h, StopAtStepHook)), default=None)
-
-
-def _is_reached(limit: int | None, step: int) -> bool:
-    if is_reached := limit is not None and step >= limit:
-        logger.info("Nothing is trained, as the global step is %d already.", step)
-    return is_reached
-
-
-def _folder_for(model_dir: _Path | None, config: RunConfig) -> Path:
-    given = [checks.folder("model_dir", d) for d in (model_dir, config.model_dir) if d is not None]
-    if len(set(given)) > 1:
-        raise ValueError(
-            f"model_dir is {given[0]}, but the config's is {given[1]}. Give only one of them."
-        )
-    if given:
-        return given[0]
-    folder = Path(tempfile.mkdtemp(prefix="paralleltrain-model-")).resolve()
-    logger.warning("No model_dir was given, so the temporary folder %s is used.", folder)
-    return folder
-
-
 def _job_for(config: RunConfig) -> JobStart | None:
     if config.job_start_file:
         return read_job_file(Path(config.job_start_file))
     has_workers = config.session_config and config.session_config.workers
     return job_in(os.environ) if config.chip == "npu" and not has_workers else None
-
-
-def _warm_start_for(given: Any, job: JobStart | None) -> WarmStartSettings | None:
-    if isinstance(given, WarmStartSettings):
-        return given
-    if given is not None:
-        return WarmStartSettings(checks.path("warm_start_from", given))
-    if job is None or job.warm_start is None:
-        return None
-    # A scheduler names this folder for a job's first run as well.
-    if job.warm_start.is_dir() and not any(job.warm_start.iterdir()):
-        logger.warning("%s is empty, so there is no warm start.", job.warm_start)
-        return None
-    return WarmStartSettings(job.warm_start)

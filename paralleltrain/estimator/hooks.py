@@ -37,6 +37,8 @@ class SessionRunContext:
 
 
 class SessionRunValues(NamedTuple):
+    """What a run gave."""
+
     #: `global_step`, and the run's means of `loss` and of the spec's tensors.
     results: dict[str, Any]
 
@@ -226,3 +228,16 @@ class StepCounterHook(SessionRunHook):
             self._since = step, run_context._training_seconds
             speed = (step - first) / max(run_context._training_seconds - began, 1e-9)
             logger.info("Step %d: global_step/sec = %.5g", step, speed)
+
+
+def with_defaults(hooks: list[SessionRunHook], log_steps: int | None) -> list[SessionRunHook]:
+    """Training's own hooks, and then these."""
+
+    def lacks(kind: type) -> bool:
+        return not any(isinstance(each, kind) for each in hooks)
+
+    defaults: list[SessionRunHook] = [NanTensorHook()] if lacks(NanTensorHook) else []
+    if log_steps:
+        defaults.append(LoggingTensorHook(["loss"], log_steps))
+        defaults += [StepCounterHook(log_steps)] if lacks(StepCounterHook) else []
+    return defaults + hooks

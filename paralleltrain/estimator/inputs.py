@@ -13,6 +13,7 @@ from paralleltrain.engine import bookmarks
 from paralleltrain.engine.feed import check_batches
 from paralleltrain.engine.seeds import PrivateRandom
 from paralleltrain.errors import DataError
+from paralleltrain.estimator.arguments import Declared
 from paralleltrain.estimator.modes import ModeKeys
 
 
@@ -79,6 +80,10 @@ class _Head:
 
     def __iter__(self) -> Iterator[Any]:
         return itertools.islice(self._data, self._count)
+
+
+def check_input_fn(input_fn: Any) -> Declared:
+    return Declared("input_fn", input_fn, ("mode", "params", "config"))
 
 
 def at_most(data: Iterable[Any], count: int | None) -> Iterable[Any]:

@@ -1,5 +1,6 @@
 """`Estimator.predict`: the workers' step, and cutting its results into examples."""
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from paralleltrain.engine.job import Job
 from paralleltrain.engine.seeds import PrivateRandom, ambient_seed, derive_seed
 from paralleltrain.engine.steps import predict_on
 from paralleltrain.engine.tasks import Prediction
+from paralleltrain.estimator.arguments import listed
 from paralleltrain.estimator.inputs import features_and_labels, length_of, no_input
 from paralleltrain.estimator.modes import ModeKeys
 
@@ -27,9 +29,24 @@ class BatchPredictions(Prediction):
         return self._outputs
 
 
+def check_keys(given: Any) -> tuple[str, ...] | None:
+    if given is None:
+        return None
+    if not (keys := listed("predict_keys", [given] if isinstance(given, str) else given)):
+        raise ValueError("predict_keys is empty. Name a prediction, or leave it out.")
+    return keys
+
+
 def predict_step(predictions: Any, keys: Sequence[str] | None, model: nn.Module, batch: Any) -> Any:
     features, _ = features_and_labels(batch, ModeKeys.PREDICT)
     found = predictions(predict_on(Job(model), (features,)))
+    # The caller picks again, so that wrong keys are its own error, and cost no workers.
+    with contextlib.suppress(ValueError):
+        return picked(found, keys)
+    return found
+
+
+def picked(found: Any, keys: Sequence[str] | None) -> Any:
     if keys is None:
         return found
     if not isinstance(found, Mapping):

@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 from paralleltrain import checks, saved
 from paralleltrain.errors import CheckpointError
 from paralleltrain.estimator.arguments import by_name, listed, settle
+from paralleltrain.estimator.job_file import JobStart
 from paralleltrain.estimator.spec import EstimatorSpec
 from paralleltrain.storage import weights
 from paralleltrain.storage.checkpoint import Checkpoint
@@ -64,6 +65,20 @@ class WarmStartSettings:
         return [given] if isinstance(given, str) else given
 
 
+def warm_start_for(given: Any, job: JobStart | None) -> WarmStartSettings | None:
+    if isinstance(given, WarmStartSettings):
+        return given
+    if given is not None:
+        return WarmStartSettings(checks.path("warm_start_from", given))
+    if job is None or job.warm_start is None:
+        return None
+    # A scheduler names this folder for a job's first run as well.
+    if job.warm_start.is_dir() and not any(job.warm_start.iterdir()):
+        logger.warning("%s is empty, so there is no warm start.", job.warm_start)
+        return None
+    return WarmStartSettings(job.warm_start)
+
+
 def warm_start(model: nn.Module, settings: WarmStartSettings) -> None:
     own, renamed = model.state_dict(), settings.var_name_to_prev_var_name or {}
     names = list(own)
@@ -111,7 +126,7 @@ class Snapshot(NamedTuple):
     def of(cls, found: Checkpoint) -> "Snapshot":
         entries = saved.read_weights(found.path) if found.tables else found.model
         of_loss = found.state["training"]["loss"]
-        return cls(found.path, global_step_of(found), entries, of_loss[0] if of_loss else {})
+        return cls(found.path, global_step_of(found.state), entries, of_loss[0] if of_loss else {})
 
     @classmethod
     def at(cls, path: Path) -> "Snapshot":
@@ -129,8 +144,8 @@ class Snapshot(NamedTuple):
             spec.loss.load_state_dict(self.loss, strict=False)
 
 
-def global_step_of(found: Checkpoint) -> int:
-    return found.state["record"]["total"]["batches"]
+def global_step_of(state: Mapping[str, Any]) -> int:
+    return state["record"]["total"]["batches"]
 
 
 def _shape(value: Any) -> tuple[int, ...]:

@@ -2,13 +2,21 @@
 
 import logging
 import numbers
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from paralleltrain import checks
 from paralleltrain.listeners import Listener, TensorBoardListener
 
 logger = logging.getLogger("paralleltrain")
+
+
+def eval_folder(name: str | None) -> str:
+    if name is not None and re.search(r"[/\\\0]", checks.text("name", name)):
+        raise ValueError(f"name is part of a folder's, so it cannot be {name!r}. Use no slash.")
+    return f"eval_{name}" if name else "eval"
 
 
 class _RoundSummaries(TensorBoardListener):

@@ -12,11 +12,13 @@ from torch import nn
 from paralleltrain import checks
 from paralleltrain.estimator.arguments import check_instance, listed, settle
 from paralleltrain.estimator.building import Workers
-from paralleltrain.estimator.estimator import Estimator, check_input_fn, eval_folder
+from paralleltrain.estimator.estimator import Estimator
 from paralleltrain.estimator.hooks import SessionRunHook, StopAtStepHook, check_hooks
+from paralleltrain.estimator.inputs import check_input_fn
 from paralleltrain.estimator.modes import ModeKeys
 from paralleltrain.estimator.restoring import Snapshot
 from paralleltrain.estimator.spec import EstimatorSpec
+from paralleltrain.estimator.summaries import eval_folder
 from paralleltrain.listeners.base import Event, Listener
 
 _Outcome = tuple[dict[str, Any], list[Any]]
@@ -89,7 +91,7 @@ def train_and_evaluate(
     # Other ranks have run no listener, and all must make the same calls.
     if evaluator.outcome is not None and not estimator._workers.is_spread:
         return evaluator.outcome
-    return _evaluate(estimator, eval_spec, estimator._snapshot(None), estimator._workers)
+    return _evaluate(estimator, eval_spec, estimator._directory.snapshot(), estimator._workers)
 
 
 def _evaluate(
@@ -125,7 +127,7 @@ class _Evaluator(Listener):
         self._due = now + self._wishes.throttle_secs
         # The checkpoint may not be on the disk yet.
         of_loss = self._loss.state_dict() if isinstance(self._loss, nn.Module) else {}
-        folder = self._estimator._folder
+        folder = self._estimator._directory.path
         snapshot = Snapshot(folder, event.batches, event.model.state_dict(), of_loss)
         self.outcome = _evaluate(self._estimator, self._wishes, snapshot, self._workers)
 
