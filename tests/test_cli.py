@@ -4,9 +4,9 @@ import csv
 import json
 import logging
 import os
+import runpy
 import signal
 import socket
-import subprocess
 import sys
 from pathlib import Path
 
@@ -152,6 +152,7 @@ def line_of(name):
 def test_train_gives_the_bits_of_the_wrapper_and_evaluate_its_scores(run, twin, code):
     path, handlers = list(sys.path), list(logging.getLogger("paralleltrain").handlers)
     flags = "--epochs 2 --averaging-frequency 3 --no-average-updaters --clip-grad-norm 0.3"
+    flags += " --report-score-after-averaging --prefetch-buffer 16"
     scoring = "--metrics Accuracy job.py:errors --json"
     schedule = "--scheduler job.py:halving --scheduler-interval epoch --weight-decay 0.1"
     trained = run(f"train {flags} {schedule} --validation job.py:held_out {scoring}")
@@ -165,6 +166,7 @@ def test_train_gives_the_bits_of_the_wrapper_and_evaluate_its_scores(run, twin, 
     result = wrapper.fit(code["data"](), 2)
     assert_saved(wrapper.model)
     scores = wrapper.evaluate(code["held_out"](), ["accuracy", code["errors"]])
+    assert trained.err.count("Averaged score after round") == result.rounds
     figures = json.loads(trained.out)
     assert (figures["batches"], figures["loss"]) == (16, result.loss)
     assert {name: figures[f"val_{name}"] for name in scores} == scores
@@ -372,6 +374,7 @@ def test_a_wrong_config_file_is_refused(run, text, message):
         ("train --config absent.toml", "absent.toml: No such file"),
         ("train --unset modle", "Did you mean model?"),
         ("train --unset model", "--model is missing"),
+        ("train --unset data", "--data is missing"),
         ("train --unset optimizer", "--optimizer is missing"),
         ("train --workers 0", "--workers must be at least 1"),
         ("train --progress maybe", "--progress takes 1, true, yes or on"),
@@ -413,6 +416,11 @@ def test_wrong_arguments_get_one_line_and_leave_nothing(run, folder, line, messa
     (printed,) = run(line, exits=2).err.splitlines()
     assert message in printed
     assert sorted(path.name for path in folder.iterdir()) == ["job.py", "job.toml"]
+
+
+def test_no_flag_may_be_abbreviated(run):
+    for line in ("--vers", "keygen --hel", "worker ADDRESS --key absent"):
+        assert "arguments are required" in run(line, exits=2).err
 
 
 def test_a_full_disk_is_found_before_training(run, monkeypatch):
@@ -467,7 +475,7 @@ def test_help_and_the_manual_have_every_option(run):
     assert run("--version").out == f"{paralleltrain.__version__}\n"
 
 
-def test_the_example_trains_and_python_dash_m_inspects_its_run(run, folder):
+def test_the_example_trains_and_python_dash_m_inspects_its_run(run, monkeypatch, capsys):
     job = ROOT / "examples" / "command_line.toml"
     assert (config.read(job)["workers"], given("--config", str(job))["resume"]) == ("2", True)
     images, labels = torch.randn(8, 1, 28, 28), torch.arange(8) % fashion_mnist.CLASSES
@@ -477,8 +485,9 @@ def test_the_example_trains_and_python_dash_m_inspects_its_run(run, folder):
     model = load_weights(command_line.model(), "model").eval()
     loss = functional.cross_entropy(model(images), labels).item()
 
-    command = [sys.executable, "-m", "paralleltrain", "inspect", folder / "run", "--json"]
-    printed = subprocess.run(command, cwd=ROOT, capture_output=True, check=True, timeout=100)
-    facts = json.loads(printed.stdout)
+    monkeypatch.setattr(sys, "argv", ["paralleltrain", "inspect", "run", "--json"])
+    with pytest.raises(SystemExit, match=r"^0$"):
+        runpy.run_module("paralleltrain", run_name="__main__")
+    facts = json.loads(capsys.readouterr().out)
     assert (facts["epochs"], facts["scheduler"]) == (3, "ExponentialLR")
     assert facts["last_epoch"]["val_loss"] == pytest.approx(loss, rel=1e-3)

@@ -15,9 +15,9 @@ from paralleltrain.transport import keys
 from paralleltrain.transport.addresses import Address
 
 _SETTINGS = {
-    "workers": "how many to run here (default: one for each GPU, else for each core)",
-    "devices": "such as cuda:0,cuda:1 or cpu (default: every GPU, else the CPU)",
-    "threads_per_worker": "(default: the cores, divided among the workers)",
+    "workers": "How many to run here. Default: one for each GPU, else for each core.",
+    "devices": "Such as cuda:0,cuda:1 or cpu. Default: every GPU, else the CPU.",
+    "threads_per_worker": "torch's threads. Default: the cores, divided among the workers.",
 }
 
 
@@ -52,14 +52,14 @@ def _worker(options: argparse.Namespace) -> None:
 
 def add_commands(commands: Any) -> None:
     about = "Make the key that lets hosts work together."
-    keygen = commands.add_parser("keygen", help=about, description=about)
-    keygen.add_argument("file", metavar="FILE", help="only you will be able to read it")
+    keygen = commands.add_parser("keygen", help=about, description=about, allow_abbrev=False)
+    keygen.add_argument("file", metavar="FILE", help="Only you will be able to read it.")
     keygen.set_defaults(run=_keygen)
 
     about = "Add this host's workers to a wrapper that listens, until that closes."
-    worker = commands.add_parser("worker", help=about, description=about)
-    worker.add_argument("address", metavar="ADDRESS", help="the coordinator's HOST:PORT")
-    worker.add_argument("--key-file", required=True, metavar="FILE", help="from keygen")
+    worker = commands.add_parser("worker", help=about, description=about, allow_abbrev=False)
+    worker.add_argument("address", metavar="ADDRESS", help="The coordinator's HOST:PORT.")
+    worker.add_argument("--key-file", required=True, metavar="FILE", help="From keygen.")
     for name, text in _SETTINGS.items():
         worker.add_argument(flag_of(name), metavar="LIST" if name == "devices" else "N", help=text)
     worker.add_argument(
@@ -67,6 +67,6 @@ def add_commands(commands: Any) -> None:
         type=float,
         default=300,
         metavar="SECONDS",
-        help="for the coordinator, at first and after losing it (default: 300)",
+        help="For the coordinator, at first and after losing it. Default: 300.",
     )
     worker.set_defaults(run=_worker)

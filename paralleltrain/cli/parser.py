@@ -53,6 +53,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         prog="paralleltrain",
         description="Train PyTorch models on every core, GPU and machine.",
         epilog=f"`paralleltrain COMMAND --help` has its options. {_EXIT_CODES}",
+        allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")

@@ -51,6 +51,6 @@ def _run_on_host(arguments: argparse.Namespace) -> int:
     try:
         arguments.run(arguments)
     except (ParallelTrainError, ValueError) as error:
-        print(f"paralleltrain: {error}", file=sys.stderr)
+        printing.complain(str(error))
         return 1 if isinstance(error, ParallelTrainError) else 2
     return 0
