@@ -343,6 +343,8 @@ def test_a_summary_after_a_resume_is_of_its_whole_period(tmp_path, capsys):
     (resumed,) = summaries("resumed", 30, 40)
     assert resumed == summaries("unbroken", 40)[1]
     assert resumed.endswith(", 20 samples")
+    train(mb_size=5, max_samples=30, checkpoint_config=C.CheckpointConfig(tmp_path / "silent"))
+    assert summaries("silent", 40)[0].endswith(", 10 samples")
 
 
 class Summaries(Listener):

@@ -159,10 +159,13 @@ class SessionSummaries(_Periodic):
     def on_fit_start(self, event: Event) -> None:
         super().on_fit_start(event)
         self._seen = event.samples
+        if not self._state["sums"]:
+            self._state |= {"samples": event.samples, "seconds": event.training_seconds}
         # The period may have begun before the checkpoint that this fit resumes.
-        for printer in self._printers if "seconds" in self._state else ():
-            printer._epoch_samples = self._state["samples"]
-            printer._epoch_began = self._state["seconds"]
+        if "seconds" in self._state:
+            for printer in self._printers:
+                printer._epoch_samples = self._state["samples"]
+                printer._epoch_began = self._state["seconds"]
 
     def _add_round(self, event: Event) -> None:
         figures = {"loss": event.loss, **event.metrics}
