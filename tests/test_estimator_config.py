@@ -97,9 +97,8 @@ def test_the_model_dir_rules(tmp_path, monkeypatch, caplog):
 SPEC = functools.partial(est.EstimatorSpec, model=MODEL)
 
 
-@pytest.mark.parametrize(
-    ("make", "message"),
-    [
+def test_wrong_settings_are_refused():
+    for make, message in [
         (lambda: est.RunConfig(save_checkpoints_steps=1, save_checkpoints_secs=1), "only one of"),
         (lambda: est.RunConfig().replace(sav_summary_steps=1), "mean save_summary_steps"),
         (lambda: est.RunConfig(precision_mode="force_fp16"), "cannot force"),
@@ -132,11 +131,9 @@ SPEC = functools.partial(est.EstimatorSpec, model=MODEL)
         (lambda: est.WarmStartSettings("a", "("), "regular expressions"),
         (lambda: est.TrainSpec(list, 0), "max_steps"),
         (lambda: est.EvalSpec(list, throttle_secs=-1), "throttle_secs"),
-    ],
-)
-def test_wrong_settings_are_refused(make, message):
-    with pytest.raises((ValueError, TypeError), match=message):
-        make()
+    ]:
+        with pytest.raises((ValueError, TypeError), match=message):
+            make()
 
 
 def test_an_absent_chip_names_what_to_install_or_gives_way(builder, monkeypatch, caplog):
@@ -230,9 +227,8 @@ def test_variables_stand_in_for_the_file_on_an_npu(builder, monkeypatch):
     assert builder(chip="cpu")._chosen().workers is None
 
 
-@pytest.mark.parametrize(
-    ("job", "ranks", "message"),
-    [
+def test_a_wrong_job_file_is_refused(builder):
+    for job, ranks, message in [
         (table([0], [0]), None, "2 servers, but no launcher"),
         (JOB | {"device_info": {"Index": 1}}, table([0, 1]), "Start the script once"),
         (JOB | {"device_info": {"Index": 2}}, table([0, 1]), "Index is 2"),
@@ -251,12 +247,9 @@ def test_variables_stand_in_for_the_file_on_an_npu(builder, monkeypatch):
         (b"", None, "not valid JSON"),
         (b"// Mine\n{}", None, "at '// Mine'.*no comments"),
         (b"[" * 100_000, None, "nested too deeply"),
-    ],
-    ids=lambda each: each if isinstance(each, str) else "",
-)
-def test_a_wrong_job_file_is_refused(builder, job, ranks, message):
-    with pytest.raises(ValueError, match=message):
-        builder(job, ranks)
+    ]:
+        with pytest.raises(ValueError, match=message):
+            builder(job, ranks)
 
 
 def test_a_job_file_has_a_limit_and_must_agree_with_the_session(builder, tmp_path):

@@ -522,9 +522,8 @@ def test_the_example_trains_and_goes_on(monkeypatch, tmp_path, capsys):
     load_weights(example.make_model(), tmp_path / "model.safetensors")
 
 
-@pytest.mark.parametrize(
-    ("call", "message"),
-    [
+def test_mistakes_are_named():
+    for call, message in [
         (lambda: train(max_samples=0), "max_samples must be at least 1"),
         (lambda: train(mb_size=0), "minibatch size must be at least 1"),
         (lambda: train(mb_size=C.momentum_schedule(0.9)), "takes a minibatch_size_schedule"),
@@ -542,8 +541,6 @@ def test_the_example_trains_and_goes_on(monkeypatch, tmp_path, capsys):
         (lambda: C.momentum_schedule(1.5), "below 1"),
         (lambda: C.Learner(adam(network()), momentum=0.9, unit_gain=True), "unit_gain is for SGD"),
         (lambda: C.Trainer(network(), cross_entropy, []), "A learner is"),
-    ],
-)
-def test_mistakes_are_named(call, message):
-    with pytest.raises((TypeError, ValueError, DataError), match=message):
-        call()
+    ]:
+        with pytest.raises((TypeError, ValueError, DataError), match=message):
+            call()
