@@ -122,7 +122,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_used(build, trained, c
         with build(network(), optimizer=adam, checkpoints=(trained, None, None, None)) as wrapper:
             assert wrapper.fit(loader(40), max_batches=8, resume=True).batches == 4
         assert str(path) in caplog.text
-    assert "Resuming from checkpoint-000001 instead" in caplog.text
+    assert "Reading checkpoint-000001 instead" in caplog.text
 
 
 def test_with_no_whole_checkpoint_the_run_does_not_start_afresh(build, trained):

@@ -465,6 +465,14 @@ def test_inspect_reads_every_released_format_and_prints_only_text(run):
     assert "no checkpoint" in run("inspect .", exits=1).err
 
 
+def test_inspect_passes_over_a_damaged_checkpoint(run):
+    run("train --checkpoints run --checkpoint-every-batches 4")
+    Path("run/checkpoint-000002/model.safetensors").write_bytes(b"")
+    printed = run("inspect run --json")
+    assert json.loads(printed.out)["batches"] == 4
+    assert printed.err.endswith("Reading checkpoint-000001 instead.\n")
+
+
 def test_help_and_the_manual_have_every_option(run):
     helps = "".join(run(f"{name} --help").out for name in ("train", "profile", "tune"))
     manual = (ROOT / "docs" / "command-line.md").read_text()

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,7 +12,6 @@ from paralleltrain.storage import checkpoint, files
 
 logger = logging.getLogger("paralleltrain")
 
-_NAME = re.compile(r"checkpoint-([0-9]{6,})")
 _PARTIAL = ".partial-checkpoint-"
 # The loader processes of a killed run hold its lock for up to five seconds more.
 _LOCK_SECONDS = 6.0
@@ -51,19 +49,19 @@ class Directory:
     @property
     def newest(self) -> int:
         """The highest number; 0 if there is no checkpoint."""
-        return max(self._numbered(), default=0)
+        return max(checkpoint.numbered(self.path), default=0)
 
     def load(self) -> checkpoint.Checkpoint | None:
         """The newest checkpoint that is whole; None if there are none at all."""
         damage = []
-        for _, folder in sorted(self._numbered().items(), reverse=True):
+        for _, folder in sorted(checkpoint.numbered(self.path).items(), reverse=True):
             try:
                 loaded = checkpoint.read(folder)
             except files.DamagedError as error:
                 damage.append(str(error))
                 continue
             if damage:
-                logger.warning("%s Resuming from %s instead.", " ".join(damage), folder.name)
+                logger.warning("%s Reading %s instead.", " ".join(damage), folder.name)
             return loaded
         if damage:
             raise CheckpointError(
@@ -90,7 +88,8 @@ class Directory:
         self._remove_old()
 
     def _remove_old(self) -> None:
-        for number, folder in sorted(self._numbered().items())[: -self._keep if self._keep else 0]:
+        oldest_first = sorted(checkpoint.numbered(self.path).items())
+        for number, folder in oldest_first[: -self._keep if self._keep else 0]:
             if self._keep_every is None or number % self._keep_every:
                 try:
                     files.discard(folder.rename(self._partial(number)))
@@ -99,7 +98,3 @@ class Directory:
 
     def _partial(self, number: int) -> Path:
         return self.path / f"{_PARTIAL}{number}"
-
-    def _numbered(self) -> dict[int, Path]:
-        matches = (_NAME.fullmatch(each.name) for each in self.path.glob("checkpoint-*"))
-        return {int(match[1]): self.path / match[0] for match in matches if match}
