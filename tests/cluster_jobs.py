@@ -81,6 +81,9 @@ def ours():
 def on_ray(folder):
     import ray
 
+    # Without this file, Ray's head asks the clouds' metadata services where it runs.
+    os.environ["HOME"] = str(folder)
+    (folder / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
     ray.init("local", num_cpus=1, include_dashboard=False, object_store_memory=100 << 20)
     data = batches()
     with builder("ray").workers(2).build() as wrapper:
