@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
@@ -10,30 +9,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from paralleltrain import advice, checks, environment
-from paralleltrain.cluster.roles import ENGINES, take_role
+from paralleltrain import checks, environment
+from paralleltrain.cluster.roles import ENGINES
 from paralleltrain.embeddings.placements import TablePlacement, check_placement
-from paralleltrain.engine import pickling
-from paralleltrain.engine.job import (
-    Job,
-    check_finite,
-    check_memory,
-    check_model,
-    check_optimizers,
-    check_own_step,
-    optimizers_in,
-)
 from paralleltrain.engine.placement import Listening
-from paralleltrain.engine.precision import make_scaler
-from paralleltrain.engine.sparse.planning import check_tables
-from paralleltrain.engine.splitting import Splitter, check_marks, least_part_for
-from paralleltrain.engine.trainer import Plan
+from paralleltrain.engine.splitting import check_marks
 from paralleltrain.listeners.base import check_listeners
 from paralleltrain.listeners.checkpoints import CheckpointListener
-from paralleltrain.memory_format import to_channels_last
-from paralleltrain.modes import Parts, check_part, choose_syncing, warm_syncing
-from paralleltrain.optimizers import Scheduling, make_optimizer
-from paralleltrain.settings import CHECKS, Settings, TrainingMode, WorkspaceMode
+from paralleltrain.modes import check_part
+from paralleltrain.recipe import Recipe
+from paralleltrain.settings import CHECKS, TrainingMode, WorkspaceMode
 from paralleltrain.transport import keys
 from paralleltrain.transport.addresses import Address
 
@@ -56,25 +41,12 @@ class Builder:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._model = checks.model(model, "To train several modules, put them in an nn.ModuleDict.")
-        self._optimizer: Any = None
-        self._scheduler: tuple[Any, str, str | None] | None = None
-        self._functions: dict[str, Callable[..., Any]] = {}
-        self._settings: dict[str, Any] = {}
-        #: The settings that `tune` chose, and may choose again.
-        self._tuned: set[str] = set()
-        self._parts: dict[str, Any] = {}
-        self._table_placement: TablePlacement | None = None
-        self._split: Any = None
-        self._variables: dict[str, str] = {}
-        self._listening: Listening | None = None
-        self._cluster: str | None = None
-        self._listeners: tuple[Any, ...] = ()
-        self._checkpoints: tuple[CheckpointListener, ...] = ()
+        advice = "To train several modules, put them in an nn.ModuleDict."
+        self._recipe = Recipe(checks.model(model, advice))
 
     def optimizer(self, optimizer: Any) -> Builder:
         """An optimizer, a factory `f(model)`, or a dict of either by name. Required."""
-        self._optimizer = optimizer
+        self._recipe.optimizer = optimizer
         return self
 
     def loss(self, loss: Callable[[Any, Any], torch.Tensor]) -> Builder:
@@ -111,7 +83,7 @@ class Builder:
         """
         if monitor is not None and not isinstance(monitor, str):
             raise TypeError(f"monitor takes a name such as 'val_loss', not {monitor!r}.")
-        self._scheduler = (
+        self._recipe.scheduler = (
             scheduler,
             checks.choice("interval", interval, ["step", "epoch", "sample"]),
             monitor,
@@ -162,12 +134,12 @@ class Builder:
         """
         if split is not None and is_global is False:
             raise ValueError("split has no effect under full_batch(False). Leave it out.")
-        self._split = check_marks(split)
+        self._recipe.split = check_marks(split)
         return self._set("full_batch", is_global)
 
     def table_placement(self, placement: TablePlacement | None) -> Builder:
         """Where embeddings with sparse=True live. Default: None, for a replica on each worker."""
-        self._table_placement = check_placement(placement)
+        self._recipe.table_placement = check_placement(placement)
         return self
 
     def row_averaging(self, over: str) -> Builder:
@@ -239,7 +211,7 @@ class Builder:
             address: HOST:PORT, of this machine.
             min_workers: Training waits, for up to `timeout`, while there are fewer in all.
         """
-        self._listening = Listening(
+        self._recipe.listening = Listening(
             Address.parse("listen", address),
             keys.read_key_file(checks.file("key_file", key_file)),
             checks.whole_number("min_workers", min_workers, 1),
@@ -251,7 +223,7 @@ class Builder:
 
         "auto" takes either of the first two if it has started this script, else this machine.
         """
-        self._cluster = checks.choice("cluster", engine, ENGINES)
+        self._recipe.cluster = checks.choice("cluster", engine, ENGINES)
         return self
 
     def checkpoints(
@@ -268,12 +240,12 @@ class Builder:
         saving = CheckpointListener(
             directory, every_batches=every_batches, every_seconds=every_seconds, keep=keep
         )
-        self._checkpoints = (saving,)
+        self._recipe.checkpoints = (saving,)
         return self
 
     def listeners(self, *listeners: Any) -> Builder:
         """Add listeners, which are called in the order given."""
-        self._listeners += check_listeners(listeners)
+        self._recipe.listeners += check_listeners(listeners)
         return self
 
     def progress(self, show: bool) -> Builder:
@@ -294,7 +266,7 @@ class Builder:
 
     def from_env(self) -> Builder:
         """Read PARALLELTRAIN_WORKERS and the like. Explicit calls outrank them, in any order."""
-        self._variables = {
+        self._recipe.variables = {
             name: value
             for name, value in os.environ.items()
             if name.upper().startswith(environment.PREFIX)
@@ -303,115 +275,19 @@ class Builder:
 
     def build(self) -> ParallelWrapper:
         """Check the settings, and start the workers in the background."""
-        return self._build(None)
-
-    def _build(self, predecessor: ParallelWrapper | None) -> ParallelWrapper:
-        """A `predecessor` is closed, or hands over its workers. It must not be used again."""
         from paralleltrain.wrapper import ParallelWrapper  # It has this class as an attribute.
 
-        settings = self._chosen()
-        job = self._job(settings)
-        self._check_optimizer()
-        optimizer = make_optimizer(self._optimizer, self._model)
-        check_optimizers(job, optimizer)
-        has_rivals = self._has_rivals(optimizer)
-        role = take_role(self._cluster, settings, self._listening)
-        placement = role.placement
-        syncing_for = choose_syncing(settings, Parts(**self._parts), role.workers, has_rivals)
-        syncing = syncing_for(placement.workers)
-        if syncing.rules or settings.warm_start:
-            check_finite(job, optimizer)
-        rule_copies = 1 + len(syncing.rules[0].buffers) if syncing.rules else 0
-        cpu_workers = placement.devices.count("cpu")
-        check_tables(job, optimizers_in(optimizer), placement)
-        check_memory(job, optimizer, cpu_workers, placement.workers, rule_copies)
-        with job.naming_what_fails_to_pickle(optimizer=optimizer, **{"The sync rule": syncing}):
-            advice.on_types_sent(pickling.types_within((job, optimizer, syncing)))
-        check_own_step(job, settings.accumulate)
-        scheduling = Scheduling()
-        if self._scheduler is not None:
-            scheduling = Scheduling.make(*self._scheduler, optimizer, job)
-        if settings.channels_last:
-            to_channels_last(self._model, optimizers_in(optimizer))
-        plan = Plan(
-            job=job,
-            optimizer=optimizer,
-            step_schedulers=scheduling.per_step,
-            sample_schedule=scheduling.by_samples,
-            syncing=syncing_for,
-            warm_syncing=warm_syncing,
-            warm_batches=settings.warm_start,
-            steps_per_round=settings.averaging_frequency,
-            is_load_balanced=settings.load_balancing,
-            batches_per_step=settings.accumulate,
-            lr_factor=settings.lr_factor,
-            max_worker_failures=settings.max_worker_failures,
-            prefetch=settings.prefetch_buffer,
-        )
-        return ParallelWrapper._create(
-            plan, role, settings, scheduling, self._listeners, self._checkpoints, predecessor
-        )
-
-    def _given(self) -> dict[str, Any]:
-        from_variables = environment.settings_from(self._variables, outranked=self._settings)
-        return from_variables | self._settings
-
-    def _chosen(self) -> Settings:
-        return Settings(**self._given())
-
-    def _untuned(self) -> Builder:
-        """With the user's own settings alone, those of the environment included."""
-        twin = copy.copy(self)
-        twin._settings = {n: value for n, value in self._given().items() if n not in self._tuned}
-        twin._variables = {}
-        return twin
-
-    def _trial_copy(self, **settings: Any) -> Builder:
-        """With copies of what is trained, and without scheduler, listeners and checkpoints."""
-        with self._job(self._chosen()).naming_what_fails_to_pickle(optimizer=self._optimizer):
-            model, *others = pickling.copied((self._model, self._optimizer, self._functions))
-        twin = Builder(model)
-        twin._optimizer, twin._functions = others
-        twin._table_placement, twin._split = self._table_placement, self._split
-        quiet = {"progress": False, "report_score_after_averaging": False, "warm_start": 0}
-        twin._parts, twin._settings = self._parts, {"seed": 0} | self._given() | quiet | settings
-        return twin
-
-    def _check_optimizer(self) -> None:
-        if self._optimizer is None:
-            raise ValueError(
-                "No optimizer is set. Add .optimizer(torch.optim.Adam(model.parameters())), or "
-                "another, before build()."
-            )
-
-    def _has_rivals(self, optimizer: Any) -> bool:
-        return "train_step" in self._functions and len(optimizers_in(optimizer)) > 1
-
-    def _job(self, settings: Settings) -> Job:
-        job = Job(
-            self._model,
-            **self._functions,
-            precision=settings.precision,
-            max_grad_norm=settings.clip_grad_norm,
-            table_placement=self._table_placement,
-            row_averaging=settings.row_averaging,
-            splitter=Splitter(self._split, least_part_for(self._model))
-            if settings.full_batch
-            else None,
-            scaler=None if "train_step" in self._functions else make_scaler(settings.precision),
-        )
-        check_model(job)
-        return job
+        return ParallelWrapper._create(self._recipe)
 
     def _set(self, name: str, value: Any) -> Builder:
-        self._settings[name] = CHECKS[name](name, value)
-        self._tuned.discard(name)
+        self._recipe.settings[name] = CHECKS[name](name, value)
+        self._recipe.tuned.discard(name)
         return self
 
     def _part(self, name: str, value: Any) -> Builder:
-        self._parts[name] = check_part(name, value)
+        self._recipe.parts[name] = check_part(name, value)
         return self
 
     def _function(self, name: str, value: Any, form: str) -> Builder:
-        self._functions[name] = checks.function(name, value, form)
+        self._recipe.functions[name] = checks.function(name, value, form)
         return self

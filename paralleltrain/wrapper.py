@@ -24,7 +24,7 @@ from paralleltrain.engine.trainer import Plan
 from paralleltrain.errors import DataError, ParallelTrainError, WorkerError
 from paralleltrain.fitting import Fit, Limits, Request
 from paralleltrain.listeners.base import check_listeners
-from paralleltrain.optimizers import Scheduling
+from paralleltrain.recipe import Recipe
 from paralleltrain.results import FitResult
 from paralleltrain.runs import Run
 from paralleltrain.settings import Settings, WorkspaceMode
@@ -63,19 +63,12 @@ class ParallelWrapper:
         raise TypeError("Use ParallelWrapper.Builder(model).optimizer(...).loss(...).build().")
 
     @classmethod
-    def _create(
-        cls,
-        plan: Plan,
-        role: Role,
-        settings: Settings,
-        scheduling: Scheduling,
-        listeners: tuple[Any, ...],
-        checkpoints: tuple[Any, ...],
-        predecessor: ParallelWrapper | None,
-    ) -> ParallelWrapper:
+    def _create(cls, recipe: Recipe, predecessor: ParallelWrapper | None = None) -> ParallelWrapper:
+        """A `predecessor` is closed, or hands over its workers. It must not be used again."""
+        plan, role, settings, scheduling = recipe.prepare()
         wrapper = cls.__new__(cls)
         wrapper._plan, wrapper._settings = plan, settings
-        wrapper._listeners, wrapper._checkpoints = listeners, checkpoints
+        wrapper._listeners, wrapper._checkpoints = recipe.listeners, recipe.checkpoints
         wrapper._lock = threading.RLock()
         wrapper._role, traits = role, Traits(plan.job)
         wrapper._objects = news.Objects(plan.job, plan.optimizer, scheduling, traits)

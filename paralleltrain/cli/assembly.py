@@ -54,7 +54,7 @@ def builder(given: Given, factories: Factories, model: nn.Module, trains: bool =
     if "configure" in given:
         factories.call("configure", given["configure"], builder=made)
         # The variables are among the options, and from_env would warn of the command's own.
-        made._variables = {}
+        made._recipe.variables = {}
     for name, value in given.keywords(*CHECKS).items():
         getattr(made, name)(value)
     if "loss" in given:
@@ -64,9 +64,9 @@ def builder(given: Given, factories: Factories, model: nn.Module, trains: bool =
             made.loss(function)
     if "optimizer" in given:
         made.optimizer(_optimizer(given, factories, model))
-    elif made._optimizer is None and trains:
+    elif made._recipe.optimizer is None and trains:
         raise ValueError("--optimizer is missing. Give one, such as adam, or set it in the file.")
-    elif made._optimizer is None:
+    elif made._recipe.optimizer is None:
         made.optimizer(torch.optim.SGD([{"params": list(model.parameters())}]))  # Never stepped.
     return made
 
@@ -83,7 +83,7 @@ def metrics(given: Given, factories: Factories, builder: Builder) -> dict[str, A
         named[name] = metric
     # Now, rather than when the training is over.
     with _naming(given, "metrics"):
-        name_metrics(named, any_name="eval_step" in builder._functions)
+        name_metrics(named, any_name="eval_step" in builder._recipe.functions)
     return named
 
 

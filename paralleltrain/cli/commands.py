@@ -57,6 +57,7 @@ def tune(given: Given, factories: Factories) -> None:
     given.require("model", "data")
     builder = assembly.builder(given, factories, assembly.model(given, factories))
     data = assembly.data(given, factories)
-    chosen = tuning.tune(builder, data, **given.keywords("seconds", prefix="tune_"))._chosen()
+    tuning.tune(builder, data, **given.keywords("seconds", prefix="tune_"))
+    chosen = builder._recipe.chosen()
     flags = (f"{flag_of(name)} {getattr(chosen, name)}" for name in SETTINGS)
     printing.show(f"As flags: {' '.join(flags)}")

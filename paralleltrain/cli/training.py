@@ -81,7 +81,7 @@ def _check(given: Given) -> None:
 
 def _add_scheduler(given: Given, factories: Factories, builder: Builder, model: Any) -> None:
     if "scheduler" in given:
-        optimizer = make_optimizer(builder._optimizer, model)
+        optimizer = make_optimizer(builder._recipe.optimizer, model)
         scheduler = factories.call("scheduler", given["scheduler"], optimizer=optimizer)
         keywords = given.keywords("interval", "monitor", prefix="scheduler_")
         builder.optimizer(optimizer).scheduler(scheduler, **keywords)

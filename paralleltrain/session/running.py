@@ -156,7 +156,7 @@ class TrainingSession:
         if trainer._configure:
             trainer._configure(builder)
         if any(each._has_schedules for each in learners):
-            if builder._scheduler is not None:
+            if builder._recipe.scheduler is not None:
                 raise ValueError(
                     "configure sets a scheduler, and a learner has schedules of its own. Give the "
                     "Trainer a plain optimizer, or leave the scheduler out."

@@ -1,6 +1,7 @@
 """Which trials to run, and which of them wins."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from paralleltrain.builder import Builder
 from paralleltrain.engine.feed import check_batches
 from paralleltrain.engine.resources import usable_cores
 from paralleltrain.errors import DataError, NotEnoughMemoryError, ParallelTrainError
+from paralleltrain.recipe import Recipe
 from paralleltrain.tuning.explanation import SETTINGS, explain
 from paralleltrain.tuning.trials import LEAST_ROUNDS, Trial, Trials
 
@@ -39,8 +41,8 @@ def tune(builder: Builder, data: Iterable[Any], *, seconds: float = 20.0) -> Bui
     """
     _check(builder, data)
     checks.number("seconds", seconds, above=0, below=_MOST_SECONDS)
-    own = builder._untuned()
-    kept = [name for name in SETTINGS if name in own._given()]
+    own = _untuned(builder._recipe)
+    kept = [name for name in SETTINGS if name in own.given()]
     if len(kept) == len(SETTINGS):
         print(f"Nothing is left to tune, as you have set {', '.join(kept)}.", flush=True)
         return builder
@@ -49,20 +51,26 @@ def tune(builder: Builder, data: Iterable[Any], *, seconds: float = 20.0) -> Bui
     for name in SETTINGS:
         if name not in kept:
             getattr(builder, name)(best.settings[name])
-            builder._tuned.add(name)
+            builder._recipe.tuned.add(name)
     return builder
 
 
-def _search(builder: Builder, data: Iterable[Any], seconds: float) -> tuple[Trial, str]:
-    placements = _placements(builder)
-    for_speed = len(_frequencies(builder)) * _SPEED_SHARE
-    shares = sum(for_speed + len(_scalings(builder, each)) for each in placements)
+def _untuned(recipe: Recipe) -> Recipe:
+    """With the user's own settings alone, those of the environment included."""
+    own = {name: value for name, value in recipe.given().items() if name not in recipe.tuned}
+    return dataclasses.replace(recipe, settings=own, variables={})
+
+
+def _search(recipe: Recipe, data: Iterable[Any], seconds: float) -> tuple[Trial, str]:
+    placements = _placements(recipe)
+    for_speed = len(_frequencies(recipe)) * _SPEED_SHARE
+    shares = sum(for_speed + len(_scalings(recipe, each)) for each in placements)
     tried: list[Trial] = []
     refusals: dict[int, Exception] = {}
-    with contextlib.closing(Trials(builder, data)) as trials:
+    with contextlib.closing(Trials(recipe, data)) as trials:
         for placement in placements:
             try:
-                tried += _try(builder, trials, placement, seconds / shares)
+                tried += _try(recipe, trials, placement, seconds / shares)
             except DataError:
                 raise
             except (NotEnoughMemoryError, ValueError) as error:
@@ -70,7 +78,7 @@ def _search(builder: Builder, data: Iterable[Any], seconds: float) -> tuple[Tria
     if not tried:
         raise next(iter(refusals.values()))
     best = _best(tried, trials.has_rivals)
-    return best, explain(tried, best, refusals, trials.has_rivals, _frequencies(builder))
+    return best, explain(tried, best, refusals, trials.has_rivals, _frequencies(recipe))
 
 
 def _check(builder: Any, data: Any) -> None:
@@ -78,8 +86,8 @@ def _check(builder: Any, data: Any) -> None:
         raise TypeError(
             f"tune takes a ParallelWrapper.Builder, before build(), not a {type(builder).__name__}."
         )
-    builder._check_optimizer()
-    if builder._listening or builder._cluster:
+    builder._recipe.check_optimizer()
+    if builder._recipe.listening or builder._recipe.cluster:
         raise ValueError("tune tries this machine alone. Call it before listen() or cluster().")
     check_batches(data)
     if isinstance(data, Iterator):
@@ -89,9 +97,9 @@ def _check(builder: Any, data: Any) -> None:
         )
 
 
-def _placements(builder: Builder) -> list[dict[str, Any]]:
+def _placements(recipe: Recipe) -> list[dict[str, Any]]:
     """From one worker up to the default number, by doubling."""
-    chosen = builder._chosen()
+    chosen = recipe.chosen()
     widest = chosen.placement()
     most = widest.workers
     if widest.devices == ("cpu",) and not chosen.workers:  # One device makes one by default.
@@ -107,25 +115,23 @@ def _placements(builder: Builder) -> list[dict[str, Any]]:
     ]
 
 
-def _frequencies(builder: Builder) -> Sequence[int]:
-    if "averaging_frequency" in builder._given():
-        return [builder._chosen().averaging_frequency]
-    if builder._table_placement:  # A table steps once a round, which speed alone would not show.
+def _frequencies(recipe: Recipe) -> Sequence[int]:
+    if "averaging_frequency" in recipe.given():
+        return [recipe.chosen().averaging_frequency]
+    if recipe.table_placement:  # A table steps once a round, which speed alone would not show.
         return _FREQUENCIES[:1]
-    return _OUTER_FREQUENCIES if "outer_optimizer" in builder._parts else _FREQUENCIES
+    return _OUTER_FREQUENCIES if "outer_optimizer" in recipe.parts else _FREQUENCIES
 
 
-def _scalings(builder: Builder, placement: dict[str, Any]) -> Sequence[str]:
-    is_open = placement["workers"] > 1 and "lr_scaling" not in builder._given()
-    return _SCALINGS if is_open else [builder._chosen().lr_scaling]
+def _scalings(recipe: Recipe, placement: dict[str, Any]) -> Sequence[str]:
+    is_open = placement["workers"] > 1 and "lr_scaling" not in recipe.given()
+    return _SCALINGS if is_open else [recipe.chosen().lr_scaling]
 
 
-def _try(
-    builder: Builder, trials: Trials, placement: dict[str, Any], seconds: float
-) -> list[Trial]:
+def _try(recipe: Recipe, trials: Trials, placement: dict[str, Any], seconds: float) -> list[Trial]:
     """At the best frequency, a trial of about `seconds` for each scaling."""
-    first, *others = _frequencies(builder)
-    scalings, accumulated = _scalings(builder, placement), builder._chosen().accumulate
+    first, *others = _frequencies(recipe)
+    scalings, accumulated = _scalings(recipe, placement), recipe.chosen().accumulate
     base = {**placement, "lr_scaling": scalings[0]}
 
     def least_batches(frequency: int) -> int:

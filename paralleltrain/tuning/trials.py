@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from torch.optim.lr_scheduler import LambdaLR
 
-from paralleltrain.builder import Builder
-from paralleltrain.engine import bookmarks
+from paralleltrain.engine import bookmarks, pickling
 from paralleltrain.engine.job import optimizers_in
 from paralleltrain.errors import DivergedError
 from paralleltrain.listeners import Event, Listener
 from paralleltrain.optimizers import make_optimizer
+from paralleltrain.recipe import Recipe
 from paralleltrain.wrapper import ParallelWrapper
 
 #: The first ones compile kernels and lay out memory.
@@ -53,8 +53,8 @@ class _Watch(Listener):
 class Trials:
     """Workers stay from one trial to the next, for as long as their placement does."""
 
-    def __init__(self, builder: Builder, data: Any) -> None:
-        self._builder, self._data = builder, data
+    def __init__(self, recipe: Recipe, data: Any) -> None:
+        self._recipe, self._data = recipe, data
         self._order = bookmarks.order_state(data)
         self._wrapper: ParallelWrapper | None = None
         #: Whether networks may train against each other, so that a lower loss says nothing.
@@ -63,11 +63,12 @@ class Trials:
     def run(self, settings: dict[str, Any], seconds: float, batches: int | None = None) -> Trial:
         """Train for about so long, or else for exactly `batches`."""
         watch = _Watch(seconds if batches is None else math.inf)
-        builder = self._builder._trial_copy(**settings).listeners(watch)
-        optimizer = builder._optimizer = make_optimizer(builder._optimizer, builder._model)
-        self.has_rivals = builder._has_rivals(optimizer)
-        builder.scheduler(_warm_ups(optimizer, (batches or 0) / builder._chosen().accumulate))
-        wrapper = self._wrapper = builder._build(self._wrapper)
+        recipe = _copy_for_a_trial(self._recipe, settings)
+        self.has_rivals = recipe.has_rivals(recipe.optimizer)
+        steps = (batches or 0) / recipe.chosen().accumulate
+        recipe.scheduler = _warm_ups(recipe.optimizer, steps), "step", None
+        recipe.listeners = (watch,)
+        wrapper = self._wrapper = ParallelWrapper._create(recipe, self._wrapper)
         try:
             wrapper.fit(self._data, epochs=None, max_batches=batches)
         except DivergedError:
@@ -79,6 +80,24 @@ class Trials:
     def close(self) -> None:
         if self._wrapper is not None:
             self._wrapper.close()
+
+
+def _copy_for_a_trial(recipe: Recipe, settings: dict[str, Any]) -> Recipe:
+    """With copies of what is trained, and without scheduler, listeners and checkpoints."""
+    with recipe.job(recipe.chosen()).naming_what_fails_to_pickle(optimizer=recipe.optimizer):
+        model, optimizer, functions = pickling.copied(
+            (recipe.model, recipe.optimizer, recipe.functions)
+        )
+    quiet = {"progress": False, "report_score_after_averaging": False, "warm_start": 0}
+    return Recipe(
+        model,
+        make_optimizer(optimizer, model),
+        functions=functions,
+        settings={"seed": 0} | recipe.given() | quiet | settings,
+        parts=recipe.parts,
+        table_placement=recipe.table_placement,
+        split=recipe.split,
+    )
 
 
 def _warm_ups(optimizer: Any, steps: float) -> dict[int, LambdaLR]:
