@@ -38,10 +38,10 @@ class EncodedGradientsAccumulator(SyncRule):
         own = ternary.beyond(residual, state.get("threshold", self._algorithm.threshold))
         own._replace(quantum=-own.quantum).add_to(residual)
         round.threshold, round.density = own.quantum, len(own.indices) / len(local)
-        state["threshold"] = self._algorithm.adapt(own.quantum, round.density)
+        state["threshold"] = self._algorithm._adapt(own.quantum, round.density)
         state["rounds"] = state.get("rounds", 0) + 1
         if self._clipping is not None:
-            self._clipping.apply(residual, own.quantum, state["rounds"])
+            self._clipping._apply(residual, own.quantum, state["rounds"])
         for message in round.group.all_gather(ternary.encode(own, len(local))):
             ternary.decode(message, len(local), local.device).add_to(agreed)
         local.copy_(agreed)

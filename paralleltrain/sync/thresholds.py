@@ -22,7 +22,7 @@ class FixedThreshold:
     def __post_init__(self) -> None:
         check_threshold(self.threshold)
 
-    def adapt(self, threshold: float, density: float) -> float:
+    def _adapt(self, threshold: float, density: float) -> float:
         return threshold
 
 
@@ -41,7 +41,7 @@ class AdaptiveThreshold:
         checks.number("max_density", self.max_density, at_least=self.min_density, at_most=1)
         checks.number("decay", self.decay, at_least=0.5, below=1)
 
-    def adapt(self, threshold: float, density: float) -> float:
+    def _adapt(self, threshold: float, density: float) -> float:
         return _steer(threshold, density, self.min_density, self.max_density, self.decay)
 
 
@@ -58,7 +58,7 @@ class TargetSparsity:
         checks.number("density", self.density, above=0, below=1)
         checks.number("decay", self.decay, at_least=0.5, below=1)
 
-    def adapt(self, threshold: float, density: float) -> float:
+    def _adapt(self, threshold: float, density: float) -> float:
         return _steer(threshold, density, self.density, self.density, self.decay)
 
 
@@ -76,7 +76,7 @@ class ResidualClipping:
         checks.number("multiple", self.multiple, at_least=1, at_most=_HIGHEST)
         checks.whole_number("frequency", self.frequency, 1)
 
-    def apply(self, residual: torch.Tensor, threshold: float, rounds: int) -> None:
+    def _apply(self, residual: torch.Tensor, threshold: float, rounds: int) -> None:
         if rounds % self.frequency == 0:
             residual.clamp_(-self.multiple * threshold, self.multiple * threshold)
 
