@@ -43,7 +43,7 @@ class DataSetLoss(ScoreCalculator):
 
 
 class ClassificationScore(ScoreCalculator):
-    """Higher is better.
+    """A measure of the predicted classes, over all samples. Higher is better.
 
     Args:
         metric: "accuracy", "precision", "recall", "f1" or "mcc".

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import nn
 
@@ -22,7 +22,7 @@ _KINDS = {
 }
 
 
-class _Builder:
+class Builder:
     """Each method returns the Builder. A wrong setting raises ValueError or TypeError."""
 
     def __init__(self) -> None:
@@ -32,7 +32,7 @@ class _Builder:
         self,
         calculator: ScoreCalculator | Callable[[nn.Module], float],
         direction: str | None = None,
-    ) -> _Builder:
+    ) -> Builder:
         """Required. A function `f(model)` also needs a `direction`, "minimize" or "maximize"."""
         if isinstance(calculator, ScoreCalculator):
             if direction is not None:
@@ -48,22 +48,22 @@ class _Builder:
         minimize = checks.choice("direction", direction, ["minimize", "maximize"]) == "minimize"
         return self._set("score_calculator", FunctionScore(function, minimize))
 
-    def epoch_termination_conditions(self, *conditions: EpochTerminationCondition) -> _Builder:
+    def epoch_termination_conditions(self, *conditions: EpochTerminationCondition) -> Builder:
         """Add any of MaxEpochs, ScoreImprovement and BestScore. The first to hold is named."""
         return self._add("epoch_termination_conditions", conditions)
 
     def iteration_termination_conditions(
         self, *conditions: IterationTerminationCondition
-    ) -> _Builder:
+    ) -> Builder:
         """Add any of MaxTime, MaxScore and InvalidScore."""
         return self._add("iteration_termination_conditions", conditions)
 
-    def evaluate_every_n_epochs(self, epochs: int) -> _Builder:
+    def evaluate_every_n_epochs(self, epochs: int) -> Builder:
         """Score epochs 0, n, 2n and so on. Default: 1."""
         name = "evaluate_every_n_epochs"
         return self._set(name, checks.whole_number(name, epochs, 1))
 
-    def model_saver(self, saver: ModelSaver) -> _Builder:
+    def model_saver(self, saver: ModelSaver) -> Builder:
         """Default: an InMemoryModelSaver."""
         if not isinstance(saver, ModelSaver):
             raise TypeError(
@@ -72,11 +72,12 @@ class _Builder:
             )
         return self._set("model_saver", saver)
 
-    def save_last_model(self, save: bool) -> _Builder:
+    def save_last_model(self, save: bool) -> Builder:
         """Also save the latest weights, after each epoch and at the end. Default: False."""
         return self._set("save_last_model", checks.flag("save_last_model", save))
 
     def build(self) -> EarlyStoppingConfiguration:
+        """Raises ValueError without a score calculator, or without any condition."""
         if "score_calculator" not in self._given:
             raise ValueError(
                 "No score is set. Add .score_calculator(DataSetLoss(loader)), or another."
@@ -88,7 +89,7 @@ class _Builder:
             )
         return EarlyStoppingConfiguration(**{"model_saver": InMemoryModelSaver(), **self._given})
 
-    def _add(self, name: str, conditions: tuple[Any, ...]) -> _Builder:
+    def _add(self, name: str, conditions: tuple[Any, ...]) -> Builder:
         if len(conditions) == 1 and isinstance(conditions[0], list | tuple):
             conditions = tuple(conditions[0])
         for each in conditions:
@@ -104,16 +105,16 @@ class _Builder:
                 raise TypeError(f"{name} takes {wanted}, not {each!r}.{next(homes, '')}")
         return self._set(name, self._given.get(name, ()) + conditions)
 
-    def _set(self, name: str, value: Any) -> _Builder:
+    def _set(self, name: str, value: Any) -> Builder:
         self._given[name] = value
         return self
 
 
 @dataclass(frozen=True, kw_only=True)
 class EarlyStoppingConfiguration:
-    """Make one with `EarlyStoppingConfiguration.Builder()`."""
+    """What is scored, when to stop, and what is kept. `Builder` makes one."""
 
-    Builder: ClassVar[type[_Builder]] = _Builder
+    Builder = Builder
 
     score_calculator: ScoreCalculator
     model_saver: ModelSaver

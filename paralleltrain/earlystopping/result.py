@@ -12,7 +12,11 @@ from paralleltrain.earlystopping.configuration import EarlyStoppingConfiguration
 
 
 class TerminationReason(enum.Enum):
+    """Why early stopping ended."""
+
+    #: Such as MaxEpochs.
     EPOCH_TERMINATION_CONDITION = "epoch termination condition"
+    #: Such as MaxTime.
     ITERATION_TERMINATION_CONDITION = "iteration termination condition"
     #: Weights stopped being finite, and no condition was set for that. Other errors are raised.
     ERROR = "error"
@@ -25,11 +29,14 @@ class EarlyStoppingResult:
     """Epochs count from 0, and times are of the whole run, also if it was resumed.
 
     Attributes:
+        termination_reason, termination_details: Why it ended, and the condition or cause as text.
         best_model: A copy of the model with the best weights, in evaluation mode.
-        best_model_epoch: -1 if no epoch had a score other than NaN. Then `best_model_score` is NaN,
-            and `best_model` has the last weights.
+        best_model_epoch, best_model_score: -1 and NaN if no epoch had a score other than NaN.
+            Then `best_model` has the last weights.
         total_epochs: Those that were completed.
+        score_name, score_vs_epoch: What was scored, and each scored epoch's score.
         loss_vs_epoch: Each epoch's mean training loss.
+        training_seconds, scoring_seconds: The time spent on each.
     """
 
     termination_reason: TerminationReason
@@ -53,7 +60,7 @@ class EarlyStoppingResult:
 
 
 class EarlyStoppingListener:
-    """Override the hooks that you need."""
+    """Follows the scores of early stopping. Override the hooks that you need."""
 
     def on_start(self, config: EarlyStoppingConfiguration, model: nn.Module) -> None:
         """Before the first batch, and after any checkpoint has been loaded."""

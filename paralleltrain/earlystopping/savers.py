@@ -29,7 +29,7 @@ class ModelSaver(ABC):
         return self._load_into(model, "best")
 
     def load_latest(self, model: nn.Module) -> nn.Module:
-        """The same, for the weights that `save_last_model(True)` keeps."""
+        """Copy the weights that `save_last_model(True)` keeps into `model`, and return it."""
         return self._load_into(model, "latest")
 
     def _load_into(self, model: nn.Module, name: str) -> nn.Module:
@@ -45,7 +45,7 @@ class ModelSaver(ABC):
 
 
 class InMemoryModelSaver(ModelSaver):
-    """The default."""
+    """Keeps the weights in this process's memory. It is the default."""
 
     def __init__(self) -> None:
         self._saved: dict[str, Mapping[str, Any]] = {}

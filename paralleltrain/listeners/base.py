@@ -19,6 +19,7 @@ class Event:
 
     Attributes:
         epoch: The current epoch, from 0.
+        rounds, batches, samples: Those trained so far.
         total_batches: Those of all the wrapper's fits, and of any checkpoint that it resumed.
         loss: The mean loss of the round or epoch that has ended; NaN at the start.
         max_loss: After a round, the largest loss of any batch in it; NaN if any was.
@@ -27,6 +28,7 @@ class Event:
         bytes_sent: All that has left all workers to keep them in step.
         density, threshold: After a round of threshold sharing, the workers' mean share of the
             weights sent, and their mean threshold. Otherwise None.
+        model, wrapper: The caller's model, holding the agreed weights, and its ParallelWrapper.
     """
 
     epoch: int

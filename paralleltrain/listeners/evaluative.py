@@ -52,9 +52,11 @@ class EvaluativeListener(Listener):
             self._evaluate(event)
 
     def state_dict(self) -> dict[str, Any]:
+        """The `results`, for a checkpoint."""
         return {"results": self.results}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take up a checkpoint's `results`."""
         self.results = state["results"]
 
     def _evaluate(self, event: Event) -> None:

@@ -57,9 +57,11 @@ class _RowWriter(Listener, ABC):
         self._add("epoch", event)
 
     def state_dict(self) -> dict[str, Any]:
+        """The run's id and its number of rows, for a checkpoint."""
         return {"run": self._run, "rows": self._rows}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on with that run. The next fit drops its rows beyond the checkpoint."""
         self._run, self._rows, self._has_resumed = state["run"], state["rows"], True
 
     def _add(self, kind: str, event: Event) -> None:

@@ -56,7 +56,7 @@ class Operator(NamedTuple):
 
 
 class Profile:
-    """`print` it for the whole report.
+    """What a Profiler measured. `print` it for the whole report.
 
     Attributes:
         phases: For each worker that had a timed batch, its seconds in "data", "forward",

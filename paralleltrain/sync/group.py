@@ -14,7 +14,7 @@ _GATHER, _SCATTER, _REDUCE, _FINISH = b"g", b"s", b"r", b"f"
 
 
 class Group:
-    """Every worker must make the same calls in the same order.
+    """The workers, as a rule talks to them. Each must make the same calls in the same order.
 
     A value is bytes, a tensor, an array, a number or a string, or a tuple, list or dict of them.
 

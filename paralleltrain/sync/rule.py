@@ -18,6 +18,7 @@ class Round:
     float64 on the CPU. A model with several dtypes has a Round for each.
 
     Attributes:
+        group: The workers.
         local: This worker's replica, which it goes on training.
         agreed: The weights that the caller's model gets. They must be the same on every worker.
         state: The rule's `buffers`, and any small values that it stores. It lasts across rounds,
