@@ -15,6 +15,7 @@ class FitResult:
     """What one call to `fit` did, over all workers.
 
     Attributes:
+        samples, batches, rounds: Those that it trained.
         loss: The mean training loss over what it trained of its last epoch.
         seconds: The whole call's duration, start-up and validation included.
         bytes_sent: All that left all workers to keep them in step.

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from paralleltrain import ParallelWrapper
+from paralleltrain import ParallelWrapper, cli
 from paralleltrain.cli import config, parser
 from paralleltrain.data import minibatch
 from paralleltrain.engine import coordinator, protocol
@@ -140,6 +140,14 @@ def test_the_code_of_a_page_runs(page, script):
     exec(PREAMBLE, script)
     listed = sum(name == page.name for name, _, _ in NOT_RUN)
     assert run(page, script) == len(python_in(page)) - listed, "NOT_RUN is out of date."
+
+
+def test_the_job_in_the_page_of_the_command_trains(script, capsys):
+    page = ROOT / "docs" / "command-line.md"
+    Path("job.py").write_text(next(each for each in python_in(page) if "# job.py" in each))
+    Path("job.toml").write_text(blocks(page, "toml")[0])
+    assert cli.main(["train", "--config", "job.toml", "--workers", "2"]) == 0, capsys.readouterr()
+    assert Path("model.safetensors").exists()
 
 
 @pages_with(commands_in)

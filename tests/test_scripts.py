@@ -201,28 +201,6 @@ def test_ctrl_c_even_twice_leaves_a_completed_round_to_go_on_from(start):
     assert (interrupted % 5, final) == (0, 1000)
 
 
-@pytest.mark.timeout(320)
-def test_the_code_in_the_docs_runs(start):
-    """Each page's examples follow on from the README's."""
-
-    def code(page):
-        return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-
-    pages = filter(None, map(code, sorted((ROOT / "docs").glob("*.md"))))
-    programs = [f"{code(ROOT / 'README.md')}\n{page}" for page in pages]
-    script = start(
-        "from benchmarks.warm import workers_kept\n"
-        "with workers_kept():\n"
-        f"    for program in {programs!r}:\n"
-        "        exec(program, {'__name__': '__main__'})\n"
-    )
-    output = script.communicate(timeout=300)[0]
-    assert script.returncode == 0
-    accuracies = re.findall(r"'accuracy': ([\d.]+)", output)
-    assert len(accuracies) == len(programs) >= 7
-    assert min(map(float, accuracies)) > 0.9
-
-
 def test_a_notebook_with_classes_from_its_cells(start):
     model_cell = """
         class Constant(torch.nn.Linear):

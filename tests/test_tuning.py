@@ -84,7 +84,7 @@ def test_it_makes_rounds_rarer_where_they_are_dear(monkeypatch):
 
 def test_trials_start_alike_on_the_same_workers():
     data, settings = loader(64, shuffle=True, generator=torch.Generator()), {"workers": 2}
-    trials = Trials(builder_for(network(nn.Dropout())), data)
+    trials = Trials(builder_for(network(nn.Dropout()))._recipe, data)
     try:
         first = trials.run(settings, 1, batches=30)
         pids = trials._wrapper.worker_pids

@@ -143,7 +143,8 @@ def _search(
     # The score has its own pass over the data. A second is only for those who read val_loss.
     is_read = wrapper.listeners or wrapper.scheduler is not None
     trainer = es.EarlyStoppingParallelTrainer(config, wrapper, data)
-    result = trainer.fit(given.get("resume", False), validation=validation if is_read else None)
+    resume = given.get("resume", False)
+    result = trainer.fit(resume=resume, validation=validation if is_read else None)
     has_diverged = result.termination_reason is es.TerminationReason.ERROR
     if has_diverged and result.best_model_epoch < 0:
         raise ParallelTrainError(result.termination_details)

@@ -39,7 +39,7 @@ class EarlyStoppingParallelTrainer:
         self._listener = _instance("listener", listener, EarlyStoppingListener)
 
     def fit(
-        self, resume: bool = False, *, validation: Iterable[Any] | None = None
+        self, *, resume: bool = False, validation: Iterable[Any] | None = None
     ) -> EarlyStoppingResult:
         """Each call is a new search, from the model as it is or from the newest checkpoint.
 
