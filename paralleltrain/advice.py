@@ -2,16 +2,24 @@
 
 import difflib
 import logging
+import math
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import nn
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import (
+    CosineAnnealingLR,
+    ExponentialLR,
+    LRScheduler,
+    MultiStepLR,
+    StepLR,
+)
 from torch.utils import data as torch_data
 
 logger = logging.getLogger("paralleltrain")
 
+_VANISHED = 1e-4
 _CAUSAL_ENDINGS = ("ForCausalLM", "LMHeadModel")
 _warned_of_tokens: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _SHUFFLING = (
@@ -79,6 +87,24 @@ def on_types_sent(types: Iterable[type]) -> None:
             "Your model or step refers to a scheduler. Each worker gets a copy, so stepping it "
             "there does not move yours. Give it to the Builder's scheduler(), which steps it."
         )
+
+
+def on_step_schedulers(schedulers: Iterable[Any]) -> None:
+    """After an epoch. These kinds are most often written in epochs."""
+    for each in schedulers:
+        if isinstance(each, StepLR | ExponentialLR | MultiStepLR):
+            rates = zip(each.get_last_lr(), each.base_lrs, strict=True)
+            has_run_out = all(now < _VANISHED * first for now, first in rates)
+            last_change = max(getattr(each, "milestones", ()), default=math.inf)
+            has_run_out |= each.last_epoch > 2 * last_change
+        else:
+            has_run_out = type(each) is CosineAnnealingLR and each.last_epoch > 2 * each.T_max
+        if has_run_out:
+            logger.warning(
+                "The %s has run its course within the first epoch, as it steps after every batch. "
+                "If it counts epochs, pass scheduler(..., interval='epoch').",
+                type(each).__name__,
+            )
 
 
 def on_plateau(schedulers: Iterable[Any], monitor: str | None) -> None:

@@ -9,12 +9,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from paralleltrain import advice
 from paralleltrain.checkpointing import Checkpointing
 from paralleltrain.engine.coordinator import no_batches
 from paralleltrain.engine.feed import Cursor
 from paralleltrain.engine.stretch import Orders
 from paralleltrain.engine.tally import CACHE_HIT_RATE, Tally
-from paralleltrain.errors import DataError, ParallelTrainError, ServerError
+from paralleltrain.errors import DataError, ParallelTrainError, ServerError, WorkerError
 from paralleltrain.listeners.base import Event, RoundHooks, hooks_named
 from paralleltrain.listeners.checkpoints import CheckpointListener
 from paralleltrain.listeners.progress import Progress
@@ -199,6 +200,8 @@ class Fit:
         self._run.record.add_epoch({**figures, **counts})
         self._checkpoints.note_progress()
         self._run.scheduling.end_epoch(figures)
+        if len(self._run.record.history) == 1:
+            advice.on_step_schedulers(self._run.scheduling.per_step)
         if self._notify("on_epoch_end", self._listeners(), figures):
             self._coordinator.forget_dataset()
         return True
@@ -282,6 +285,9 @@ class Fit:
             scores = self._wrapper.evaluate(self._request.validation, self._validation_metrics)
         except DataError as error:
             raise DataError(f"In validation: {error}") from error.__cause__
+        except WorkerError as error:
+            error.args = (f"In validation: {error.args[0]}", *error.args[1:])
+            raise
         return {f"val_{name}": value for name, value in scores.items() if name != "samples"}
 
     def _notify(

@@ -172,7 +172,13 @@ class ParallelWrapper:
         evaluation = Evaluation(metrics, self._plan.job)
         if evaluation.compares_positions and self._plan.job.loss is None:
             advice.on_token_scores(self.model)
-        return self._run_task("evaluate", data, evaluation)
+        try:
+            return self._run_task("evaluate", data, evaluation)
+        except WorkerError as error:
+            if error.traceback and self._plan.job.train_step and not self._plan.job.eval_step:
+                hint = "Evaluation does not use your train_step. It may need eval_step(f)."
+                error.args = (f"{error.args[0]}\n{hint}", *error.args[1:])
+            raise
 
     def predict(self, data: Iterable[Any]) -> Any:
         """The model's outputs on the CPU, in input order, joined along the axis of the samples.

@@ -1,7 +1,8 @@
 """The caller's own model and optimizers, as the place where committed rounds end up."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from paralleltrain.engine.board import Mark
 from paralleltrain.engine.carried import CarriedState
 from paralleltrain.engine.job import Job, optimizers_in
 from paralleltrain.engine.loose import LooseState
+from paralleltrain.engine.oversights import Suspects
 from paralleltrain.engine.serial import on_one_thread
 from paralleltrain.engine.stage import Stage
 from paralleltrain.engine.state import (
@@ -25,6 +27,8 @@ from paralleltrain.engine.state import (
     snapshot,
 )
 from paralleltrain.sync.rule import SyncRule
+
+logger = logging.getLogger("paralleltrain")
 
 # Copying more than this takes longer than woken threads go on spinning.
 _MOST_SERIAL_BYTES = 1 << 25
@@ -51,17 +55,25 @@ class AgreedState:
         #: Each slot as it was before this fit ended a round early, for the last checkpoint.
         self.unclosed: list[OpenRound] | None = None
         self._reopened: tuple[list[OpenRound], dict[Key, Any]] | None = None
+        self._warnings: set[str] = set()
         self.rebind()
 
     def rebind(self) -> None:
         """Take the objects as they are now: the model may have other layers than before."""
         with self._job.naming_what_fails_to_pickle():
-            scalers, self.modules_needed = pickling.contents_of(self._job)
-        job, placed = self._job, self._job.placed_tables().values()
+            contents = pickling.contents_of(self._job)
+        job, placed, scalers = self._job, self._job.placed_tables().values(), contents.scalers
+        self.modules_needed, self.suspects = contents.modules, Suspects.of(job, contents)
         self.state = TrainedState(job.modules(), self._optimizers, scalers, job.device, placed)
         if self._modules != self.state.modules:  # Keys hold the modules' numbers.
             self._modules, self._loose = self.state.modules, LooseState(self.workers)
         self._received = {key for key in self.state.scan() if key[0] == OPTIMIZER}
+
+    def warn_once(self, warnings: Iterable[str]) -> None:
+        for each in warnings:
+            if each not in self._warnings:
+                self._warnings.add(each)
+                logger.warning("%s", each)
 
     def slot_states(self) -> list[dict[Key, Any]] | None:
         """Each slot's own optimizer state, unless the caller has changed worker 0's."""

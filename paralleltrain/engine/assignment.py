@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from paralleltrain.engine.job import Job, optimizers_in
+from paralleltrain.engine.oversights import Suspects
 from paralleltrain.engine.state import Key
 from paralleltrain.sync.rule import GradientRule, SyncRule
 from paralleltrain.sync.stepping import is_torchs_own
@@ -54,6 +55,7 @@ class Assignment:
     is_checkpointed: bool
     #: The wrapper has trained nothing yet.
     is_first: bool
+    suspects: Suspects
 
     @property
     def slow_imports(self) -> list[str]:

@@ -20,7 +20,7 @@ class FrozenTensors:
 
     def __init__(self, found: Mapping[Key, Any]) -> None:
         self._watched = {
-            key: (tensor, _marks(tensor), _checksum(tensor))
+            key: (tensor, _marks(tensor), checksum(tensor))
             for key, tensor in found.items()
             if (key[0] == PARAMETER and not tensor.requires_grad)
             or (key[0] == BUFFER and tensor.nbytes >= SHARED_BUFFER_BYTES)
@@ -39,9 +39,9 @@ class FrozenTensors:
         """Whether any thawed. Only a `thorough` look reads values, and sees writes to `.data`."""
         changed = [
             key
-            for key, (tensor, marks, checksum) in self._watched.items()
+            for key, (tensor, marks, before) in self._watched.items()
             if _marks(tensor) != marks
-            or (thorough and _checksum(tensor) != checksum)
+            or (thorough and checksum(tensor) != before)
             or found.get(key) is not tensor
         ]
         for key in changed:
@@ -53,7 +53,7 @@ def _marks(tensor: torch.Tensor) -> tuple[int, int, bool]:
     return tensor.data_ptr(), tensor._version, tensor.requires_grad
 
 
-def _checksum(tensor: torch.Tensor) -> object:
+def checksum(tensor: torch.Tensor) -> object:
     flat = tensor.detach().resolve_conj().reshape(-1).contiguous()
     if not flat.numel():
         return 0

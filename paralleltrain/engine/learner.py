@@ -1,7 +1,6 @@
 """Training on a worker: its steps, and its part in each round."""
 
 import contextlib
-import logging
 import struct
 import time
 from collections.abc import Mapping, Sequence
@@ -17,6 +16,7 @@ from paralleltrain.engine.inputs import StepInputs
 from paralleltrain.engine.job import optimizers_in
 from paralleltrain.engine.link import Link
 from paralleltrain.engine.messages import Settled
+from paralleltrain.engine.oversights import Oversights
 from paralleltrain.engine.replica import Replica
 from paralleltrain.engine.schedule import Setting, changes, read_settings, write_settings
 from paralleltrain.engine.sharing import Sharing
@@ -33,8 +33,6 @@ from paralleltrain.sync.on_device import stage_own_share
 from paralleltrain.sync.rule import GradientRule
 from paralleltrain.transport import wire
 from paralleltrain.transport.collective import Collective
-
-logger = logging.getLogger("paralleltrain")
 
 # The part of the time that staging may take, where it is by vote.
 _STAGING_BUDGET = 0.02
@@ -88,6 +86,7 @@ class Learner:
         workspace.place_ruled(self._sharing.device if self._sharing else None)
         if self._placed is not None:
             self._placed.follow(self._state, saved)
+        self._oversights = Oversights(assignment.suspects, job) if rank == 0 else None
         step = BuiltInStep if job.train_step is None else UsersStep
         before_step = self._placed.take_gradients if self._placed else None
         self._step = step(
@@ -351,7 +350,10 @@ class Learner:
         self._settings, self._loose = settings, loose
         open_round, self._open_round = self._open_round, None
         unscaled = _scale_rates(own_settings, 1 / self._assignment.lr_factor)
-        return Settled(thawed, _sendable(unscaled), _sendable(own_loose), open_round, timings)
+        warnings = self._oversights.look(audit) if self._oversights else []
+        warnings += self._step.warnings
+        sent = _sendable(unscaled, warnings), _sendable(own_loose, warnings)
+        return Settled(thawed, *sent, open_round, timings, warnings)
 
 
 def _reset_momentum(optimizers: Sequence[torch.optim.Optimizer]) -> None:
@@ -368,13 +370,13 @@ def _scale_rates(settings: Mapping[Setting, Any], factor: float) -> dict[Setting
     }
 
 
-def _sendable(values: Mapping[Key, Any]) -> dict[Key, Any]:
+def _sendable(values: Mapping[Key, Any], warnings: list[str]) -> dict[Key, Any]:
     sendable = {}
     for key, value in values.items():
         try:
             wire.encode(value)
         except (TypeError, OverflowError) as error:
-            logger.warning("Part of the trained state stays on its worker: %s", error)
+            warnings.append(f"Part of the trained state stays on its worker: {error}")
         else:
             sendable[key] = value
     return sendable

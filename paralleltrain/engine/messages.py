@@ -148,6 +148,8 @@ class Settled(NamedTuple):
     #: An encoded OpenRound, if a round has ended early.
     open_round: bytes | None
     timings: list[Any] | None
+    #: For the caller to log, where its user sees them.
+    warnings: list[str]
 
 
 class BeginTask(NamedTuple):

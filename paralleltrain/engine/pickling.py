@@ -96,6 +96,10 @@ class Contents(NamedTuple):
     scalers: list[torch.amp.GradScaler]
     #: Those that a worker must import.
     modules: list[str]
+    #: Outer ones first.
+    networks: list[nn.Module]
+    #: Classes and functions.
+    code: list[Any]
 
 
 def contents_of(value: Any) -> Contents:
@@ -109,7 +113,7 @@ def contents_of(value: Any) -> Contents:
         and not any(name == each or name.startswith(f"{each}.") for each in by_value)
         and _is_importable(name.partition(".")[0], tuple(sys.path))
     ]
-    return Contents(pickler.scalers, sorted(modules))
+    return Contents(pickler.scalers, sorted(modules), pickler.networks, pickler.code)
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -280,14 +284,20 @@ class _FingerprintPickler(_Pickler):
         self.types: set[type] = set()
         self.scalers: list[torch.amp.GradScaler] = []
         self.modules: set[str] = set()
+        self.networks: list[nn.Module] = []
+        self.code: list[Any] = []
 
     def reducer_override(self, value: Any) -> Any:
         self.types.add(type(value))
         if isinstance(value, types.ModuleType):
             self.modules.add(value.__name__)
-        elif isinstance(value, type | types.FunctionType) and "<" not in value.__qualname__:
-            self.modules.add(value.__module__)
-        if isinstance(value, torch.amp.GradScaler):
+        elif isinstance(value, type | types.FunctionType):
+            self.code.append(value)
+            if "<" not in value.__qualname__:
+                self.modules.add(value.__module__)
+        elif isinstance(value, nn.Module):
+            self.networks.append(value)
+        elif isinstance(value, torch.amp.GradScaler):
             self.scalers.append(value)
         return super().reducer_override(value)
 

@@ -1,7 +1,6 @@
 """Training on one group of workers, seen from the caller."""
 
 import contextlib
-import logging
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -30,7 +29,10 @@ from paralleltrain.engine.tally import Tally
 from paralleltrain.engine.turns import ByPace, InTurn
 from paralleltrain.transport import wire
 
-logger = logging.getLogger("paralleltrain")
+_NOT_AVERAGED = (
+    "Optimizer state that holds more than dense tensors and numbers is not averaged. "
+    "Each worker keeps its own, and the caller gets worker 0's."
+)
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,6 @@ class Trainer:
         self._syncing = plan.syncing(self._workers)
         #: The last round before the workers were given the caller's objects; None if they must be.
         self._loaded_after: int | None = None
-        self._has_warned = False
         #: Rounds that a failure left committed, and for which `on_round` has not been called.
         self.unreported: deque[Tally] = deque()
 
@@ -118,6 +119,7 @@ class Trainer:
             open_rounds=reopened,
             is_checkpointed=is_checkpointed,
             is_first=not agreed.batches,
+            suspects=agreed.suspects,
         )
         agreed.modules_needed += assignment.slow_imports
         with plan.job.naming_what_fails_to_pickle(optimizer=plan.optimizer):
@@ -199,12 +201,8 @@ class Trainer:
             agreed.unclosed = [OpenRound(*wire.decode(each)) for each in kept]
         irregular = any(key[0] == IRREGULAR for key in answers[0].loose)
         is_averaged = self._workers > 1 and not self._syncing.private_optimizer
-        if irregular and is_averaged and not self._has_warned:
-            self._has_warned = True
-            logger.warning(
-                "Optimizer state that holds more than dense tensors and numbers is not averaged. "
-                "Each worker keeps its own, and the caller gets worker 0's."
-            )
+        agreed.warn_once([_NOT_AVERAGED] * (irregular and is_averaged))
+        agreed.warn_once(warning for each in answers for warning in each.warnings)
 
     @contextlib.contextmanager
     def noticing_changes(self) -> Iterator[None]:

@@ -13,6 +13,7 @@ from paralleltrain.engine import steps
 from paralleltrain.engine.finite import count_not_finite
 from paralleltrain.engine.inputs import StepInputs
 from paralleltrain.engine.job import Job, optimizers_in
+from paralleltrain.engine.oversights import watching_for_backward
 from paralleltrain.engine.precision import autocast, outside_autocast
 from paralleltrain.engine.tally import Tally
 from paralleltrain.engine.timing import Phase, PhaseTimer
@@ -28,6 +29,8 @@ class BuiltInStep:
         announce: Is told the step's weight, before any optimizer steps.
         before_step: Is given each optimizer that is about to step, with its gradients clipped.
     """
+
+    warnings: Sequence[str] = ()
 
     def __init__(
         self,
@@ -112,6 +115,8 @@ class UsersStep:
         self._autocast = autocast(job.precision, device, cache=False)
         self._timer = timer
         self._announce = announce
+        self._is_first = True
+        self.warnings: Sequence[str] = ()
         for each in self._optimizers:
             if before_step is not None:
                 _precede_step(each, functools.partial(before_step, each))
@@ -128,10 +133,22 @@ class UsersStep:
         timer.switch(Phase.FORWARD)
         timed = timer.inside_users_step(self._optimizers) if timer.is_on else None
         with timed or contextlib.nullcontext(), self._autocast():
-            result = self._step(job.model, batch, self._optimizer)
+            step = self._watched_step if self._is_first else self._step
+            result = step(job.model, batch, self._optimizer)
         weight = steps.record(result, "train_step", weight, tally)
         timer.count_step(inputs.counted_batches, weight)
         return weight
+
+    def _watched_step(self, *arguments: Any) -> Any:
+        self._is_first = False
+        with watching_for_backward(_parameters_of(self._optimizers)) as reached:
+            result = self._step(*arguments)
+        if not reached and getattr(getattr(result, "loss", result), "grad_fn", None) is not None:
+            self.warnings = [
+                "Your train_step has returned a loss without calling backward, which trains "
+                "nothing. It must call optimizer.zero_grad(), loss.backward() and optimizer.step()."
+            ]
+        return result
 
 
 class _Update:
