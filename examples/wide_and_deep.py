@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from examples import delimited
 from examples.demo import positive
-from paralleltrain import ParallelTrainError, ParallelWrapper, embeddings, optim, roc
+from paralleltrain import ParallelTrainError, ParallelWrapper, embeddings, optim
 
 VOCABULARY, WIDTH, SERVERS = 200_000, 8, 2
 _MOST_ROWS = 2**31
@@ -98,7 +98,14 @@ def _run_plainly(
     print(f"Trained in a plain loop in {time.perf_counter() - start:.1f} s")
     with torch.no_grad():
         scores, logits = (torch.cat([model(each[0]) for each in data]) for data in (test, asked))
-    return roc.area("auc", scores[:, None], torch.cat([labels for _, labels in test])), logits
+    return _auc(scores, torch.cat([labels for _, labels in test])), logits
+
+
+def _auc(scores: torch.Tensor, labels: torch.Tensor) -> float:
+    """The chance that a positive outscores a negative, with a tie counting half."""
+    positives, negatives = scores[labels == 1], scores[labels == 0].sort().values
+    beaten = [torch.searchsorted(negatives, positives, side=side) for side in ("left", "right")]
+    return torch.cat(beaten).double().mean().item() / len(negatives)
 
 
 def _wrapper(model: WideAndDeep, options: argparse.Namespace) -> ParallelWrapper:
