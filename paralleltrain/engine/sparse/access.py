@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 
 from paralleltrain.engine.finite import NotFiniteError, count_not_finite
+from paralleltrain.engine.state import STAGED, Key, TrainedState
 from paralleltrain.optim.updates import ROW_UPDATES, Settings
 from paralleltrain.transport.addresses import Address
 from paralleltrain.transport.memory import Block
@@ -27,6 +29,11 @@ class Spec(NamedTuple):
     @property
     def part_bytes(self) -> int:
         return self.rows * self.width * self.dtype.itemsize
+
+    def part_in(self, memory: np.ndarray) -> torch.Tensor:
+        """The start of these bytes, as a tensor of its shape."""
+        values = torch.from_numpy(memory).view(self.dtype)
+        return values[: self.rows * self.width].view(self.rows, self.width)
 
     def step(
         self, rows: Sequence[torch.Tensor], gradient: torch.Tensor, settings: Settings
@@ -83,3 +90,9 @@ class Store(Protocol):
         """All workers call this together, with the same tables. The round can still be undone."""
 
     def close(self) -> None: ...
+
+
+def staged_key(state: TrainedState, weight: torch.Tensor) -> Key:
+    """Where an open round has what waits for this table."""
+    key = next(key for key, each in state.scan(with_placed=True).items() if each is weight)
+    return STAGED, *key[1:]

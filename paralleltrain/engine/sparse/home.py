@@ -9,11 +9,12 @@ from torch.optim import Optimizer
 from paralleltrain.embeddings.on_disk import filled_like
 from paralleltrain.engine.job import Job
 from paralleltrain.engine.pool import Pool
-from paralleltrain.engine.sparse.access import Access
+from paralleltrain.engine.sparse.access import Access, Spec, staged_key
+from paralleltrain.engine.sparse.ids import row_states
 from paralleltrain.engine.sparse.pieces import checksum
-from paralleltrain.engine.sparse.planning import tables_of
+from paralleltrain.engine.sparse.planning import Table, tables_of
 from paralleltrain.engine.sparse.stand_in import make_stand_in
-from paralleltrain.engine.state import STAGED, Key, TrainedState
+from paralleltrain.engine.state import Key, TrainedState
 
 
 class Home:
@@ -21,6 +22,7 @@ class Home:
 
     def __init__(self, job: Job, optimizers: Sequence[Optimizer]) -> None:
         self._job, self._optimizers = job, optimizers
+        self._specs: list[Spec] = []
         #: Each table's parts, as the workers have them.
         self._parts: list[list[torch.Tensor]] = []
         #: Of those, if there are copies that would miss the caller's changes.
@@ -32,7 +34,13 @@ class Home:
 
     def refresh(self, pool: Pool) -> bool:
         """Bring the caller's changes to where workers read, and return whether there were any."""
-        return False
+        tables = tables_of(self._job, self._optimizers)
+        specs, parts = [each.spec for each in tables], list(map(self._parts_of, tables))
+        if self._holds(parts) and specs == self._specs and not self.has_stale_copies():
+            return False
+        self._specs, self._parts = specs, parts
+        self._publish()
+        return True
 
     def access(self, is_for_training: bool) -> Access | None:
         """After `refresh`. The workers must be idle."""
@@ -42,7 +50,7 @@ class Home:
         """Leave the caller's tensors at that round. No worker may take another step."""
 
     def close(self) -> None:
-        self._parts, self._checksums = [], None
+        self._specs, self._parts, self._checksums = [], [], None
 
     def has_stale_copies(self) -> bool:
         return self._checksums is not None and self._checksums != self._read_checksums()
@@ -51,24 +59,25 @@ class Home:
         """For `pickling.dump_shared`: how to make what workers get for each placed tensor."""
         found = {}
         for name, weight in self._job.placed_tables().items():
-            states = (each.state.get(weight, {}).values() for each in self._optimizers)
-            for tensor in (weight, *(each for state in states for each in state)):
-                if isinstance(tensor, torch.Tensor) and tensor.ndim == 2:
-                    form = tuple(tensor.shape), tensor.dtype, tensor.requires_grad
-                    found[id(tensor)] = make_stand_in, (name, *form)
+            for tensor in (weight, *(each for *_, each in row_states(weight, self._optimizers))):
+                form = tuple(tensor.shape), tensor.dtype, tensor.requires_grad
+                found[id(tensor)] = make_stand_in, (name, *form)
         return found
 
     def reopen(self, state: TrainedState, slots: Iterable[Mapping[Key, Any]]) -> None:
         """Undo the step of a round that ended early, whose gradients the workers stage again."""
-        keys = {id(value): key for key, value in state.scan(with_placed=True).items()}
         tables = tables_of(self._job, self._optimizers)
         for values in slots:
             for table in tables:
-                if table.spec.update and (
-                    kept := values.get((STAGED, *keys[id(table.weight)][1:]))
-                ):
-                    for part, rows in zip(table.parts(filled_like), kept["rows"], strict=True):
-                        part.detach().index_copy_(0, kept["ids"], rows)
+                if table.spec.update and (kept := values.get(staged_key(state, table.weight))):
+                    for part, rows in zip(self._parts_of(table), kept["rows"], strict=True):
+                        part.index_copy_(0, kept["ids"], rows)
+
+    def _parts_of(self, table: Table) -> list[torch.Tensor]:
+        return [each.detach() for each in table.parts(filled_like)]
+
+    def _publish(self) -> None:
+        """Have workers find the tables as they are now."""
 
     def _read_checksums(self) -> list[list[int]]:
         return [list(map(checksum, parts)) for parts in self._parts]

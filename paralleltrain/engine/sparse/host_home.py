@@ -6,8 +6,8 @@ from paralleltrain.engine.pool import Pool
 from paralleltrain.engine.resources import require_memory
 from paralleltrain.engine.sparse.access import Access, Spec
 from paralleltrain.engine.sparse.home import Home
-from paralleltrain.engine.sparse.journal import Journal, as_table
-from paralleltrain.engine.sparse.planning import SHORTAGE_ADVICE, Table, sizes_in_words, tables_of
+from paralleltrain.engine.sparse.journal import Journal
+from paralleltrain.engine.sparse.planning import SHORTAGE_ADVICE, Table, sizes_in_words
 from paralleltrain.transport.memory import Block, SharedFile
 from paralleltrain.transport.wire import tensor_bytes
 
@@ -17,22 +17,9 @@ class HostHome(Home):
 
     def start(self, pool: Pool) -> None:
         self._file, self._is_mirrored = pool.file, pool.placement.listening is not None
-        self._specs: list[Spec] = []
         #: By the address of the tensor that lies in it.
         self._blocks: dict[int, Block] = {}
         self._journals: list[tuple[Block, Journal] | None] = []
-
-    def refresh(self, pool: Pool) -> bool:
-        tables = tables_of(self._job, self._optimizers)
-        parts = list(map(self._moved, tables))
-        specs = [each.spec for each in tables]
-        if self._holds(parts) and specs == self._specs and not self.has_stale_copies():
-            return False
-        self._parts, self._specs = parts, specs
-        self._blocks = {e.data_ptr(): self._blocks[e.data_ptr()] for own in parts for e in own}
-        self._journals = [self._new_journal(each) if each.update else None for each in specs]
-        self._note_copies(are_stale=True)
-        return True
 
     def access(self, is_for_training: bool) -> Access:
         return Access(
@@ -58,13 +45,20 @@ class HostHome(Home):
         assert self._job.table_placement is not None
         return self._job.table_placement.vocab_cache_size
 
+    def _publish(self) -> None:
+        addresses = (each.data_ptr() for parts in self._parts for each in parts)
+        self._blocks = {each: self._blocks[each] for each in addresses}
+        self._journals = [self._new_journal(each) if each.update else None for each in self._specs]
+        self._note_copies(are_stale=True)
+
     def _note_copies(self, are_stale: bool) -> None:
         for block in self._blocks.values() if are_stale else ():
             self._file.note_rewritten(block)
         if self._is_mirrored or self._cache_rows:
             self._checksums = self._read_checksums()
 
-    def _moved(self, table: Table) -> list[torch.Tensor]:
+    def _parts_of(self, table: Table) -> list[torch.Tensor]:
+        """Any that are not in shared memory move there."""
         parts = table.parts(lambda _, value: self._allocate(table.spec)[1].fill_(value))
         for part in parts:
             if not self._is_shared(part):
@@ -80,7 +74,7 @@ class HostHome(Home):
     def _allocate(self, spec: Spec) -> tuple[Block, torch.Tensor]:
         require_memory(spec.part_bytes, f"Each part of {sizes_in_words([spec])}", SHORTAGE_ADVICE)
         block = self._file.allocate(spec.part_bytes)
-        tensor = as_table(self._file.lend(block), spec)
+        tensor = spec.part_in(self._file.lend(block))
         self._blocks[tensor.data_ptr()] = block
         return block, tensor
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from paralleltrain.engine.sparse.access import Access, RowStep
-from paralleltrain.engine.sparse.journal import Journal, as_table
+from paralleltrain.engine.sparse.journal import Journal
 from paralleltrain.engine.sparse.merging import merged, shard_of
 from paralleltrain.sync.group import Group
 from paralleltrain.sync.row_kernels import put_rows, take_rows
@@ -31,8 +31,7 @@ class HostStore:
         for memory in itertools.chain(*memories) if access.is_for_training else ():
             ask_for_huge_pages(np.array_split(memory, local.size)[local.rank])
         self._parts = [
-            [as_table(each, spec) for each in own]
-            for spec, own in zip(access.specs, memories, strict=True)
+            list(map(spec.part_in, own)) for spec, own in zip(access.specs, memories, strict=True)
         ]
         self._journals = [
             Journal(map_large(fd, *block), spec) if block and not is_mirror else None

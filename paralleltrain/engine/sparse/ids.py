@@ -71,6 +71,16 @@ def groups_holding(
     ]
 
 
+def row_states(
+    weight: torch.Tensor, optimizers: Sequence[Optimizer]
+) -> Iterator[tuple[int, str, torch.Tensor]]:
+    """Its optimizer state that has a row for each id, with the optimizer's number and its name."""
+    for number, optimizer in enumerate(optimizers):
+        for name, each in optimizer.state.get(weight, {}).items():
+            if isinstance(each, torch.Tensor) and each.ndim == 2:
+                yield number, name, each
+
+
 def check_ids(table: str, rows: int, ids: torch.Tensor) -> None:
     if ids.dtype not in (torch.int64, torch.int32):
         raise DataError(f"The table {table} takes ids of torch.int64 or int32, not {ids.dtype}.")

@@ -1,4 +1,4 @@
-"""Tables in shared memory, and the journal by which a round's changes to one can be undone.
+"""The journal by which a round's changes to a table in shared memory can be undone.
 
 A journal has room for every row, and takes memory only where it is written. Each of a host's
 workers has a stripe of it, and a head: its round's number (0 for none), first row and count.
@@ -15,12 +15,6 @@ _MOST_WORKERS = 256
 _HEAD_WORDS = 8  # A cache line.
 
 
-def as_table(memory: np.ndarray, spec: Spec, rows: int | None = None) -> torch.Tensor:
-    rows = spec.rows if rows is None else rows
-    size = rows * spec.width * spec.dtype.itemsize
-    return torch.from_numpy(memory[:size]).view(spec.dtype).view(rows, spec.width)
-
-
 class Journal:
     def __init__(self, memory: np.ndarray, spec: Spec) -> None:
         self._rows, room = spec.rows, spec.rows + _MOST_WORKERS
@@ -28,8 +22,8 @@ class Journal:
         words = memory[:start].view(np.int64)
         self._heads = words[:-room].reshape(_MOST_WORKERS, _HEAD_WORDS)
         self._ids = torch.from_numpy(words[-room:])
-        size = room * spec.width * spec.dtype.itemsize
-        self._old = [as_table(memory[start + n * size :], spec, room) for n in range(spec.parts)]
+        old = spec._replace(rows=room)
+        self._old = [old.part_in(memory[start + n * old.part_bytes :]) for n in range(spec.parts)]
 
     @staticmethod
     def size(spec: Spec) -> int:

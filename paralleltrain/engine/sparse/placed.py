@@ -11,12 +11,12 @@ from torch.optim import Optimizer
 
 from paralleltrain.engine.finite import NotFiniteError, count_not_finite
 from paralleltrain.engine.job import Job
-from paralleltrain.engine.sparse.access import RowStep, Spec, Store
+from paralleltrain.engine.sparse.access import RowStep, Spec, Store, staged_key
 from paralleltrain.engine.sparse.cache import Cache
 from paralleltrain.engine.sparse.ids import groups_holding, is_table, named_modules
 from paralleltrain.engine.sparse.merging import merged
 from paralleltrain.engine.sparse.stand_in import StandIn
-from paralleltrain.engine.state import STAGED, Key, TrainedState
+from paralleltrain.engine.state import Key, TrainedState
 from paralleltrain.engine.tally import CACHE_HIT_RATE, Tally
 from paralleltrain.optim.updates import plain_settings
 from paralleltrain.sync import row_kernels
@@ -84,10 +84,9 @@ class PlacedTables:
 
     def follow(self, state: TrainedState, reopened: Mapping[Key, Any]) -> None:
         """Find the tables' optimizers, and go on from what `open_round` returned, if anything."""
-        keys = {id(value): key for key, value in state.scan(with_placed=True).items()}
         for number, (spec, weight) in enumerate(zip(self._specs, self._weights, strict=True)):
             if spec.update is not None:
-                key = (STAGED, *keys[id(weight)][1:])
+                key = staged_key(state, weight)
                 ((optimizer, group),) = groups_holding(weight, state.optimizers)
                 table = self._trained[number] = _Trained(spec, key, weight, optimizer, group)
                 if kept := reopened.get(key):

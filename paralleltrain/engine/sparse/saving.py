@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from paralleltrain.embeddings.on_disk import filled_like
 from paralleltrain.engine.job import Job
+from paralleltrain.engine.sparse.ids import row_states
 from paralleltrain.storage.checkpoint import Table
 
 
@@ -18,12 +19,8 @@ def tables_to_save(job: Job, optimizers: Sequence[Optimizer]) -> list[Table]:
             entries = module.state_dict(keep_vars=True).items()
             if names := [name for name, each in entries if each is weight]:
                 tables.append(Table(root, names, None, weight))
-                tables += [
-                    Table(root, names, [number, part], each)
-                    for number, optimizer in enumerate(optimizers)
-                    for part, each in optimizer.state.get(weight, {}).items()
-                    if getattr(each, "ndim", 0) == 2
-                ]
+                for number, part, each in row_states(weight, optimizers):
+                    tables.append(Table(root, names, [number, part], each))
     return tables
 
 

@@ -7,17 +7,15 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from paralleltrain.embeddings.on_disk import filled_like
 from paralleltrain.embeddings.placements import ParameterServer
 from paralleltrain.engine import processes, protocol
 from paralleltrain.engine.pool import Pool, release_if_own
 from paralleltrain.engine.slots import START_SECONDS
 from paralleltrain.engine.sparse import line
-from paralleltrain.engine.sparse.access import Access, Endpoint, Spec
+from paralleltrain.engine.sparse.access import Access, Endpoint
 from paralleltrain.engine.sparse.home import Home
 from paralleltrain.engine.sparse.launching import Started, start_server
 from paralleltrain.engine.sparse.pieces import checksum_of_rows, pieces
-from paralleltrain.engine.sparse.planning import tables_of
 from paralleltrain.errors import ParallelTrainError, ServerError
 from paralleltrain.transport import keys, wire
 from paralleltrain.transport.addresses import Address
@@ -75,7 +73,6 @@ class _Fleet:
 
 class ServerHome(Home):
     _fleet: _Fleet | None = None
-    _specs: Sequence[Spec] = ()
     _sessions = 0
     #: Once a server is lost, the others' rows are of no use either.
     _loss: ServerError | None = None
@@ -89,26 +86,20 @@ class ServerHome(Home):
         if self._wishes.hosts == "local":
             self._launch(pool)
 
-    def _launch(self, pool: Pool) -> _Fleet:
+    def _launch(self, pool: Pool) -> None:
         self.close()
-        fleet = self._fleet = _Fleet(self._wishes, pool)
-        self.server_pids = fleet.pids
-        return fleet
+        self._fleet = _Fleet(self._wishes, pool)
+        self.server_pids = self._fleet.pids
 
     def refresh(self, pool: Pool) -> bool:
-        tables = tables_of(self._job, self._optimizers)
-        parts = [[each.detach() for each in table.parts(filled_like)] for table in tables]
-        specs = [each.spec for each in tables]
-        fleet = self._fleet
-        if fleet is None or (self._parts and not self._is_whole()):
-            fleet = self._launch(pool)
-        if self._holds(parts) and specs == self._specs and not self.has_stale_copies():
-            return False
-        self._parts, self._specs = parts, specs
-        with self._talking(max(fleet.timeout_seconds, START_SECONDS)) as lines:
+        if self._fleet is None or (self._parts and not self._is_whole()):
+            self._launch(pool)
+        return super().refresh(pool)
+
+    def _publish(self) -> None:
+        with self._talking(least_seconds=START_SECONDS) as lines:
             self._upload(lines)
         self._checksums = self._read_checksums()
-        return True
 
     def _is_whole(self) -> bool:
         """One that was lost while idle held nothing that the caller lacks."""
@@ -137,7 +128,7 @@ class ServerHome(Home):
             with self._talking() as lines:
                 lines.ask_all(line.BEGIN, self._sessions)
         return Access(
-            list(self._specs),
+            self._specs,
             self._wishes.vocab_cache_size,
             is_for_training,
             endpoints=self._fleet.endpoints,
@@ -164,12 +155,12 @@ class ServerHome(Home):
             part.index_copy_(0, ids, new)
 
     @contextlib.contextmanager
-    def _talking(self, timeout_seconds: float | None = None) -> Iterator[line.Lines]:
+    def _talking(self, least_seconds: float = 0.0) -> Iterator[line.Lines]:
         fleet = self._fleet
         assert fleet is not None
         if self._loss is not None:
             raise self._loss
-        fleet.lines.timeout_seconds = timeout_seconds or fleet.timeout_seconds
+        fleet.lines.timeout_seconds = max(least_seconds, fleet.timeout_seconds)
         try:
             yield fleet.lines
         except ServerError as error:

@@ -41,9 +41,7 @@ class Shard:
             row_kernels.compile_for(spec.dtype)
             # NumPy asks for huge pages, which rows scattered over a large table gain much from.
             memory = (np.empty(max(spec.part_bytes, 8), np.uint8) for _ in range(spec.parts))
-            flat = (torch.from_numpy(each).view(spec.dtype) for each in memory)
-            shape = spec.rows, spec.width
-            self._parts.append([each[: shape[0] * shape[1]].view(shape) for each in flat])
+            self._parts.append(list(map(spec.part_in, memory)))
 
     def write(self, table: int, part: int, start: int, rows: torch.Tensor) -> None:
         self._parts[table][part][start : start + len(rows)] = rows
