@@ -8,6 +8,7 @@ import itertools
 import json
 import os
 import random
+import shutil
 import signal
 
 import psutil
@@ -36,6 +37,7 @@ from tests import recommender as rec
 from tests.helpers import assert_close, assert_identical, listener, weights_of
 from tests.oracle import plain_loop
 from tests.test_replicated_tables import MODES, trained
+from tests.test_survival import die, is_first_time
 
 PLACEMENTS = {
     "host": HostDeviceMix(),
@@ -342,6 +344,29 @@ def test_a_workers_death_counts_each_gradient_once(placed, tmp_path, place):
     wrapper = placed(model, place, fresh=True, workers=1, train_step=step)
     assert wrapper.fit(batches).worker_failures == 1
     assert_close(trained(wrapper), expected)
+
+
+@both
+@pytest.mark.parametrize("kills", [False, True])
+def test_a_resumed_round_that_is_lost_keeps_its_first_gradients(placed, tmp_path, place, kills):
+    def step(model, batch, optimizer):
+        if is_first_time(tmp_path / "failed"):
+            die() if kills else 1 / 0
+        return rec.step(model, batch, optimizer)
+
+    # Two workers have rows in common, but only a lone one's death leaves the bits alone.
+    options, batches = {"averaging_frequency": 2, "workers": 1 if kills else 2}, rec.clicks(7)
+    cut = placed(rec.Recommender(), "host", **options, checkpoints=tmp_path / "run")
+    cut.fit(batches, max_batches=3)
+    options["checkpoints"] = shutil.copytree(tmp_path / "run", tmp_path / "copy")
+    resumed = placed(rec.Recommender(), place, **options, train_step=step)
+    if kills:
+        assert resumed.fit(batches, resume=True).worker_failures == 1
+        cut.fit(batches)
+    else:
+        with pytest.raises(WorkerError, match="ZeroDivisionError"):
+            resumed.fit(batches, resume=True)
+    assert_close(trained(resumed), trained(cut))
 
 
 @both

@@ -27,10 +27,14 @@ class Home:
         self._parts: list[list[torch.Tensor]] = []
         #: Of those, if there are copies that would miss the caller's changes.
         self._checksums: list[list[int]] | None = None
+        #: The last committed round at `reopen`, and each part's ids and rows that it replaced.
+        self._reopened_after = 0
+        self._closed_rows: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
         self.server_pids: list[int] = []
 
     def start(self, pool: Pool) -> None:
         """Begin whatever takes long, beside the workers' start."""
+        self._pool = pool
 
     def refresh(self, pool: Pool) -> bool:
         """Bring the caller's changes to where workers read, and return whether there were any."""
@@ -48,8 +52,12 @@ class Home:
 
     def settle(self, committed: int, is_cut_short: bool) -> None:
         """Leave the caller's tensors at that round. No worker may take another step."""
+        if committed <= self._reopened_after:
+            self._close_again()
+        self._closed_rows = []
 
     def close(self) -> None:
+        self._close_again()
         self._specs, self._parts, self._checksums = [], [], None
 
     def has_stale_copies(self) -> bool:
@@ -67,11 +75,19 @@ class Home:
     def reopen(self, state: TrainedState, slots: Iterable[Mapping[Key, Any]]) -> None:
         """Undo the step of a round that ended early, whose gradients the workers stage again."""
         tables = tables_of(self._job, self._optimizers)
+        self._reopened_after = self._pool.committed.round
         for values in slots:
             for table in tables:
                 if table.spec.update and (kept := values.get(staged_key(state, table.weight))):
                     for part, rows in zip(self._parts_of(table), kept["rows"], strict=True):
+                        self._closed_rows.append((part, kept["ids"], part[kept["ids"]]))
                         part.index_copy_(0, kept["ids"], rows)
+
+    def _close_again(self) -> None:
+        """A reopened round that never commits is lost, and the run goes on from its early end."""
+        while self._closed_rows:  # The last first, as workers have rows in common.
+            part, ids, rows = self._closed_rows.pop()
+            part.index_copy_(0, ids, rows)
 
     def _parts_of(self, table: Table) -> list[torch.Tensor]:
         return [each.detach() for each in table.parts(filled_like)]

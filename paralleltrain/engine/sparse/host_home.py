@@ -16,6 +16,7 @@ class HostHome(Home):
     _file: SharedFile
 
     def start(self, pool: Pool) -> None:
+        super().start(pool)
         self._file, self._is_mirrored = pool.file, pool.placement.listening is not None
         #: By the address of the tensor that lies in it.
         self._blocks: dict[int, Block] = {}
@@ -34,6 +35,7 @@ class HostHome(Home):
         for journal, parts in zip(self._journals, self._parts, strict=True):
             if journal is not None:
                 journal[1].undo_after(committed, parts)
+        super().settle(committed, is_cut_short)
         self._note_copies(are_stale=is_cut_short)
 
     def close(self) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from paralleltrain.embeddings.placements import ParameterServer
@@ -16,6 +16,7 @@ from paralleltrain.engine.sparse.access import Access, Endpoint
 from paralleltrain.engine.sparse.home import Home
 from paralleltrain.engine.sparse.launching import Started, start_server
 from paralleltrain.engine.sparse.pieces import checksum_of_rows, pieces
+from paralleltrain.engine.state import Key, TrainedState
 from paralleltrain.errors import ParallelTrainError, ServerError
 from paralleltrain.transport import keys, wire
 from paralleltrain.transport.addresses import Address
@@ -83,17 +84,22 @@ class ServerHome(Home):
         return self._job.table_placement
 
     def start(self, pool: Pool) -> None:
+        super().start(pool)
         if self._wishes.hosts == "local":
-            self._launch(pool)
+            self._ensure_servers()
 
-    def _launch(self, pool: Pool) -> None:
-        self.close()
-        self._fleet = _Fleet(self._wishes, pool)
-        self.server_pids = self._fleet.pids
+    def _ensure_servers(self) -> None:
+        if self._fleet is None or (self._parts and not self._is_whole()):
+            self._end_servers()
+            self._fleet = _Fleet(self._wishes, self._pool)
+            self.server_pids = self._fleet.pids
+
+    def reopen(self, state: TrainedState, slots: Iterable[Mapping[Key, Any]]) -> None:
+        self._ensure_servers()  # First, as losing a host in this ends the load with no `settle`.
+        super().reopen(state, slots)
 
     def refresh(self, pool: Pool) -> bool:
-        if self._fleet is None or (self._parts and not self._is_whole()):
-            self._launch(pool)
+        self._ensure_servers()
         return super().refresh(pool)
 
     def _publish(self) -> None:
@@ -145,6 +151,7 @@ class ServerHome(Home):
             for table, server in itertools.product(range(len(self._parts)), range(len(lines))):
                 while len((changed := lines.ask({server: [line.CHANGES, table]})[0])[0]):
                     self._write(table, changed[0] * len(lines) + server, changed[1])
+        super().settle(committed, is_cut_short)
 
     def _write(self, table: int, ids: Any, rows: Sequence[Any]) -> None:
         assert self._checksums is not None
@@ -169,6 +176,9 @@ class ServerHome(Home):
 
     def close(self) -> None:
         super().close()
+        self._end_servers()
+
+    def _end_servers(self) -> None:
         if self._fleet is not None:
             self._fleet.close()
-        self._fleet, self._loss, self.server_pids = None, None, []
+        self._fleet, self._loss, self._parts, self.server_pids = None, None, [], []
