@@ -17,6 +17,7 @@ LOOPBACK = "127.0.0.1"
 # SLURM numbers its batch, extern and interactive steps from here up. They have no peers.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 _TASK_COUNT = re.compile(r"(\d{1,9})(?:\(x(\d{1,9})\))?", re.ASCII)
+_GPU_BINDING = re.compile(r"(?:^|\+)gres/gpu:([^+]+)")
 
 
 @dataclass(frozen=True)
@@ -110,10 +111,18 @@ def _slurm(variables: Mapping[str, str]) -> Rank:
         read.number("SLURM_LOCALID", 0, local_size - 1),
         local_size,
         cores=max(min(cores, usable_cores()), 1),
-        shares_gpus=not {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND"} & variables.keys(),
+        shares_gpus=not _binds_gpus(variables),
         host=LOOPBACK if local_size == size else socket.gethostname(),
         board=FolderBoard(Path(variables.get("SLURM_SUBMIT_DIR", ".")).absolute(), step),
     )
+
+
+def _binds_gpus(variables: Mapping[str, str]) -> bool:
+    # Newer releases of SLURM set only this, where older ones have a variable for each option.
+    newer = _GPU_BINDING.search(variables.get("SLURM_TRES_BIND", ""))
+    if binding := newer[1] if newer else variables.get("SLURM_GPU_BIND"):
+        return binding.removeprefix("verbose,") != "none"
+    return bool({"SLURM_GPUS_PER_TASK", "SLURM_NTASKS_PER_GPU"} & variables.keys())
 
 
 def _tasks_on_node(read: "_Reader", size: int) -> int:
