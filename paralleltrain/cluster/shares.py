@@ -2,24 +2,23 @@
 
 from dataclasses import replace
 
-import torch
-
 from paralleltrain.cluster.discovery import Rank
+from paralleltrain.engine.resources import divide_cores, visible_gpus
 from paralleltrain.settings import Settings
 
 
 def share_of(settings: Settings, rank: Rank) -> Settings:
     """`workers` counts one rank's; `devices` names the node's, which its ranks take in turn."""
-    gpus = tuple(f"cuda:{index}" for index in range(torch.cuda.device_count()))
-    devices = settings.devices or gpus
+    devices = settings.devices or visible_gpus()
     if devices and rank.shares_gpus:
         devices = devices[rank.local_number % len(devices) :: rank.local_size]
-    by_cores = max(rank.cores // (settings.threads_per_worker or 1), 1)
-    workers = settings.workers or len(devices) or by_cores
+    workers, threads = divide_cores(
+        rank.cores, len(devices), settings.workers, settings.threads_per_worker
+    )
     return replace(
         settings,
         # Only devices that the user has named must all be used.
         devices=devices if settings.devices else devices[:workers] or None,
         workers=workers,
-        threads_per_worker=settings.threads_per_worker or max(rank.cores // workers, 1),
+        threads_per_worker=threads,
     )

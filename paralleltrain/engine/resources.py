@@ -11,6 +11,7 @@ import torch
 from paralleltrain.errors import NotEnoughMemoryError
 from paralleltrain.transport.memory import format_bytes
 
+MOST_WORKERS = 256
 _PROC = Path("/proc")
 _CGROUPS = Path("/sys/fs/cgroup")
 
@@ -32,11 +33,22 @@ def usable_cores() -> int:
     return min(limits)
 
 
+def visible_gpus() -> tuple[str, ...]:
+    return tuple(f"cuda:{index}" for index in range(torch.cuda.device_count()))
+
+
+def divide_cores(
+    cores: int, devices: int, workers: int | None, threads: int | None
+) -> tuple[int, int]:
+    """The workers and the threads of each, with defaults for those that are None."""
+    workers = workers or devices or min(max(cores // (threads or 1), 1), MOST_WORKERS)
+    return workers, threads or max(cores // workers, 1)
+
+
 def available_memory() -> float:
-    """Bytes that can still be taken without swapping; infinite where the system does not say."""
-    free = [math.inf]
-    if (kilobytes := _field(_PROC / "meminfo", "MemAvailable:")) is not None:
-        free.append(kilobytes * 1024)
+    """Bytes that can still be taken without swapping; all, where the system does not say."""
+    kilobytes = _field(_PROC / "meminfo", "MemAvailable:")
+    free = [_installed_memory() if kilobytes is None else kilobytes * 1024]
     for folder in _cgroup_folders("memory"):
         for limit_file, usage_file, prefix in (
             ("memory.max", "memory.current", ""),
@@ -63,6 +75,13 @@ def require_memory(
             f"{purpose} needs {format_bytes(size)} of memory, and {format_bytes(available)} is "
             f"available. {advice}"
         )
+
+
+def _installed_memory() -> float:
+    with contextlib.suppress(ValueError, OSError):
+        if (pages := os.sysconf("SC_PHYS_PAGES")) > 0:
+            return pages * os.sysconf("SC_PAGE_SIZE")
+    return math.inf
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:
