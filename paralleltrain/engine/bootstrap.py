@@ -7,9 +7,13 @@ import os
 import select
 import shutil
 import signal
+import subprocess
 import sys
 import threading
 from typing import Any
+
+# A cluster may signal every process of the job, and the worker may outlive that to save.
+_WATCH = 'trap "" HUP INT TERM USR1 USR2; read -r _; rm -rf -- "$1"; kill -s KILL 0'
 
 
 def _die_with_caller(launch: dict[str, Any], caller: int) -> None:
@@ -30,10 +34,21 @@ def _let_the_kernel_watch(lifeline: int, sending: int = signal.SIGKILL) -> None:
         fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
 
 
+def _let_a_shell_watch(launch: dict[str, Any]) -> subprocess.Popen[bytes] | None:
+    """Where the kernel cannot. The shell is in this process's group, and so ends with it."""
+    if hasattr(fcntl, "F_SETSIG"):
+        return None
+    command, nowhere = ["/bin/sh", "-c", _WATCH, "sh", launch["folder"]], subprocess.DEVNULL
+    return subprocess.Popen(
+        command, stdin=launch["lifeline"], stdout=nowhere, stderr=nowhere, env={"PATH": os.defpath}
+    )
+
+
 def main() -> None:
     caller, launch = int(sys.argv[1]), json.loads(sys.argv[2])
     del sys.argv[1:]
     threading.Thread(target=_die_with_caller, args=(launch, caller), daemon=True).start()
+    _watcher = _let_a_shell_watch(launch)  # Popen warns if it is dropped while its process runs.
     sys.path[:] = launch["search_path"]
     # Collecting takes a sixth of the imports' time, and finds nothing. Worker turns it on again.
     gc.disable()

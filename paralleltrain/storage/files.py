@@ -1,6 +1,7 @@
 """Writing files so that they survive a crash, and putting what goes wrong into words."""
 
 import contextlib
+import fcntl
 import hashlib
 import os
 import shutil
@@ -46,6 +47,9 @@ def sync(path: Path) -> None:
     fd = os.open(path, os.O_RDONLY)
     try:
         os.fsync(fd)
+        if hasattr(fcntl, "F_FULLFSYNC"):  # On macOS, fsync leaves the data in the drive's cache.
+            with contextlib.suppress(OSError):  # Not every file system has it.
+                fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
     except OSError:
         if not path.is_dir():  # Some network file systems cannot sync a folder.
             raise

@@ -3,7 +3,6 @@
 import ctypes
 import mmap
 import os
-import sys
 import weakref
 
 import numpy as np
@@ -42,5 +41,5 @@ def ask_for_huge_pages(memory: np.ndarray) -> None:
     """For a part of what `map_large` gave. In small pages, rows are slow to find."""
     start = -(-memory.ctypes.data // HUGE_PAGE_BYTES) * HUGE_PAGE_BYTES
     stop = (memory.ctypes.data + len(memory)) // HUGE_PAGE_BYTES * HUGE_PAGE_BYTES
-    if sys.platform == "linux" and start < stop:
+    if hasattr(mmap, "MADV_HUGEPAGE") and start < stop:
         _libc.madvise(start, stop - start, _MADV_COLLAPSE)

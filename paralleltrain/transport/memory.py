@@ -1,6 +1,7 @@
 """Shared memory: one nameless file, which the kernel frees with its last user."""
 
 import contextlib
+import errno
 import itertools
 import mmap
 import os
@@ -14,6 +15,8 @@ from paralleltrain.errors import NotEnoughMemoryError
 from paralleltrain.transport.mappings import map_large
 
 _CHUNK_BYTES = 1 << 26
+# Other hosts map a block at the same offset, and their pages may be as large as this.
+_OFFSET_MULTIPLE = max(1 << 16, mmap.ALLOCATIONGRANULARITY)
 
 
 class Block(NamedTuple):
@@ -35,6 +38,24 @@ def map_block(fd: int, block: Block, *, copy_on_write: bool = False) -> np.ndarr
     """The block's bytes. The mapping lasts as long as the array or any view of it."""
     access = mmap.ACCESS_COPY if copy_on_write else mmap.ACCESS_WRITE
     return np.frombuffer(mmap.mmap(fd, block.size, access=access, offset=block.offset), np.uint8)
+
+
+def reserve(fd: int, block: Block) -> None:
+    """Take the space now, or raise OSError. What the block held may be lost."""
+    if hasattr(os, "posix_fallocate"):
+        try:
+            return os.posix_fallocate(fd, block.offset, block.size)
+        except OSError as error:
+            if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):  # Some file systems lack it.
+                raise
+    for start in range(0, block.size, _CHUNK_BYTES):
+        _write(fd, block.offset + start, memoryview(bytes(min(_CHUNK_BYTES, block.size - start))))
+
+
+def _write(fd: int, offset: int, data: memoryview) -> None:
+    written = 0
+    while written < len(data):
+        written += os.pwrite(fd, data[written : written + _CHUNK_BYTES], offset + written)
 
 
 class SharedFile:
@@ -65,7 +86,7 @@ class SharedFile:
         for used in sorted(self.versions):
             if used.offset - offset >= size:
                 break
-            offset = used.offset + used.size
+            offset = round_up(used.offset + used.size, _OFFSET_MULTIPLE)
         if not is_sparse:
             return self.claim(Block(offset, size))
         os.ftruncate(self.fd, max(os.fstat(self.fd).st_size, offset + size))
@@ -84,7 +105,7 @@ class SharedFile:
     def claim(self, block: Block) -> Block:
         """Reserve this very block, which must be free."""
         try:
-            self._reserve(block)
+            reserve(self.fd, block)
         except OSError as error:
             held = sum(used.size for used in self.versions)
             raise NotEnoughMemoryError(
@@ -98,18 +119,8 @@ class SharedFile:
     def note_rewritten(self, block: Block) -> None:
         self.versions[block] = next(self._numbers)
 
-    def _reserve(self, block: Block) -> None:
-        if hasattr(os, "posix_fallocate"):
-            os.posix_fallocate(self.fd, block.offset, block.size)
-            return
-        for start in range(0, block.size, _CHUNK_BYTES):
-            zeros = bytes(min(_CHUNK_BYTES, block.size - start))
-            self.write(block.offset + start, memoryview(zeros))
-
     def write(self, offset: int, data: memoryview) -> None:
-        written = 0
-        while written < len(data):
-            written += os.pwrite(self.fd, data[written : written + _CHUNK_BYTES], offset + written)
+        _write(self.fd, offset, data)
 
     def release(self, block: Block) -> None:
         """Free the block for reuse, and give its pages back where the system can."""
