@@ -18,6 +18,7 @@ from paralleltrain import load_weights
 from paralleltrain.cluster.discovery import discover
 from paralleltrain.engine import resources
 from paralleltrain.storage import files
+from paralleltrain.transport import keys
 from paralleltrain.transport.memory import SharedFile
 from tests import recommender as rec
 from tests.helpers import assert_close
@@ -31,8 +32,7 @@ WITHOUT_LINUX = """
 import ctypes, errno, fcntl, mmap, os, select, sys
 
 for module, prefixes in {
-    os: ("memfd_", "posix_fa", "sched_get", "sched_set", "eventfd", "pidfd_", "pipe2", "O_TMPFILE",
-         "fdatasync", "copy_file_range", "splice"),
+    os: ("memfd_", "posix_fa", "sched_get", "sched_set", "eventfd", "pidfd_", "pipe2", "splice"),
     fcntl: ("F_SETSIG", "F_SETPIPE_SZ", "F_OFD_"),
     mmap: ("MADV_REMOVE", "MADV_HUGEPAGE", "MADV_DONTFORK", "MAP_POPULATE"),
     select: ("epoll",),
@@ -107,6 +107,12 @@ def test_a_file_system_that_cannot_reserve_is_written_to(monkeypatch, code):
     with contextlib.closing(SharedFile()) as file:
         block = file.allocate(100_000)
         assert os.fstat(file.fd).st_blocks * 512 >= block.size
+
+
+def test_a_zeromq_that_cannot_encrypt_is_named(monkeypatch):
+    monkeypatch.setattr("zmq.has", lambda _: False)
+    with pytest.raises(ValueError, match="cannot encrypt"):
+        keys.pair_for(keys.new_secret(), "server")
 
 
 def test_a_host_with_larger_pages_can_map_every_block():

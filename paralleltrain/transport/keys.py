@@ -31,6 +31,11 @@ def new_secret() -> bytes:
 
 def pair_for(secret: bytes, role: str) -> KeyPair:
     """Each role has keys of its own, so that no one's messages can be played back to it."""
+    if not zmq.has("curve"):
+        raise ValueError(
+            "This build of ZeroMQ cannot encrypt, which connections between hosts need. Install "
+            "pyzmq from a wheel: pip install --force-reinstall --only-binary pyzmq pyzmq"
+        )
     own = z85.encode(hashlib.blake2s(role.encode(), key=secret).digest())
     return KeyPair(zmq.curve_public(own), own)
 
