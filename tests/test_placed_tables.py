@@ -370,6 +370,36 @@ def test_a_resumed_round_that_is_lost_keeps_its_first_gradients(placed, tmp_path
 
 
 @both
+def test_a_table_changed_as_a_resumed_fit_starts_keeps_the_change(placed, tmp_path, place):
+    options, batches = {"averaging_frequency": 2, "checkpoints": tmp_path}, rec.clicks(3)
+    placed(rec.Recommender(), "host", **options).fit(batches, max_batches=2)
+    model = rec.Recommender()
+    fill = listener(on_fit_start=lambda *_: model.deep.weight.data.fill_(50))
+    placed(model, place, **options, listeners=fill).fit(batches, resume=True)
+    assert model.deep.weight.min() > 40
+
+
+def test_a_worker_that_skips_a_joint_step_adds_nothing_to_a_table(placed):
+    def skipping(has_gradient):
+        def step(model, batch, optimizer):
+            if len(batch[1]) == 4:  # The other worker has the short batch.
+                return rec.step(model, batch, optimizer)
+            if has_gradient:  # As after an overflow in fp16.
+                rec.loss(model(batch[0]), batch[1]).backward()
+            return 0.0
+
+        return step
+
+    model, results = rec.Recommender(), []
+    for has_gradient in (False, True):
+        options = {"train_step": skipping(has_gradient), "warm_start": 4}
+        with placed(copy.deepcopy(model), "host", **options) as wrapper:
+            wrapper.fit(rec.clicks(2))
+            results.append(trained(wrapper))
+    assert_identical(*results)
+
+
+@both
 def test_deaths_at_any_moment_leave_each_round_applied_once(placed, place):
     faults = int(os.environ.get("CHAOS_FAULTS", 2))
     model = nn.Embedding(400_000, 2, sparse=True, _weight=torch.zeros(400_000, 2).double())

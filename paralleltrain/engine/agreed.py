@@ -15,6 +15,7 @@ from paralleltrain.engine.job import Job, optimizers_in
 from paralleltrain.engine.loose import LooseState
 from paralleltrain.engine.oversights import Suspects
 from paralleltrain.engine.serial import on_one_thread
+from paralleltrain.engine.sparse.pieces import checksum
 from paralleltrain.engine.stage import Stage
 from paralleltrain.engine.state import (
     LOCAL,
@@ -121,11 +122,16 @@ class AgreedState:
 
     def reopen(self, rounds: list[OpenRound]) -> None:
         """Have the slots go on from these, unless the caller changes its objects first."""
-        self._reopened = rounds, snapshot(self.state.scan())
+        self._reopened = rounds, snapshot(self._contents())
 
     def take_reopened(self) -> list[OpenRound] | None:
         reopened, self._reopened = self._reopened, None
-        return reopened[0] if reopened and same_value(reopened[1], self.state.scan()) else None
+        return reopened[0] if reopened and same_value(reopened[1], self._contents()) else None
+
+    def _contents(self) -> dict[Key, Any]:
+        """With checksums for placed tables, which may be too large to copy."""
+        held, everything = self.state.scan(), self.state.scan(with_placed=True)
+        return held | {key: checksum(each) for key, each in everything.items() if key not in held}
 
     def forget_open_rounds(self) -> None:
         self.unclosed = self._reopened = None

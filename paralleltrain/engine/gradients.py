@@ -97,10 +97,11 @@ class JointSteps:
         offers = {rank: each for rank, each in offers.items() if each.optimizer == number}
         self._joined = [count + (rank not in offers) for rank, count in enumerate(self._joined)]
         weights = self._weights[number]
-        own_gradients = None
-        if self._collective.rank not in offers:
-            own_gradients = [each.grad for each in weights.values()]
-            for each in weights.values():
+        set_aside = []
+        if self._collective.rank not in offers:  # Placed tables' too, which are not in `weights`.
+            groups = self._optimizers[number].param_groups
+            set_aside = [(each, each.grad) for group in groups for each in group["params"]]
+            for each, _ in set_aside:
                 each.grad = None
         with torch.no_grad():
             self._agree_on_gradients(weights, offers)
@@ -109,7 +110,7 @@ class JointSteps:
                 if weight.grad is not None:
                     self.on_gradient(key, weight.grad)
         self._update(number, offers[min(offers)].settings)
-        for weight, gradient in zip(weights.values(), own_gradients or (), strict=False):
+        for weight, gradient in set_aside:
             weight.grad = gradient
         return number
 
