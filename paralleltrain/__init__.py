@@ -1,5 +1,10 @@
 """Train a PyTorch model on every core and GPU, with no launcher."""
 
+import sys as _sys
+
+if _sys.platform == "win32":
+    raise ImportError("paralleltrain needs Linux or macOS. On Windows, run it under WSL.")
+
 from paralleltrain import (
     data,
     earlystopping,

@@ -13,9 +13,8 @@ import torch
 from paralleltrain import checks
 from paralleltrain.engine.placement import Listening, Placement
 from paralleltrain.engine.precision import COMPUTE_TYPES
-from paralleltrain.engine.resources import usable_cores
+from paralleltrain.engine.resources import MOST_WORKERS, divide_cores, usable_cores, visible_gpus
 
-_MOST_WORKERS = 256
 _MOST_THREADS = 1024
 _MOST_ACCUMULATED = 65_536
 _MOST_PREFETCHED = 1_000_000
@@ -69,11 +68,10 @@ class Settings:
     max_worker_failures: int = 3
 
     def placement(self, listening: Listening | None = None) -> Placement:
-        gpus = tuple(f"cuda:{index}" for index in range(torch.cuda.device_count()))
-        devices = self.devices or gpus
-        cores = usable_cores()
-        by_cores = min(max(cores // (self.threads_per_worker or 1), 1), _MOST_WORKERS)
-        workers = self.workers or len(devices) or by_cores
+        devices = self.devices or visible_gpus()
+        workers, threads = divide_cores(
+            usable_cores(), len(devices), self.workers, self.threads_per_worker
+        )
         if self.devices and workers < len(self.devices):
             raise ValueError(
                 f"workers is {workers}, which leaves some of the {len(self.devices)} devices "
@@ -81,7 +79,7 @@ class Settings:
             )
         return Placement(
             devices=tuple(devices[i % len(devices)] if devices else "cpu" for i in range(workers)),
-            threads=self.threads_per_worker or max(cores // workers, 1),
+            threads=threads,
             transport="shm" if self.transport == "auto" else self.transport,
             timeout_seconds=self.timeout,
             listening=listening,
@@ -104,8 +102,8 @@ def _devices(name: str, value: Any) -> tuple[str, ...]:
         if device.type != "cpu":
             _check_present(name, device)
         devices.append("cpu" if device.type == "cpu" else f"{device.type}:{device.index or 0}")
-    if not 0 < len(devices) <= _MOST_WORKERS:
-        raise ValueError(f"{name} takes 1 to {_MOST_WORKERS} devices, not {len(devices)}.")
+    if not 0 < len(devices) <= MOST_WORKERS:
+        raise ValueError(f"{name} takes 1 to {MOST_WORKERS} devices, not {len(devices)}.")
     return tuple(devices)
 
 
@@ -138,7 +136,7 @@ def _seconds(name: str, value: Any) -> float:
 
 #: For each setting, a function of (name to blame, value) that returns the value to keep.
 CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "workers": partial(checks.whole_number, minimum=1, maximum=_MOST_WORKERS),
+    "workers": partial(checks.whole_number, minimum=1, maximum=MOST_WORKERS),
     "devices": _devices,
     "threads_per_worker": partial(checks.whole_number, minimum=1, maximum=_MOST_THREADS),
     "prefetch_buffer": partial(checks.whole_number, minimum=0, maximum=_MOST_PREFETCHED),

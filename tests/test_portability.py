@@ -7,6 +7,7 @@ import fcntl
 import math
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -107,6 +108,12 @@ def test_a_file_system_that_cannot_reserve_is_written_to(monkeypatch, code):
     with contextlib.closing(SharedFile()) as file:
         block = file.allocate(100_000)
         assert os.fstat(file.fd).st_blocks * 512 >= block.size
+
+
+def test_windows_is_sent_to_wsl(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+    with pytest.raises(ImportError, match="WSL"):
+        runpy.run_path(ROOT / "paralleltrain/__init__.py")
 
 
 def test_a_zeromq_that_cannot_encrypt_is_named(monkeypatch):

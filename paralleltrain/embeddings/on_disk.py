@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from paralleltrain import checks
 from paralleltrain.errors import NotEnoughMemoryError
 from paralleltrain.transport.mappings import map_large
-from paralleltrain.transport.memory import format_bytes
+from paralleltrain.transport.memory import Block, format_bytes, reserve
 
 _LEAST_BYTES = 1 << 20
 #: For each weight that `from_factory` has put on a disk, the directory.
@@ -79,8 +79,7 @@ def _in_file(like: torch.Tensor, folder: Path) -> torch.Tensor:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(prefix="paralleltrain-", dir=folder) as file:
             file.truncate(like.nbytes)
-            if hasattr(os, "posix_fallocate"):  # Or a full disk would be a bus error, later.
-                os.posix_fallocate(file.fileno(), 0, like.nbytes)
+            reserve(file.fileno(), Block(0, like.nbytes))  # Or a full disk is a bus error, later.
             memory = map_large(file.fileno(), 0, like.nbytes)
     except OSError as error:
         raise NotEnoughMemoryError(

@@ -9,18 +9,18 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from paralleltrain.engine.resources import MOST_WORKERS
 from paralleltrain.engine.sparse.access import Spec
 
-_MOST_WORKERS = 256
 _HEAD_WORDS = 8  # A cache line.
 
 
 class Journal:
     def __init__(self, memory: np.ndarray, spec: Spec) -> None:
-        self._rows, room = spec.rows, spec.rows + _MOST_WORKERS
-        start = 8 * (_MOST_WORKERS * _HEAD_WORDS + room)
+        self._rows, room = spec.rows, spec.rows + MOST_WORKERS
+        start = 8 * (MOST_WORKERS * _HEAD_WORDS + room)
         words = memory[:start].view(np.int64)
-        self._heads = words[:-room].reshape(_MOST_WORKERS, _HEAD_WORDS)
+        self._heads = words[:-room].reshape(MOST_WORKERS, _HEAD_WORDS)
         self._ids = torch.from_numpy(words[-room:])
         old = spec._replace(rows=room)
         self._old = [old.part_in(memory[start + n * old.part_bytes :]) for n in range(spec.parts)]
@@ -28,7 +28,7 @@ class Journal:
     @staticmethod
     def size(spec: Spec) -> int:
         row_bytes = 8 + spec.parts * spec.width * spec.dtype.itemsize
-        return 8 * _MOST_WORKERS * _HEAD_WORDS + (spec.rows + _MOST_WORKERS) * row_bytes
+        return 8 * MOST_WORKERS * _HEAD_WORDS + (spec.rows + MOST_WORKERS) * row_bytes
 
     def record(
         self, number: int, rank: int, workers: int, ids: torch.Tensor, rows: Sequence[torch.Tensor]
