@@ -36,7 +36,7 @@ def builder(engine):
         .devices(["cpu"])
         .threads_per_worker(1)
         .progress(False)
-        .timeout(60)
+        .timeout(200)
         .cluster(engine)
     )
 

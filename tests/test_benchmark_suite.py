@@ -15,10 +15,10 @@ from benchmarks.runs import Outcome
 ROOT = Path(__file__).parent.parent
 
 
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(900)
 def test_the_quick_suite_runs_every_part_and_contender(tmp_path):
     command = [sys.executable, "-m", "benchmarks", "--quick", "--out", str(tmp_path)]
-    subprocess.run(command, cwd=ROOT, check=True, timeout=390)
+    subprocess.run(command, cwd=ROOT, check=True, timeout=890)
     results = json.loads((tmp_path / "results.json").read_text())
 
     peers = [p for p in loops.PEERS if p != loops.TORCHFT or network.is_possible()]

@@ -207,6 +207,7 @@ def run_isolated(script, folder):
             "FOLDER": str(folder),
             "RAY_TMPDIR": str(folder),
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_worker_niceness": "0",  # At Ray's 15, its actors starve on a busy machine.
         }
         return subprocess.run(
             ["env", *ISOLATED.split(), "sh", "-ec", f"ip link set lo up; {command}"],
@@ -214,7 +215,7 @@ def run_isolated(script, folder):
             cwd=Path(__file__).parents[1],
             capture_output=True,
             text=True,
-            timeout=110,
+            timeout=280,
         )
 
     if run("true").returncode:

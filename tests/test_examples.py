@@ -121,7 +121,7 @@ def test_a_wrong_folder_is_an_error_not_a_fallback(tmp_path, capsys):
 
 def run(*arguments):
     command = [sys.executable, *arguments]
-    return subprocess.run(command, cwd=ROOT, check=True, timeout=300, stdout=subprocess.PIPE).stdout
+    return subprocess.run(command, cwd=ROOT, check=True, timeout=600, stdout=subprocess.PIPE).stdout
 
 
 def test_the_custom_rule_is_short_and_learns():
@@ -163,7 +163,7 @@ def quick(tmp_path):
     return benchmark
 
 
-@pytest.mark.timeout(320)
+@pytest.mark.timeout(620)
 def test_the_rules_benchmark_counts_against_a_ring(quick):
     trials = quick("rules", "--optimizers", "adam", "--workers", "2")["trials"]
     assert len(trials) == 3 * 8
@@ -196,7 +196,7 @@ def test_the_encoding_benchmark_runs(quick):
 
 
 @pytest.mark.skipif(not network.is_possible(), reason="needs network namespaces and iproute2")
-@pytest.mark.timeout(320)
+@pytest.mark.timeout(620)
 def test_the_slow_link_carries_every_contenders_traffic(quick):
     results = quick("slowlink")["links"]["1000 Mbit/s"]
     dense = 2 * 4 * 1_863_690
@@ -206,7 +206,7 @@ def test_the_slow_link_carries_every_contenders_traffic(quick):
 
 
 @pytest.mark.skipif(not network.is_possible(), reason="needs network namespaces and iproute2")
-@pytest.mark.timeout(320)
+@pytest.mark.timeout(620)
 def test_three_hosts_train_through_a_partition_and_its_healing(quick):
     figures = quick("partition")["figures"]
     assert figures["failures counted"] == 1

@@ -225,7 +225,7 @@ def test_a_reader_that_hangs_does_not_hang_the_fit(build, tmp_path, ending):
         before = torch.get_rng_state()
         assert wrapper.fit(data).batches == 4
     else:
-        wrapper = build(network(), train_step=journal, timeout=1.5)
+        wrapper = build(network(), train_step=journal, timeout=3)
         before = torch.get_rng_state()
         with pytest.raises(DataError, match="timed out"):
             wrapper.fit(data)

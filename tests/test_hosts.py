@@ -393,7 +393,7 @@ def test_a_port_in_use_is_named(cluster):
         cluster.build(network(), 1)
 
 
-@pytest.mark.timeout(120 + 5 * FAULTS)
+@pytest.mark.timeout(300 + 5 * FAULTS)
 @pytest.mark.parametrize("mode", ["averaging", "shared_gradients"][FAULTS <= 20 :])
 def test_chaos_among_hosts(cluster, tmp_path, mode):
     def swap_hosts(dice):

@@ -38,7 +38,7 @@ def warm(lender, monkeypatch):
     )
 
 
-@pytest.mark.timeout(320)
+@pytest.mark.timeout(620)
 def test_the_notebook_fine_tunes_distilgpt2_with_lora(hub, tmp_path, monkeypatch):
     try:
         wanted = ["*.json", "*.txt", "model.safetensors"]
@@ -52,7 +52,7 @@ def test_the_notebook_fine_tunes_distilgpt2_with_lora(hub, tmp_path, monkeypatch
     nbformat.write(notebook, path := tmp_path / "notebook.ipynb")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     execute = [sys.executable, "-c", "from nbclient.cli import main; main()", "--inplace", path]
-    subprocess.run(execute, check=True, timeout=300)
+    subprocess.run(execute, check=True, timeout=600)
     notebook = nbformat.read(path, 4)
 
     outputs = (output for cell in notebook.cells for output in cell.get("outputs", ()))

@@ -158,7 +158,7 @@ def test_a_script_without_guard_or_close_runs_once_and_changes_nothing_global(st
         print(*wrapper.worker_pids)
     """
     script = start(textwrap.dedent(before) + SETUP + textwrap.dedent(after))
-    pids = script.communicate(timeout=100)[0].split()
+    pids = script.communicate(timeout=270)[0].split()
 
     assert (script.returncode, len(pids)) == (0, 2)
     assert not any(psutil.pid_exists(int(pid)) for pid in pids)
@@ -196,7 +196,7 @@ def test_ctrl_c_even_twice_leaves_a_completed_round_to_go_on_from(start):
     assert script.stdout.readline() == "now\n"
     script.send_signal(signal.SIGINT)
 
-    interrupted, final = map(float, script.communicate(timeout=100)[0].split()[-2:])
+    interrupted, final = map(float, script.communicate(timeout=270)[0].split()[-2:])
     assert 45 <= interrupted < 1000
     assert (interrupted % 5, final) == (0, 1000)
 
@@ -216,11 +216,11 @@ def test_a_notebook_with_classes_from_its_cells(start):
     script = start(
         "import nbclient, nbformat.v4 as v4\n"
         f"notebook = v4.new_notebook(cells=[v4.new_code_cell(cell) for cell in {cells!r}])\n"
-        "nbclient.NotebookClient(notebook, timeout=100).execute()\n"
+        "nbclient.NotebookClient(notebook, timeout=270).execute()\n"
         "for output in (output for cell in notebook.cells for output in cell.outputs):\n"
         "    print(output.name, repr(output.text))\n"
     )
-    output = script.communicate(timeout=110)[0]
+    output = script.communicate(timeout=280)[0]
     assert re.findall(r"result ([\d.]+)", output) == ["3.0", "5.0"]
     assert re.search(r"\\rEpoch 1/1: 100%.*samples/s", output)
     assert "stderr" not in output

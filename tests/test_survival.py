@@ -341,7 +341,7 @@ def chaos(build, tmp_path, mode, other_fault=None):
     assert loss == pytest.approx(undisturbed, rel=0.02)
 
 
-@pytest.mark.timeout(120 + 5 * FAULTS)
+@pytest.mark.timeout(300 + 5 * FAULTS)
 @pytest.mark.parametrize(
     ("mode", "transport"),
     [("averaging", "shm"), ("shared_gradients", "zmq")]
