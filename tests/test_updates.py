@@ -25,7 +25,7 @@ from tests.helpers import (
     samples,
     weights_of,
 )
-from tests.oracle import Simulation, plain_loop
+from tests.oracle import Simulation, cross_entropy_step, plain_loop
 
 FLOAT = torch.float32
 
@@ -150,6 +150,19 @@ def test_gradients_are_clipped_before_each_update(build, step, workers):
     expected = Simulation(model, momentum, workers).run(data, step=clipping_step)
     build(model, optimizer=momentum, workers=workers, train_step=step, clip_grad_norm=0.1).fit(data)
     assert_close(model.state_dict(), expected.model.state_dict())
+
+
+@pytest.mark.usefixtures("one_thread")
+@pytest.mark.parametrize("step", [None, cross_entropy_step])
+def test_clipping_has_a_plain_loops_bits_in_any_order_of_groups(build, step):
+    def backwards(model):
+        return torch.optim.SGD([{"params": [each]} for each in model.parameters()][::-1], 0.1)
+
+    model = nn.Sequential(*(nn.Linear(5, 5) for _ in range(8)))
+    expected, data = copy.deepcopy(model), [(torch.randn(4, 5), torch.arange(4)) for _ in range(30)]
+    plain_loop(expected, backwards(expected), data, step=clipping_step)
+    build(model, optimizer=backwards, workers=1, train_step=step, clip_grad_norm=0.1).fit(data)
+    assert_identical(model.state_dict(), expected.state_dict())
 
 
 def test_several_optimizers_and_sparse_gradients_are_clipped_by_one_norm(build):

@@ -42,7 +42,7 @@ class BuiltInStep:
         before_step: _BeforeStep | None = None,
     ) -> None:
         self._job = job
-        self._update = _Update(optimizers_in(optimizer), job.max_grad_norm, before_step)
+        self._update = _Update(job, optimizers_in(optimizer), before_step)
         self._autocast = autocast(job.precision, device)
         self._statistics = _RunningStatistics(job.modules() if job.scaler else ())
         self._timer = timer
@@ -121,7 +121,7 @@ class UsersStep:
             if before_step is not None:
                 _precede_step(each, functools.partial(before_step, each))
             if job.max_grad_norm is not None:
-                _precede_step(each, functools.partial(_clip_own, each, job.max_grad_norm))
+                _precede_step(each, functools.partial(_clip_own, job, each, job.max_grad_norm))
             if job.precision != "fp32":
                 vars(each)["step"] = outside_autocast(each.step, device)
 
@@ -141,7 +141,7 @@ class UsersStep:
 
     def _watched_step(self, *arguments: Any) -> Any:
         self._is_first = False
-        with watching_for_backward(_parameters_of(self._optimizers)) as reached:
+        with watching_for_backward(_parameters_of(self._job, self._optimizers)) as reached:
             result = self._step(*arguments)
         if not reached and getattr(getattr(result, "loss", result), "grad_fn", None) is not None:
             self.warnings = [
@@ -155,15 +155,12 @@ class _Update:
     """All optimizers as one, so that they clip by one norm and an overflow skips them all."""
 
     def __init__(
-        self,
-        optimizers: Sequence[Optimizer],
-        max_norm: float | None,
-        before_step: _BeforeStep | None,
+        self, job: Job, optimizers: Sequence[Optimizer], before_step: _BeforeStep | None
     ) -> None:
         self._optimizers, self._before_step = optimizers, before_step
-        self._parameters = _parameters_of(optimizers)
+        self._parameters = _parameters_of(job, optimizers)
         self.steppers = list(map(Stepper, optimizers))
-        self._max_norm = max_norm
+        self._max_norm = job.max_grad_norm
         #: Where a GradScaler looks for gradients.
         self.param_groups = [{"params": self._parameters}]
 
@@ -213,10 +210,10 @@ def _precede_step(optimizer: Optimizer, action: Callable[[], None]) -> None:
     vars(optimizer)["step"] = act_and_step
 
 
-def _clip_own(optimizer: Optimizer, max_norm: float) -> None:
+def _clip_own(job: Job, optimizer: Optimizer, max_norm: float) -> None:
     # A GradScaler leaves it to a fused optimizer to divide by the scale.
     scale = getattr(optimizer, "grad_scale", None)
-    _clip(_parameters_of([optimizer]), max_norm * (1 if scale is None else float(scale)))
+    _clip(_parameters_of(job, [optimizer]), max_norm * (1 if scale is None else float(scale)))
 
 
 def _clip(parameters: Sequence[torch.Tensor], max_norm: float) -> None:
@@ -233,6 +230,9 @@ def _clip(parameters: Sequence[torch.Tensor], max_norm: float) -> None:
         torch._foreach_mul_(gradients, factor)
 
 
-def _parameters_of(optimizers: Sequence[Optimizer]) -> list[torch.Tensor]:
+def _parameters_of(job: Job, optimizers: Sequence[Optimizer]) -> list[torch.Tensor]:
+    """In the model's order, in which a plain loop sums their norm. Another changes its last bit."""
     groups = (group for optimizer in optimizers for group in optimizer.param_groups)
-    return list({id(each): each for group in groups for each in group["params"]}.values())
+    held = {id(each): each for group in groups for each in group["params"]}
+    ordered = [held.pop(id(each)) for each in job.model.parameters() if id(each) in held]
+    return [*ordered, *held.values()]
