@@ -235,8 +235,8 @@ def test_below_the_minimum_a_fit_waits_for_a_fresh_host_or_its_deadline(cluster)
     with cluster.build(model, 1, 1, **options) as wrapper:
         assert wrapper.fit(data).samples == 48
     assert_close(model.state_dict(), expected.model.state_dict())
-    with pytest.raises(ParallelTrainError, match=r"Only 1 of min_workers=2 .* after 0\.3 s"):
-        cluster.build(model, 1, least=2, timeout=0.3).fit(data)
+    with pytest.raises(ParallelTrainError, match=r"Only 1 of min_workers=2 .* after 2 s"):
+        cluster.build(model, 1, least=2, timeout=2).fit(data)
 
 
 def test_a_remote_worker_is_replaced_and_a_remote_exception_names_its_host(cluster, tmp_path):
@@ -403,7 +403,7 @@ def test_chaos_among_hosts(cluster, tmp_path, mode):
     def build(model, **options):
         return cluster.build(model, 1, 2, least=2, training_mode=mode, **options)
 
-    chaos(build, tmp_path, mode, swap_hosts)
+    chaos(build, tmp_path, mode, swap_hosts, timeout=4)  # Hosts must also connect within it.
 
 
 def test_keygen_makes_a_private_key_and_never_replaces_one(tmp_path, capsys):

@@ -182,8 +182,8 @@ def test_an_optimizers_hooks_see_a_tables_gradient(placed, own_step):
 
 def test_tune_keeps_a_round_to_one_step():
     builder = ParallelWrapper.Builder(rec.Recommender())
-    assert len(search._frequencies(builder)) > 1
-    assert list(search._frequencies(builder.table_placement(HostDeviceMix()))) == [1]
+    assert len(search._frequencies(builder._recipe)) > 1
+    assert list(search._frequencies(builder.table_placement(HostDeviceMix())._recipe)) == [1]
 
 
 def test_bags_take_offsets_weights_and_narrow_ids(placed):

@@ -288,7 +288,7 @@ def witnessed_step(orders, model, batch, optimizer):
     return cross_entropy_step(model, batch, optimizer)
 
 
-def chaos(build, tmp_path, mode, other_fault=None):
+def chaos(build, tmp_path, mode, other_fault=None, timeout=1.5):
     inputs = torch.randn(960, 5, dtype=torch.float64)
     labels = (inputs[:, :3] + torch.randn(960, 3)).argmax(1)
     data = DataLoader(TensorDataset(inputs, labels, torch.arange(960)), 8, shuffle=True)
@@ -325,7 +325,7 @@ def chaos(build, tmp_path, mode, other_fault=None):
             scheduler=lambda optimizer: CosineAnnealingLR(optimizer, epochs * len(data)),
             train_step=functools.partial(witnessed_step, tmp_path),
             listeners=(listener(on_epoch_end=audit), *listeners),
-            timeout=1.5,
+            timeout=timeout,
             max_worker_failures=10 * FAULTS,
         )
         with wrapper:
