@@ -30,6 +30,11 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the `build` fixture's workers run")
 
 
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # Or every later collection walks all that the test files have imported.
+
+
 def held_resources():
     """This process's descendants, threads and descriptors."""
     held = {("process", child.pid) for child in psutil.Process().children(recursive=True)}

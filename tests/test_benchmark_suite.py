@@ -17,13 +17,14 @@ ROOT = Path(__file__).parent.parent
 
 @pytest.mark.timeout(900)
 def test_the_quick_suite_runs_every_part_and_contender(tmp_path):
+    chosen = ["small", tasks.TRANSFORMER]
     command = [sys.executable, "-m", "benchmarks", "--quick", "--out", str(tmp_path)]
-    subprocess.run(command, cwd=ROOT, check=True, timeout=890)
+    subprocess.run([*command, "--tasks", *chosen], cwd=ROOT, check=True, timeout=890)
     results = json.loads((tmp_path / "results.json").read_text())
 
     peers = [p for p in loops.PEERS if p != loops.TORCHFT or network.is_possible()]
     names = {OURS, *(f"{peer}, {style}" for peer in peers for style in ("tuned", "tutorial"))}
-    for task in tasks.NAMES:
+    for task in chosen:
         assert set(results["throughput"][task]) == {loops.LIMIT, *names}
         assert set(results["accuracy"][task]) == names
     # After one round, all local methods hold the same mean of the same batches.

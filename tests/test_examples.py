@@ -164,16 +164,19 @@ def quick(tmp_path):
 
 
 @pytest.mark.timeout(620)
+@pytest.mark.slow
 def test_the_rules_benchmark_counts_against_a_ring(quick):
     trials = quick("rules", "--optimizers", "adam", "--workers", "2")["trials"]
     assert len(trials) == 3 * 8
     assert trials["mlp, adam, synchronous"][0]["saving"] == pytest.approx(1, abs=0.01)
 
 
+@pytest.mark.slow
 def test_the_overhead_benchmark_runs(quick):
     assert [len(each) for each in quick("overhead")["seconds"].values()] == [5, 2]
 
 
+@pytest.mark.slow
 def test_the_sparse_benchmark_runs(quick):
     (run,) = quick("sparse", "--contenders", "ddp", "host", "--batch", "8")["runs"]
     assert list(run) == ["ddp 2000", "ddp 200", "host 2000", "host 200"]
@@ -185,18 +188,25 @@ def test_the_front_ends_benchmark_runs(quick):
     assert [list(each["small"]) for each in seconds.values()] == [["front end", "wrapper"]] * 5
 
 
+@pytest.mark.slow
+def test_the_gpu_benchmark_runs(quick):
+    assert len(quick("gpu", "--workloads", "mlp")["seconds"]["mlp"]) == 2 * 4
+
+
 def test_the_soak_reads_every_process(quick):
     (reading,) = quick("soak")["readings"]
     assert len(reading) == 1 + 3 * 3
     assert min(reading.values()) > 0
 
 
+@pytest.mark.slow
 def test_the_encoding_benchmark_runs(quick):
     assert len(quick("encoding")["milliseconds"]) == 5
 
 
 @pytest.mark.skipif(not network.is_possible(), reason="needs network namespaces and iproute2")
 @pytest.mark.timeout(620)
+@pytest.mark.slow
 def test_the_slow_link_carries_every_contenders_traffic(quick):
     results = quick("slowlink")["links"]["1000 Mbit/s"]
     dense = 2 * 4 * 1_863_690

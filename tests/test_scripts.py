@@ -85,13 +85,13 @@ def test_nothing_outlives_a_signalled_caller(start, short_folder, name, moment):
             wrapper.fit(data, epochs=None)
         """,
         "mid-fit": """
-            def stuck(model, batch, optimizer):
+            def stuck(output, target):
                 import ctypes, subprocess
                 subprocess.Popen(["sleep", "100"])
                 os.write(1, b"now\\n")
                 ctypes.PyDLL(None).sleep(100)  # This keeps the GIL.
 
-            builder.train_step(stuck).build().fit(data[:1])
+            builder.loss(stuck).build().fit(data[:1])
         """,
     }[moment]
     script = start(SETUP + textwrap.dedent(program))

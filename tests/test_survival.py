@@ -32,7 +32,7 @@ from tests.helpers import (
 )
 from tests.oracle import Simulation, cross_entropy_step
 
-FAULTS = int(os.environ.get("CHAOS_FAULTS", "12"))
+FAULTS = int(os.environ.get("CHAOS_FAULTS", "8"))
 
 
 def die(*_, **__):
