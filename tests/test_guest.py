@@ -107,6 +107,18 @@ def test_the_workspace_is_reused_or_given_back(build, transport, mode):
 
 
 @pytest.mark.real_start
+@pytest.mark.parametrize("mode", ["averaging", "shared_gradients"])
+def test_a_worker_lets_go_of_its_last_replica_before_it_takes_another(build, tmp_path, mode):
+    def replicas(model, *_):
+        return sum(type(each) is type(model) for each in gc.get_objects())
+
+    journal, model = Journal(tmp_path, replicas), torch.nn.Bilinear(2, 2, 2)
+    wrapper = build(model, train_step=journal, training_mode=mode)
+    for _ in range(4):
+        wrapper.fit(numbered(2))
+    assert [count for _, count in journal.take()] == [1] * 8
+
+
 def test_without_linuxs_calls_a_temporary_file_serves(build, monkeypatch, tmp_path):
     long_folder = tmp_path / ("x" * 120)
     long_folder.mkdir()

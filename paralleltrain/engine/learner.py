@@ -28,7 +28,7 @@ from paralleltrain.engine.timing import Phase, PhaseTimer
 from paralleltrain.engine.update import BuiltInStep, UsersStep
 from paralleltrain.engine.workspace import Workspace
 from paralleltrain.sync.arenas import Arena, Contribution, Kind, shares_of
-from paralleltrain.sync.averaging import RepeatedAverage, average, compile_mean
+from paralleltrain.sync.averaging import RepeatedAverage, average
 from paralleltrain.sync.on_device import stage_own_share
 from paralleltrain.sync.rule import GradientRule
 from paralleltrain.transport import wire
@@ -142,8 +142,6 @@ class Learner:
             self._state.put(key, value.to(self._state.device_of(key)) if is_tensor else value)
         own_loose = self._assignment.loose_states[self._collective.rank]
         self._state.set_loose(self._state.irregular_state() | own_loose)
-        if self._collective.size > 1:
-            compile_mean()
 
     def _set_up_rule(
         self,

@@ -70,6 +70,7 @@ class Worker:
         #: It has dropped out of an exchange, and skips its commands up to Leave.
         self._is_stranded = False
         self._own_path = launch.search_path if launch.store != launch.file else None
+        self._has_kernels = False
         self._learner: Learner | None = None
         self._fetcher: Fetcher | None = None
         self._task: _RunningTask | None = None
@@ -210,27 +211,46 @@ class Worker:
         return parcel.open(self._launch.store)[0]
 
     def _load_training(self, command: messages.LoadTraining) -> None:
-        assert self._peers.collective is not None
-        assert self._workspace is not None
         with self._loading():
             self._learner = None
+            gc.collect()  # A replica is in cycles, and would keep its memory beside the next one.
             command.ambience.apply(self._own_path)
-            _import_for_good(command.slow_imports)
-            assignment, aliased = command.parcel.open(self._launch.store)
-            # A cluster may signal every process of the job, and the caller needs this one to save.
-            outlives = assignment.is_checkpointed
-            signal.signal(signal.SIGTERM, (lambda *_: None) if outlives else signal.SIG_DFL)
-            self._learner = Learner(
-                assignment,
-                aliased,
-                self._device,
-                self._workspace,
-                self._peers.collective,
-                self._link,
-                self._seat,
-                self._timer,
-                self._open_store("training", command.tables),
-            )
+            # Some imports keep their callers' frames for good, so this one must hold no replica.
+            self._load_for_good(command.slow_imports)
+            self._learner = self._new_learner(command)
+
+    def _new_learner(self, command: messages.LoadTraining) -> Learner:
+        assert self._peers.collective is not None
+        assert self._workspace is not None
+        assignment, aliased = command.parcel.open(self._launch.store)
+        # A cluster may signal every process of the job, and the caller needs this one to save.
+        outlives = assignment.is_checkpointed
+        signal.signal(signal.SIGTERM, (lambda *_: None) if outlives else signal.SIG_DFL)
+        return Learner(
+            assignment,
+            aliased,
+            self._device,
+            self._workspace,
+            self._peers.collective,
+            self._link,
+            self._seat,
+            self._timer,
+            self._open_store("training", command.tables),
+        )
+
+    def _load_for_good(self, modules: list[str]) -> None:
+        """As at the start, the collector has nothing to find among imports and numba's tables."""
+        if self._has_kernels and all(name in sys.modules for name in modules):
+            return
+        gc.disable()
+        try:
+            for name in modules:
+                importlib.import_module(name)
+            compile_mean()
+            self._has_kernels = True
+            gc.freeze()
+        finally:
+            gc.enable()
 
     def _open_store(self, use: str, access: Access | None) -> Store | None:
         self._close_stores(use)
@@ -314,16 +334,3 @@ class Worker:
         with contextlib.suppress(AttributeError, OSError):  # Only glibc has it.
             ctypes.CDLL(None).malloc_trim(0)
         self._link.send(messages.DONE, None)
-
-
-def _import_for_good(names: list[str]) -> None:
-    """As at a worker's start, the collector has nothing to find among the imports' objects."""
-    if missing := [name for name in names if name not in sys.modules]:
-        gc.collect()
-        gc.disable()
-        try:
-            for name in missing:
-                importlib.import_module(name)
-            gc.freeze()
-        finally:
-            gc.enable()
