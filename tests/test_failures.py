@@ -6,6 +6,7 @@ import pickle
 import signal
 import threading
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -13,6 +14,7 @@ import torch
 from torch.optim.lr_scheduler import StepLR
 
 from paralleltrain import DataError, ParallelTrainError, WorkerError
+from paralleltrain.engine.slots import Occupant
 from tests.helpers import (
     Journal,
     adam,
@@ -158,6 +160,16 @@ def test_a_sleeping_worker_times_out_by_name(build, transport):
     with pytest.raises(WorkerError, match=r"Worker 1 .* timed out.* 1\.5 s"):
         wrapper.fit(numbered(14))
     assert len(rounds) == 1
+
+
+def test_the_time_that_a_start_took_is_not_silence(monkeypatch):
+    monkeypatch.setattr("paralleltrain.engine.processes.has_ended", lambda _: False)
+    seat = SimpleNamespace(beats=0, is_loading=False)
+    occupant = Occupant(0, 0, None, seat, None, is_replacement=True)
+    assert occupant.fate(elapsed=10, timeout=1) is None
+    occupant.ready = True
+    assert occupant.fate(elapsed=0.1, timeout=1) is None
+    assert "timed out" in occupant.fate(elapsed=2, timeout=1)[0]
 
 
 def test_a_stopped_worker_times_out_but_a_slow_listener_does_not(build):

@@ -235,8 +235,8 @@ def test_below_the_minimum_a_fit_waits_for_a_fresh_host_or_its_deadline(cluster)
     with cluster.build(model, 1, 1, **options) as wrapper:
         assert wrapper.fit(data).samples == 48
     assert_close(model.state_dict(), expected.model.state_dict())
-    with pytest.raises(ParallelTrainError, match=r"Only 1 of min_workers=2 .* after 2 s"):
-        cluster.build(model, 1, least=2, timeout=2).fit(data)
+    with pytest.raises(ParallelTrainError, match=r"Only 1 of min_workers=2 .* after 0\.3 s"):
+        cluster.build(model, 1, least=2, timeout=0.3).fit(data)
 
 
 def test_a_remote_worker_is_replaced_and_a_remote_exception_names_its_host(cluster, tmp_path):

@@ -26,7 +26,8 @@ class Occupant:
     resources: contextlib.ExitStack
     is_replacement: bool
     ready: bool = False
-    _beats: int = 0
+    #: None while it starts, so that getting ready counts as a sign of life.
+    _beats: int | None = None
     _silent_seconds: float = 0.0
 
     def fate(self, elapsed: float, timeout: float) -> tuple[str, str] | None:
@@ -39,7 +40,7 @@ class Occupant:
             return f"{cause} while starting", SEE_OUTPUT
         if not self.ready or self.seat.is_loading:
             timeout = max(timeout, START_SECONDS)
-        beats = self.seat.beats if self.ready else 0
+        beats = self.seat.beats if self.ready else None
         self._silent_seconds = self._silent_seconds + elapsed if beats == self._beats else 0.0
         self._beats = beats
         # An idle worker beats only every so often, which a tiny timeout must allow for.
