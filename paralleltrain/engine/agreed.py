@@ -15,7 +15,7 @@ from paralleltrain.engine.job import Job, optimizers_in
 from paralleltrain.engine.loose import LooseState
 from paralleltrain.engine.oversights import Suspects
 from paralleltrain.engine.serial import on_one_thread
-from paralleltrain.engine.sparse.pieces import checksum
+from paralleltrain.engine.sparse.pieces import table_checksum
 from paralleltrain.engine.stage import Stage
 from paralleltrain.engine.state import (
     LOCAL,
@@ -131,7 +131,8 @@ class AgreedState:
     def _contents(self) -> dict[Key, Any]:
         """With checksums for placed tables, which may be too large to copy."""
         held, everything = self.state.scan(), self.state.scan(with_placed=True)
-        return held | {key: checksum(each) for key, each in everything.items() if key not in held}
+        placed = {key: table_checksum(each) for key, each in everything.items() if key not in held}
+        return held | placed
 
     def forget_open_rounds(self) -> None:
         self.unclosed = self._reopened = None

@@ -32,11 +32,11 @@ class Bookmark(NamedTuple):
     tickets: bool
 
 
-def checksum(batch: Any, so_far: int = 0) -> int:
+def batch_checksum(batch: Any, so_far: int = 0) -> int:
     """Of the tensors, arrays, numbers and strings in it. A pickle's bytes would vary."""
     if (parts := parts_of(batch)) is not None:
         for part in parts.values():
-            so_far = checksum(part, so_far)
+            so_far = batch_checksum(part, so_far)
         return so_far
     if is_dense(batch):
         return zlib.crc32(tensor_bytes(batch).data, so_far)

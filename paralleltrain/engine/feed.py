@@ -283,7 +283,7 @@ class Cursor:
         """The data's next batch, unless it was trained before the pass was resumed."""
         item, number = next(self._iterator), self._batches_read
         if number == 0:
-            self._first_batch = bookmarks.checksum(
+            self._first_batch = bookmarks.batch_checksum(
                 self._pack(item, 0).content if self.tickets else item
             )
             self._check_replay()

@@ -20,7 +20,7 @@ class FrozenTensors:
 
     def __init__(self, found: Mapping[Key, Any]) -> None:
         self._watched = {
-            key: (tensor, _marks(tensor), checksum(tensor))
+            key: (tensor, _marks(tensor), quick_checksum(tensor))
             for key, tensor in found.items()
             if (key[0] == PARAMETER and not tensor.requires_grad)
             or (key[0] == BUFFER and tensor.nbytes >= SHARED_BUFFER_BYTES)
@@ -41,7 +41,7 @@ class FrozenTensors:
             key
             for key, (tensor, marks, before) in self._watched.items()
             if _marks(tensor) != marks
-            or (thorough and checksum(tensor) != before)
+            or (thorough and quick_checksum(tensor) != before)
             or found.get(key) is not tensor
         ]
         for key in changed:
@@ -53,7 +53,7 @@ def _marks(tensor: torch.Tensor) -> tuple[int, int, bool]:
     return tensor.data_ptr(), tensor._version, tensor.requires_grad
 
 
-def checksum(tensor: torch.Tensor) -> object:
+def quick_checksum(tensor: torch.Tensor) -> object:
     flat = tensor.detach().resolve_conj().reshape(-1).contiguous()
     if not flat.numel():
         return 0

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from paralleltrain.engine.finite import FiniteCheck
 from paralleltrain.engine.schedule import changes, read_settings, write_settings
-from paralleltrain.engine.state import Key
+from paralleltrain.engine.state import Key, parameters_in
 from paralleltrain.engine.timing import Phase, PhaseTimer, TimedCollective
 from paralleltrain.sync.arenas import Contribution, shares_of
 from paralleltrain.sync.group import Group
@@ -54,7 +54,7 @@ class JointSteps:
         self._updates = [each.step for each in optimizers]
         self._weights = []
         for number, optimizer in enumerate(optimizers):
-            held = {id(each) for group in optimizer.param_groups for each in group["params"]}
+            held = set(map(id, parameters_in(optimizer)))
             self._weights.append({key: each for key, each in weights.items() if id(each) in held})
             vars(optimizer)["step"] = partial(self._step, number)
         self._joined = [0] * collective.size
@@ -99,8 +99,7 @@ class JointSteps:
         weights = self._weights[number]
         set_aside = []
         if self._collective.rank not in offers:  # Placed tables' too, which are not in `weights`.
-            groups = self._optimizers[number].param_groups
-            set_aside = [(each, each.grad) for group in groups for each in group["params"]]
+            set_aside = [(each, each.grad) for each in parameters_in(self._optimizers[number])]
             for each, _ in set_aside:
                 each.grad = None
         with torch.no_grad():

@@ -17,6 +17,7 @@ from paralleltrain.engine.finite import count_not_finite
 from paralleltrain.engine.resources import require_memory
 from paralleltrain.engine.sparse.ids import tables_in
 from paralleltrain.engine.splitting import Splitter
+from paralleltrain.engine.state import parameters_in
 from paralleltrain.errors import NotPicklableError
 from paralleltrain.transport.wire import is_dense
 
@@ -122,7 +123,7 @@ def check_optimizers(job: Job, optimizer: Any) -> None:
                 "LBFGS keeps a history of one replica's own steps, which averaging makes wrong. "
                 "Use another optimizer."
             )
-        held = [parameter for group in each.param_groups for parameter in group["params"]]
+        held = parameters_in(each)
         if foreign := sum(id(parameter) not in own for parameter in held):
             raise ValueError(
                 f"{foreign} of the {len(held)} parameters in the {type(each).__name__} optimizer "
@@ -152,7 +153,7 @@ def check_finite(job: Job, optimizer: Any) -> None:
     """Sync rules subtract weights from weights, which only works for finite ones."""
     names, placed = job.parameter_names(), set(map(id, job.placed_tables().values()))
     for each in optimizers_in(optimizer):
-        held = (p for group in each.param_groups for p in group["params"])
+        held = parameters_in(each)
         for parameter in (p for p in held if not nn.parameter.is_lazy(p) and id(p) not in placed):
             if parameter.requires_grad and count_not_finite(parameter):
                 raise ValueError(

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from paralleltrain.engine.frozen import checksum
+from paralleltrain.engine.frozen import quick_checksum
 from paralleltrain.engine.job import Job
 from paralleltrain.engine.pickling import Contents
 from paralleltrain.engine.state import NUMBERS
@@ -71,7 +71,7 @@ class Oversights:
             if name not in outsider._non_persistent_buffers_set
         }
         return {
-            (name, each.device, each.dtype): checksum(each)
+            (name, each.device, each.dtype): quick_checksum(each)
             for name, each in (outsider._parameters | buffers).items()
             if each is not None and id(each) not in self._own and _has_values(each)
         }

@@ -104,8 +104,7 @@ class TrainedState:
 
     def weights(self) -> dict[Key, torch.Tensor]:
         """The parameters that an optimizer trains. A moving average of them is not among these."""
-        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
-        held = {id(each) for group in groups for each in group["params"] if each.requires_grad}
+        held = {id(each) for each in parameters_in(*self.optimizers) if each.requires_grad}
         return {k: v for k, v in self.scan().items() if k[0] == PARAMETER and id(v) in held}
 
     def write(self, key: Key, current: Any, value: Any) -> None:
@@ -191,8 +190,7 @@ class TrainedState:
     def held_parameters(self) -> Iterator[tuple[int, int, torch.Tensor]]:
         """Each optimizer's, with its number and their positions in it."""
         for number, optimizer in enumerate(self.optimizers):
-            parameters = (p for group in optimizer.param_groups for p in group["params"])
-            for position, parameter in enumerate(parameters):
+            for position, parameter in enumerate(parameters_in(optimizer)):
                 yield number, position, parameter
 
     def _parameter_states(self) -> Iterator[tuple[int, int, torch.Tensor, dict[str, Any]]]:
@@ -225,3 +223,9 @@ def _can_overwrite(current: Any, value: torch.Tensor) -> bool:
         and (current.is_contiguous() or 0 not in current.stride())
         and not current.is_inference()
     )
+
+
+def parameters_in(*optimizers: Optimizer) -> list[torch.Tensor]:
+    """In the order of their groups."""
+    groups = (group for each in optimizers for group in each.param_groups)
+    return [parameter for group in groups for parameter in group["params"]]

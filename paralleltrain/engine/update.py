@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from paralleltrain.engine.inputs import StepInputs
 from paralleltrain.engine.job import Job, optimizers_in
 from paralleltrain.engine.oversights import watching_for_backward
 from paralleltrain.engine.precision import autocast, outside_autocast
+from paralleltrain.engine.state import parameters_in
 from paralleltrain.engine.tally import Tally
 from paralleltrain.engine.timing import Phase, PhaseTimer
 from paralleltrain.sync.stepping import Stepper
@@ -117,11 +118,12 @@ class UsersStep:
         self._announce = announce
         self._is_first = True
         self.warnings: Sequence[str] = ()
+        places = _places_in(job.model)
         for each in self._optimizers:
             if before_step is not None:
                 _precede_step(each, functools.partial(before_step, each))
             if job.max_grad_norm is not None:
-                _precede_step(each, functools.partial(_clip_own, job, each, job.max_grad_norm))
+                _precede_step(each, functools.partial(_clip_own, places, each, job.max_grad_norm))
             if job.precision != "fp32":
                 vars(each)["step"] = outside_autocast(each.step, device)
 
@@ -141,7 +143,7 @@ class UsersStep:
 
     def _watched_step(self, *arguments: Any) -> Any:
         self._is_first = False
-        with watching_for_backward(_parameters_of(self._job, self._optimizers)) as reached:
+        with watching_for_backward(parameters_in(*self._optimizers)) as reached:
             result = self._step(*arguments)
         if not reached and getattr(getattr(result, "loss", result), "grad_fn", None) is not None:
             self.warnings = [
@@ -158,7 +160,7 @@ class _Update:
         self, job: Job, optimizers: Sequence[Optimizer], before_step: _BeforeStep | None
     ) -> None:
         self._optimizers, self._before_step = optimizers, before_step
-        self._parameters = _parameters_of(job, optimizers)
+        self._parameters = _in_order(_places_in(job.model), *optimizers)
         self.steppers = list(map(Stepper, optimizers))
         self._max_norm = job.max_grad_norm
         #: Where a GradScaler looks for gradients.
@@ -210,10 +212,10 @@ def _precede_step(optimizer: Optimizer, action: Callable[[], None]) -> None:
     vars(optimizer)["step"] = act_and_step
 
 
-def _clip_own(job: Job, optimizer: Optimizer, max_norm: float) -> None:
+def _clip_own(places: Mapping[int, int], optimizer: Optimizer, max_norm: float) -> None:
     # A GradScaler leaves it to a fused optimizer to divide by the scale.
     scale = getattr(optimizer, "grad_scale", None)
-    _clip(_parameters_of(job, [optimizer]), max_norm * (1 if scale is None else float(scale)))
+    _clip(_in_order(places, optimizer), max_norm * (1 if scale is None else float(scale)))
 
 
 def _clip(parameters: Sequence[torch.Tensor], max_norm: float) -> None:
@@ -230,9 +232,11 @@ def _clip(parameters: Sequence[torch.Tensor], max_norm: float) -> None:
         torch._foreach_mul_(gradients, factor)
 
 
-def _parameters_of(job: Job, optimizers: Sequence[Optimizer]) -> list[torch.Tensor]:
+def _places_in(model: nn.Module) -> dict[int, int]:
+    return {id(each): place for place, each in enumerate(model.parameters())}
+
+
+def _in_order(places: Mapping[int, int], *optimizers: Optimizer) -> list[torch.Tensor]:
     """In the model's order, in which a plain loop sums their norm. Another changes its last bit."""
-    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
-    held = {id(each): each for group in groups for each in group["params"]}
-    ordered = [held.pop(id(each)) for each in job.model.parameters() if id(each) in held]
-    return [*ordered, *held.values()]
+    held = {id(each): each for each in parameters_in(*optimizers)}
+    return [held[key] for key in sorted(held, key=lambda key: places.get(key, len(places)))]

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 from paralleltrain import checks
 from paralleltrain.batches import describe, is_numeric_array, parts_of, tensor_of
 from paralleltrain.data import ExistingMiniBatchDataSetIterator
-from paralleltrain.engine.bookmarks import checksum
+from paralleltrain.engine.bookmarks import batch_checksum
 from paralleltrain.errors import DataError
 
 LABELS = "labels"
@@ -140,7 +140,7 @@ class Sweeps:
 
     def _note(self, minibatch: Any, given: int, size: int) -> None:
         if not given:
-            before, self._first_checksum = self._first_checksum, checksum(minibatch)
+            before, self._first_checksum = self._first_checksum, batch_checksum(minibatch)
             if before != self._first_checksum:  # Nothing is skipped of data that has moved on.
                 self._changes, self._samples_to_replay = [], 0
         if given >= self._samples_to_replay and not (

@@ -11,7 +11,7 @@ from paralleltrain.engine.job import Job
 from paralleltrain.engine.pool import Pool
 from paralleltrain.engine.sparse.access import Access, Spec, staged_key
 from paralleltrain.engine.sparse.ids import row_states
-from paralleltrain.engine.sparse.pieces import checksum
+from paralleltrain.engine.sparse.pieces import table_checksum
 from paralleltrain.engine.sparse.planning import Table, tables_of
 from paralleltrain.engine.sparse.stand_in import make_stand_in
 from paralleltrain.engine.state import Key, TrainedState
@@ -96,7 +96,7 @@ class Home:
         """Have workers find the tables as they are now."""
 
     def _read_checksums(self) -> list[list[int]]:
-        return [list(map(checksum, parts)) for parts in self._parts]
+        return [list(map(table_checksum, parts)) for parts in self._parts]
 
     def _holds(self, parts: Sequence[Sequence[torch.Tensor]]) -> bool:
         """Whether these are the very tensors that the workers have."""

@@ -27,11 +27,11 @@ def row_checksums(rows: torch.Tensor) -> torch.Tensor:
 
 
 def checksum_of_rows(ids: torch.Tensor, rows: torch.Tensor) -> int:
-    """Their part of `checksum`, which is the sum of all parts modulo 2**64."""
+    """Their part of `table_checksum`, which is the sum of all parts modulo 2**64."""
     return int((row_checksums(rows) * (2 * ids + 1)).sum())
 
 
-def checksum(table: torch.Tensor) -> int:
+def table_checksum(table: torch.Tensor) -> int:
     parts = (
         checksum_of_rows(torch.arange(start, start + len(rows)), rows)
         for start, rows in pieces(table)
