@@ -34,7 +34,9 @@ def numbered(count, batch_size=1, **options):
 
 
 def adam(model):
-    return torch.optim.Adam(model.parameters(), lr=0.01)
+    # The gradient of a bias before batch normalisation is rounding noise, which differs between
+    # processors. The default eps would magnify it past the tolerance of `assert_close`.
+    return torch.optim.Adam(model.parameters(), lr=0.01, eps=1e-5)
 
 
 def momentum(model):
