@@ -52,6 +52,7 @@ def test_one_worker_gives_the_bits_of_a_plain_loop(build, transport, make_optimi
 @pytest.mark.parametrize("frequency", [1, 3])
 def test_training_matches_the_simulation(build, group, frequency, average_updaters):
     model, data = network(nn.BatchNorm1d(8)), loader(50)
+    model[0].bias = None  # Its gradient is rounding noise, which Adam would magnify.
     expected = Simulation(model, adam, group["workers"], frequency, average_updaters)
     expected.run(data).run(data)
 
