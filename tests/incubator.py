@@ -82,12 +82,27 @@ class Incubator:
         self._process.wait()
 
 
+def _save_coverage_between_loans():
+    """Or a test that kills a warm worker would lose what every earlier test ran on it."""
+    from paralleltrain.engine.worker import Worker
+
+    unload = Worker._unload
+
+    def save_and_unload(worker, command):
+        sys.modules["coverage"].Coverage.current().save()
+        unload(worker, command)
+
+    Worker._unload = save_and_unload
+
+
 def _serve():
     import torch._dynamo  # noqa: F401
 
     from paralleltrain.sync.averaging import compile_mean
 
     compile_mean()
+    if "COVERAGE_PROCESS_CONFIG" in os.environ:
+        _save_coverage_between_loans()
     gc.freeze()
     line = socket.socket(fileno=0)
     while (message := socket.recv_fds(line, 1 << 17, _MOST_FDS))[0]:
