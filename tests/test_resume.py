@@ -117,12 +117,14 @@ def test_a_change_to_the_resumed_model_outranks_the_open_round(run, tmp_path):
 class Shuffler:
     """A sampler with a generator and a count of its own."""
 
-    def __init__(self, seed):
-        self.generator, self.epoch = np.random.default_rng(seed), 0
+    def __init__(self, generator):
+        self.generator, self.epoch = generator, 0
 
     def __iter__(self):
         self.epoch += 1
-        return iter(np.roll(self.generator.permutation(30), self.epoch).tolist())
+        order = list(range(30))
+        self.generator.shuffle(order)
+        return iter(np.roll(order, self.epoch).tolist())
 
 
 class Unsized:
@@ -139,7 +141,9 @@ KINDS_OF_DATA = {
     "own generator": lambda seed: numbered(
         30, 4, shuffle=True, generator=torch.Generator().manual_seed(seed)
     ),
-    "own sampler": lambda seed: numbered(30, 4, sampler=Shuffler(seed)),
+    "own sampler": lambda seed: numbered(30, 4, sampler=Shuffler(np.random.default_rng(seed))),
+    "RandomState": lambda seed: numbered(30, 4, sampler=Shuffler(np.random.RandomState(seed))),
+    "random.Random": lambda seed: numbered(30, 4, sampler=Shuffler(random.Random(seed))),
     "persistent": lambda _: numbered(
         30, 4, shuffle=True, num_workers=1, persistent_workers=True, worker_init_fn=int
     ),

@@ -327,3 +327,28 @@ def test_the_example_learns(monkeypatch, capsys):
     monkeypatch.setenv("PARALLELTRAIN_DEVICES", "cpu")
     example.main(["--train", "8", "--test", "4", "--side", "32", "--epochs", "5"])
     assert re.search(r"full model: 100.00% on 4 images", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "error", "cause"),
+    [
+        (lambda m: TransferLearningHelper(m.state_dict(), "0"), TypeError, "torch.nn.Module"),
+        (lambda m: TransferLearningHelper(m, 0), TypeError, "name takes a string"),
+        (lambda m: TransferLearningHelper(m, "0", inputs="input"), TypeError, "a list of names"),
+        (lambda m: TransferLearningHelper(m, "0", inputs=[]), ValueError, "at least one"),
+        (lambda m: TransferLearningHelper(nn.ModuleList(m), "0"), ValueError, "no forward method"),
+    ],
+)
+def test_a_wrong_argument_freezes_nothing(mistake, error, cause):
+    model = network()
+    with pytest.raises(error, match=cause):
+        mistake(model)
+    assert all(each.requires_grad for each in model.parameters())
+
+
+def test_a_helper_refuses_an_empty_freeze_and_other_inputs():
+    helper, (inputs, labels) = TransferLearningHelper(network(), "0"), samples(4)
+    with pytest.raises(TypeError, match="at least one layer"):
+        helper.freeze()
+    with pytest.raises(DataError, match="one of 2 input"):
+        helper.featurize(((inputs, inputs), labels))
