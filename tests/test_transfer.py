@@ -269,6 +269,23 @@ def test_a_model_that_cannot_be_cut_is_refused_and_left_alone(make, names, words
     assert not frozen_names(model)
 
 
+@pytest.mark.parametrize(
+    ("mistake", "error", "cause"),
+    [
+        (lambda m: TransferLearningHelper(m.state_dict(), "0"), TypeError, "torch.nn.Module"),
+        (lambda m: TransferLearningHelper(m, 0), TypeError, "name takes a string"),
+        (lambda m: TransferLearningHelper(m, "0", inputs="input"), TypeError, "a list of names"),
+        (lambda m: TransferLearningHelper(m, "0", inputs=[]), ValueError, "at least one"),
+        (lambda m: TransferLearningHelper(nn.ModuleList(m), "0"), ValueError, "no forward method"),
+    ],
+)
+def test_a_wrong_argument_freezes_nothing(mistake, error, cause):
+    model = network()
+    with pytest.raises(error, match=cause):
+        mistake(model)
+    assert not frozen_names(model)
+
+
 def test_a_cut_that_would_compute_something_else_is_noticed():
     model = Around(lambda x: -x if isinstance(x, torch.Tensor) else x)
     with pytest.raises(ParallelTrainError, match="do not give the output of the whole"):
@@ -280,6 +297,11 @@ def test_misuse_is_explained():
     helper = TransferLearningHelper(model, "0")
     with pytest.raises(DataError, match=r"map\(helper.featurize"):
         helper.featurize(iter([samples(4)]))
+    inputs, labels = samples(4)
+    with pytest.raises(DataError, match="one of 2 input"):
+        helper.featurize(((inputs, inputs), labels))
+    with pytest.raises(TypeError, match="at least one layer"):
+        helper.freeze()
     with pytest.raises(TypeError, match=r"'workers'.*configure"):
         helper.fit_featurized([], optimizer=momentum, workers=2)
     with pytest.raises(ValueError, match=r"unfrozen_model\(\).parameters"):
@@ -327,28 +349,3 @@ def test_the_example_learns(monkeypatch, capsys):
     monkeypatch.setenv("PARALLELTRAIN_DEVICES", "cpu")
     example.main(["--train", "8", "--test", "4", "--side", "32", "--epochs", "5"])
     assert re.search(r"full model: 100.00% on 4 images", capsys.readouterr().out)
-
-
-@pytest.mark.parametrize(
-    ("mistake", "error", "cause"),
-    [
-        (lambda m: TransferLearningHelper(m.state_dict(), "0"), TypeError, "torch.nn.Module"),
-        (lambda m: TransferLearningHelper(m, 0), TypeError, "name takes a string"),
-        (lambda m: TransferLearningHelper(m, "0", inputs="input"), TypeError, "a list of names"),
-        (lambda m: TransferLearningHelper(m, "0", inputs=[]), ValueError, "at least one"),
-        (lambda m: TransferLearningHelper(nn.ModuleList(m), "0"), ValueError, "no forward method"),
-    ],
-)
-def test_a_wrong_argument_freezes_nothing(mistake, error, cause):
-    model = network()
-    with pytest.raises(error, match=cause):
-        mistake(model)
-    assert all(each.requires_grad for each in model.parameters())
-
-
-def test_a_helper_refuses_an_empty_freeze_and_other_inputs():
-    helper, (inputs, labels) = TransferLearningHelper(network(), "0"), samples(4)
-    with pytest.raises(TypeError, match="at least one layer"):
-        helper.freeze()
-    with pytest.raises(DataError, match="one of 2 input"):
-        helper.featurize(((inputs, inputs), labels))
