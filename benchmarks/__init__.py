@@ -1,1 +1,1 @@
-"""Speed beside peers, as `python -m benchmarks` from a clone. See docs/performance.md."""
+"""Speed beside peers, as `python -m benchmarks` from a clone. See docs/reference/performance.md."""

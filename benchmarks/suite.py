@@ -1,7 +1,7 @@
 """The suite: paralleltrain beside its peers, written as JSON, tables and plots.
 
 Run it on an otherwise idle machine. Each part adds to the results that are in the folder already.
-docs/performance.md describes the parts.
+docs/reference/performance.md describes the parts.
 """
 
 import argparse

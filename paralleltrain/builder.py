@@ -219,7 +219,7 @@ class Builder:
         return self
 
     def cluster(self, engine: str) -> Builder:
-        """Train on the machines of "torchrun", "slurm" or "ray"; see docs/clusters.md.
+        """Train on a "torchrun", "slurm" or "ray" cluster; see docs/how-to/run-on-a-cluster.md.
 
         "auto" takes either of the first two if it has started this script, else this machine.
         """

@@ -17,8 +17,8 @@ _INDEX = """\
 # API reference
 
 These pages hold every public name. Any other may change, also one that can be imported, and so may
-a constructor that is not shown. [The command line](command-line.md) has the flags, and
-[Settings](settings.md#environment-variables) the environment variables.
+a constructor that is not shown. [The command line](reference/command-line.md) has the flags, and
+[Settings](reference/settings.md#environment-variables) the environment variables.
 
 | Module | Topic |
 |---|---|"""

@@ -475,7 +475,7 @@ def test_inspect_passes_over_a_damaged_checkpoint(run):
 
 def test_help_and_the_manual_have_every_option(run):
     helps = "".join(run(f"{name} --help").out for name in ("train", "profile", "tune"))
-    manual = (ROOT / "docs" / "command-line.md").read_text()
+    manual = (ROOT / "docs" / "reference" / "command-line.md").read_text()
     assert set(CHECKS) < set(OPTIONS)
     assert [name for name in OPTIONS if f"{flag_of(name)} " not in helps] == []
     assert [n for n in OPTIONS if n not in CHECKS and f"`{flag_of(n)}" not in manual] == []

@@ -44,7 +44,11 @@ wrapper.close()
 """
 #: Blocks that are only compiled: the page, some text of the block, and why it cannot run here.
 NOT_RUN = [
-    ("hosts.md", '.listen("0.0.0.0:5555"', "It waits for other hosts, on every interface."),
+    (
+        "use-several-machines.md",
+        '.listen("0.0.0.0:5555"',
+        "It waits for other hosts, on every interface.",
+    ),
 ]
 #: A block with any of these would reach beyond this machine's CPU, and must be listed above.
 OUT_OF_REACH = re.compile(r"""\.listen\(|0\.0\.0\.0|https?://|["']cuda|\.cuda\(|["']ray["']""")
@@ -143,7 +147,7 @@ def test_the_code_of_a_page_runs(page, script):
 
 
 def test_the_job_in_the_page_of_the_command_trains(script, capsys):
-    page = ROOT / "docs" / "command-line.md"
+    page = ROOT / "docs" / "reference" / "command-line.md"
     Path("job.py").write_text(next(each for each in python_in(page) if "# job.py" in each))
     Path("job.toml").write_text(blocks(page, "toml")[0])
     assert cli.main(["train", "--config", "job.toml", "--workers", "2"]) == 0, capsys.readouterr()
@@ -176,7 +180,7 @@ def test_every_page_can_be_reached_from_the_readme():
 
 
 def test_the_table_of_formats_has_the_versions_that_are_written():
-    table = text_of(ROOT / "docs" / "formats.md")
+    table = text_of(ROOT / "docs" / "reference" / "formats.md")
     assert dict(re.findall(r"^\| \[(.*?)\]\S* \| (\d+) \|", table, re.MULTILINE)) == {
         "Checkpoint": str(checkpoint.VERSION),
         "Weights file": str(weights.VERSION),

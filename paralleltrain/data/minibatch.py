@@ -1,4 +1,4 @@
-"""One minibatch as one safetensors or npz file. docs/formats.md describes the format."""
+"""One minibatch as one safetensors or npz file. docs/reference/formats.md describes the format."""
 
 import json
 import zipfile

@@ -33,7 +33,7 @@ _UNSET: Any = _Unset()
 class RunConfig:
     """How an Estimator runs. It is immutable; `replace` makes a changed copy.
 
-    A step is one batch, counted over all workers. docs/estimator.md describes each field.
+    A step is one batch, counted over all workers. docs/reference/estimator.md describes each field.
     """
 
     model_dir: str | os.PathLike[str] | None = None

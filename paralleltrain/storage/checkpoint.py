@@ -1,4 +1,4 @@
-"""One checkpoint: a folder of files. docs/formats.md describes the format."""
+"""One checkpoint: a folder of files. docs/reference/formats.md describes the format."""
 
 import contextlib
 import hashlib

@@ -1,6 +1,6 @@
 """Nested Python values as strict JSON, with their tensors set apart.
 
-What JSON lacks becomes an object whose "$" names its kind; docs/formats.md lists them.
+What JSON lacks becomes an object whose "$" names its kind; docs/reference/formats.md lists them.
 Rebuilding imports nothing, and calls nothing that the data names.
 """
 
