@@ -18,8 +18,10 @@ from benchmarks.warm import Lender, WarmPool
 from paralleltrain import ParallelWrapper
 from paralleltrain.engine import coordinator, processes
 from paralleltrain.engine.pool import Pool
-from tests.incubator import Incubator
+from tests.support.fork_server import ForkServer
+from tests.support.hosts import Cluster
 
+pytest.register_assert_rewrite("tests.support.faults", "tests.support.processes")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 # Other libraries' progress bars would start a thread that outlives the test.
@@ -64,9 +66,9 @@ def lender():
 
 
 @pytest.fixture(scope="session")
-def incubator():
-    with contextlib.closing(Incubator()) as incubator:
-        yield incubator
+def fork_server():
+    with contextlib.closing(ForkServer()) as fork_server:
+        yield fork_server
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -77,13 +79,13 @@ def _cuda_is_open():
 
 
 @pytest.fixture(autouse=True)
-def quick_starts(request, incubator, monkeypatch):
+def quick_starts(request, fork_server, monkeypatch):
     if not request.node.get_closest_marker("real_start"):
-        monkeypatch.setattr(processes, "start_worker", incubator.start_worker)
+        monkeypatch.setattr(processes, "start_worker", fork_server.start_worker)
 
 
 @pytest.fixture(autouse=True)
-def no_leaks(lender, incubator):
+def no_leaks(lender, fork_server):
     """Fail any test that leaves a process, a thread or a descriptor behind."""
     torch.manual_seed(0)
     before = held_resources()
@@ -129,6 +131,14 @@ def build(request, lender, monkeypatch):
     yield build
     for wrapper in wrappers:
         wrapper.close()
+
+
+@pytest.fixture
+def cluster(build, tmp_path):
+    yield (made := Cluster(build, tmp_path))
+    for host in made.hosts:
+        host.leave()
+        host.outcome()
 
 
 @pytest.fixture

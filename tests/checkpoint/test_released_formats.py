@@ -1,0 +1,47 @@
+"""The files in tests/formats, which earlier releases wrote, still open and resume."""
+
+import shutil
+
+import pytest
+import safetensors.torch
+import torch
+
+from paralleltrain import earlystopping as es
+from paralleltrain.storage import checkpoint, weights
+from tests.formats import make, tables
+from tests.support import FORMATS
+from tests.support.helpers import assert_identical
+
+
+@pytest.mark.parametrize("version", range(1, checkpoint.VERSION + 1))
+@pytest.mark.parametrize("mode", make.MODES)
+def test_checkpoints_of_every_format_version_resume(build, tmp_path, version, mode):
+    source = FORMATS / f"checkpoint-v{version}" / mode
+    folder = shutil.copytree(source, tmp_path / "run")
+    with build(make.new_model(), checkpoints=folder, **make.options(mode)) as wrapper:
+        result = make.trainer(wrapper).fit(resume=True)
+    wanted = safetensors.torch.load_file(source / "unbroken.safetensors")
+    # Another processor may round differently.
+    torch.testing.assert_close(dict(wrapper.model.state_dict()), wanted, rtol=1e-5, atol=1e-6)
+    assert list(result.score_vs_epoch) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("kind", "version"),
+    [(k, v) for k, since in tables.SINCE.items() for v in range(since, checkpoint.VERSION + 1)],
+)
+def test_checkpoints_with_tables_of_every_format_version_resume(build, tmp_path, kind, version):
+    source, model = tables.folder_of(kind, version), tables.new_model()
+    shutil.copytree(source, tmp_path / "run")
+    wrapper = build(model, **tables.options(kind), checkpoints=tmp_path / "run")
+    assert wrapper.fit(tables.BATCHES, resume=True).batches == 5
+    wanted = safetensors.torch.load_file(source / "unbroken.safetensors")
+    torch.testing.assert_close(dict(model.state_dict()), wanted, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("version", range(1, weights.VERSION + 1))
+def test_saved_models_of_every_format_version_load(version):
+    folder = FORMATS / f"model-v{version}"
+    model = es.LocalFileModelSaver(folder).load_best(make.new_model())
+    wanted = safetensors.torch.load_file(folder / "best_model.safetensors")
+    assert_identical(dict(model.state_dict()), wanted)

@@ -1,0 +1,264 @@
+"""Builder.cluster: discovery, the ranks' meeting, and real runs under torchrun and Ray."""
+
+import importlib.util
+import math
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+from paralleltrain import DataError, DivergedError, ParallelTrainError
+from paralleltrain.cluster import discovery, meeting, news
+from paralleltrain.cluster.discovery import discover
+from paralleltrain.cluster.shares import share_of
+from paralleltrain.engine.job import Job
+from paralleltrain.engine.state import same_value
+from paralleltrain.optimizers import Scheduling
+from paralleltrain.settings import Settings
+from paralleltrain.traits import Traits
+from paralleltrain.transport.addresses import Address
+from tests.support import ROOT
+
+TORCHRUN = {
+    "RANK": "3",
+    "WORLD_SIZE": "4",
+    "LOCAL_RANK": "1",
+    "LOCAL_WORLD_SIZE": "2",
+    "MASTER_ADDR": "localhost",
+    "MASTER_PORT": "29500",
+}
+SLURM = {
+    "SLURM_JOB_ID": "7",
+    "SLURM_STEP_ID": "0",
+    "SLURM_PROCID": "6",
+    "SLURM_STEP_NUM_TASKS": "7",
+    "SLURM_STEP_TASKS_PER_NODE": "2(x3),1",
+    "SLURM_NODEID": "3",
+    "SLURM_LOCALID": "0",
+}
+ADDRESS = Address("127.0.0.1", 5555)
+# The engines listen on every interface, and their processes must end with the test.
+ISOLATED = "unshare --user --map-root-user --net --pid --fork --kill-child --mount-proc"
+
+
+@pytest.fixture(autouse=True)
+def eight_cores(monkeypatch):
+    monkeypatch.setattr(discovery, "usable_cores", lambda: 8)
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        (TORCHRUN, (3, 4, 1, 2, 4)),
+        (SLURM, (6, 7, 0, 1, 8)),
+        (SLURM | TORCHRUN, (3, 4, 1, 2, 4)),
+        (SLURM | {"WORLD_SIZE": "7", "SLURM_CPUS_PER_TASK": "3"}, (6, 7, 0, 1, 3)),
+        (SLURM | {"SLURM_NODEID": "2", "SLURM_CPUS_ON_NODE": "4"}, (6, 7, 0, 2, 2)),
+    ],
+)
+def test_a_rank_is_found(variables, expected):
+    rank = discover("auto", variables)
+    assert (rank.number, rank.size, rank.local_number, rank.local_size, rank.cores) == expected
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"RANK": ""},
+        {"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_NTASKS": "4"},
+        SLURM | {"SLURM_STEP_ID": "4294967290"},
+        SLURM | {"SLURM_PTY_PORT": "1"},
+    ],
+    ids=["nothing", "sbatch", "salloc", "a shell"],
+)
+def test_auto_finds_no_engine(variables):
+    assert discover("auto", variables) is None
+
+
+@pytest.mark.parametrize(
+    ("engine", "variables", "message"),
+    [
+        ("torchrun", {}, "WORLD_SIZE is not set"),
+        ("auto", {"WORLD_SIZE": "2"}, "RANK is not set"),
+        ("auto", TORCHRUN | {"RANK": "4"}, "RANK is '4'.* from 0 to 3"),
+        ("auto", TORCHRUN | {"MASTER_PORT": "http"}, "MASTER_PORT is 'http'"),
+        ("auto", TORCHRUN | {"LOCAL_WORLD_SIZE": ""}, "LOCAL_WORLD_SIZE is not set"),
+        ("slurm", {"SLURM_JOB_ID": "7"}, "srun"),
+        ("slurm", SLURM | {"SLURM_STEP_TASKS_PER_NODE": "2(x3)"}, "add up to the 7"),
+        ("slurm", SLURM | {"SLURM_NODEID": "4"}, "SLURM_NODEID"),
+    ],
+)
+def test_wrong_variables_are_named(engine, variables, message):
+    with pytest.raises(ValueError, match=message):
+        discover(engine, variables)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "settings", "devices", "threads"),
+    [
+        (0, Settings(), ("cpu",) * 4, 1),
+        (0, Settings(workers=2), ("cpu",) * 2, 2),
+        (4, Settings(), ("cuda:1", "cuda:3"), 2),
+        (4, Settings(workers=1), ("cuda:1",), 4),
+        (1, Settings(), ("cuda:0",), 4),
+        (4, Settings(devices=("cuda:2", "cuda:0")), ("cuda:0",), 4),
+    ],
+)
+def test_ranks_share_their_node(monkeypatch, gpus, settings, devices, threads):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    placement = share_of(settings, discover("auto", TORCHRUN)).placement()
+    assert (placement.devices, placement.threads) == (devices, threads)
+
+
+def ranks_in(folder, size):
+    rank = discover("slurm", SLURM | {"SLURM_SUBMIT_DIR": str(folder)})
+    return [replace(rank, number=number, size=size) for number in range(size)]
+
+
+def test_ranks_meet_despite_an_earlier_attempts_notes(tmp_path):
+    first, *others = ranks_in(tmp_path, 3)
+    first.board.put("ask-1", b"stale")
+    for secret in (b"one", b"two"):
+        with ThreadPoolExecutor() as threads:
+            total = threads.submit(meeting.invite, first, ADDRESS, secret, 1, 10)
+            heard = list(threads.map(lambda rank: meeting.attend(rank, 2, 10), others))
+        assert (total.result(), heard) == (5, [(ADDRESS, secret, 5)] * 2)
+        assert not list(tmp_path.iterdir())
+
+
+def test_a_missing_rank_is_named(tmp_path):
+    first, second = ranks_in(tmp_path, 2)
+    with pytest.raises(ParallelTrainError, match=r"Rank\(s\) 1 of 2 did not.*all nodes share"):
+        meeting.invite(first, ADDRESS, b"key", 1, 0.01)
+    with pytest.raises(ParallelTrainError, match="Rank 0 did not"):
+        meeting.attend(second, 1, 0.01)
+    assert not list(tmp_path.iterdir())
+
+
+def test_notes_are_their_owners_alone(tmp_path):
+    board = ranks_in(tmp_path, 1)[0].board
+    board.put("note", b"key")
+    (path,) = tmp_path.iterdir()
+    assert path.stat().st_mode & 0o777 == 0o600
+    path.chmod(0o644)
+    with pytest.raises(ParallelTrainError, match="not yours alone"):
+        board.get("note")
+
+
+def objects(width=2):
+    job = Job(nn.Linear(2, width))
+    return news.Objects(job, torch.optim.SGD(job.model.parameters()), Scheduling(), Traits(job))
+
+
+class OwnError(OSError):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("raised", "kind", "message"),
+    [
+        (DivergedError("not finite", 1), DivergedError, "not finite"),
+        (DataError("empty"), DataError, "On rank 0: empty"),
+        (OwnError("full"), OSError, "On rank 0: OwnError: full"),
+    ],
+)
+def test_rank_0s_failure_is_raised_on_the_others(raised, kind, message):
+    def fail():
+        raise raised
+
+    call, sent = news.Call("fit", 1, True), []
+    with pytest.raises(kind):
+        news.spread(fail, call, objects(), sent.append)
+    with pytest.raises(kind, match=message):
+        news.read(sent[0], call, objects())
+
+
+def test_ranks_that_differ_are_told():
+    call, sent = news.Call("fit", 1, True), []
+    news.spread(lambda: None, call, objects(), sent.append)
+    with pytest.raises(ParallelTrainError, match="does not fit this rank: weight"):
+        news.read(sent[0], call, objects(width=3))
+    with pytest.raises(ParallelTrainError, match=r"has called predict .*but rank 0 fit"):
+        news.read(sent[0], news.Call("predict", 1, False), objects())
+    names = [news.call_name("fit", data, epochs=2, samples=math.inf) for data in ([0], iter([0]))]
+    assert names == ["fit(1 batches, epochs=2)", "fit(epochs=2)"]
+
+
+def test_auto_trains_locally_without_an_engine(build, monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(("SLURM_", "TORCHELASTIC_")) or name in TORCHRUN:
+            monkeypatch.delenv(name)
+    wrapper = build(nn.Linear(2, 2), cluster="auto")
+    assert wrapper.fit([(torch.randn(4, 2), torch.zeros(4).long())] * 2).samples == 8
+    with pytest.raises(ValueError, match="cluster takes one of 'torchrun'"):
+        build(nn.Linear(2, 2), cluster="mpi")
+
+
+def run_isolated(script, folder):
+    def run(command):
+        variables = {
+            "PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin",
+            "PYTHON": sys.executable,
+            "FOLDER": str(folder),
+            "RAY_TMPDIR": str(folder),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_worker_niceness": "0",  # At Ray's 15, its actors starve on a busy machine.
+        }
+        return subprocess.run(
+            ["env", *ISOLATED.split(), "sh", "-ec", f"ip link set lo up; {command}"],
+            env=os.environ | variables,
+            cwd=ROOT,
+            capture_output=True,
+            text=True,
+            timeout=280,
+        )
+
+    if run("true").returncode:
+        pytest.skip("needs iproute2 and the right to `unshare --user`")
+    done = run(script)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_two_torchrun_agents_end_with_the_same_results(short_folder):
+    agent = (
+        '"$PYTHON" -m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --node-rank {} '
+        '-m tests.support.cluster_jobs rank "$FOLDER"'
+    )
+    run_isolated(f"{agent.format(1)} & {agent.format(0)}; wait $!", short_folder)
+    first, second = (torch.load(short_folder / f"{rank}.pt") for rank in range(2))
+    assert (first.pop("epochs heard"), second.pop("epochs heard")) == (4, 0)
+    assert (first["fit"]["samples"], first["fit"]["rounds"]) == (192, 12)
+    assert "shapes cannot be multiplied" in first["failure"]
+    assert (first.pop("warned"), second.pop("warned")) == (False, True)
+    assert [name for name in first if not same_value(first[name], second[name])] == []
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray")
+def test_ray_restarts_an_actor_and_nothing_outlives_close(short_folder):
+    run_isolated('"$PYTHON" -m tests.support.cluster_jobs ray "$FOLDER"', short_folder)
+    seen = torch.load(short_folder / "ray.pt")
+    assert (seen["first"]["samples"], seen["first"]["rounds"]) == (96, 6)
+    assert (seen["second"]["samples"], seen["second"]["rounds"]) == (96, 6)
+    assert seen["left"] == []
+
+
+@pytest.mark.parametrize(
+    ("variables", "are_shared"),
+    [
+        ({}, True),
+        ({"SLURM_GPUS_PER_TASK": "2"}, False),
+        ({"SLURM_NTASKS_PER_GPU": "1"}, False),
+        ({"SLURM_GPU_BIND": "closest"}, False),
+        ({"SLURM_GPUS_PER_TASK": "2", "SLURM_GPU_BIND": "none"}, True),
+        ({"SLURM_TRES_BIND": "gres/gpu:per_task:2"}, False),
+        ({"SLURM_TRES_BIND": "gres/nic:closest+gres/gpu:verbose,none"}, True),
+        ({"SLURM_TRES_BIND": "gres/nic:closest"}, True),
+    ],
+)
+def test_old_and_new_slurm_say_whether_tasks_have_their_own_gpus(variables, are_shared):
+    assert discover("slurm", SLURM | variables).shares_gpus == are_shared

@@ -1,0 +1,83 @@
+"""The benchmarks of single features run."""
+
+import json
+
+import pytest
+
+from benchmarks import __main__ as benchmarks
+from benchmarks import network
+from tests.support.processes import run_python
+
+
+@pytest.fixture
+def quick(tmp_path):
+    def benchmark(name, *flags):
+        arguments = [name, *flags, "--quick", "--json", str(tmp_path / "report.json")]
+        if name in ("rules", "overhead", "front_ends", "soak"):
+            benchmarks.main(arguments)
+        else:  # These start peers, enter namespaces, or set torch's threads.
+            run_python("-m", "benchmarks", *arguments)
+        return json.loads((tmp_path / "report.json").read_text())
+
+    return benchmark
+
+
+@pytest.mark.timeout(620)
+@pytest.mark.slow
+def test_the_rules_benchmark_counts_against_a_ring(quick):
+    trials = quick("rules", "--optimizers", "adam", "--workers", "2")["trials"]
+    assert len(trials) == 3 * 8
+    assert trials["mlp, adam, synchronous"][0]["saving"] == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.slow
+def test_the_overhead_benchmark_runs(quick):
+    assert [len(each) for each in quick("overhead")["seconds"].values()] == [5, 2]
+
+
+@pytest.mark.slow
+def test_the_sparse_benchmark_runs(quick):
+    (run,) = quick("sparse", "--contenders", "ddp", "host", "--batch", "8")["runs"]
+    assert list(run) == ["ddp 2000", "ddp 200", "host 2000", "host 200"]
+    assert run["host 2000"]["bytes"][0] > 0
+
+
+def test_the_front_ends_benchmark_runs(quick):
+    seconds = quick("front_ends", "--workloads", "small")["seconds"]
+    assert [list(each["small"]) for each in seconds.values()] == [["front end", "wrapper"]] * 5
+
+
+@pytest.mark.slow
+def test_the_gpu_benchmark_runs(quick):
+    assert len(quick("gpu", "--workloads", "mlp")["seconds"]["mlp"]) == 2 * 4
+
+
+def test_the_soak_reads_every_process(quick):
+    (reading,) = quick("soak")["readings"]
+    assert len(reading) == 1 + 3 * 3
+    assert min(reading.values()) > 0
+
+
+@pytest.mark.slow
+def test_the_encoding_benchmark_runs(quick):
+    assert len(quick("encoding")["milliseconds"]) == 5
+
+
+@pytest.mark.skipif(not network.is_possible(), reason="needs network namespaces and iproute2")
+@pytest.mark.timeout(620)
+@pytest.mark.slow
+def test_the_slow_link_carries_every_contenders_traffic(quick):
+    results = quick("slowlink")["links"]["1000 Mbit/s"]
+    dense = 2 * 4 * 1_863_690
+    copies = [each["bytes_sent"][0] / dense for each in results.values()]
+    # Four steps. Our flush takes a byte per weight, and PowerSGD begins with two dense steps.
+    assert copies == pytest.approx([0.25, 0.25, 4, 2, 2], rel=0.1)
+
+
+@pytest.mark.skipif(not network.is_possible(), reason="needs network namespaces and iproute2")
+@pytest.mark.timeout(620)
+def test_three_hosts_train_through_a_partition_and_its_healing(quick):
+    figures = quick("partition")["figures"]
+    assert figures["failures counted"] == 1
+    assert len(figures["samples in an epoch"]) == 1
+    assert figures["exit codes of the other hosts"] == [0, 0]

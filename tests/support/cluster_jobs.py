@@ -1,0 +1,103 @@
+"""Scripts for torchrun and Ray: `python -m tests.support.cluster_jobs rank|ray FOLDER`."""
+
+import io
+import logging
+import os
+import sys
+from pathlib import Path
+
+import psutil
+import torch
+from torch import nn
+
+from paralleltrain import ParallelWrapper, WorkerError
+from paralleltrain import earlystopping as es
+from paralleltrain.listeners import Listener
+
+
+class Epochs(Listener):
+    seen = 0
+
+    def on_epoch_end(self, event):
+        self.seen += 1
+
+
+def batches():
+    x = torch.randn(96, 4, generator=torch.Generator().manual_seed(0))
+    return list(zip(x.split(8), (x[:, 0] > 0).long().split(8), strict=True))
+
+
+def builder(engine):
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 2))
+    return (
+        ParallelWrapper.Builder(model)
+        .optimizer(torch.optim.Adam(model.parameters(), lr=0.05))
+        .loss(nn.functional.cross_entropy)
+        .devices(["cpu"])
+        .threads_per_worker(1)
+        .progress(False)
+        .timeout(200)
+        .cluster(engine)
+    )
+
+
+def on_a_rank(folder):
+    rank = int(os.environ.get("RANK") or os.environ["SLURM_PROCID"])
+    torch.manual_seed(rank)
+    data, epochs, seen = batches(), Epochs(), {}
+    made = builder("auto").listeners(epochs)
+    made.scheduler(lambda each: torch.optim.lr_scheduler.MultiStepLR(each, [5]))
+    config = es.EarlyStoppingConfiguration.Builder().score_calculator(es.DataSetLoss(data))
+    config.epoch_termination_conditions(es.MaxEpochs(2))
+    with made.build() as wrapper:
+        seen["fit"] = vars(wrapper.fit(data, epochs=2, validation=data))
+        seen["evaluate"] = wrapper.evaluate(data, ["accuracy"])
+        seen["predict"] = wrapper.predict([x for x, _ in data])
+        best = es.EarlyStoppingParallelTrainer(config.build(), wrapper, data).fit()
+        seen["best"] = best.best_model.state_dict(), best.score_vs_epoch
+        try:
+            wrapper.fit([*data[:4], (torch.zeros(8, 5), data[0][1])])
+        except WorkerError as error:
+            seen["failure"] = str(error)
+        logging.getLogger("paralleltrain").addHandler(logging.StreamHandler(log := io.StringIO()))
+        if rank == 0:
+            wrapper.evaluate(data)
+    seen["warned"] = "1 more call(s)" in log.getvalue()
+    for name in ("model", "optimizer", "scheduler"):
+        seen[name] = getattr(wrapper, name).state_dict()
+    torch.save({**seen, "epochs heard": epochs.seen}, folder / f"{rank}.pt")
+
+
+def ours():
+    """The actors and all workers."""
+    found = []
+    for process in psutil.process_iter(["cmdline"]):
+        line = " ".join(process.info["cmdline"] or ())
+        if "ray::WorkerHost" in line or "engine/bootstrap.py" in line:
+            found.append(process)
+    return found
+
+
+def on_ray(folder):
+    import ray
+
+    # Without this file, Ray's head asks the clouds' metadata services where it runs.
+    os.environ["HOME"] = str(folder)
+    (folder / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+    ray.init("local", num_cpus=1, include_dashboard=False, object_store_memory=100 << 20)
+    data = batches()
+    with builder("ray").workers(2).build() as wrapper:
+        first = wrapper.fit(data)
+        # The process namespace is this test's own, so these are its processes.
+        (actor,) = (each for each in ours() if "ray::" in each.cmdline()[0])
+        actor.kill()
+        # This fit finds the loss, and may end before the actor is back.
+        assert wrapper.fit(data).samples == 96
+        second = wrapper.fit(data)
+    _, left = psutil.wait_procs(ours(), timeout=5)  # Ray ends an actor in the background.
+    seen = {"first": vars(first), "second": vars(second), "left": [p.cmdline() for p in left]}
+    torch.save(seen, folder / "ray.pt")
+
+
+if __name__ == "__main__":
+    {"rank": on_a_rank, "ray": on_ray}[sys.argv[1]](Path(sys.argv[2]))
