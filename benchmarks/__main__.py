@@ -30,7 +30,7 @@ from benchmarks import (
     workloads,
 )
 from examples.demo import positive
-from paralleltrain.engine.resources import usable_cores
+from paralleltrain.system.resources import usable_cores
 
 _LICENSE = Path(__file__).parent.parent / "LICENSE"
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from benchmarks import jobs, recipes
 from benchmarks.recipes import Recipe
-from paralleltrain import tables
+from paralleltrain.diagnostics import tables
 
 
 class Pss(NamedTuple):

@@ -19,9 +19,9 @@ import zmq
 from benchmarks import report
 from benchmarks.peers import PeerGroup
 from paralleltrain.sync.averaging import mean_of
+from paralleltrain.system.shared_memory import Block, SharedFile, map_block
 from paralleltrain.transport.addresses import Address
 from paralleltrain.transport.collective import Collective, Reduction
-from paralleltrain.transport.memory import Block, SharedFile, map_block
 from paralleltrain.transport.shm import SharedMemoryCollective, mailbox_bytes
 from paralleltrain.transport.tcp import TcpCollective
 from paralleltrain.transport.zeromq import ZeroMQCollective

@@ -8,7 +8,7 @@ from dataclasses import replace
 from benchmarks import loops, ours, warm
 from benchmarks.peers import PeerGroup
 from benchmarks.runs import Outcome, Run
-from paralleltrain.engine.resources import usable_cores
+from paralleltrain.system.resources import usable_cores
 
 OURS = "paralleltrain"
 TUNED, TUTORIAL = "tuned", "tutorial"

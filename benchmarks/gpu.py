@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks import report, workloads
 from paralleltrain import ParallelWrapper
-from paralleltrain.batches import to_device
-from paralleltrain.engine.precision import autocast
+from paralleltrain.input.batches import to_device
+from paralleltrain.job.precision import autocast
 
 PLAIN = "plain loop"
 #: The Builder's calls.

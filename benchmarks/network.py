@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
-from paralleltrain.engine import processes
-from paralleltrain.engine.messages import Launch
+from paralleltrain.launch import processes
+from paralleltrain.protocol.messages import Launch
 
 INTERFACE = "eth0"
 _UNSHARE = ["unshare", "--user", "--map-root-user", "--net", "--mount"]

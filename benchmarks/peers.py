@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.network import INTERFACE, Network
-from paralleltrain.engine.processes import worker_environment
+from paralleltrain.launch.processes import worker_environment
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _TRIAL_LIMIT_SECONDS = 1800

@@ -19,7 +19,7 @@ from torch import nn
 
 from benchmarks import report, workloads
 from paralleltrain import InferenceMode, ParallelInference
-from paralleltrain.engine.resources import usable_cores
+from paralleltrain.system.resources import usable_cores
 
 LOCKED, UNLOCKED = "locked model", "unlocked model"
 _TUNING_REPEATS, _WARM_UP_SHARE = 3, 0.3

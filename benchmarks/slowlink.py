@@ -23,7 +23,7 @@ from benchmarks.network import Network
 from benchmarks.peers import PeerGroup
 from benchmarks.workloads import BATCH_SIZE
 from paralleltrain import ParallelWrapper, TrainingMode, sync
-from paralleltrain.engine.resources import usable_cores
+from paralleltrain.system.resources import usable_cores
 
 TARGET_PERCENT = 85.0
 OURS = "paralleltrain, default rule"

@@ -32,7 +32,7 @@ from benchmarks import (
 )
 from examples.demo import positive
 from paralleltrain import checks
-from paralleltrain.engine.resources import usable_cores
+from paralleltrain.system.resources import usable_cores
 
 PARTS = ["throughput", "accuracy", "collective", "straggler", "growth", "startup"]
 _BY_TASK = ("throughput", "accuracy", "straggler", "search")

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-from paralleltrain.engine import coordinator, messages
-from paralleltrain.engine.casualties import Casualties
-from paralleltrain.engine.placement import Placement
-from paralleltrain.engine.pool import Pool
+from paralleltrain.config.placement import Placement
+from paralleltrain.driver import driver
+from paralleltrain.launch.failures import FailureBudget
+from paralleltrain.launch.pool import Pool
+from paralleltrain.protocol import messages
 
 
 class WarmPool(Pool):
@@ -23,12 +24,12 @@ class WarmPool(Pool):
         if self.has_lost_a_worker() or self.pids != self._founders:
             self.close()
             return
-        self.expect(Casualties(0), [])
+        self.expect(FailureBudget(0), [])
         self.call_all(messages.Unload())
-        self.shelf.clear()
+        self.objects.clear()
         for block in set(self.file.versions) - self._own_blocks:
             self.file.release(block)
-        self.board.begin_group()
+        self.control_block.begin_group()
         self.is_lent = False
 
 
@@ -49,7 +50,7 @@ class Loan:
 
 
 class Lender:
-    """Stands in for the class `Pool` in `engine.coordinator`."""
+    """Stands in for the class `Pool` in `driver.driver`."""
 
     def __init__(self, pool_type: type[WarmPool] = WarmPool) -> None:
         self.pools: list[WarmPool] = []
@@ -69,5 +70,5 @@ class Lender:
 
 @contextlib.contextmanager
 def workers_kept() -> Iterator[None]:
-    with contextlib.closing(Lender()) as lender, mock.patch.object(coordinator, "Pool", lender):
+    with contextlib.closing(Lender()) as lender, mock.patch.object(driver, "Pool", lender):
         yield

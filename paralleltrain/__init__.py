@@ -16,8 +16,9 @@ from paralleltrain import (
     session,
     sync,
 )
-from paralleltrain.engine.resources import device_count
-from paralleltrain.engine.steps import StepResult
+from paralleltrain.checkpoint.models import load_weights, save_weights
+from paralleltrain.config.settings import TrainingMode, WorkspaceMode
+from paralleltrain.diagnostics.summary import summary
 from paralleltrain.errors import (
     CheckpointError,
     DataError,
@@ -26,12 +27,11 @@ from paralleltrain.errors import (
     WorkerError,
 )
 from paralleltrain.inference import InferenceMode, ParallelInference
-from paralleltrain.layers import summary
+from paralleltrain.job.steps import StepResult
 from paralleltrain.listeners import Listener
 from paralleltrain.results import FitResult
-from paralleltrain.saved import load_weights, save_weights
-from paralleltrain.settings import TrainingMode, WorkspaceMode
 from paralleltrain.sync import EncodedGradientsAccumulator, SymmetricTrainerContext, TrainerContext
+from paralleltrain.system.resources import device_count
 from paralleltrain.transfer import TransferLearningHelper
 from paralleltrain.tuning import tune
 from paralleltrain.version import __version__ as __version__

@@ -9,16 +9,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from paralleltrain import checks, environment
-from paralleltrain.cluster.roles import ENGINES
+from paralleltrain import checks
+from paralleltrain.config import environment
+from paralleltrain.config.modes import check_part
+from paralleltrain.config.placement import Listening
+from paralleltrain.config.settings import CHECKS, TrainingMode, WorkspaceMode
+from paralleltrain.config.wrapper_config import WrapperConfig
 from paralleltrain.embeddings.placements import TablePlacement, check_placement
-from paralleltrain.engine.placement import Listening
-from paralleltrain.engine.splitting import check_marks
+from paralleltrain.input.splitting import check_marks
+from paralleltrain.launch.cluster.roles import ENGINES
 from paralleltrain.listeners.base import check_listeners
 from paralleltrain.listeners.checkpoints import CheckpointListener
-from paralleltrain.modes import check_part
-from paralleltrain.recipe import Recipe
-from paralleltrain.settings import CHECKS, TrainingMode, WorkspaceMode
 from paralleltrain.transport import keys
 from paralleltrain.transport.addresses import Address
 
@@ -42,11 +43,11 @@ class Builder:
 
     def __init__(self, model: nn.Module) -> None:
         advice = "To train several modules, put them in an nn.ModuleDict."
-        self._recipe = Recipe(checks.model(model, advice))
+        self._config = WrapperConfig(checks.model(model, advice))
 
     def optimizer(self, optimizer: Any) -> Builder:
         """An optimizer, a factory `f(model)`, or a dict of either by name. Required."""
-        self._recipe.optimizer = optimizer
+        self._config.optimizer = optimizer
         return self
 
     def loss(self, loss: Callable[[Any, Any], torch.Tensor]) -> Builder:
@@ -83,7 +84,7 @@ class Builder:
         """
         if monitor is not None and not isinstance(monitor, str):
             raise TypeError(f"monitor takes a name such as 'val_loss', not {monitor!r}.")
-        self._recipe.scheduler = (
+        self._config.scheduler = (
             scheduler,
             checks.choice("interval", interval, ["step", "epoch", "sample"]),
             monitor,
@@ -134,12 +135,12 @@ class Builder:
         """
         if split is not None and is_global is False:
             raise ValueError("split has no effect under full_batch(False). Leave it out.")
-        self._recipe.split = check_marks(split)
+        self._config.split = check_marks(split)
         return self._set("full_batch", is_global)
 
     def table_placement(self, placement: TablePlacement | None) -> Builder:
         """Where embeddings with sparse=True live. Default: None, for a replica on each worker."""
-        self._recipe.table_placement = check_placement(placement)
+        self._config.table_placement = check_placement(placement)
         return self
 
     def row_averaging(self, over: str) -> Builder:
@@ -211,7 +212,7 @@ class Builder:
             address: HOST:PORT, of this machine.
             min_workers: Training waits, for up to `timeout`, while there are fewer in all.
         """
-        self._recipe.listening = Listening(
+        self._config.listening = Listening(
             Address.parse("listen", address),
             keys.read_key_file(checks.file("key_file", key_file)),
             checks.whole_number("min_workers", min_workers, 1),
@@ -223,7 +224,7 @@ class Builder:
 
         "auto" takes either of the first two if it has started this script, else this machine.
         """
-        self._recipe.cluster = checks.choice("cluster", engine, ENGINES)
+        self._config.cluster = checks.choice("cluster", engine, ENGINES)
         return self
 
     def checkpoints(
@@ -240,12 +241,12 @@ class Builder:
         saving = CheckpointListener(
             directory, every_batches=every_batches, every_seconds=every_seconds, keep=keep
         )
-        self._recipe.checkpoints = (saving,)
+        self._config.checkpoints = (saving,)
         return self
 
     def listeners(self, *listeners: Any) -> Builder:
         """Add listeners, which are called in the order given."""
-        self._recipe.listeners += check_listeners(listeners)
+        self._config.listeners += check_listeners(listeners)
         return self
 
     def progress(self, show: bool) -> Builder:
@@ -266,7 +267,7 @@ class Builder:
 
     def from_env(self) -> Builder:
         """Read PARALLELTRAIN_WORKERS and the like. Explicit calls outrank them, in any order."""
-        self._recipe.variables = {
+        self._config.variables = {
             name: value
             for name, value in os.environ.items()
             if name.upper().startswith(environment.PREFIX)
@@ -277,17 +278,17 @@ class Builder:
         """Check the settings, and start the workers in the background."""
         from paralleltrain.wrapper import ParallelWrapper  # It has this class as an attribute.
 
-        return ParallelWrapper._create(self._recipe)
+        return ParallelWrapper._create(self._config)
 
     def _set(self, name: str, value: Any) -> Builder:
-        self._recipe.settings[name] = CHECKS[name](name, value)
-        self._recipe.tuned.discard(name)
+        self._config.settings[name] = CHECKS[name](name, value)
+        self._config.tuned.discard(name)
         return self
 
     def _part(self, name: str, value: Any) -> Builder:
-        self._recipe.parts[name] = check_part(name, value)
+        self._config.parts[name] = check_part(name, value)
         return self
 
     def _function(self, name: str, value: Any, form: str) -> Builder:
-        self._recipe.functions[name] = checks.function(name, value, form)
+        self._config.functions[name] = checks.function(name, value, form)
         return self

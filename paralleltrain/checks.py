@@ -8,11 +8,14 @@ import numbers
 import operator
 import os
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from torch import nn
+from torch.utils.data import Dataset, IterableDataset
 
 
 def whole_number(name: str, value: Any, minimum: int, maximum: int | None = None) -> int:
@@ -154,3 +157,29 @@ def function(name: str, value: Any, form: str) -> Any:
     except ValueError:  # Many built-in functions have no signature.
         pass
     return value
+
+
+def describe(value: Any) -> str:
+    """A short account of a value's form, for error messages."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return f"a {type(value).__name__} of shape {tuple(value.shape)}"
+    if isinstance(value, Mapping):
+        return f"a mapping with keys {list(value)[:10]}"
+    if isinstance(value, list | tuple):
+        return f"a {type(value).__name__} of {len(value)} items"
+    return "None" if value is None else f"a value of type {type(value).__name__}"
+
+
+def check_batches(data: Any, name: str = "data") -> None:
+    """Refuse what can be iterated, but does not yield batches."""
+    if isinstance(data, Dataset) and not isinstance(data, IterableDataset):
+        fix = "Wrap it: DataLoader(dataset, batch_size=64), or batch_size=None if it holds batches."
+    elif isinstance(data, torch.Tensor | np.ndarray | Mapping):
+        fix = "Pass a DataLoader, or a list of batches such as [(inputs, targets)] or [inputs]."
+    elif isinstance(data, str | bytes) or not (
+        hasattr(data, "__iter__") or hasattr(data, "__getitem__")
+    ):
+        fix = "Pass a DataLoader, a list or a generator." + " Call the function." * callable(data)
+    else:
+        return
+    raise TypeError(f"{name} must be an iterable of batches, not {describe(data)}. {fix}")

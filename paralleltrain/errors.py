@@ -54,3 +54,7 @@ class NotPicklableError(ParallelTrainError, TypeError):
 
 class NotEnoughMemoryError(ParallelTrainError, MemoryError):
     """The replicas or the data do not fit in this machine's memory."""
+
+
+class NotFiniteError(FloatingPointError):
+    """Training has diverged on this worker."""

@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from paralleltrain import plotting
-from paralleltrain.engine.tally import Tally
+from paralleltrain.diagnostics import plotting
+from paralleltrain.metrics.accumulator import MetricAccumulator
 
 _COUNTS = ("epoch", "samples", "batches", "seconds")
 
@@ -53,7 +53,7 @@ class FitResult:
 class Record:
     """Rounds, and whole epochs, so far."""
 
-    total: Tally = field(default_factory=Tally)
+    total: MetricAccumulator = field(default_factory=MetricAccumulator)
     rounds: int = 0
     history: list[dict[str, float]] = field(default_factory=list)
     #: Those trained before the last `restart`.
@@ -61,11 +61,11 @@ class Record:
 
     def restart(self) -> None:
         self.earlier_batches += self.total.batches
-        self.total, self.rounds, self.history = Tally(), 0, []
+        self.total, self.rounds, self.history = MetricAccumulator(), 0, []
 
-    def add_round(self, tally: Tally) -> None:
-        self.total.add(tally)
-        self.rounds += bool(tally.batches)
+    def add_round(self, totals: MetricAccumulator) -> None:
+        self.total.add(totals)
+        self.rounds += bool(totals.batches)
 
     def add_epoch(self, figures: dict[str, float]) -> None:
         self.history.append({"epoch": len(self.history), **figures})
@@ -74,6 +74,6 @@ class Record:
         return {**vars(self), "total": vars(self.total)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.total = Tally(**state["total"])
+        self.total = MetricAccumulator(**state["total"])
         self.rounds, self.history = state["rounds"], state["history"]
         self.earlier_batches = state["earlier_batches"]

@@ -13,28 +13,29 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch import nn
 
-from paralleltrain import advice, builder, checks
-from paralleltrain.cluster import news
-from paralleltrain.cluster.roles import Role
-from paralleltrain.engine.coordinator import Coordinator
-from paralleltrain.engine.feed import check_batches
-from paralleltrain.engine.seeds import ambient_seed
-from paralleltrain.engine.tasks import Evaluation, Prediction
-from paralleltrain.engine.trainer import Plan
+from paralleltrain import builder, checks
+from paralleltrain.checks import check_batches
+from paralleltrain.config.settings import Settings, WorkspaceMode
+from paralleltrain.config.wrapper_config import WrapperConfig
+from paralleltrain.diagnostics import advice
+from paralleltrain.driver import broadcast
+from paralleltrain.driver.driver import Driver
+from paralleltrain.driver.fit import Fit, Limits, Request
+from paralleltrain.driver.plan import Plan, prepare
+from paralleltrain.driver.runs import Run
 from paralleltrain.errors import DataError, ParallelTrainError, WorkerError
-from paralleltrain.fitting import Fit, Limits, Request
+from paralleltrain.input.seeds import ambient_seed
+from paralleltrain.job.tasks import Evaluation, Prediction
+from paralleltrain.launch.cluster.roles import Role
 from paralleltrain.listeners.base import check_listeners
-from paralleltrain.recipe import Recipe
 from paralleltrain.results import FitResult
-from paralleltrain.runs import Run
-from paralleltrain.settings import Settings, WorkspaceMode
-from paralleltrain.traits import Traits
+from paralleltrain.state.attributes import ModuleAttributes
 
 _Result = TypeVar("_Result")
 
 
 class ParallelWrapper:
-    """Trains the caller's own model on worker processes. Make one with `ParallelWrapper.Builder`.
+    """Trains the driver's own model on worker processes. Make one with `ParallelWrapper.Builder`.
 
     The workers stay warm between calls. They end with `close`, at the end of a `with` block,
     when the wrapper is garbage-collected, or with this process.
@@ -45,12 +46,12 @@ class ParallelWrapper:
     _plan: Plan
     _settings: Settings
     _role: Role
-    _objects: news.Objects
+    _objects: broadcast.Objects
     _listeners: tuple[Any, ...]
     #: The Builder's, which `set_listeners` leaves in place.
     _checkpoints: tuple[Any, ...]
     #: A rank that follows rank 0 has neither of these.
-    _coordinator: Coordinator
+    _driver: Driver
     _run: Run
     _lock: threading.RLock
     _fit: Fit | None = None
@@ -63,22 +64,24 @@ class ParallelWrapper:
         raise TypeError("Use ParallelWrapper.Builder(model).optimizer(...).loss(...).build().")
 
     @classmethod
-    def _create(cls, recipe: Recipe, predecessor: ParallelWrapper | None = None) -> ParallelWrapper:
+    def _create(
+        cls, config: WrapperConfig, predecessor: ParallelWrapper | None = None
+    ) -> ParallelWrapper:
         """A `predecessor` is closed, or hands over its workers. It must not be used again."""
-        plan, role, settings, scheduling = recipe.prepare()
+        plan, role, settings, scheduling = prepare(config)
         wrapper = cls.__new__(cls)
         wrapper._plan, wrapper._settings = plan, settings
-        wrapper._listeners, wrapper._checkpoints = recipe.listeners, recipe.checkpoints
+        wrapper._listeners, wrapper._checkpoints = config.listeners, config.checkpoints
         wrapper._lock = threading.RLock()
-        wrapper._role, traits = role, Traits(plan.job)
-        wrapper._objects = news.Objects(plan.job, plan.optimizer, scheduling, traits)
+        wrapper._role, attributes = role, ModuleAttributes(plan.job)
+        wrapper._objects = broadcast.Objects(plan.job, plan.optimizer, scheduling, attributes)
         if role.follower:
             return wrapper
         if predecessor is None:
-            wrapper._coordinator = Coordinator(plan, role.placement)
+            wrapper._driver = Driver(plan, role.placement)
         else:
-            wrapper._coordinator = predecessor._coordinator.replanned(plan, role.placement)
-        wrapper._run = Run(plan.job, plan.optimizer, scheduling, wrapper._coordinator, traits)
+            wrapper._driver = predecessor._driver.replanned(plan, role.placement)
+        wrapper._run = Run(plan.job, plan.optimizer, scheduling, wrapper._driver, attributes)
         if role.actors:
             role.actors.start()
         return wrapper
@@ -106,12 +109,12 @@ class ParallelWrapper:
     @property
     def worker_pids(self) -> list[int]:
         """The workers' process ids by rank; empty after `close` or a failure."""
-        return [] if self._role.follower else self._coordinator.worker_pids
+        return [] if self._role.follower else self._driver.worker_pids
 
     @property
     def server_pids(self) -> list[int]:
         """The process ids of the parameter servers on this host."""
-        return [] if self._role.follower else self._coordinator.server_pids
+        return [] if self._role.follower else self._driver.server_pids
 
     def fit(
         self,
@@ -227,7 +230,7 @@ class ParallelWrapper:
             if self._role.follower:
                 self._role.follower.close(at_once)
                 return
-            self._coordinator.close()
+            self._driver.close()
             if self._role.actors:
                 self._role.actors.close()
         finally:
@@ -254,7 +257,7 @@ class ParallelWrapper:
         def run() -> Any:
             with self._call(may_nest=True):
                 seed = self._seed() if self._fit is None else self._fit.seed
-                self._coordinator.run_task(data, seed, collector)
+                self._driver.run_task(data, seed, collector)
             return collector.result()
 
         check_batches(data)
@@ -262,7 +265,7 @@ class ParallelWrapper:
         return self._on_every_rank(self._call_name(call, data), run, trains=False)
 
     def _call_name(self, method: str, data: Any, **limits: float) -> str:
-        return method if self._role.rank is None else news.call_name(method, data, **limits)
+        return method if self._role.rank is None else broadcast.call_name(method, data, **limits)
 
     def _on_every_rank(self, name: str, action: Callable[[], _Result], trains: bool) -> _Result:
         """Rank 0 does `action`, with any calls within it. Every rank gets its outcome."""
@@ -273,20 +276,20 @@ class ParallelWrapper:
                 return action()
             self._is_relaying = True
             self._calls_relayed += 1
-            call = news.Call(name, self._calls_relayed, trains)
+            call = broadcast.Call(name, self._calls_relayed, trains)
             try:
                 if self._role.follower:
-                    return news.read(self._role.follower.next_news(), call, self._objects)
-                return news.spread(action, call, self._objects, self._announce)
+                    return broadcast.read(self._role.follower.next_news(), call, self._objects)
+                return broadcast.spread(action, call, self._objects, self._announce)
             finally:
                 self._is_relaying = False
                 if self._close_after_call:
                     self.close()
 
     def _announce(self, payload: bytes) -> None:
-        if not self._coordinator.worker_pids:  # A failure has sent the other ranks away.
-            self._coordinator.begin_call()
-        self._coordinator.announce(payload)
+        if not self._driver.worker_pids:  # A failure has sent the other ranks away.
+            self._driver.begin_call()
+        self._driver.announce(payload)
 
     @contextlib.contextmanager
     def _exclusively(self) -> Iterator[None]:
@@ -321,7 +324,7 @@ class ParallelWrapper:
         try:
             if self._role.actors:
                 self._role.actors.wait_until_placed()
-            self._coordinator.begin_call()
+            self._driver.begin_call()
             yield
         except WorkerError as error:
             if self._settings.channels_last:
@@ -332,7 +335,7 @@ class ParallelWrapper:
             if self._close_after_call:
                 self.close()
             elif self._settings.workspace_mode is WorkspaceMode.NONE:
-                self._coordinator.free_memory()
+                self._driver.free_memory()
 
 
 def _check_data(data: Any, validation: Any, limits: Limits) -> None:

@@ -16,8 +16,9 @@ from hypothesis import settings
 
 from benchmarks.warm import Lender, WarmPool
 from paralleltrain import ParallelWrapper
-from paralleltrain.engine import coordinator, processes
-from paralleltrain.engine.pool import Pool
+from paralleltrain.driver import driver
+from paralleltrain.launch import processes
+from paralleltrain.launch.pool import Pool
 from tests.support.fork_server import ForkServer
 from tests.support.hosts import Cluster
 
@@ -112,7 +113,7 @@ def build(request, lender, monkeypatch):
     wrappers = []
 
     def build(model, *, fresh=False, **options):
-        monkeypatch.setattr(coordinator, "Pool", Pool if fresh else lender)
+        monkeypatch.setattr(driver, "Pool", Pool if fresh else lender)
         defaults = {
             "optimizer": lambda model: torch.optim.SGD(model.parameters(), lr=0.1),
             "loss": torch.nn.functional.cross_entropy,

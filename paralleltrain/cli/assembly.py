@@ -12,16 +12,16 @@ from torch import nn
 
 from paralleltrain import checks
 from paralleltrain.builder import Builder
+from paralleltrain.checkpoint.models import load_weights
+from paralleltrain.checks import check_batches
 from paralleltrain.cli.factories import Factories
 from paralleltrain.cli.failures import blaming
 from paralleltrain.cli.shortcuts import LOSSES, OPTIMIZERS
 from paralleltrain.cli.sources import Given
 from paralleltrain.cli.values import Reference
+from paralleltrain.config.settings import CHECKS
 from paralleltrain.data import ExistingMiniBatchDataSetIterator
-from paralleltrain.engine.feed import check_batches
-from paralleltrain.engine.metrics import NAMED_METRICS, name_metrics
-from paralleltrain.saved import load_weights
-from paralleltrain.settings import CHECKS
+from paralleltrain.metrics.functions import NAMED_METRICS, name_metrics
 from paralleltrain.wrapper import ParallelWrapper
 
 
@@ -54,7 +54,7 @@ def builder(given: Given, factories: Factories, model: nn.Module, trains: bool =
     if "configure" in given:
         factories.call("configure", given["configure"], builder=made)
         # The variables are among the options, and from_env would warn of the command's own.
-        made._recipe.variables = {}
+        made._config.variables = {}
     for name, value in given.keywords(*CHECKS).items():
         getattr(made, name)(value)
     if "loss" in given:
@@ -64,9 +64,9 @@ def builder(given: Given, factories: Factories, model: nn.Module, trains: bool =
             made.loss(function)
     if "optimizer" in given:
         made.optimizer(_optimizer(given, factories, model))
-    elif made._recipe.optimizer is None and trains:
+    elif made._config.optimizer is None and trains:
         raise ValueError("--optimizer is missing. Give one, such as adam, or set it in the file.")
-    elif made._recipe.optimizer is None:
+    elif made._config.optimizer is None:
         made.optimizer(torch.optim.SGD([{"params": list(model.parameters())}]))  # Never stepped.
     return made
 
@@ -83,7 +83,7 @@ def metrics(given: Given, factories: Factories, builder: Builder) -> dict[str, A
         named[name] = metric
     # Now, rather than when the training is over.
     with _naming(given, "metrics"):
-        name_metrics(named, any_name="eval_step" in builder._recipe.functions)
+        name_metrics(named, any_name="eval_step" in builder._config.functions)
     return named
 
 

@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from paralleltrain import environment
 from paralleltrain.cli.options import LIST, OPTIONS
 from paralleltrain.cli.printing import suggestion
+from paralleltrain.config import environment
 
 if sys.version_info >= (3, 11):
     import tomllib

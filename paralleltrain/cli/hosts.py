@@ -7,10 +7,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from paralleltrain import checks, environment
+from paralleltrain import checks
 from paralleltrain.cli.options import flag_of
-from paralleltrain.engine.agent import Agent
-from paralleltrain.settings import Settings
+from paralleltrain.config import environment
+from paralleltrain.config.settings import Settings
+from paralleltrain.launch.agent import Agent
 from paralleltrain.transport import keys
 from paralleltrain.transport.addresses import Address
 
@@ -58,7 +59,7 @@ def add_commands(commands: Any) -> None:
 
     about = "Add this host's workers to a wrapper that listens, until that closes."
     worker = commands.add_parser("worker", help=about, description=about, allow_abbrev=False)
-    worker.add_argument("address", metavar="ADDRESS", help="The coordinator's HOST:PORT.")
+    worker.add_argument("address", metavar="ADDRESS", help="The driver's HOST:PORT.")
     worker.add_argument("--key-file", required=True, metavar="FILE", help="From keygen.")
     for name, text in _SETTINGS.items():
         worker.add_argument(flag_of(name), metavar="LIST" if name == "devices" else "N", help=text)
@@ -67,6 +68,6 @@ def add_commands(commands: Any) -> None:
         type=float,
         default=300,
         metavar="SECONDS",
-        help="For the coordinator, at first and after losing it. Default: 300.",
+        help="For the driver, at first and after losing it. Default: 300.",
     )
     worker.set_defaults(run=_worker)

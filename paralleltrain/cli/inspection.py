@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from paralleltrain import checks, tables
+from paralleltrain import checks
+from paralleltrain.checkpoint import files
+from paralleltrain.checkpoint.checkpoint import Checkpoint
+from paralleltrain.checkpoint.models import checkpoint_at, read_weights
 from paralleltrain.cli import printing
-from paralleltrain.saved import checkpoint_at, read_weights
-from paralleltrain.storage import files
-from paralleltrain.storage.checkpoint import Checkpoint
-from paralleltrain.transport.wire import dtype_name
+from paralleltrain.diagnostics import tables
+from paralleltrain.serialization.wire import dtype_name
 
 
 def inspect(arguments: argparse.Namespace) -> None:

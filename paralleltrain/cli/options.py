@@ -7,10 +7,10 @@ from paralleltrain import checks
 from paralleltrain.builder import Builder
 from paralleltrain.cli import values
 from paralleltrain.cli.shortcuts import LOSSES, OPTIMIZERS, SCORES
-from paralleltrain.cluster.roles import ENGINES
-from paralleltrain.engine.metrics import NAMED_METRICS
+from paralleltrain.config.settings import CHECKS
+from paralleltrain.launch.cluster.roles import ENGINES
+from paralleltrain.metrics.functions import NAMED_METRICS
 from paralleltrain.profiler.report import SORTED_KEYS
-from paralleltrain.settings import CHECKS
 
 #: The form of an option whose flag may stand alone.
 SWITCH = "yes|no"

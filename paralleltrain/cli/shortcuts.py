@@ -8,8 +8,9 @@ import torch
 from torch.nn import functional
 
 from paralleltrain import earlystopping as es
-from paralleltrain import optim, roc
+from paralleltrain import optim
 from paralleltrain.earlystopping import measures
+from paralleltrain.metrics import roc
 
 OPTIMIZERS: dict[str, type[torch.optim.Optimizer]] = {
     "sgd": torch.optim.SGD,

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from paralleltrain import environment
 from paralleltrain.cli import config, values
 from paralleltrain.cli.options import OPTIONS, flag_of
 from paralleltrain.cli.printing import suggestion
+from paralleltrain.config import environment
 
 
 class _Entry(NamedTuple):

@@ -6,14 +6,14 @@ from typing import Any
 from paralleltrain import checks, listeners
 from paralleltrain import earlystopping as es
 from paralleltrain.builder import Builder
+from paralleltrain.checkpoint import weights
+from paralleltrain.checkpoint.models import save_weights
 from paralleltrain.cli import assembly, outputs, printing
 from paralleltrain.cli.factories import Factories
 from paralleltrain.cli.shortcuts import SCORES
 from paralleltrain.cli.sources import Given
+from paralleltrain.config.optimizers import make_optimizer
 from paralleltrain.errors import ParallelTrainError
-from paralleltrain.optimizers import make_optimizer
-from paralleltrain.saved import save_weights
-from paralleltrain.storage import weights
 from paralleltrain.wrapper import ParallelWrapper
 
 logger = logging.getLogger("paralleltrain")
@@ -81,7 +81,7 @@ def _check(given: Given) -> None:
 
 def _add_scheduler(given: Given, factories: Factories, builder: Builder, model: Any) -> None:
     if "scheduler" in given:
-        optimizer = make_optimizer(builder._recipe.optimizer, model)
+        optimizer = make_optimizer(builder._config.optimizer, model)
         scheduler = factories.call("scheduler", given["scheduler"], optimizer=optimizer)
         keywords = given.keywords("interval", "monitor", prefix="scheduler_")
         builder.optimizer(optimizer).scheduler(scheduler, **keywords)

@@ -7,9 +7,10 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from paralleltrain import checks, environment
+from paralleltrain import checks
 from paralleltrain.cli.printing import suggestion
-from paralleltrain.settings import CHECKS
+from paralleltrain.config import environment
+from paralleltrain.config.settings import CHECKS
 
 #: Takes the name to blame, the text, and the folder that a relative path starts from.
 Reader = Callable[[str, str, Path], Any]

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from paralleltrain import checks
+from paralleltrain.checkpoint import files
+from paralleltrain.checks import check_batches
 from paralleltrain.data import minibatch
-from paralleltrain.engine.feed import check_batches
 from paralleltrain.errors import DataError
-from paralleltrain.storage import files
 
 #: There for as long as a save is. Not hidden, so that a copy of the folder's files takes it along.
 _UNFINISHED = "UNFINISHED-SAVE"

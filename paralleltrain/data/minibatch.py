@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from paralleltrain.batches import parts_of
+from paralleltrain.checkpoint import files
 from paralleltrain.data import reading
 from paralleltrain.errors import DataError
-from paralleltrain.storage import files, tree
-from paralleltrain.transport import wire
+from paralleltrain.input.batches import parts_of
+from paralleltrain.serialization import tree, wire
 
 VERSION = 1
 FORMATS = ("safetensors", "npz")

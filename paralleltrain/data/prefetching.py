@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from paralleltrain import checks
-from paralleltrain.engine.feed import check_batches
+from paralleltrain.checks import check_batches
 from paralleltrain.errors import DataError, ParallelTrainError
 
 #: How long a pass that is being ended waits for the read in progress.

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from paralleltrain import checks, roc
+from paralleltrain import checks
 from paralleltrain.earlystopping import measures
 from paralleltrain.errors import DataError
+from paralleltrain.metrics import roc
 from paralleltrain.wrapper import ParallelWrapper
 
 _Pair = tuple[torch.Tensor, torch.Tensor]

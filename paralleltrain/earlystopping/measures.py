@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from paralleltrain import roc
+from paralleltrain.metrics import roc
 
 _FIX = "Give score_calculator a function of your own."
 

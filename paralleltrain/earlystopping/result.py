@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from paralleltrain import plotting
+from paralleltrain.diagnostics import plotting
 from paralleltrain.earlystopping.configuration import EarlyStoppingConfiguration
 
 

@@ -9,8 +9,8 @@ from typing import Any
 from torch import nn
 
 from paralleltrain import checks
+from paralleltrain.checkpoint import weights as stored
 from paralleltrain.errors import CheckpointError
-from paralleltrain.storage import weights as stored
 
 
 class ModelSaver(ABC):

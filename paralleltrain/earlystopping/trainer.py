@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from paralleltrain.copying import copy_model
+from paralleltrain.checkpoint import weights
 from paralleltrain.earlystopping.configuration import EarlyStoppingConfiguration
 from paralleltrain.earlystopping.result import (
     EarlyStoppingListener,
@@ -13,7 +13,7 @@ from paralleltrain.earlystopping.result import (
 )
 from paralleltrain.earlystopping.tracker import EarlyStopping
 from paralleltrain.errors import DivergedError
-from paralleltrain.storage import weights
+from paralleltrain.serialization.copying import copy_model
 from paralleltrain.wrapper import ParallelWrapper
 
 _RAN_OUT = "The data ran out, as an iterator can be read only once. Pass a DataLoader or a list."

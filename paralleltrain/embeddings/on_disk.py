@@ -1,4 +1,4 @@
-"""Tables whose memory is a nameless file, so that the caller holds no copy of them."""
+"""Tables whose memory is a nameless file, so that the driver holds no copy of them."""
 
 import os
 import tempfile
@@ -14,8 +14,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from paralleltrain import checks
 from paralleltrain.errors import NotEnoughMemoryError
-from paralleltrain.transport.mappings import map_large
-from paralleltrain.transport.memory import Block, format_bytes, reserve
+from paralleltrain.system.mappings import map_large
+from paralleltrain.system.shared_memory import Block, format_bytes, reserve
 
 _LEAST_BYTES = 1 << 20
 #: For each weight that `from_factory` has put on a disk, the directory.

@@ -7,7 +7,7 @@ import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from paralleltrain.engine.seeds import PrivateRandom
+from paralleltrain.input.seeds import PrivateRandom
 
 
 class Declared:

@@ -47,13 +47,13 @@ def builder_for(spec: EstimatorSpec, config: RunConfig, places: Places) -> Build
 def finish(builder: Builder, config: RunConfig) -> Builder:
     if config.configure is not None:
         config.configure(builder)
-    if builder._recipe.checkpoints:
+    if builder._config.checkpoints:
         raise ValueError(
             "configure calls checkpoints(...), but an Estimator's are in its model_dir. Use the "
             "RunConfig's save_checkpoints_steps or save_checkpoints_secs."
         )
-    if config.precision_mode == MIXED_PRECISION and "precision" not in builder._recipe.settings:
-        is_on_cpu = "cpu" in builder._recipe.chosen().placement().devices
+    if config.precision_mode == MIXED_PRECISION and "precision" not in builder._config.settings:
+        is_on_cpu = "cpu" in builder._config.chosen().placement().devices
         builder.precision("bf16" if is_on_cpu else "fp16")
     return builder
 
@@ -99,11 +99,11 @@ class Workers:
 
     def _build(self, builder: Builder) -> ParallelWrapper:
         if self._is_local:
-            builder._recipe.cluster = builder._recipe.listening = None
+            builder._config.cluster = builder._config.listening = None
         if self.is_spread:  # Ranks meet anew for each wrapper, so none can hand its workers on.
             self.close()
             self._wrapper = None
-        wrapper = ParallelWrapper._create(builder._recipe, self._wrapper)
+        wrapper = ParallelWrapper._create(builder._config, self._wrapper)
         role = wrapper._role
         self.is_spread = role.rank is not None or role.placement.listening is not None
         for number, device in enumerate(role.placement.devices if self._logs_placement else ()):

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from paralleltrain import checks
+from paralleltrain.checkpoint import checkpoint
+from paralleltrain.checkpoint.models import newest_checkpoint
 from paralleltrain.estimator.config import RunConfig
 from paralleltrain.estimator.profiling import WritingProfiler
 from paralleltrain.estimator.restoring import (
@@ -18,8 +20,6 @@ from paralleltrain.estimator.restoring import (
 from paralleltrain.estimator.spec import EstimatorSpec
 from paralleltrain.estimator.summaries import Summaries
 from paralleltrain.listeners import CheckpointListener
-from paralleltrain.saved import newest_checkpoint
-from paralleltrain.storage import checkpoint
 from paralleltrain.wrapper import ParallelWrapper
 
 logger = logging.getLogger("paralleltrain")

@@ -9,6 +9,7 @@ from typing import Any
 
 from paralleltrain import checks
 from paralleltrain.builder import Builder
+from paralleltrain.checkpoint.models import newest_checkpoint
 from paralleltrain.errors import DivergedError
 from paralleltrain.estimator import building, inputs, predicting
 from paralleltrain.estimator.arguments import Declared, by_name, check_instance, seeded
@@ -30,7 +31,6 @@ from paralleltrain.estimator.placement import SessionConfig, choose_places
 from paralleltrain.estimator.restoring import Snapshot, WarmStartSettings, warm_start_for
 from paralleltrain.estimator.spec import EstimatorSpec, loss_with_tensors
 from paralleltrain.estimator.summaries import eval_folder
-from paralleltrain.saved import newest_checkpoint
 from paralleltrain.wrapper import ParallelWrapper
 
 logger = logging.getLogger("paralleltrain")

@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from paralleltrain.batches import describe
-from paralleltrain.engine import bookmarks
-from paralleltrain.engine.feed import check_batches
-from paralleltrain.engine.seeds import PrivateRandom
+from paralleltrain.checks import check_batches, describe
 from paralleltrain.errors import DataError
 from paralleltrain.estimator.arguments import Declared
 from paralleltrain.estimator.modes import ModeKeys
+from paralleltrain.input import positions
+from paralleltrain.input.seeds import PrivateRandom
 
 
 class Input:
@@ -30,12 +29,12 @@ class Input:
         data = self.batches
         if isinstance(data, _Passes):
             return self._first_of_iterator(data)
-        order = bookmarks.order_state(data)
+        order = positions.order_state(data)
         try:
             with PrivateRandom(0):
                 return _first(iter(data))
         finally:
-            bookmarks.set_order_state(data, order)
+            positions.set_order_state(data, order)
 
     def _first_of_iterator(self, passes: "_Passes") -> Any:
         iterator = iter(passes)

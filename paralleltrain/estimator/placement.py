@@ -11,11 +11,11 @@ from typing import NamedTuple
 import torch
 
 from paralleltrain import checks
-from paralleltrain.cluster.discovery import discover
+from paralleltrain.config.settings import CHECKS
 from paralleltrain.estimator import documents
 from paralleltrain.estimator.arguments import listed, settle
 from paralleltrain.estimator.job_file import JobStart
-from paralleltrain.settings import CHECKS
+from paralleltrain.launch.cluster.discovery import discover
 
 logger = logging.getLogger("paralleltrain")
 

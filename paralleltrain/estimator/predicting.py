@@ -9,14 +9,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from paralleltrain.batches import describe, map_leaves
-from paralleltrain.engine.job import Job
-from paralleltrain.engine.seeds import PrivateRandom, ambient_seed, derive_seed
-from paralleltrain.engine.steps import predict_on
-from paralleltrain.engine.tasks import Prediction
+from paralleltrain.checks import describe
 from paralleltrain.estimator.arguments import listed
 from paralleltrain.estimator.inputs import features_and_labels, length_of, no_input
 from paralleltrain.estimator.modes import ModeKeys
+from paralleltrain.input.batches import map_leaves
+from paralleltrain.input.seeds import PrivateRandom, ambient_seed, derive_seed
+from paralleltrain.job.job import Job
+from paralleltrain.job.steps import predict_on
+from paralleltrain.job.tasks import Prediction
 
 #: Each call sends the workers the model, so a stream is not predicted batch by batch.
 _BATCHES_PER_CALL = 64

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from paralleltrain import checks, saved
+from paralleltrain import checks
+from paralleltrain.checkpoint import models, weights
+from paralleltrain.checkpoint.checkpoint import Checkpoint
 from paralleltrain.errors import CheckpointError
 from paralleltrain.estimator.arguments import by_name, listed, settle
 from paralleltrain.estimator.job_file import JobStart
 from paralleltrain.estimator.spec import EstimatorSpec
-from paralleltrain.storage import weights
-from paralleltrain.storage.checkpoint import Checkpoint
 
 logger = logging.getLogger("paralleltrain")
 
@@ -97,7 +97,7 @@ def warm_start(model: nn.Module, settings: WarmStartSettings) -> None:
             f"such as {chosen[:5]}. Its keys are names in the new model."
         )
     source = settings.ckpt_to_initialize_from
-    entries, taken = saved.read_weights(source), {}
+    entries, taken = models.read_weights(source), {}
     for name in chosen:
         if (old := renamed.get(name, name)) not in entries:
             raise CheckpointError(
@@ -124,15 +124,15 @@ class Snapshot(NamedTuple):
 
     @classmethod
     def of(cls, found: Checkpoint) -> "Snapshot":
-        entries = saved.read_weights(found.path) if found.tables else found.model
+        entries = models.read_weights(found.path) if found.tables else found.model
         of_loss = found.state["training"]["loss"]
         return cls(found.path, global_step_of(found.state), entries, of_loss[0] if of_loss else {})
 
     @classmethod
     def at(cls, path: Path) -> "Snapshot":
         if path.is_dir():
-            return cls.of(saved.checkpoint_at(path))
-        return cls(path, 0, saved.read_weights(path), {})
+            return cls.of(models.checkpoint_at(path))
+        return cls(path, 0, models.read_weights(path), {})
 
     def load_into(self, spec: EstimatorSpec) -> None:
         """A mode's model may leave out what only training uses, such as an auxiliary head."""

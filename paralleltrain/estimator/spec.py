@@ -10,11 +10,12 @@ import torch
 from torch import nn
 
 from paralleltrain import checks
-from paralleltrain.batches import describe
-from paralleltrain.engine.steps import StepResult, check_metric_name
+from paralleltrain.checks import describe
 from paralleltrain.estimator.arguments import by_name, settle
 from paralleltrain.estimator.hooks import SessionRunHook, check_hooks
 from paralleltrain.estimator.modes import METHODS, ModeKeys
+from paralleltrain.job.steps import StepResult
+from paralleltrain.metrics.functions import check_metric_name
 
 _Measure = Callable[[Any, Any], Any]
 _NEEDED = {

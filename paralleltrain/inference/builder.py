@@ -12,10 +12,10 @@ import torch
 from torch import nn
 
 from paralleltrain import checks
+from paralleltrain.config.settings import CHECKS, Settings
 from paralleltrain.inference.inplace import InPlace
 from paralleltrain.inference.replicas import Replicas, check_module
 from paralleltrain.inference.workers import Workers
-from paralleltrain.settings import CHECKS, Settings
 
 if TYPE_CHECKING:
     from paralleltrain.inference.server import ParallelInference

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from paralleltrain.batches import parts_of, rebuild
+from paralleltrain.input.batches import parts_of, rebuild
 
 
 def flatten(value: Any, leaves: list[Any]) -> Any:

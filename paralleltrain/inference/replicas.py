@@ -9,12 +9,12 @@ import torch
 from torch import nn
 
 from paralleltrain import checks
-from paralleltrain.batches import to_device
-from paralleltrain.copying import copy_model
 from paralleltrain.inference.errors import ClosedError
 from paralleltrain.inference.forms import own_copy
 from paralleltrain.inference.requests import Request
 from paralleltrain.inference.trials import Findings
+from paralleltrain.input.batches import to_device
+from paralleltrain.serialization.copying import copy_model
 
 
 def check_module(model: Any) -> nn.Module:

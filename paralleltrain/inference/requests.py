@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from paralleltrain.batches import is_numeric_array, tensor_of
 from paralleltrain.inference.forms import flatten, has_rows, refill
+from paralleltrain.input.batches import is_numeric_array, tensor_of
 
 _CPU = torch.device("cpu")
 _IMMUTABLE = (type(None), int, str, bytes, enum.Enum, torch.dtype, torch.device)

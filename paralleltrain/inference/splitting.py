@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from paralleltrain.batches import describe
+from paralleltrain.checks import describe
 from paralleltrain.inference.forms import flatten, has_rows, refill
 
 # Its stub says that it returns None.

@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from paralleltrain import advice, checks
-from paralleltrain.engine.tally import Tally
+from paralleltrain import checks
+from paralleltrain.diagnostics import advice
+from paralleltrain.metrics.accumulator import MetricAccumulator
 
 HOOKS = ("on_fit_start", "on_round_end", "on_epoch_end", "on_checkpoint", "on_fit_end")
 
@@ -95,7 +96,7 @@ def until_next_multiple(count: int, step: int | None) -> float:
 class RoundHooks:
     """Which listeners hear of a round in a stretch that begins after `start`, and when."""
 
-    def __init__(self, listeners: Sequence[Any], start: Tally) -> None:
+    def __init__(self, listeners: Sequence[Any], start: MetricAccumulator) -> None:
         self._listeners = [each for each in listeners if hooks_named("on_round_end", [each])]
         waiting = [each for each in self._listeners if getattr(each, "needs_weights", True)]
         marks = [_until_mark(each, start.batches, start.samples) for each in waiting]
@@ -104,16 +105,16 @@ class RoundHooks:
         self.pause_after_samples = min((each[1] for each in marks), default=math.inf)
         self._pause_at = start.batches + self.pause_after, start.samples + self.pause_after_samples
 
-    def at_once(self, total: Tally, round: Tally) -> list[Any]:
+    def at_once(self, total: MetricAccumulator, round: MetricAccumulator) -> list[Any]:
         return [] if self._is_paused(total) else self._due(total, round)
 
-    def after_pause(self, total: Tally, round: Tally) -> list[Any]:
+    def after_pause(self, total: MetricAccumulator, round: MetricAccumulator) -> list[Any]:
         return self._due(total, round) if self._is_paused(total) else []
 
-    def _is_paused(self, total: Tally) -> bool:
+    def _is_paused(self, total: MetricAccumulator) -> bool:
         return total.batches >= self._pause_at[0] or total.samples >= self._pause_at[1]
 
-    def _due(self, total: Tally, round: Tally) -> list[Any]:
+    def _due(self, total: MetricAccumulator, round: MetricAccumulator) -> list[Any]:
         before = total.batches - round.batches, total.samples - round.samples
         marks = ((each, _until_mark(each, *before)) for each in self._listeners)
         return [each for each, (b, s) in marks if b <= round.batches or s <= round.samples]

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from paralleltrain import checks
-from paralleltrain.engine.feed import check_batches
-from paralleltrain.engine.metrics import name_metrics
+from paralleltrain.checks import check_batches
 from paralleltrain.listeners.base import Event, Listener
+from paralleltrain.metrics.functions import name_metrics
 
 logger = logging.getLogger("paralleltrain")
 

@@ -5,8 +5,8 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
+from paralleltrain.checkpoint import files
 from paralleltrain.errors import ParallelTrainError
-from paralleltrain.storage import files
 
 logger = logging.getLogger("paralleltrain")
 

@@ -4,9 +4,9 @@ import os
 from collections.abc import Mapping
 
 from paralleltrain import checks
-from paralleltrain.engine.tally import Tally
 from paralleltrain.listeners.base import Event, Listener
 from paralleltrain.listeners.output import Output
+from paralleltrain.metrics.accumulator import MetricAccumulator
 
 
 class ProgressPrinter(Listener):
@@ -37,12 +37,12 @@ class ProgressPrinter(Listener):
         self._output = None
         if log_to_file is not None:
             self._output = Output(checks.file("log_to_file", log_to_file))
-        self._unprinted = Tally()
+        self._unprinted = MetricAccumulator()
         self._seen_batches = self._seen_samples = self._epoch_samples = 0
         self._epoch_began = 0.0
 
     def on_fit_start(self, event: Event) -> None:
-        self._unprinted = Tally()
+        self._unprinted = MetricAccumulator()
         self._seen_batches, self._seen_samples = event.batches, event.samples
         self._epoch_samples, self._epoch_began = event.samples, event.training_seconds
         if self._output is not None:
@@ -51,11 +51,11 @@ class ProgressPrinter(Listener):
 
     def on_round_end(self, event: Event) -> None:
         samples = event.samples - self._seen_samples
-        self._unprinted.add(Tally(event.batches - self._seen_batches, samples))
+        self._unprinted.add(MetricAccumulator(event.batches - self._seen_batches, samples))
         self._unprinted.record_means({"loss": event.loss, **event.metrics}, samples)
         self._seen_batches, self._seen_samples = event.batches, event.samples
         if self._is_due(event.rounds):
-            tally, self._unprinted = self._unprinted, Tally()
+            tally, self._unprinted = self._unprinted, MetricAccumulator()
             span = f"Batches {event.batches - tally.batches + 1} to {event.batches}"
             self._print(span, tally.means(), f"{tally.samples:,} samples")
 

@@ -5,8 +5,9 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from paralleltrain import checks, tables
-from paralleltrain.engine.timing import Operators, Phase, Timings, add_operator
+from paralleltrain import checks
+from paralleltrain.diagnostics import tables
+from paralleltrain.diagnostics.timing import Operators, Phase, Timings, add_operator
 
 SORTED_KEYS = ("total", "calls", "min", "max", "ave")
 _OPERATORS_SHOWN = 20

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from paralleltrain import checks
-from paralleltrain.engine.timing import Operators, Timings
+from paralleltrain.diagnostics.timing import Operators, Timings
 from paralleltrain.errors import ParallelTrainError
 from paralleltrain.listeners.base import Event, Listener
 from paralleltrain.profiler.report import SORTED_KEYS, Profile

@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from paralleltrain.engine.tally import Tally
 from paralleltrain.listeners import Event, Listener, ProgressPrinter
 from paralleltrain.listeners.base import hooks_named
+from paralleltrain.metrics.accumulator import MetricAccumulator
 from paralleltrain.session.configs import CrossValidationConfig, Frequency
 from paralleltrain.session.learners import METRIC
 from paralleltrain.session.sources import Sweeps
@@ -169,11 +169,13 @@ class SessionSummaries(_Periodic):
 
     def _add_round(self, event: Event) -> None:
         figures = {"loss": event.loss, **event.metrics}
-        Tally(sums=self._state["sums"]).record_means(figures, event.samples - self._seen)
+        MetricAccumulator(sums=self._state["sums"]).record_means(
+            figures, event.samples - self._seen
+        )
         self._seen = event.samples
 
     def _act(self, index: int, event: Event) -> None:
-        means, self._state["sums"] = Tally(sums=self._state["sums"]).means(), {}
+        means, self._state["sums"] = MetricAccumulator(sums=self._state["sums"]).means(), {}
         self._state["seconds"] = event.training_seconds
         loss = means.pop("loss", math.nan)
         summary = dataclasses.replace(event, epoch=index, loss=loss, metrics=means, max_loss=None)

@@ -9,7 +9,7 @@ from torch.optim import SGD, Optimizer
 
 from paralleltrain import checks
 from paralleltrain.builder import Builder
-from paralleltrain.engine.steps import StepResult
+from paralleltrain.job.steps import StepResult
 from paralleltrain.listeners.base import check_listeners
 from paralleltrain.session import schedules
 from paralleltrain.session.schedules import MOMENTUM, RATE, as_schedule

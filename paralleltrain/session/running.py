@@ -7,6 +7,7 @@ from typing import Any
 
 from paralleltrain import checks
 from paralleltrain.builder import Builder
+from paralleltrain.checkpoint import checkpoint
 from paralleltrain.errors import CheckpointError
 from paralleltrain.listeners import Listener
 from paralleltrain.results import FitResult
@@ -20,7 +21,6 @@ from paralleltrain.session.configs import (
 from paralleltrain.session.learners import Trainer
 from paralleltrain.session.reporting import armed_profilers
 from paralleltrain.session.sources import Sweeps, as_source, check_streams
-from paralleltrain.storage import checkpoint
 
 logger = logging.getLogger("paralleltrain")
 
@@ -156,7 +156,7 @@ class TrainingSession:
         if trainer._configure:
             trainer._configure(builder)
         if any(each._has_schedules for each in learners):
-            if builder._recipe.scheduler is not None:
+            if builder._config.scheduler is not None:
                 raise ValueError(
                     "configure sets a scheduler, and a learner has schedules of its own. Give the "
                     "Trainer a plain optimizer, or leave the scheduler out."

@@ -10,10 +10,11 @@ import torch
 from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 
 from paralleltrain import checks
-from paralleltrain.batches import describe, is_numeric_array, parts_of, tensor_of
+from paralleltrain.checks import describe
 from paralleltrain.data import ExistingMiniBatchDataSetIterator
-from paralleltrain.engine.bookmarks import batch_checksum
 from paralleltrain.errors import DataError
+from paralleltrain.input.batches import is_numeric_array, parts_of, tensor_of
+from paralleltrain.input.positions import batch_checksum
 
 LABELS = "labels"
 #: From the samples and the sweeps before a minibatch to its size.

@@ -6,10 +6,10 @@ from functools import partial, reduce
 import numpy as np
 import torch
 
-from paralleltrain.sync.arenas import Arena, Contribution, Kind, Span, shares_of
+from paralleltrain.serialization import wire
+from paralleltrain.sync.flat_buffers import Contribution, FlatBuffer, Kind, Span, shares_of
 from paralleltrain.sync.mean import weighted_mean
 from paralleltrain.sync.on_device import reduce_own_share
-from paralleltrain.transport import wire
 from paralleltrain.transport.collective import Collective, Combine, Reduction, Rows
 from paralleltrain.transport.tiered import TieredCollective, on_this_host
 
@@ -32,18 +32,20 @@ def compile_mean() -> None:
 
 
 def average(
-    arenas: Sequence[Arena], contributions: Sequence[Contribution], collective: Collective
+    flat_buffers: Sequence[FlatBuffer],
+    contributions: Sequence[Contribution],
+    collective: Collective,
 ) -> None:
     """Continuous state is averaged, counters take the largest, discrete tensors are copied.
 
     On return, every worker has written its share of the result to `staged`, except on a device.
     """
-    discrete = [arena for arena in arenas if arena.kind is Kind.DISCRETE]
+    discrete = [flat_buffer for flat_buffer in flat_buffers if flat_buffer.kind is Kind.DISCRETE]
     if discrete:
         _agree_on_discrete(discrete, contributions, collective)
-    if on_device := [arena for arena in arenas if arena.is_on_device]:
+    if on_device := [flat_buffer for flat_buffer in flat_buffers if flat_buffer.is_on_device]:
         reduce_own_share(on_device, contributions, collective)
-    reduced = list(filter(_is_reduced_on_host, arenas))
+    reduced = list(filter(_is_reduced_on_host, flat_buffers))
     if isinstance(collective, TieredCollective):
         return _average_in_tiers(reduced, contributions, collective)
     collective.all_reduce(_plan(reduced, contributions))
@@ -57,44 +59,54 @@ class RepeatedAverage:
 
     def __init__(self, collective: Collective) -> None:
         self._collective = collective
-        self._plans: dict[int, tuple[Sequence[Arena], Sequence[Contribution], list[Reduction]]] = {}
+        self._plans: dict[
+            int, tuple[Sequence[FlatBuffer], Sequence[Contribution], list[Reduction]]
+        ] = {}
 
     def __call__(
-        self, half: int, arenas: Sequence[Arena], contributions: Sequence[Contribution]
+        self, half: int, flat_buffers: Sequence[FlatBuffer], contributions: Sequence[Contribution]
     ) -> None:
         plan = self._plans.get(half)
-        if plan is None or plan[0] is not arenas or plan[1] != contributions:
+        if plan is None or plan[0] is not flat_buffers or plan[1] != contributions:
             is_tiered = isinstance(self._collective, TieredCollective)
-            if is_tiered or not all(map(_is_reduced_on_host, arenas)):
-                return average(arenas, contributions, self._collective)
-            plan = self._plans[half] = arenas, contributions, _plan(arenas, contributions)
+            if is_tiered or not all(map(_is_reduced_on_host, flat_buffers)):
+                return average(flat_buffers, contributions, self._collective)
+            plan = self._plans[half] = (
+                flat_buffers,
+                contributions,
+                _plan(flat_buffers, contributions),
+            )
         self._collective.all_reduce(plan[2])
 
 
-def _is_reduced_on_host(arena: Arena) -> bool:
-    return arena.kind is not Kind.DISCRETE and not arena.is_on_device
+def _is_reduced_on_host(flat_buffer: FlatBuffer) -> bool:
+    return flat_buffer.kind is not Kind.DISCRETE and not flat_buffer.is_on_device
 
 
-def _plan(arenas: Sequence[Arena], contributions: Sequence[Contribution]) -> list[Reduction]:
+def _plan(
+    flat_buffers: Sequence[FlatBuffer], contributions: Sequence[Contribution]
+) -> list[Reduction]:
     return [
-        _reduction(arena, span, _weights(arena, span, contributions))
-        for arena in arenas
-        for span in arena.spans
+        _reduction(flat_buffer, span, _weights(flat_buffer, span, contributions))
+        for flat_buffer in flat_buffers
+        for span in flat_buffer.spans
     ]
 
 
 def _average_in_tiers(
-    arenas: Sequence[Arena], contributions: Sequence[Contribution], collective: TieredCollective
+    flat_buffers: Sequence[FlatBuffer],
+    contributions: Sequence[Contribution],
+    collective: TieredCollective,
 ) -> None:
     """Each host takes its own mean, their first workers take the mean of those, and pass it on."""
     local, within, between, onward = collective.local, [], [], []
-    for arena, span in ((each, span) for each in arenas for span in each.spans):
-        weights = _weights(arena, span, contributions)
+    for flat_buffer, span in ((each, span) for each in flat_buffers for span in each.spans):
+        weights = _weights(flat_buffer, span, contributions)
         by_host = [weights[host.start : host.stop] for host in collective.hosts]
         if total := sum(own := by_host[collective.host]):
-            within.append(_reduction(arena, span, [each / total for each in own]))
-        between.append(_reduction(arena, span, list(map(sum, by_host))))
-        onward.append(_reduction(arena, span, [1.0] + [0.0] * (local.size - 1)))
+            within.append(_reduction(flat_buffer, span, [each / total for each in own]))
+        between.append(_reduction(flat_buffer, span, list(map(sum, by_host))))
+        onward.append(_reduction(flat_buffer, span, [1.0] + [0.0] * (local.size - 1)))
     if local.size > 1:
         local.all_reduce(within)
     if collective.between is not None:
@@ -109,29 +121,31 @@ def mean_of(weights: Sequence[float], dtype: torch.dtype) -> Combine:
         return _copy
     if dtype.itemsize == 2:
         return partial(_mean_of_halves, weights, dtype)
-    # Imported late: numba is slow to load, and neither the caller nor a lone worker needs it.
+    # Imported late: numba is slow to load, and neither the driver nor a lone worker needs it.
     from paralleltrain.sync import kernels
 
     typed = np.array(weights, _ELEMENT_TYPES[dtype])
     return lambda rows, start, stop, out: kernels.mean_in_place(rows, typed, start, stop, out)
 
 
-def _weights(arena: Arena, span: Span, contributions: Sequence[Contribution]) -> list[float]:
-    if arena.kind is Kind.COUNTER:
+def _weights(
+    flat_buffer: FlatBuffer, span: Span, contributions: Sequence[Contribution]
+) -> list[float]:
+    if flat_buffer.kind is Kind.COUNTER:
         return [float(rank in span.holders) for rank in range(len(contributions))]
     return shares_of(contributions, span.holders)
 
 
-def _reduction(arena: Arena, span: Span, weights: Sequence[float]) -> Reduction:
-    element = _ELEMENT_TYPES[arena.dtype]
-    if arena.kind is Kind.COUNTER:
+def _reduction(flat_buffer: FlatBuffer, span: Span, weights: Sequence[float]) -> Reduction:
+    element = _ELEMENT_TYPES[flat_buffer.dtype]
+    if flat_buffer.kind is Kind.COUNTER:
         combine: Combine = partial(_largest, [row for row, weight in enumerate(weights) if weight])
     else:
-        combine = mean_of(weights, arena.dtype)
+        combine = mean_of(weights, flat_buffer.dtype)
     return Reduction(
-        arena.values.view(element),
-        None if arena.rows is None else arena.rows.view(element),
-        arena.staged.view(element),
+        flat_buffer.values.view(element),
+        None if flat_buffer.rows is None else flat_buffer.rows.view(element),
+        flat_buffer.staged.view(element),
         span.start // element.itemsize,
         span.stop // element.itemsize,
         combine,
@@ -167,19 +181,21 @@ def _mean_of_halves(
 
 
 def _agree_on_discrete(
-    arenas: Sequence[Arena], contributions: Sequence[Contribution], collective: Collective
+    flat_buffers: Sequence[FlatBuffer],
+    contributions: Sequence[Contribution],
+    collective: Collective,
 ) -> None:
     """Each tensor is taken whole from the worker with most steps, among those that changed it."""
     changes = [
-        [index, span.start, arena.values[span.start : span.stop].tobytes()]
-        for index, arena in enumerate(arenas)
-        for span in arena.spans
+        [index, span.start, flat_buffer.values[span.start : span.stop].tobytes()]
+        for index, flat_buffer in enumerate(flat_buffers)
+        for span in flat_buffer.spans
     ]
     gathered = collective.all_gather(wire.encode(changes))
     # The winner writes last; the lowest rank wins a tie.
     for rank in sorted(range(collective.size), key=lambda r: (contributions[r].steps, -r)):
         for index, start, data in wire.decode(gathered[rank]):
-            arenas[index].values.data[start : start + len(data)] = data
+            flat_buffers[index].values.data[start : start + len(data)] = data
     if on_this_host(collective).rank == 0:
-        for arena in arenas:
-            arena.staged[:] = arena.values
+        for flat_buffer in flat_buffers:
+            flat_buffer.staged[:] = flat_buffer.values

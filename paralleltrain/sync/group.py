@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from paralleltrain.transport import wire
+from paralleltrain.serialization import wire
 from paralleltrain.transport.collective import Collective
 
 # Each payload ends with the kind of call that sent it.

@@ -1,10 +1,10 @@
-"""Averaging arenas that lie on the workers' devices, in plain torch."""
+"""Averaging flat buffers that lie on the workers' devices, in plain torch."""
 
 from collections.abc import Sequence
 
 import torch
 
-from paralleltrain.sync.arenas import Arena, Contribution, shares_of
+from paralleltrain.sync.flat_buffers import Contribution, FlatBuffer, shares_of
 from paralleltrain.sync.mean import weighted_mean
 from paralleltrain.transport.collective import Collective
 from paralleltrain.transport.peers import synchronize
@@ -14,25 +14,27 @@ _BLOCK = 1 << 23
 
 
 def reduce_own_share(
-    arenas: Sequence[Arena], contributions: Sequence[Contribution], collective: Collective
+    flat_buffers: Sequence[FlatBuffer],
+    contributions: Sequence[Contribution],
+    collective: Collective,
 ) -> None:
     """Write the mean of this worker's slice to every replica. A barrier must follow."""
     rank, workers = collective.rank, collective.size
-    for arena in arenas if workers > 1 else ():
-        dtype = arena.dtype.to_real()
-        for span in arena.spans:
+    for flat_buffer in flat_buffers if workers > 1 else ():
+        dtype = flat_buffer.dtype.to_real()
+        for span in flat_buffer.spans:
             shares = shares_of(contributions, span.holders)
-            whole = [row[span.start : span.stop].view(dtype) for row in arena.rows]
+            whole = [row[span.start : span.stop].view(dtype) for row in flat_buffer.rows]
             own = [row.tensor_split(workers)[rank] for row in whole]
             for blocks in zip(*(each.split(_BLOCK) for each in own), strict=True):
-                _average(blocks, shares, arena.values.device)
+                _average(blocks, shares, flat_buffer.values.device)
             collective.bytes_sent += whole[0].nbytes + own[0].nbytes * (workers - 2)
-    synchronize(row.device for arena in arenas for row in arena.rows)
+    synchronize(row.device for flat_buffer in flat_buffers for row in flat_buffer.rows)
 
 
-def stage_own_share(arena: Arena, rank: int, workers: int) -> None:
-    staged = torch.from_numpy(arena.staged).tensor_split(workers)[rank]
-    staged.copy_(arena.values.tensor_split(workers)[rank])
+def stage_own_share(flat_buffer: FlatBuffer, rank: int, workers: int) -> None:
+    staged = torch.from_numpy(flat_buffer.staged).tensor_split(workers)[rank]
+    staged.copy_(flat_buffer.values.tensor_split(workers)[rank])
 
 
 def _average(blocks: Sequence[torch.Tensor], shares: Sequence[float], device: torch.device) -> None:

@@ -20,7 +20,7 @@ class Round:
     Attributes:
         group: The workers.
         local: This worker's replica, which it goes on training.
-        agreed: The weights that the caller's model gets. They must be the same on every worker.
+        agreed: The weights that the driver's model gets. They must be the same on every worker.
         state: The rule's `buffers`, and any small values that it stores. It lasts across rounds,
             fits and failures; attributes of the rule itself do not.
         density, threshold: The rule may set these, for listeners to see.
@@ -52,7 +52,7 @@ class SyncRule(ABC):
     ) -> list[dict[str, torch.Tensor]]:
         """From each worker's `buffers` for one parameter, make those of another number of workers.
 
-        Called in the caller's process. By default they are residuals, whose sum is kept.
+        Called in the driver's process. By default they are residuals, whose sum is kept.
         """
         return [
             {

@@ -13,10 +13,12 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
-from paralleltrain import checks, layers
-from paralleltrain.batches import describe, is_numeric_array, map_leaves, parts_of
+from paralleltrain import checks
 from paralleltrain.builder import Builder
+from paralleltrain.checks import describe
+from paralleltrain.diagnostics import summary
 from paralleltrain.errors import DataError, ParallelTrainError
+from paralleltrain.input.batches import is_numeric_array, map_leaves, parts_of
 from paralleltrain.results import FitResult
 from paralleltrain.transfer import cutting
 from paralleltrain.transfer.parts import copied, find
@@ -106,9 +108,9 @@ class TransferLearningHelper:
             )
         return self._cut.unfrozen
 
-    def summary(self) -> layers.ParameterCounts:
+    def summary(self) -> summary.ParameterCounts:
         """Print the model's layers and the place of the cut, and return the parameters' totals."""
-        counts = layers.summary(self._model)
+        counts = summary.summary(self._model)
         print(f"Features are taken after {', '.join(self._layers)}")
         return counts
 

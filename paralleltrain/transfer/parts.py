@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, nn
 
-from paralleltrain.batches import map_leaves
+from paralleltrain.input.batches import map_leaves
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import fx, nn
 
-from paralleltrain.transport.records import record_fields
+from paralleltrain.serialization.records import record_fields
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 

@@ -19,7 +19,7 @@ _MORE, _LAST, _INSTEAD = b"+", b".", b"!"
 _PIECES_IN_FLIGHT = 16
 
 
-class Doorman:
+class Authenticator:
     """Admits the clients that hold the secret. Until `answer` is called, they wait.
 
     A context can have one. Without it, ZeroMQ would admit anyone who knows the server's key.
@@ -40,9 +40,9 @@ class Doorman:
 
 def server(
     context: zmq.Context, secret: bytes, address: Address, listening_fd: int = -1
-) -> tuple[zmq.Socket, Doorman]:
+) -> tuple[zmq.Socket, Authenticator]:
     """A ROUTER that listens at a resolved address. Port 0 takes any that is free."""
-    doorman, socket = Doorman(context, secret), _socket(context, zmq.ROUTER, address)
+    authenticator, socket = Authenticator(context, secret), _socket(context, zmq.ROUTER, address)
     socket.curve_secretkey = keys.pair_for(secret, "server").secret
     socket.curve_server = socket.router_mandatory = True
     socket.zap_domain, socket.use_fd = b"paralleltrain", listening_fd
@@ -50,9 +50,9 @@ def server(
         socket.bind(f"tcp://{address}")
     except zmq.ZMQError:
         socket.close()
-        doorman.socket.close()
+        authenticator.socket.close()
         raise
-    return socket, doorman
+    return socket, authenticator
 
 
 def client(context: zmq.Context, secret: bytes, address: Address) -> zmq.Socket:

@@ -44,13 +44,15 @@ class TcpCollective(ZeroMQCollective):
         self._outboxes = {}
         self._context = zmq.Context()
         try:
-            self._inbox, self._doorman = curve.server(self._context, secret, Address(interface, 0))
+            self._inbox, self._authenticator = curve.server(
+                self._context, secret, Address(interface, 0)
+            )
         except BaseException:
             self.close()
             raise
         self.port = int(self._inbox.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
         self._poller = zmq.Poller()
-        for socket in (self._inbox, self._doorman.socket):
+        for socket in (self._inbox, self._authenticator.socket):
             self._poller.register(socket, zmq.POLLIN)
 
     def connect(self, rank: int, addresses: Sequence[Address]) -> None:
@@ -106,8 +108,8 @@ class TcpCollective(ZeroMQCollective):
         deadline = math.inf
         while not is_done():
             events = dict(self._poller.poll(wait_ms))
-            if self._doorman.socket in events:
-                self._doorman.answer()
+            if self._authenticator.socket in events:
+                self._authenticator.answer()
             if self._inbox in events:
                 sender, _, *pieces = self._inbox.recv_multipart(copy=False)
                 self._arrived[int(sender.bytes)].append(pieces)

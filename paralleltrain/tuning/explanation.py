@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from paralleltrain import tables
+from paralleltrain.diagnostics import tables
 from paralleltrain.tuning.trials import Trial
 
 SETTINGS = ("workers", "threads_per_worker", "averaging_frequency", "lr_scaling")

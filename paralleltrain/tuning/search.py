@@ -8,10 +8,10 @@ from typing import Any
 
 from paralleltrain import checks
 from paralleltrain.builder import Builder
-from paralleltrain.engine.feed import check_batches
-from paralleltrain.engine.resources import usable_cores
+from paralleltrain.checks import check_batches
+from paralleltrain.config.wrapper_config import WrapperConfig
 from paralleltrain.errors import DataError, NotEnoughMemoryError, ParallelTrainError
-from paralleltrain.recipe import Recipe
+from paralleltrain.system.resources import usable_cores
 from paralleltrain.tuning.explanation import SETTINGS, explain
 from paralleltrain.tuning.trials import LEAST_ROUNDS, Trial, Trials
 
@@ -41,7 +41,7 @@ def tune(builder: Builder, data: Iterable[Any], *, seconds: float = 20.0) -> Bui
     """
     _check(builder, data)
     checks.number("seconds", seconds, above=0, below=_MOST_SECONDS)
-    own = _untuned(builder._recipe)
+    own = _untuned(builder._config)
     kept = [name for name in SETTINGS if name in own.given()]
     if len(kept) == len(SETTINGS):
         print(f"Nothing is left to tune, as you have set {', '.join(kept)}.", flush=True)
@@ -51,17 +51,17 @@ def tune(builder: Builder, data: Iterable[Any], *, seconds: float = 20.0) -> Bui
     for name in SETTINGS:
         if name not in kept:
             getattr(builder, name)(best.settings[name])
-            builder._recipe.tuned.add(name)
+            builder._config.tuned.add(name)
     return builder
 
 
-def _untuned(recipe: Recipe) -> Recipe:
+def _untuned(recipe: WrapperConfig) -> WrapperConfig:
     """With the user's own settings alone, those of the environment included."""
     own = {name: value for name, value in recipe.given().items() if name not in recipe.tuned}
     return dataclasses.replace(recipe, settings=own, variables={})
 
 
-def _search(recipe: Recipe, data: Iterable[Any], seconds: float) -> tuple[Trial, str]:
+def _search(recipe: WrapperConfig, data: Iterable[Any], seconds: float) -> tuple[Trial, str]:
     placements = _placements(recipe)
     for_speed = len(_frequencies(recipe)) * _SPEED_SHARE
     shares = sum(for_speed + len(_scalings(recipe, each)) for each in placements)
@@ -86,8 +86,8 @@ def _check(builder: Any, data: Any) -> None:
         raise TypeError(
             f"tune takes a ParallelWrapper.Builder, before build(), not a {type(builder).__name__}."
         )
-    builder._recipe.check_optimizer()
-    if builder._recipe.listening or builder._recipe.cluster:
+    builder._config.check_optimizer()
+    if builder._config.listening or builder._config.cluster:
         raise ValueError("tune tries this machine alone. Call it before listen() or cluster().")
     check_batches(data)
     if isinstance(data, Iterator):
@@ -97,7 +97,7 @@ def _check(builder: Any, data: Any) -> None:
         )
 
 
-def _placements(recipe: Recipe) -> list[dict[str, Any]]:
+def _placements(recipe: WrapperConfig) -> list[dict[str, Any]]:
     """From one worker up to the default number, by doubling."""
     chosen = recipe.chosen()
     widest = chosen.placement()
@@ -115,7 +115,7 @@ def _placements(recipe: Recipe) -> list[dict[str, Any]]:
     ]
 
 
-def _frequencies(recipe: Recipe) -> Sequence[int]:
+def _frequencies(recipe: WrapperConfig) -> Sequence[int]:
     if "averaging_frequency" in recipe.given():
         return [recipe.chosen().averaging_frequency]
     if recipe.table_placement:  # A table steps once a round, which speed alone would not show.
@@ -123,12 +123,14 @@ def _frequencies(recipe: Recipe) -> Sequence[int]:
     return _OUTER_FREQUENCIES if "outer_optimizer" in recipe.parts else _FREQUENCIES
 
 
-def _scalings(recipe: Recipe, placement: dict[str, Any]) -> Sequence[str]:
+def _scalings(recipe: WrapperConfig, placement: dict[str, Any]) -> Sequence[str]:
     is_open = placement["workers"] > 1 and "lr_scaling" not in recipe.given()
     return _SCALINGS if is_open else [recipe.chosen().lr_scaling]
 
 
-def _try(recipe: Recipe, trials: Trials, placement: dict[str, Any], seconds: float) -> list[Trial]:
+def _try(
+    recipe: WrapperConfig, trials: Trials, placement: dict[str, Any], seconds: float
+) -> list[Trial]:
     """At the best frequency, a trial of about `seconds` for each scaling."""
     first, *others = _frequencies(recipe)
     scalings, accumulated = _scalings(recipe, placement), recipe.chosen().accumulate

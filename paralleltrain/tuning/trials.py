@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 from torch.optim.lr_scheduler import LambdaLR
 
-from paralleltrain.engine import bookmarks, pickling
-from paralleltrain.engine.job import optimizers_in
+from paralleltrain.config.optimizers import make_optimizer
+from paralleltrain.config.wrapper_config import WrapperConfig
 from paralleltrain.errors import DivergedError
+from paralleltrain.input import positions
 from paralleltrain.listeners import Event, Listener
-from paralleltrain.optimizers import make_optimizer
-from paralleltrain.recipe import Recipe
+from paralleltrain.optim.groups import optimizers_in
+from paralleltrain.serialization import pickling
 from paralleltrain.wrapper import ParallelWrapper
 
 #: The first ones compile kernels and lay out memory.
@@ -53,9 +54,9 @@ class _Watch(Listener):
 class Trials:
     """Workers stay from one trial to the next, for as long as their placement does."""
 
-    def __init__(self, recipe: Recipe, data: Any) -> None:
+    def __init__(self, recipe: WrapperConfig, data: Any) -> None:
         self._recipe, self._data = recipe, data
-        self._order = bookmarks.order_state(data)
+        self._order = positions.order_state(data)
         self._wrapper: ParallelWrapper | None = None
         #: Whether networks may train against each other, so that a lower loss says nothing.
         self.has_rivals = False
@@ -74,7 +75,7 @@ class Trials:
         except DivergedError:
             return Trial(settings, 0.0, 0.0, math.inf)
         finally:
-            bookmarks.set_order_state(self._data, self._order)
+            positions.set_order_state(self._data, self._order)
         return _summary(settings, watch.rounds)
 
     def close(self) -> None:
@@ -82,14 +83,14 @@ class Trials:
             self._wrapper.close()
 
 
-def _copy_for_a_trial(recipe: Recipe, settings: dict[str, Any]) -> Recipe:
+def _copy_for_a_trial(recipe: WrapperConfig, settings: dict[str, Any]) -> WrapperConfig:
     """With copies of what is trained, and without scheduler, listeners and checkpoints."""
     with recipe.job(recipe.chosen()).naming_what_fails_to_pickle(optimizer=recipe.optimizer):
         model, optimizer, functions = pickling.copied(
             (recipe.model, recipe.optimizer, recipe.functions)
         )
     quiet = {"progress": False, "report_score_after_averaging": False, "warm_start": 0}
-    return Recipe(
+    return WrapperConfig(
         model,
         make_optimizer(optimizer, model),
         functions=functions,

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from paralleltrain import CheckpointError, DivergedError, ParallelWrapper, TrainingMode
+from paralleltrain.checkpoint import checkpoint, directory, files
 from paralleltrain.listeners import CheckpointListener
-from paralleltrain.storage import checkpoint, directory, files
 from tests.support import FORMATS, oracle
 from tests.support.checkpoints import Counting, saved
 from tests.support.helpers import adam, assert_identical, listener, loader, network, weights_of

@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 
 from paralleltrain import earlystopping as es
-from paralleltrain.storage import checkpoint, weights
+from paralleltrain.checkpoint import checkpoint, weights
 from tests.formats import make, tables
 from tests.support import FORMATS
 from tests.support.helpers import assert_identical

@@ -16,8 +16,8 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset
 
 from paralleltrain import sync
+from paralleltrain.checkpoint import checkpoint
 from paralleltrain.listeners import CheckpointListener
-from paralleltrain.storage import checkpoint
 from tests.support import ROOT, oracle, resumable
 from tests.support.checkpoints import Counting, alone, saved
 from tests.support.helpers import (

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from paralleltrain import CheckpointError, load_weights, save_weights
+from paralleltrain.checkpoint.models import read_weights
 from paralleltrain.embeddings import HostDeviceMix
-from paralleltrain.saved import read_weights
 from tests.support import recommender as rec
 from tests.support.helpers import assert_identical, network
 

@@ -17,14 +17,15 @@ from torch.nn import functional
 
 import paralleltrain
 from examples import command_line, fashion_mnist
-from paralleltrain import cli, environment, load_weights, save_weights, sync
+from paralleltrain import cli, load_weights, save_weights, sync
 from paralleltrain import earlystopping as es
 from paralleltrain.cli import config, outputs, parser, sources
 from paralleltrain.cli.options import OPTIONS, flag_of
+from paralleltrain.config import environment
+from paralleltrain.config.settings import CHECKS, TrainingMode
 from paralleltrain.data import save_minibatches
-from paralleltrain.engine import coordinator
-from paralleltrain.engine.pool import Pool
-from paralleltrain.settings import CHECKS, TrainingMode
+from paralleltrain.driver import driver
+from paralleltrain.launch.pool import Pool
 from tests.support import FORMATS, ROOT
 
 CODE = """\
@@ -94,7 +95,7 @@ def folder(tmp_path, lender, monkeypatch):
     (tmp_path / "job.py").write_text(CODE)
     (tmp_path / "job.toml").write_text(JOB)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(coordinator, "Pool", lender)
+    monkeypatch.setattr(driver, "Pool", lender)
     for name in [each for each in os.environ if each.startswith(environment.PREFIX)]:
         monkeypatch.delenv(name)
     return tmp_path.resolve()
@@ -295,7 +296,7 @@ def test_tune_prints_flags_that_train_takes(run):
 
 
 def test_listen_waits_for_min_workers(run, monkeypatch):
-    monkeypatch.setattr(coordinator, "Pool", Pool)
+    monkeypatch.setattr(driver, "Pool", Pool)
     run("keygen key")
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

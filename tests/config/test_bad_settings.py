@@ -7,7 +7,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau, StepLR
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from paralleltrain import ParallelWrapper, WorkspaceMode
-from paralleltrain.environment import settings_from
+from paralleltrain.config.environment import settings_from
 from paralleltrain.listeners import ScoreIterationListener
 from tests.support.helpers import adam, listener, loader, network
 

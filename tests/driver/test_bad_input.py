@@ -11,13 +11,14 @@ import torch
 from torch import nn
 
 from paralleltrain import DataError, ParallelTrainError
-from paralleltrain.engine import resources, steps
-from paralleltrain.engine.inputs import StepInputs
-from paralleltrain.engine.job import Job
-from paralleltrain.engine.messages import Step
-from paralleltrain.engine.tally import Tally
-from paralleltrain.engine.timing import PhaseTimer
-from paralleltrain.engine.update import BuiltInStep, UsersStep
+from paralleltrain.diagnostics.timing import PhaseTimer
+from paralleltrain.job import steps
+from paralleltrain.job.job import Job
+from paralleltrain.metrics.accumulator import MetricAccumulator
+from paralleltrain.protocol.messages import Step
+from paralleltrain.system import resources
+from paralleltrain.worker.inputs import StepInputs
+from paralleltrain.worker.step import BuiltInStep, UsersStep
 from tests.support.helpers import adam, assert_identical, loader, network, samples
 
 INPUTS, TARGETS = samples(4)
@@ -112,7 +113,7 @@ def test_what_a_step_says_about_wrong_forms(functions, batch, message):
     inputs = StepInputs(Step(0, 0, [pickle.dumps(batch)], None, False, None))
     inputs.load(None, torch.device("cpu"), None)
     with pytest.raises((TypeError, ValueError), match=message):
-        step(inputs, Tally())
+        step(inputs, MetricAccumulator())
 
 
 def test_a_model_without_forward_needs_its_own_steps():

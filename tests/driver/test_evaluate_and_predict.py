@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pack_sequence
 
 from paralleltrain import DataError, StepResult
-from paralleltrain.engine.metrics import measure
+from paralleltrain.metrics.functions import measure
 from tests.support.helpers import assert_close, assert_identical, loader, network, samples
 from tests.support.oracle import Simulation
 

@@ -14,7 +14,7 @@ import torch
 from torch.optim.lr_scheduler import StepLR
 
 from paralleltrain import DataError, ParallelTrainError, WorkerError
-from paralleltrain.engine.slots import Occupant
+from paralleltrain.launch.slots import WorkerProcess
 from tests.support.helpers import (
     Journal,
     adam,
@@ -163,9 +163,9 @@ def test_a_sleeping_worker_times_out_by_name(build, transport):
 
 
 def test_the_time_that_a_start_took_is_not_silence(monkeypatch):
-    monkeypatch.setattr("paralleltrain.engine.processes.has_ended", lambda _: False)
+    monkeypatch.setattr("paralleltrain.launch.processes.has_ended", lambda _: False)
     seat = SimpleNamespace(beats=0, is_loading=False)
-    occupant = Occupant(0, 0, None, seat, None, is_replacement=True)
+    occupant = WorkerProcess(0, 0, None, seat, None, is_replacement=True)
     assert occupant.fate(elapsed=10, timeout=1) is None
     occupant.ready = True
     assert occupant.fate(elapsed=0.1, timeout=1) is None

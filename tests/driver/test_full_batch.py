@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from paralleltrain import DataError
 from paralleltrain.embeddings import HostDeviceMix
-from paralleltrain.engine.splitting import Splitter, bounds_of
+from paralleltrain.input.splitting import Splitter, bounds_of
 from tests.support import recommender as rec
 from tests.support.helpers import (
     Journal,

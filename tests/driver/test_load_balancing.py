@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch.optim.lr_scheduler import StepLR
 
 from paralleltrain import TrainingMode, sync
-from paralleltrain.engine.turns import ByPace
+from paralleltrain.driver.balancing import LoadBalancer
 from tests.support.helpers import Journal, assert_close, listener, loader, network, numbered
 from tests.support.oracle import Simulation, cross_entropy_step
 
@@ -27,7 +27,7 @@ def next_round(turns):
 
 @given(st.lists(st.floats(1, 20), min_size=1, max_size=6), st.integers(1, 8))
 def test_a_round_ends_at_about_one_time_on_every_worker(paces, frequency):
-    turns = ByPace(len(paces), frequency)
+    turns = LoadBalancer(len(paces), frequency)
     assert next_round(turns) == list(range(len(paces))) * frequency
     for slot, pace in enumerate(paces):
         turns.note(slot, 5, 5 * pace)
@@ -38,7 +38,7 @@ def test_a_round_ends_at_about_one_time_on_every_worker(paces, frequency):
 
 
 def test_the_steps_follow_a_pace_that_changes():
-    turns = ByPace(2, 2)
+    turns = LoadBalancer(2, 2)
     for paces, expected in (((1, 3), [6, 2]), ((1, 1), [2, 2]), ((1000, 1), [2, 64])):
         for _ in range(200):
             for slot, steps in Counter(next_round(turns)).items():

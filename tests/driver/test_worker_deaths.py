@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim.lr_scheduler import StepLR
 
 from paralleltrain import TrainerContext, WorkerError, sync
-from paralleltrain.engine import processes
+from paralleltrain.launch import processes
 from tests.support.faults import FAULTS, chaos, die, is_first_time
 from tests.support.helpers import (
     Journal,

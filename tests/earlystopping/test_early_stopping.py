@@ -13,9 +13,9 @@ from torch import nn
 
 from paralleltrain import CheckpointError, DataError, ParallelTrainError, TrainingMode
 from paralleltrain import earlystopping as es
+from paralleltrain.checkpoint import checkpoint, files
 from paralleltrain.earlystopping import TerminationReason as Reason
 from paralleltrain.earlystopping import measures
-from paralleltrain.storage import checkpoint, files
 from tests.support import oracle, resumable
 from tests.support.checkpoints import alone, saved
 from tests.support.early_stopping import configure, search

@@ -27,12 +27,12 @@ from paralleltrain import (
     embeddings,
 )
 from paralleltrain import earlystopping as es
+from paralleltrain.checkpoint import pieces
 from paralleltrain.embeddings import HostDeviceMix, ParameterServer
-from paralleltrain.engine import resources
-from paralleltrain.engine.sparse.access import Spec
-from paralleltrain.engine.sparse.cache import _Slots
-from paralleltrain.storage import pieces
+from paralleltrain.embeddings.access import Spec
+from paralleltrain.system import resources
 from paralleltrain.tuning import search
+from paralleltrain.worker.embeddings.cache import _Slots
 from tests.support import recommender as rec
 from tests.support.faults import die, is_first_time
 from tests.support.helpers import assert_close, assert_identical, listener, weights_of
@@ -182,8 +182,8 @@ def test_an_optimizers_hooks_see_a_tables_gradient(placed, own_step):
 
 def test_tune_keeps_a_round_to_one_step():
     builder = ParallelWrapper.Builder(rec.Recommender())
-    assert len(search._frequencies(builder._recipe)) > 1
-    assert list(search._frequencies(builder.table_placement(HostDeviceMix())._recipe)) == [1]
+    assert len(search._frequencies(builder._config)) > 1
+    assert list(search._frequencies(builder.table_placement(HostDeviceMix())._config)) == [1]
 
 
 def test_bags_take_offsets_weights_and_narrow_ids(placed):
@@ -313,7 +313,7 @@ class FailsLate:
         self.marker, self.kills = marker, kills
 
     def __call__(self, model, batch, optimizer):
-        from paralleltrain.engine.learner import Learner
+        from paralleltrain.worker.replica import Replica
 
         def fail(*_):
             if self.kills:
@@ -322,7 +322,7 @@ class FailsLate:
 
         if len(batch[1]) == 3 and not self.marker.exists():
             self.marker.touch()
-            Learner._exchange = fail
+            Replica._exchange = fail
         return rec.step(model, batch, optimizer)
 
 

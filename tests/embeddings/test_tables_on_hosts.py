@@ -6,8 +6,7 @@ import torch
 import zmq
 
 from paralleltrain import ParallelTrainError
-from paralleltrain.embeddings import HostDeviceMix, ParameterServer
-from paralleltrain.engine.sparse import line
+from paralleltrain.embeddings import HostDeviceMix, ParameterServer, client
 from paralleltrain.errors import ServerError
 from paralleltrain.transport import keys
 from paralleltrain.transport.addresses import Address
@@ -56,13 +55,13 @@ def test_a_server_answers_no_one_without_its_key(cluster):
     wrapper.fit(rec.clicks(2))
     sockets = psutil.Process(wrapper.server_pids[0]).net_connections()
     (address,) = {Address(*each.laddr) for each in sockets}
-    stranger = line.Lines([address], keys.new_secret(), 5)
+    stranger = client.Lines([address], keys.new_secret(), 5)
     with pytest.raises(ServerError, match="closed its connection"):
-        stranger.ask_all(line.PING)
+        stranger.ask_all(client.PING)
     stranger.close()
     with zmq.Context() as context, context.socket(zmq.DEALER) as plain:
         plain.linger = 0
         plain.connect(f"tcp://{address}")
-        plain.send_multipart(line.frames_of([line.PING]))
+        plain.send_multipart(client.frames_of([client.PING]))
         assert not plain.poll(300)
     assert wrapper.fit(rec.clicks(2)).batches == 2

@@ -27,16 +27,16 @@ from paralleltrain import (
     DivergedError,
     ParallelTrainError,
     save_weights,
-    settings,
     sync,
 )
 from paralleltrain import estimator as est
-from paralleltrain.engine import coordinator
-from paralleltrain.engine.pool import Pool
-from paralleltrain.engine.tally import Tally
+from paralleltrain.checkpoint import checkpoint
+from paralleltrain.checkpoint.models import read_weights
+from paralleltrain.config import settings
+from paralleltrain.driver import driver
+from paralleltrain.launch.pool import Pool
 from paralleltrain.listeners.base import RoundHooks, hooks_named
-from paralleltrain.saved import read_weights
-from paralleltrain.storage import checkpoint
+from paralleltrain.metrics.accumulator import MetricAccumulator
 
 X = torch.randn(96, 4, generator=torch.Generator().manual_seed(1))
 Y = (X[:, 0] > 0).long()
@@ -124,7 +124,7 @@ class Recorder(est.SessionRunHook):
 @pytest.fixture
 def make(lender, monkeypatch, tmp_path):
     """`make(**config)` gives an Estimator with borrowed workers, and closes the one before."""
-    monkeypatch.setattr(coordinator, "Pool", lender)
+    monkeypatch.setattr(driver, "Pool", lender)
     made = []
 
     def make(function=model_fn, params=None, warm_start_from=None, **changes):
@@ -413,7 +413,7 @@ def test_the_default_hooks_hold_up_no_worker(make):
 
     make().train(shuffled, [look := Look()], steps=2)
     assert hooks_named("on_epoch_end", look.listeners) == []
-    assert RoundHooks(look.listeners, Tally()).pause_after == math.inf
+    assert RoundHooks(look.listeners, MetricAccumulator()).pause_after == math.inf
 
 
 def test_nan_raises_or_stops_and_infinity_does_neither(make, log):
@@ -545,7 +545,7 @@ def test_profiling_writes_what_its_options_ask_for(make, tmp_path):
 
 def test_workers_stay_warm_and_end_with_a_forgotten_estimator(make, monkeypatch):
     config = make().config
-    monkeypatch.setattr(coordinator, "Pool", Pool)
+    monkeypatch.setattr(driver, "Pool", Pool)
     estimator, hooks = est.Estimator(model_fn, config=config), [Recorder(), Recorder()]
     training = est.TrainSpec(shuffled, 2, hooks[:1])
     est.train_and_evaluate(estimator, training, est.EvalSpec(in_order, hooks=hooks[1:]))
@@ -602,7 +602,7 @@ def test_mistakes_in_a_call_are_named(make):
 def test_the_example_trains_and_goes_on(lender, monkeypatch, tmp_path, capsys, log):
     images = TensorDataset(torch.randn(128, 1, 8, 8), torch.arange(128) % 10)
     monkeypatch.setattr(estimator_cnn.demo, "load_data", lambda *_, **__: ("Noise", images, images))
-    monkeypatch.setattr(coordinator, "Pool", lender)
+    monkeypatch.setattr(driver, "Pool", lender)
     monkeypatch.setattr(settings, "usable_cores", lambda: 2)
     for steps in ("2", "3"):
         estimator_cnn.main(["--out", str(tmp_path), "--steps", steps])

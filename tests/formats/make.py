@@ -12,7 +12,7 @@ from torch import nn
 
 from paralleltrain import Listener, ParallelWrapper, TrainingMode, sync
 from paralleltrain import earlystopping as es
-from paralleltrain.storage import checkpoint, weights
+from paralleltrain.checkpoint import checkpoint, weights
 
 MODES = {
     "averaging": {"averaging_frequency": 2},

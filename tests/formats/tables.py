@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import paralleltrain
-from paralleltrain.storage import checkpoint
+from paralleltrain.checkpoint import checkpoint
 
 #: With the first version that has each. In version 1, a sync rule held back parts of a table.
 SINCE = {"replicated tables": 1, "placed tables": 2}

@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 
 from tests.support.serving import Rig
@@ -9,7 +11,3 @@ def rig():
         yield lambda model, **options: stack.enter_context(
             contextlib.closing(Rig(model, **options))
         )
-
-
-def rows(*counts, shape=(5,)):
-    return [torch.randn(count, *shape, dtype=torch.float64) for count in counts]

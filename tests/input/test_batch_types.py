@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, TensorDataset
 
-from paralleltrain.batches import map_leaves, split_batch, to_device
+from paralleltrain.input.batches import map_leaves, split_batch, to_device
 from tests.support.helpers import adam, assert_close, assert_identical, loader, network, samples
 from tests.support.oracle import Simulation
 

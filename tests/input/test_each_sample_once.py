@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 from paralleltrain import DataError
-from paralleltrain.engine.tickets import Fetcher, packed, ticket_length
+from paralleltrain.input.indices import Fetcher, index_list_length, packed
 from tests.support.helpers import Journal, assert_identical, listener, network, numbered
 
 
@@ -259,5 +259,5 @@ def test_a_packed_ticket_gives_the_loaders_batch(indices, form):
     data = Subset(data, list(range(8, -1, -1))) if form == "subset" else data
     source = DataLoader(data, batch_sampler=[indices])
     ticket = copy.copy(packed(indices))
-    assert ticket_length(ticket) == len(indices)
+    assert index_list_length(ticket) == len(indices)
     assert_identical(Fetcher(data, source.collate_fn)(ticket), next(iter(source)))

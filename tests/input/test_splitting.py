@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paralleltrain import batches
 from paralleltrain.errors import DataError
+from paralleltrain.input import batches
 from tests.support.helpers import assert_identical
 
 

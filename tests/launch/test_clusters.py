@@ -13,14 +13,15 @@ import torch
 from torch import nn
 
 from paralleltrain import DataError, DivergedError, ParallelTrainError
-from paralleltrain.cluster import discovery, meeting, news
-from paralleltrain.cluster.discovery import discover
-from paralleltrain.cluster.shares import share_of
-from paralleltrain.engine.job import Job
-from paralleltrain.engine.state import same_value
-from paralleltrain.optimizers import Scheduling
-from paralleltrain.settings import Settings
-from paralleltrain.traits import Traits
+from paralleltrain.config.optimizers import Scheduling
+from paralleltrain.config.settings import Settings
+from paralleltrain.driver import broadcast
+from paralleltrain.job.job import Job
+from paralleltrain.launch.cluster import discovery, rendezvous
+from paralleltrain.launch.cluster.discovery import discover
+from paralleltrain.launch.cluster.shares import share_of
+from paralleltrain.state.attributes import ModuleAttributes
+from paralleltrain.state.values import same_value
 from paralleltrain.transport.addresses import Address
 from tests.support import ROOT
 
@@ -125,8 +126,8 @@ def test_ranks_meet_despite_an_earlier_attempts_notes(tmp_path):
     first.board.put("ask-1", b"stale")
     for secret in (b"one", b"two"):
         with ThreadPoolExecutor() as threads:
-            total = threads.submit(meeting.invite, first, ADDRESS, secret, 1, 10)
-            heard = list(threads.map(lambda rank: meeting.attend(rank, 2, 10), others))
+            total = threads.submit(rendezvous.invite, first, ADDRESS, secret, 1, 10)
+            heard = list(threads.map(lambda rank: rendezvous.attend(rank, 2, 10), others))
         assert (total.result(), heard) == (5, [(ADDRESS, secret, 5)] * 2)
         assert not list(tmp_path.iterdir())
 
@@ -134,9 +135,9 @@ def test_ranks_meet_despite_an_earlier_attempts_notes(tmp_path):
 def test_a_missing_rank_is_named(tmp_path):
     first, second = ranks_in(tmp_path, 2)
     with pytest.raises(ParallelTrainError, match=r"Rank\(s\) 1 of 2 did not.*all nodes share"):
-        meeting.invite(first, ADDRESS, b"key", 1, 0.01)
+        rendezvous.invite(first, ADDRESS, b"key", 1, 0.01)
     with pytest.raises(ParallelTrainError, match="Rank 0 did not"):
-        meeting.attend(second, 1, 0.01)
+        rendezvous.attend(second, 1, 0.01)
     assert not list(tmp_path.iterdir())
 
 
@@ -152,7 +153,9 @@ def test_notes_are_their_owners_alone(tmp_path):
 
 def objects(width=2):
     job = Job(nn.Linear(2, width))
-    return news.Objects(job, torch.optim.SGD(job.model.parameters()), Scheduling(), Traits(job))
+    return broadcast.Objects(
+        job, torch.optim.SGD(job.model.parameters()), Scheduling(), ModuleAttributes(job)
+    )
 
 
 class OwnError(OSError):
@@ -171,21 +174,23 @@ def test_rank_0s_failure_is_raised_on_the_others(raised, kind, message):
     def fail():
         raise raised
 
-    call, sent = news.Call("fit", 1, True), []
+    call, sent = broadcast.Call("fit", 1, True), []
     with pytest.raises(kind):
-        news.spread(fail, call, objects(), sent.append)
+        broadcast.spread(fail, call, objects(), sent.append)
     with pytest.raises(kind, match=message):
-        news.read(sent[0], call, objects())
+        broadcast.read(sent[0], call, objects())
 
 
 def test_ranks_that_differ_are_told():
-    call, sent = news.Call("fit", 1, True), []
-    news.spread(lambda: None, call, objects(), sent.append)
+    call, sent = broadcast.Call("fit", 1, True), []
+    broadcast.spread(lambda: None, call, objects(), sent.append)
     with pytest.raises(ParallelTrainError, match="does not fit this rank: weight"):
-        news.read(sent[0], call, objects(width=3))
+        broadcast.read(sent[0], call, objects(width=3))
     with pytest.raises(ParallelTrainError, match=r"has called predict .*but rank 0 fit"):
-        news.read(sent[0], news.Call("predict", 1, False), objects())
-    names = [news.call_name("fit", data, epochs=2, samples=math.inf) for data in ([0], iter([0]))]
+        broadcast.read(sent[0], broadcast.Call("predict", 1, False), objects())
+    names = [
+        broadcast.call_name("fit", data, epochs=2, samples=math.inf) for data in ([0], iter([0]))
+    ]
     assert names == ["fit(1 batches, epochs=2)", "fit(epochs=2)"]
 
 

@@ -20,7 +20,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from paralleltrain import ParallelTrainError, WorkerError, cli, sync
 from paralleltrain.data import FactoryDataset
-from paralleltrain.engine import agent, gateway, protocol
+from paralleltrain.launch import agent, gateway
+from paralleltrain.protocol import host_messages
 from paralleltrain.transport import curve, keys, tcp
 from paralleltrain.transport.addresses import Address
 from tests.support.faults import FAULTS, chaos, die, is_first_time
@@ -98,7 +99,7 @@ def test_what_is_longer_than_a_frame_arrives_whole(cluster):
     wrapper.fit(loader(16))
     assert_close(model.state_dict(), expected.model.state_dict())
     assert_close(wrapper.predict(loader(8)), model[0](samples(8)[0]).detach())
-    wrapper._coordinator.announce(news := os.urandom(3 * curve.PIECE_BYTES))
+    wrapper._driver.announce(news := os.urandom(3 * curve.PIECE_BYTES))
     assert cluster.hosts[0].news == [news]
 
 
@@ -215,7 +216,7 @@ def test_a_host_gives_up_on_a_coordinator_that_is_lost(cluster):
     wrapper = cluster.build(network(), 1, least=2, train_step=lambda *_: os.getpid())
     host = cluster.add(wait_seconds=3)
     pid = int(wrapper.fit([0, 1]).loss * 2) - wrapper.worker_pids[0]
-    wrapper._coordinator._pool.kill()
+    wrapper._driver._pool.kill()
     wrapper.close()
     assert "nothing is listening there" in str(host.outcome())
     with pytest.raises(ProcessLookupError):
@@ -250,7 +251,9 @@ def strangers(context, cluster):
         each.linger = 0
         curve.connect(each, cluster.address)
         each.send(
-            curve.interruption(protocol.pack(protocol.HELLO, protocol.versions(), "", "", "", 1, 1))
+            curve.interruption(
+                host_messages.pack(host_messages.HELLO, host_messages.versions(), "", "", "", 1, 1)
+            )
         )
     return [plain, other, guessing]
 
@@ -264,10 +267,17 @@ def test_strangers_garbage_and_oversized_frames_leave_a_run_alone(cluster, monke
             keyed.send(next(rubbish), zmq.DONTWAIT)
         time.sleep(0.02)
 
-    unpacked, unpack = [], protocol.unpack
-    monkeypatch.setattr(protocol, "unpack", lambda data: unpacked.append(data) or unpack(data))
+    unpacked, unpack = [], host_messages.unpack
+    monkeypatch.setattr(host_messages, "unpack", lambda data: unpacked.append(data) or unpack(data))
     rubbish = itertools.chain(
-        [b"", b"?", b".\xc1", b".\x90", b".\x05", b"." + protocol.pack(protocol.HELLO, 7)],
+        [
+            b"",
+            b"?",
+            b".\xc1",
+            b".\x90",
+            b".\x05",
+            b"." + host_messages.pack(host_messages.HELLO, 7),
+        ],
         itertools.repeat(b"." + bytes(2 * curve.PIECE_BYTES)),
     )
     model, data = network(), loader(160)
@@ -291,7 +301,7 @@ def test_strangers_garbage_and_oversized_frames_leave_a_run_alone(cluster, monke
 
 @pytest.mark.parametrize("name", ["the protocol", "Python", "torch"])
 def test_a_mismatch_is_named_on_both_sides(cluster, monkeypatch, caplog, name):
-    def versions(usual=protocol.versions):
+    def versions(usual=host_messages.versions):
         is_remote = threading.current_thread() is not threading.main_thread()
         return usual() | ({name: "0.9"} if is_remote else {})
 
@@ -299,7 +309,7 @@ def test_a_mismatch_is_named_on_both_sides(cluster, monkeypatch, caplog, name):
         if not cluster.hosts[0].thread.is_alive():
             event.wrapper.stop_fit()
 
-    monkeypatch.setattr(protocol, "versions", versions)
+    monkeypatch.setattr(host_messages, "versions", versions)
     watch = listener(False, on_round_end=until_refused)
     cluster.build(network(), 1, 1, least=1, listeners=watch).fit(loader(40), epochs=None)
     assert f"{name} is 0.9 on the worker's host" in str(cluster.hosts[0].outcome())

@@ -149,7 +149,7 @@ def test_a_script_without_guard_or_close_runs_once_and_changes_nothing_global(st
 def test_ctrl_c_even_twice_leaves_a_completed_round_to_go_on_from(start):
     program = """
         import signal
-        from paralleltrain.engine.pool import Pool
+        from paralleltrain.launch.pool import Pool
 
         def count(model, batch, optimizer):
             model.bias.data += 1

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from paralleltrain import ParallelTrainError, TrainingMode, sync
-from paralleltrain.engine.timing import Phase, Timings
+from paralleltrain.diagnostics.timing import Phase, Timings
 from paralleltrain.profiler import Profile, Profiler, profile
 from tests.support import oracle
 from tests.support.helpers import adam, assert_identical, listener, loader, network

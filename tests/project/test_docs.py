@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 
 from paralleltrain import ParallelWrapper, cli
+from paralleltrain.checkpoint import checkpoint, weights
 from paralleltrain.cli import config, parser
 from paralleltrain.data import minibatch
-from paralleltrain.engine import coordinator, protocol
+from paralleltrain.driver import driver
 from paralleltrain.listeners import rows
-from paralleltrain.storage import checkpoint, weights
+from paralleltrain.protocol import host_messages
 from paralleltrain.transport import keys
 from tests.support import ROOT
 
@@ -110,7 +111,7 @@ def pages_with(find):
 @pytest.fixture
 def script(lender, monkeypatch, tmp_path):
     """The globals of a user's script, in an empty folder and with borrowed workers."""
-    monkeypatch.setattr(coordinator, "Pool", lender)
+    monkeypatch.setattr(driver, "Pool", lender)
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
     yield names
@@ -189,5 +190,5 @@ def test_the_table_of_formats_has_the_versions_that_are_written():
         "Config file": str(config.VERSION),
         "Key file": str(keys.VERSION),
         "Chrome trace": "1",
-        "Protocol between hosts": str(protocol.VERSION),
+        "Protocol between hosts": str(host_messages.VERSION),
     }

@@ -19,7 +19,7 @@ from torch.utils.data import TensorDataset
 from benchmarks import jobs, recipes
 from examples import demo, gan, mixed_precision, model_forms, recordings, speech
 from paralleltrain import ParallelWrapper, sync
-from paralleltrain.engine import coordinator
+from paralleltrain.driver import driver
 from tests.support import ROOT
 from tests.support.helpers import adam, assert_identical, optimizer_state, weights_of
 from tests.support.oracle import plain_loop
@@ -29,7 +29,7 @@ from tests.support.oracle import plain_loop
 def warm(lender, monkeypatch):
     """Code that builds its own wrapper borrows workers of one thread."""
     build = ParallelWrapper.Builder.build
-    monkeypatch.setattr(coordinator, "Pool", lender)
+    monkeypatch.setattr(driver, "Pool", lender)
     monkeypatch.setattr(
         ParallelWrapper.Builder, "build", lambda self: build(self.threads_per_worker(1))
     )

@@ -10,7 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paralleltrain.storage import tree
+from paralleltrain.serialization import tree
 from tests.support.helpers import assert_identical
 
 leaves = st.none() | st.booleans() | st.integers() | st.floats() | st.text("$/'aé") | st.binary()

@@ -8,10 +8,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paralleltrain.engine import pickling
-from paralleltrain.engine.parcel import Shelf
-from paralleltrain.transport import wire
-from paralleltrain.transport.memory import SharedFile
+from paralleltrain.protocol.object_store import ObjectStore
+from paralleltrain.serialization import pickling, wire
+from paralleltrain.system.shared_memory import SharedFile
 from tests.support.helpers import assert_identical
 
 
@@ -20,7 +19,7 @@ def test_a_parcel_is_kept_only_if_no_byte_has_changed(length, readonly, data):
     content = bytearray(length)
     view = memoryview(content).toreadonly() if readonly else memoryview(content)
     with contextlib.closing(SharedFile()) as file:
-        shelf = Shelf(file)
+        shelf = ObjectStore(file)
         first = shelf.put_if_changed("data", b"pickle", [view])
         assert shelf.put_if_changed("data", b"pickle", [view]) is first
         content[data.draw(st.integers(0, length - 1))] = 1

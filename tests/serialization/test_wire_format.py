@@ -15,8 +15,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paralleltrain import batches
-from paralleltrain.transport import wire
+from paralleltrain.input import batches
+from paralleltrain.serialization import wire
 from tests.support import wire_cases as cases
 from tests.support.wire_cases import Frozen, Keyed, Pair
 

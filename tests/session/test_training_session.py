@@ -15,21 +15,15 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
 
 from examples import training_session as example
-from paralleltrain import (
-    CheckpointError,
-    DataError,
-    ParallelTrainError,
-    data,
-    load_weights,
-    settings,
-)
+from paralleltrain import CheckpointError, DataError, ParallelTrainError, data, load_weights
 from paralleltrain import session as C
-from paralleltrain.engine import coordinator
-from paralleltrain.engine.tally import Tally
+from paralleltrain.checkpoint import checkpoint
+from paralleltrain.config import settings
+from paralleltrain.driver import driver
 from paralleltrain.listeners import CheckpointListener, Listener
 from paralleltrain.listeners.base import RoundHooks
+from paralleltrain.metrics.accumulator import MetricAccumulator
 from paralleltrain.session import DataUnit, actions
-from paralleltrain.storage import checkpoint
 from tests.support.helpers import (
     adam,
     assert_close,
@@ -47,7 +41,7 @@ X, Y = samples(30)
 
 @pytest.fixture(autouse=True)
 def warm(lender, monkeypatch):
-    monkeypatch.setattr(coordinator, "Pool", lender)
+    monkeypatch.setattr(driver, "Pool", lender)
 
 
 def error(output, labels):
@@ -397,7 +391,7 @@ def test_a_writer_may_take_checkpoints_and_workers_wait_only_for_summaries(tmp_p
     model = network()
     train(trainer_of(model, writers=[writer, CheckpointListener(tmp_path)]), progress_frequency=20)
     assert_identical(load_weights(network(), tmp_path).state_dict(), model.state_dict())
-    hooks = RoundHooks(starts[0].wrapper.listeners, Tally())
+    hooks = RoundHooks(starts[0].wrapper.listeners, MetricAccumulator())
     assert (hooks.pause_after, hooks.pause_after_samples) == (math.inf, 20)
 
 

@@ -73,7 +73,7 @@ def ours():
     found = []
     for process in psutil.process_iter(["cmdline"]):
         line = " ".join(process.info["cmdline"] or ())
-        if "ray::WorkerHost" in line or "engine/bootstrap.py" in line:
+        if "ray::WorkerHost" in line or "launch/bootstrap.py" in line:
             found.append(process)
     return found
 

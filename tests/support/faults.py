@@ -14,8 +14,10 @@ from torch import nn
 from torch.optim.lr_scheduler import CosineAnnealingLR
 from torch.utils.data import DataLoader, TensorDataset
 
-from paralleltrain.engine import board, learner, link, replica, sharing, worker
+from paralleltrain.protocol import control_block
 from paralleltrain.sync import kernels
+from paralleltrain.worker import connection, flat_state, loop, replica
+from paralleltrain.worker.strategies import rules
 from tests.support.helpers import adam, listener
 from tests.support.oracle import cross_entropy_step
 
@@ -34,16 +36,16 @@ def is_first_time(marker):
 
 
 PHASES = {
-    "collecting": (replica.Replica, "collect"),
-    "asking for a layout": (link.Link, "request_layout"),
+    "collecting": (flat_state.FlatState, "collect"),
+    "asking for a layout": (connection.DriverConnection, "request_layout"),
     "reducing": (kernels, "mean_in_place"),
-    "exchanging": (learner.Learner, "_exchange"),
-    "staging": (sharing.Sharing, "stage"),
-    "committing": (board.Seat, "commit"),
-    "publishing": (replica.Replica, "publish"),
-    "settling": (learner.Learner, "settle"),
-    "leaving": (worker.Worker, "_drop_training"),
-    "joining": (worker.Worker, "_meet"),
+    "exchanging": (replica.Replica, "_exchange"),
+    "staging": (rules.Sharing, "stage"),
+    "committing": (control_block.WorkerStatus, "commit"),
+    "publishing": (flat_state.FlatState, "publish"),
+    "settling": (replica.Replica, "settle"),
+    "leaving": (loop.Worker, "_drop_training"),
+    "joining": (loop.Worker, "_meet"),
 }
 
 

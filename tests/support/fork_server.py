@@ -18,7 +18,7 @@ import traceback
 
 import psutil
 
-from paralleltrain.engine import bootstrap, processes
+from paralleltrain.launch import bootstrap, processes
 from tests.support import ROOT
 
 _SET_CHILD_SUBREAPER = 36
@@ -84,7 +84,7 @@ class ForkServer:
 
 def _save_coverage_between_loans():
     """Or a test that kills a warm worker would lose what every earlier test ran on it."""
-    from paralleltrain.engine.worker import Worker
+    from paralleltrain.worker.loop import Worker
 
     unload = Worker._unload
 

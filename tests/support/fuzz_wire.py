@@ -15,7 +15,7 @@ from pathlib import Path
 import atheris
 import torch
 
-from paralleltrain.transport import records, wire
+from paralleltrain.serialization import records, wire
 from tests.support import wire_cases
 
 OURS = (records.__name__, wire.__name__)

@@ -3,8 +3,8 @@
 import socket
 import threading
 
-from paralleltrain.engine.agent import Agent
-from paralleltrain.settings import Settings
+from paralleltrain.config.settings import Settings
+from paralleltrain.launch.agent import Agent
 from paralleltrain.transport import keys
 from paralleltrain.transport.addresses import Address
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from benchmarks.warm import workers_kept
 from paralleltrain import ParallelWrapper, TrainingMode, sync
-from paralleltrain.storage import files
+from paralleltrain.checkpoint import files
 from tests.support.helpers import adam, listener, loader, network
 
 SHARED = {"training_mode": TrainingMode.SHARED_GRADIENTS}

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from unittest import mock
 
+import torch
 from torch import nn
 
 from paralleltrain import ParallelInference
@@ -102,3 +103,7 @@ class Rig:
         self.let_go()
         self.server.close()
         self.pool.shutdown()
+
+
+def rows(*counts, shape=(5,)):
+    return [torch.randn(count, *shape, dtype=torch.float64) for count in counts]

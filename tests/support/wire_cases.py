@@ -9,7 +9,7 @@ import msgpack
 import numpy as np
 import torch
 
-from paralleltrain.transport import wire
+from paralleltrain.serialization import wire
 
 DENSE, SPARSE, ARRAY, TUPLE, RECORD, SET = range(1, 7)
 #: The names of the methods below that have been called. Decoding must leave it empty.

@@ -13,10 +13,10 @@ import psutil
 import pytest
 
 from paralleltrain import load_weights
-from paralleltrain.engine import resources
-from paralleltrain.storage import files
+from paralleltrain.checkpoint import files
+from paralleltrain.system import resources
+from paralleltrain.system.shared_memory import SharedFile
 from paralleltrain.transport import keys
-from paralleltrain.transport.memory import SharedFile
 from tests.support import ROOT
 from tests.support import recommender as rec
 from tests.support.helpers import assert_close

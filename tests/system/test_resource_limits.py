@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from paralleltrain import device_count
-from paralleltrain.engine import resources
-from paralleltrain.settings import Settings
+from paralleltrain.config.settings import Settings
+from paralleltrain.system import resources
 
 
 @pytest.fixture

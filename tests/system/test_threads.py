@@ -7,8 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paralleltrain.engine import parcel
-from paralleltrain.engine.serial import on_one_thread
+from paralleltrain.compat.openmp import on_one_thread
+from paralleltrain.protocol import object_store
 
 
 def test_working_on_one_thread_affects_no_other_and_leaves_no_trace():
@@ -25,7 +25,7 @@ def test_comparing_on_several_threads_finds_any_changed_byte(position):
     stored = torch.zeros(1000, dtype=torch.uint8).numpy()
     fresh = stored.copy()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(parcel, "_BYTES_FOR_A_THREAD", 100)
-        assert parcel._same_bytes(stored, fresh.data)
+        patch.setattr(object_store, "_BYTES_FOR_A_THREAD", 100)
+        assert object_store._same_bytes(stored, fresh.data)
         fresh[position] = 1
-        assert not parcel._same_bytes(stored, fresh.data)
+        assert not object_store._same_bytes(stored, fresh.data)

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from examples import demo
 from paralleltrain import DataError, ParallelTrainError, TransferLearningHelper
 from paralleltrain.data import ExistingMiniBatchDataSetIterator, save_minibatches
-from paralleltrain.engine import coordinator
+from paralleltrain.driver import driver
 from tests.support import oracle
 from tests.support.helpers import (
     assert_close,
@@ -121,7 +121,7 @@ def spread_step(model, batch, optimizer):
 @pytest.fixture
 def warm(lender, monkeypatch):
     """Wrappers borrow their workers. Gives a `configure` for so many of them."""
-    monkeypatch.setattr(coordinator, "Pool", lender)
+    monkeypatch.setattr(driver, "Pool", lender)
     return lambda count: lambda b: b.workers(count).devices(["cpu"]).threads_per_worker(1)
 
 

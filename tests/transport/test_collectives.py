@@ -17,9 +17,9 @@ from zmq.utils import garbage
 from paralleltrain.sync.averaging import mean_of
 from paralleltrain.sync.group import Group
 from paralleltrain.sync.mean import weighted_mean
+from paralleltrain.system.shared_memory import SharedFile
 from paralleltrain.transport import zeromq
 from paralleltrain.transport.collective import Reduction
-from paralleltrain.transport.memory import SharedFile
 from paralleltrain.transport.shm import SharedMemoryCollective, mailbox_bytes
 from paralleltrain.transport.zeromq import ZeroMQCollective
 from tests.support.helpers import assert_identical

@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from paralleltrain import sync
-from paralleltrain.settings import Settings
+from paralleltrain.config.settings import Settings
 from paralleltrain.sync.averaging import mean_of
 from paralleltrain.transport import distributed
 from paralleltrain.transport.collective import Reduction

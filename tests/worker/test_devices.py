@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from paralleltrain import WorkerError, sync
+from paralleltrain.config.placement import Placement
+from paralleltrain.config.settings import CHECKS, Settings
+from paralleltrain.diagnostics import timing
 from paralleltrain.embeddings import HostDeviceMix, ParameterServer
-from paralleltrain.engine import timing
-from paralleltrain.engine.placement import Placement
-from paralleltrain.settings import CHECKS, Settings
 from tests.support import recommender
 from tests.support.helpers import (
     Branching,
@@ -35,7 +35,7 @@ def needs_gpus(count, *values):
 
 
 class OnDevice(Placement):
-    arenas_on_device = True
+    flat_buffers_on_device = True
 
 
 @pytest.fixture(params=["cpu", needs_gpus(1, "one gpu"), needs_gpus(2, "two gpus")])
@@ -179,6 +179,6 @@ def test_any_accelerator_that_torch_has_can_be_named():
     with mock.patch.object(torch.xpu, "device_count", return_value=2):
         devices = CHECKS["devices"]("devices", ["xpu", "xpu:1"])
     placement = Settings(devices=devices).placement()
-    assert (placement.devices, placement.arenas_on_device) == (("xpu:0", "xpu:1"), False)
+    assert (placement.devices, placement.flat_buffers_on_device) == (("xpu:0", "xpu:1"), False)
     with pytest.raises(ValueError, match="sees 0 XPU device"):
         CHECKS["devices"]("devices", ["xpu"])

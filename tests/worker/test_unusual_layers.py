@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 from paralleltrain import DataError
-from paralleltrain.engine import lazy
-from paralleltrain.engine.job import Job
+from paralleltrain.driver import lazy
+from paralleltrain.job.job import Job
 from tests.support.helpers import (
     adam,
     assert_close,

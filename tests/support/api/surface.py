@@ -19,13 +19,14 @@ from typing import Any
 from unittest import mock
 
 import paralleltrain
-from paralleltrain import cli, earlystopping, environment, listeners, profiler, session, sync
+from paralleltrain import cli, earlystopping, listeners, profiler, session, sync
 from paralleltrain.cli.options import OPTIONS
 from paralleltrain.cli.shortcuts import LOSSES, OPTIMIZERS, SCORES
-from paralleltrain.engine.metrics import NAMED_METRICS
+from paralleltrain.config import environment
+from paralleltrain.config.settings import CHECKS
 from paralleltrain.estimator.hooks import SessionRunContext, SessionRunValues
+from paralleltrain.metrics.functions import NAMED_METRICS
 from paralleltrain.session.running import TrainingSession
-from paralleltrain.settings import CHECKS
 
 #: Programs get objects of these classes without importing them, so their members are public.
 UNEXPORTED = {"estimator": [SessionRunContext, SessionRunValues], "session": [TrainingSession]}

@@ -1,0 +1,100 @@
+"""A model's weights, to a file and back from a file or a checkpoint."""
+
+import os
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from paralleltrain import checks
+from paralleltrain.checkpoint import checkpoint, files, weights
+from paralleltrain.checkpoint.directory import Directory
+from paralleltrain.checkpoint.tables import with_forms
+from paralleltrain.errors import CheckpointError
+
+_TORCH_ENDINGS = (".pt", ".pth", ".bin")
+
+
+def save_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Replace the file in one step: by `torch.save` for .pt, .pth or .bin, else in safetensors."""
+    file, entries = checks.file("path", path), checks.model(model).state_dict()
+    if file.suffix.lower() not in _TORCH_ENDINGS:
+        return weights.save(file, entries)
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with files.replacing(file) as partial, partial.open("wb") as stream:
+            torch.save(entries, stream)
+            stream.flush()
+            files.sync(partial)
+    except OSError as error:
+        raise files.write_failure(file, error) from error
+
+
+def load_weights(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
+    """Copy weights into `model`, and return it. No code from the file is run.
+
+    Args:
+        path: A safetensors file, a `state_dict` from `torch.save`, one checkpoint, or a directory
+            of them, whose newest whole one is taken.
+
+    Raises:
+        CheckpointError: Also if they do not fit the model, which is then left as it was.
+    """
+    checks.model(model)
+    source = checks.path("path", path)
+    saved = checkpoint_at(source) if source.is_dir() else None
+    entries = saved.model if saved else _read_file(source)
+    tables = [t for t in saved.tables if t.root == "model" and not t.state] if saved else []
+    found = weights.differences(with_forms(entries, tables, "model"), model)
+    weights.refuse(saved.path if saved else source, found)
+    weights.load_into(model, entries)
+    for table in tables:
+        table.values.copy_into(model.state_dict()[table.names[0]])
+    return model
+
+
+def read_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """What `load_weights` would copy in, as a `state_dict`."""
+    source = checks.path("path", path)
+    if not source.is_dir():
+        return _read_file(source)
+    saved = checkpoint_at(source)
+    entries = dict(saved.model)
+    for table in (each for each in saved.tables if each.root == "model" and not each.state):
+        table.values.copy_into(whole := torch.empty_like(table.values.form, device="cpu"))
+        entries |= dict.fromkeys(table.names, whole)
+    return entries
+
+
+def newest_checkpoint(folder: Path) -> checkpoint.Checkpoint | None:
+    """That one checkpoint, or the newest whole one in a directory of them."""
+    if (folder / "checkpoint.json").exists():
+        return checkpoint.read(folder)
+    return Directory(folder, None, None).load()
+
+
+def checkpoint_at(folder: Path) -> checkpoint.Checkpoint:
+    if (found := newest_checkpoint(folder)) is None:
+        raise CheckpointError(f"There is no checkpoint in {folder}. Name the directory of a run.")
+    return found
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    with files.blaming(path), path.open("rb") as file:
+        start = file.read(9)
+    # By its content, as a file may be named anything. A safetensors header is JSON.
+    if start[8:] == b"{":
+        return weights.load(path)
+    try:
+        entries = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, ValueError, LookupError):
+        entries = None
+    if not isinstance(entries, Mapping) or not any(map(torch.is_tensor, entries.values())):
+        raise CheckpointError(
+            f"{path} is neither safetensors nor a state_dict. Save one with "
+            "torch.save(model.state_dict(), path); a whole pickled model could run code."
+        )
+    return dict(entries)

@@ -1,0 +1,1 @@
+"""What the Builder has been told, and the checks of it. Runs in the driver."""

@@ -1,0 +1,76 @@
+"""Settings from PARALLELTRAIN_* environment variables."""
+
+import contextlib
+import difflib
+import logging
+import re
+from collections.abc import Container, Iterable, Mapping
+from typing import Any
+
+from paralleltrain import checks
+from paralleltrain.config.settings import CHECKS
+
+logger = logging.getLogger("paralleltrain")
+
+PREFIX = "PARALLELTRAIN_"
+_TRUTHS = {
+    **dict.fromkeys(("1", "true", "yes", "on"), True),
+    **dict.fromkeys(("0", "false", "no", "off"), False),
+}
+
+
+def settings_from(variables: Mapping[str, str], outranked: Container[str]) -> dict[str, Any]:
+    """The checked settings that the variables hold, but for those that were set explicitly."""
+    texts = texts_in(variables, CHECKS).items()
+    return {name: parsed(variable_of(name), name, t) for name, t in texts if name not in outranked}
+
+
+def variable_of(name: str) -> str:
+    return PREFIX + name.upper()
+
+
+def texts_in(variables: Mapping[str, str], names: Iterable[str]) -> dict[str, str]:
+    """The text of each name that is set. Any other variable with the prefix gets a warning."""
+    known = {variable_of(name): name for name in names}
+    texts = {}
+    for variable, raw in variables.items():
+        # An env file may leave its quotes or a carriage return in the value.
+        text = raw.strip().strip("\"'").strip()
+        if variable not in known and variable.upper().startswith(PREFIX):
+            close = difflib.get_close_matches(variable.upper(), known, 1, 0.85)
+            hint = f" Did you mean {close[0]}?" if close else ""
+            logger.warning("%s is not a setting, and is ignored.%s", variable, hint)
+        elif variable in known and text:
+            texts[known[variable]] = text
+    return texts
+
+
+def parsed(variable: str, name: str, text: str) -> Any:
+    """The checked value of the setting `name`. Errors blame `variable`."""
+    if CHECKS[name] is checks.flag:
+        return truth(variable, text)
+    try:
+        return CHECKS[name](variable, _devices(text) if name == "devices" else number(text))
+    except TypeError as error:  # Text has no type to get wrong.
+        raise ValueError(str(error)) from None
+
+
+def truth(variable: str, text: str) -> bool:
+    if text.lower() not in _TRUTHS:
+        raise ValueError(
+            f"{variable} takes 1, true, yes or on, or else 0, false, no or off; not {text!r}."
+        )
+    return _TRUTHS[text.lower()]
+
+
+def number(text: str) -> int | float | str:
+    """The text as it is, if it is no number."""
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(text)
+    return text
+
+
+def _devices(text: str) -> list[int | str]:
+    words = re.findall(r"[^\s,;\[\]\"']+", text.lower())
+    return [int(word) if word.isdecimal() else word for word in words]

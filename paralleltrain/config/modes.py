@@ -1,0 +1,196 @@
+"""From the Builder's training mode and its parts to each worker's sync rule."""
+
+import functools
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from paralleltrain.config.settings import Settings, TrainingMode
+from paralleltrain.sync import encoded, outer
+from paralleltrain.sync.contexts import SymmetricTrainerContext, TrainerContext
+from paralleltrain.sync.encoded import EncodedGradientsAccumulator
+from paralleltrain.sync.outer import BlockMomentum, OuterNesterov
+from paralleltrain.sync.rule import GradientRule, SyncRule
+from paralleltrain.sync.synchronous import Synchronous
+from paralleltrain.sync.thresholds import ResidualClipping, ThresholdAlgorithm
+from paralleltrain.sync.top_k import TopKAccumulator
+from paralleltrain.worker.spec import Syncing
+
+logger = logging.getLogger("paralleltrain")
+
+# Left apart, each worker's rivals settle on a balance of their own, and the mean of those is none.
+_RIVALS_FLUSH_ROUNDS = 25
+
+#: For each Builder method, the type that it takes and words for that.
+_PARTS: dict[str, tuple[Any, str]] = {
+    "gradients_accumulator": (SyncRule, "a sync.SyncRule, such as sync.OneBitAccumulator()"),
+    "threshold_algorithm": (
+        ThresholdAlgorithm,
+        "sync.FixedThreshold(t), sync.AdaptiveThreshold() or sync.TargetSparsity()",
+    ),
+    "residual_post_processor": (ResidualClipping, "sync.ResidualClipping()"),
+    "trainer_factory": (TrainerContext, "a TrainerContext, such as SymmetricTrainerContext()"),
+    "outer_optimizer": (
+        BlockMomentum | OuterNesterov,
+        "sync.BlockMomentum() or sync.OuterNesterov()",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Parts:
+    gradients_accumulator: SyncRule | None = None
+    threshold_algorithm: ThresholdAlgorithm | None = None
+    residual_post_processor: ResidualClipping | None = None
+    trainer_factory: TrainerContext | None = None
+    outer_optimizer: BlockMomentum | OuterNesterov | None = None
+
+
+def check_part(name: str, value: Any) -> Any:
+    kind, wanted = _PARTS[name]
+    if isinstance(value, kind):
+        return value
+    if isinstance(value, type):
+        raise TypeError(f"{name} takes {wanted}, not the class {value.__name__}.")
+    homes = (f" That goes to {n}()." for n, (k, _) in _PARTS.items() if isinstance(value, k))
+    raise TypeError(f"{name} takes {wanted}, not {type(value).__name__}.{next(homes, '')}")
+
+
+def choose_syncing(
+    settings: Settings, parts: Parts, workers: int, has_rivals: bool
+) -> Callable[[int], Syncing]:
+    """For a group of any size. Raises ValueError for a part that the mode would leave unused.
+
+    Args:
+        has_rivals: Networks may train against each other, as in a GAN.
+    """
+    _check_mode(settings, parts)
+    _check_parties(parts.gradients_accumulator, workers)
+    is_default = all(part is None for part in vars(parts).values())
+    if has_rivals and is_default and settings.training_mode is not TrainingMode.AVERAGING:
+        parts = Parts(TopKAccumulator(flush_every=_RIVALS_FLUSH_ROUNDS))
+    has_momentum = parts.outer_optimizer is not None and parts.outer_optimizer.momentum != 0
+    if has_momentum and settings.averaging_frequency == 1:
+        logger.warning(
+            "The outer optimizer steps after every batch, which often diverges. "
+            "Set averaging_frequency to 20 or more."
+        )
+    syncing_for = functools.cache(functools.partial(_syncing, settings, parts))
+    for rule in syncing_for(workers).rules:
+        _check_parties(rule, workers)
+        if settings.load_balancing and isinstance(rule, GradientRule):
+            raise ValueError(
+                f"load_balancing has no effect under {type(rule).__name__}, as all workers take "
+                "every step together. Leave one of them out."
+            )
+    return syncing_for
+
+
+def _syncing(settings: Settings, parts: Parts, workers: int) -> Syncing:
+    rules: list[SyncRule] = []
+    if settings.training_mode is not TrainingMode.AVERAGING:
+        rules = _created_rules(parts, workers)
+    elif parts.outer_optimizer is not None:
+        rules = [outer.rule_for(parts.outer_optimizer, workers) for _ in range(workers)]
+    averaged = not rules if settings.average_updaters is None else settings.average_updaters
+    chosen = parts.outer_optimizer or next(iter(rules), None)
+    return Syncing(
+        rules=rules,
+        name=Syncing.name if chosen is None else type(chosen).__name__,
+        private_optimizer=not averaged and workers > 1,
+        reset_momentum=getattr(parts.outer_optimizer, "reset_momentum", False),
+    )
+
+
+@functools.cache
+def warm_syncing(workers: int) -> Syncing:
+    # Optimizers that take the same steps need no averaging.
+    return Syncing([Synchronous()] * workers, private_optimizer=workers > 1)
+
+
+def _check_mode(settings: Settings, parts: Parts) -> None:
+    mode, context = settings.training_mode, parts.trainer_factory
+    if settings.load_balancing and settings.full_batch:
+        raise ValueError(
+            "load_balancing has no effect under full_batch, as all workers share every batch. "
+            "Leave one of them out."
+        )
+    is_own_context = context is not None and type(context) is not SymmetricTrainerContext
+    if is_own_context and mode is not TrainingMode.CUSTOM:
+        raise ValueError(
+            f"A trainer_factory of your own has no effect under {mode.name}. "
+            "Add .training_mode(TrainingMode.CUSTOM)."
+        )
+    if mode is TrainingMode.AVERAGING:
+        for name, part in vars(parts).items():
+            if part is not None and name != "outer_optimizer":
+                raise ValueError(
+                    f"{name} has no effect under AVERAGING, the default training mode. "
+                    "Add .training_mode(TrainingMode.SHARED_GRADIENTS) or CUSTOM, or leave it out."
+                )
+    elif parts.outer_optimizer is not None:
+        raise ValueError(
+            f"outer_optimizer works on the average of the replicas, and {mode.name} takes none. "
+            "Use TrainingMode.AVERAGING, or leave it out."
+        )
+    elif mode is TrainingMode.CUSTOM and all(part is None for part in vars(parts).values()):
+        raise ValueError(
+            "TrainingMode.CUSTOM needs a trainer_factory or a gradients_accumulator. Add one, or "
+            "use TrainingMode.SHARED_GRADIENTS for the default rule."
+        )
+    elif mode is TrainingMode.SHARED_GRADIENTS and settings.average_updaters:
+        raise ValueError(
+            "average_updaters(True) would send all optimizer state in every round, which undoes "
+            "SHARED_GRADIENTS. Leave it out, or use TrainingMode.CUSTOM if you mean it."
+        )
+
+
+def _created_rules(parts: Parts, workers: int) -> list[SyncRule]:
+    context = parts.trainer_factory or SymmetricTrainerContext()
+    accumulator = _accumulator(parts)
+    rules = [context.create(rank, workers, accumulator) for rank in range(workers)]
+    creator = f"{type(context).__name__}.create"
+    for rule in rules:
+        if not isinstance(rule, SyncRule):
+            raise TypeError(f"{creator} must return a sync.SyncRule, not {rule!r}.")
+        names = rule.buffers
+        if not isinstance(names, tuple | list) or not all(n and type(n) is str for n in names):
+            raise TypeError(
+                f"{type(rule).__name__}.buffers must be a tuple of names, such as ('residual',), "
+                f"not {names!r}."
+            )
+    if len({isinstance(rule, GradientRule) for rule in rules}) > 1:
+        raise ValueError(
+            f"{creator} gave a GradientRule to only some workers, which would wait for the others "
+            "in every step. Give one to all, or to none."
+        )
+    if len({tuple(rule.buffers) for rule in rules}) > 1:
+        raise ValueError(f"{creator} gave rules with different buffers. Name the same in each.")
+    return rules
+
+
+def _accumulator(parts: Parts) -> SyncRule | None:
+    given = parts.gradients_accumulator
+    algorithm, clipping = parts.threshold_algorithm, parts.residual_post_processor
+    if algorithm is None and clipping is None:
+        return given
+    if given is not None and not isinstance(given, EncodedGradientsAccumulator):
+        raise ValueError(
+            "threshold_algorithm and residual_post_processor belong to an "
+            f"EncodedGradientsAccumulator, not to {type(given).__name__}. Leave one side out."
+        )
+    if given is not None and given.threshold is not None and algorithm is not None:
+        raise ValueError(
+            f"Both the accumulator ({given.threshold:g}) and the threshold_algorithm "
+            f"({algorithm.threshold:g}) set the threshold. Leave the accumulator's out."
+        )
+    return encoded.configured(given, algorithm, clipping)
+
+
+def _check_parties(rule: SyncRule | None, workers: int) -> None:
+    if isinstance(rule, EncodedGradientsAccumulator) and rule.parties not in (None, workers):
+        raise ValueError(
+            f"The EncodedGradientsAccumulator is for {rule.parties} parties, but there are "
+            f"{workers} workers. Give it and workers(n) the same number."
+        )

@@ -1,0 +1,69 @@
+"""Where workers run."""
+
+from dataclasses import dataclass, field
+
+from paralleltrain.errors import ParallelTrainError
+from paralleltrain.transport.addresses import Address
+
+
+@dataclass(frozen=True)
+class Listening:
+    """Where workers on other hosts join."""
+
+    address: Address
+    secret: bytes = field(repr=False)
+    #: Training waits for so many, this host's included.
+    min_workers: int
+    #: Those that a cluster's engine provides. A call begins with them all, but may go on without.
+    expected: int = 0
+
+    def least(self, whole: bool) -> int:
+        """The workers to wait for: as a call begins (`whole`), or after a loss."""
+        return max(self.min_workers, self.expected * whole)
+
+    def shortage(self, count: int, least: int, seconds: float) -> ParallelTrainError:
+        if least == self.expected:
+            return ParallelTrainError(
+                f"Only {count} of the cluster's {least} workers were there after {seconds:g} s. "
+                "Check that all of its processes live, make the same calls, and can reach port "
+                f"{self.address.port} here."
+            )
+        return ParallelTrainError(
+            f"Only {count} of min_workers={least} workers were there after {seconds:g} s. Run "
+            f"`paralleltrain worker {self.address} --key-file FILE` on more hosts, or raise "
+            "timeout(seconds)."
+        )
+
+
+@dataclass(frozen=True)
+class Placement:
+    """One host's workers: slot i is on `devices[i]`."""
+
+    devices: tuple[str, ...]
+    threads: int
+    #: Between these workers: "shm", "zmq" or "torch".
+    transport: str
+    timeout_seconds: float
+    listening: Listening | None = None
+
+    def __post_init__(self) -> None:
+        gpus = [each for each in self.devices if each != "cpu"]
+        if self.transport == "torch" and gpus and len(set(gpus)) < len(self.devices):
+            raise ValueError(
+                "transport('torch') uses NCCL on GPUs, which needs a GPU of its own for each "
+                "worker. Use one worker on each GPU, or the default transport."
+            )
+
+    @property
+    def workers(self) -> int:
+        return len(self.devices)
+
+    @property
+    def shared_memory(self) -> bool:
+        return self.transport == "shm"
+
+    @property
+    def flat_buffers_on_device(self) -> bool:
+        # Replicas on the CPU and on a GPU meet on the host, as the two may round differently.
+        # Only CUDA devices can share memory between processes.
+        return all(each.startswith("cuda") for each in self.devices)

@@ -1,0 +1,76 @@
+"""All that a Builder has been told, and the checked plan that follows from it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from paralleltrain.config import environment
+from paralleltrain.config.job_checks import (
+    check_model,
+)
+from paralleltrain.config.placement import Listening
+from paralleltrain.config.settings import Settings
+from paralleltrain.embeddings.placements import TablePlacement
+from paralleltrain.input.splitting import Splitter, least_part_for
+from paralleltrain.job.job import Job
+from paralleltrain.job.precision import make_scaler
+from paralleltrain.listeners.checkpoints import CheckpointListener
+from paralleltrain.optim.groups import optimizers_in
+
+
+@dataclass
+class WrapperConfig:
+    """Each value has passed its own check. Front ends read this rather than the Builder."""
+
+    model: nn.Module
+    optimizer: Any = None
+    #: With its interval and monitor.
+    scheduler: tuple[Any, str, str | None] | None = None
+    #: These three go by the names of the Builder's methods.
+    functions: dict[str, Callable[..., Any]] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
+    parts: dict[str, Any] = field(default_factory=dict)
+    #: The settings that `tune` chose, and may choose again.
+    tuned: set[str] = field(default_factory=set)
+    variables: dict[str, str] = field(default_factory=dict)
+    table_placement: TablePlacement | None = None
+    split: Any = None
+    listening: Listening | None = None
+    cluster: str | None = None
+    listeners: tuple[Any, ...] = ()
+    checkpoints: tuple[CheckpointListener, ...] = ()
+
+    def given(self) -> dict[str, Any]:
+        """The settings, over those of the environment."""
+        return environment.settings_from(self.variables, outranked=self.settings) | self.settings
+
+    def chosen(self) -> Settings:
+        return Settings(**self.given())
+
+    def check_optimizer(self) -> None:
+        if self.optimizer is None:
+            raise ValueError(
+                "No optimizer is set. Add .optimizer(torch.optim.Adam(model.parameters())), or "
+                "another, before build()."
+            )
+
+    def has_rivals(self, optimizer: Any) -> bool:
+        """Whether networks may train against each other, as in a GAN."""
+        return "train_step" in self.functions and len(optimizers_in(optimizer)) > 1
+
+    def job(self, settings: Settings) -> Job:
+        splitter = Splitter(self.split, least_part_for(self.model)) if settings.full_batch else None
+        job = Job(
+            self.model,
+            **self.functions,
+            precision=settings.precision,
+            max_grad_norm=settings.clip_grad_norm,
+            table_placement=self.table_placement,
+            row_averaging=settings.row_averaging,
+            splitter=splitter,
+            scaler=None if "train_step" in self.functions else make_scaler(settings.precision),
+        )
+        check_model(job)
+        return job

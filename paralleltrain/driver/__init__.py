@@ -1,0 +1,1 @@
+"""What runs in the user's process: the fit loop, dispatching batches, and recovery."""

@@ -1,0 +1,342 @@
+"""One call to `fit`: its epochs, limits, validation, listeners and checkpoints."""
+
+import contextlib
+import copy
+import logging
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from paralleltrain.checkpoint import checkpoint
+from paralleltrain.config.settings import Settings
+from paralleltrain.diagnostics import advice
+from paralleltrain.driver.checkpointing import Checkpointing
+from paralleltrain.driver.driver import no_batches
+from paralleltrain.driver.runs import Run, check_storable
+from paralleltrain.driver.segment import SegmentPlan
+from paralleltrain.errors import DataError, ParallelTrainError, ServerError, WorkerError
+from paralleltrain.input.cursor import Cursor
+from paralleltrain.listeners.base import Event, RoundHooks, hooks_named
+from paralleltrain.listeners.checkpoints import CheckpointListener
+from paralleltrain.listeners.progress import Progress
+from paralleltrain.metrics.accumulator import CACHE_HIT_RATE, MetricAccumulator
+from paralleltrain.profiler.timed import profiler_among
+from paralleltrain.results import FitResult, Record
+from paralleltrain.system.signals import SaveOnSignal
+
+logger = logging.getLogger("paralleltrain")
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Infinite where there is none."""
+
+    epochs: float
+    batches: float
+    samples: float
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `fit`, and the seed in force."""
+
+    data: Any
+    limits: Limits
+    validation: Any
+    resume: bool
+    seed: int
+
+
+class Fit:
+    def __init__(
+        self,
+        wrapper: Any,
+        run: Run,
+        settings: Settings,
+        listeners: Callable[[], Sequence[Any]],
+        request: Request,
+    ) -> None:
+        self._wrapper = wrapper
+        self._run = run
+        self._driver = run.driver
+        self._settings = settings
+        self._listeners = listeners
+        self._request = request
+        self._limits = request.limits
+        self.seed = request.seed
+        has_validation = request.validation is not None
+        self._validation_metrics = run.scheduling.validation_metrics(run.job, has_validation)
+        self._progress = Progress() if settings.progress else None
+        wishes = [each for each in listeners() if isinstance(each, CheckpointListener)]
+        self._profiler = profiler_among(listeners())
+        if self._profiler and self._profiler._is_a_trial:
+            wishes = []
+        if request.resume and not wishes:
+            raise ValueError("resume=True needs checkpoints. Add .checkpoints(directory).")
+        self._checkpoints = Checkpointing(wishes, run.record, run.newest_own, settings.timeout)
+        self._signal = SaveOnSignal()
+        self._own = Record()
+        #: What limits and events count.
+        self._counted = run.record if request.resume else self._own
+        self._latest = MetricAccumulator()
+        self._epoch = 0
+        self._stop_requested = False
+        #: The workers are in the middle of training, and can take no other work.
+        self.workers_busy = False
+
+    def stop(self) -> None:
+        # A plain flag, since it is also set from signal handlers.
+        self._stop_requested = True
+
+    def run(self) -> FitResult:
+        began = time.perf_counter()
+        self._run.attributes.begin_fit()
+        with contextlib.ExitStack() as stack:
+            if self._checkpoints:
+                check_storable(self._listeners())
+                stack.enter_context(self._signal)
+                stack.enter_context(self._checkpoints.holding_directories(self._request.resume))
+            if self._request.resume:
+                self._checkpoints.resume(self._restore)
+                self._epoch = len(self._counted.history)
+            if self._profiler:
+                turns = 1 if self._settings.full_batch else len(self._driver.worker_pids)
+                steps = turns * self._settings.averaging_frequency
+                self._profiler._check_skip(steps * self._settings.accumulate)
+                self._driver.begin_profile(self._profiler._operators, self._profiler._sync_gpu)
+            self._notify("on_fit_start", self._listeners(), {})
+            self._run_epochs()
+            if self._checkpoints.save_last(self._capture) and self._signal.received is None:
+                self._notify("on_checkpoint", self._listeners(), self._latest.means())
+        if self._profiler:
+            self._profiler._add_operators(self._driver.end_profile())
+        self._notify("on_fit_end", self._listeners(), self._latest.means())
+        own, history = self._own, copy.deepcopy(self._counted.history)
+        return FitResult(
+            samples=own.total.samples,
+            batches=own.total.batches,
+            rounds=own.rounds,
+            loss=history[-1]["loss"] if history and not self._latest.batches else self._latest.loss,
+            seconds=time.perf_counter() - began,
+            bytes_sent=own.total.bytes_sent,
+            worker_failures=len(self._driver.failures),
+            history=history,
+            cache_hit_rate=own.total.means().get(CACHE_HIT_RATE),
+        )
+
+    def _restore(self, saved: checkpoint.Checkpoint) -> None:
+        self._run.restore(self._request.data, saved, self._listeners())
+        if self._settings.seed is None:
+            self.seed = saved.state["seed"]
+
+    def _capture(self, cursor: Cursor | None = None) -> checkpoint.Packed:
+        return self._run.capture(self._request.data, cursor, self.seed, self._listeners())
+
+    def _save_if_due(self) -> None:
+        if self._checkpoints.save_if_due(self._capture):
+            self._notify("on_checkpoint", self._listeners(), self._latest.means())
+
+    def _run_epochs(self) -> None:
+        epochs = len(self._counted.history)
+        if epochs >= self._limits.epochs or self._is_at_limit():
+            logger.warning(
+                "Nothing is left to train: the run has had %d epoch(s) and %d batches, and with "
+                "resume=True the limits are totals. Raise them, or use another directory.",
+                epochs,
+                self._counted.total.batches,
+            )
+        while epochs < self._limits.epochs and not self._is_over():
+            cursor = self._driver.pass_over(self._request.data, self.seed)
+            batches_before = self._own.total.batches
+            if not self._run_epoch(cursor, epochs):
+                break
+            # A pass that an earlier fit trained to its very last batch is ended, but counts only
+            # towards a total.
+            epochs += self._request.resume or self._own.total.batches > batches_before
+            if epochs < self._limits.epochs and not self._is_over():
+                self._save_if_due()
+
+    def _should_stop(self) -> bool:
+        if self._signal.received is not None and not self._stop_requested:
+            self._stop_requested = True
+            logger.warning("Stopping after a checkpoint. Another signal ends the fit without it.")
+        return self._stop_requested
+
+    def _is_over(self) -> bool:
+        return self._should_stop() or self._is_at_limit()
+
+    def _is_at_limit(self) -> bool:
+        return (
+            self._counted.total.batches >= self._limits.batches
+            or self._counted.total.samples >= self._limits.samples
+        )
+
+    def _run_epoch(self, cursor: Cursor, number: int) -> bool:
+        """Train the rest of a pass, and return whether it came to a proper end."""
+        trained = MetricAccumulator()
+        self._begin_progress(cursor, number)
+        try:
+            self._train_pass(cursor, number, trained)
+            if not cursor.finished:
+                return False
+            self._driver.end_pass(cursor)
+            if cursor.position == 0:
+                # With no bound on epochs, an iterator that has run dry is the end that was meant.
+                if self._counted.total.batches and self._limits.epochs == math.inf:
+                    return False
+                raise no_batches(cursor)
+            self._epoch = number
+            figures = {"loss": math.nan, **cursor.trained.means(), **self._validate()}
+            if self._progress:
+                self._progress.end_epoch(figures)
+        finally:
+            if self._progress:
+                self._progress.end_epoch()
+        whole = cursor.trained
+        counts = {"samples": whole.samples, "batches": whole.batches, "seconds": whole.seconds}
+        self._own.add_epoch({"epoch": number, **figures, **counts})
+        self._run.record.add_epoch({**figures, **counts})
+        self._checkpoints.note_progress()
+        self._run.scheduling.end_epoch(figures)
+        if len(self._run.record.history) == 1:
+            advice.on_step_schedulers(self._run.scheduling.per_step)
+        if self._notify("on_epoch_end", self._listeners(), figures):
+            self._driver.forget_dataset()
+        return True
+
+    def _train_pass(self, cursor: Cursor, number: int, trained: MetricAccumulator) -> None:
+        driver = self._driver
+        # A lost worker ends any segment early, a flush too, and gives batches back to the cursor.
+        while (has_more := not cursor.finished and not self._is_over()) or driver.needs_flush:
+            if has_more and not driver.must_flush:
+                self._save_if_due()
+                if not self._should_stop():
+                    self._train_segment(cursor, number, trained)
+                continue
+            self._train_segment(cursor, number, trained, flushing=True)
+            if has_more:
+                driver.forget_open_rounds()
+
+    def _train_segment(
+        self, cursor: Cursor, epoch: int, trained: MetricAccumulator, flushing: bool = False
+    ) -> None:
+        counted = self._counted.total
+        hooks = RoundHooks(self._listeners(), counted)
+        last: list[MetricAccumulator] = []
+
+        def on_round(totals: MetricAccumulator) -> None:
+            self._own.add_round(totals)
+            self._run.record.add_round(totals)
+            trained.add(totals)
+            cursor.trained.add(totals)
+            if totals.batches:
+                self._epoch, self._latest, last[:] = epoch, trained, [totals]
+                self._report(totals, trained)
+                for listener in hooks.at_once(counted, totals):
+                    listener.on_round_end(self._event(totals.means(), totals))
+
+        orders = SegmentPlan(
+            max_batches=self._limits.batches - counted.batches,
+            max_samples=self._limits.samples - counted.samples,
+            should_stop=self._should_stop,
+            on_round=on_round,
+            pause_after=min(hooks.pause_after, self._checkpoints.batches_until_due()),
+            pause_after_samples=min(
+                hooks.pause_after_samples, self._checkpoints.samples_until_due()
+            ),
+            samples_before=self._run.record.total.samples,
+            should_pause=self._checkpoints.is_time_due,
+            is_checkpointed=bool(self._checkpoints),
+            flushing=flushing,
+        )
+        if self._profiler:
+            timed = self._profiler._window(self._own.total.batches)
+            orders = replace(orders, timed=timed, on_timings=self._profiler._add)
+        self._train(cursor, orders)
+        for totals in last:
+            due = hooks.after_pause(counted, totals)
+            self._notify("on_round_end", due, totals.means(), totals)
+
+    def _train(self, cursor: Cursor, orders: SegmentPlan) -> None:
+        self._checkpoints.note_progress()
+        self.workers_busy = True
+        try:
+            try:
+                self._driver.train(cursor, orders)
+            finally:
+                self.workers_busy = False
+                unreported = self._driver.take_unreported()
+                self._run.record.total.add(unreported)
+                cursor.trained.add(unreported)
+        except ParallelTrainError as error:
+            # A signal to the whole job also ends its loader processes.
+            if self._signal.received is None or isinstance(error, ServerError):
+                raise
+            logger.warning("While stopping: %s", error)
+            self._checkpoints.save_last(lambda: self._capture(cursor))
+            raise self._signal.ending() from error
+
+    def _validate(self) -> dict[str, float]:
+        if self._request.validation is None:
+            return {}
+        try:
+            scores = self._wrapper.evaluate(self._request.validation, self._validation_metrics)
+        except DataError as error:
+            raise DataError(f"In validation: {error}") from error.__cause__
+        except WorkerError as error:
+            error.args = (f"In validation: {error.args[0]}", *error.args[1:])
+            raise
+        return {f"val_{name}": value for name, value in scores.items() if name != "samples"}
+
+    def _notify(
+        self,
+        name: str,
+        listeners: Sequence[Any],
+        figures: Mapping[str, float],
+        round: MetricAccumulator | None = None,
+    ) -> bool:
+        """Call hooks while the workers are idle, and return whether there were any."""
+        hooks = hooks_named(name, listeners)
+        if hooks:
+            event = self._event(figures, round)
+            with self._driver.noticing_changes():
+                for hook in hooks:
+                    hook(event)
+        return bool(hooks)
+
+    def _event(self, figures: Mapping[str, float], round: MetricAccumulator | None) -> Event:
+        sharing, counted = round.sharing_means() if round else {}, self._counted
+        return Event(
+            epoch=self._epoch,
+            rounds=counted.rounds,
+            batches=counted.total.batches,
+            samples=counted.total.samples,
+            total_batches=self._run.record.earlier_batches + self._run.record.total.batches,
+            loss=figures.get("loss", math.nan),
+            max_loss=round.max_loss if round and round.max_loss != -math.inf else None,
+            metrics={name: value for name, value in figures.items() if name != "loss"},
+            training_seconds=counted.total.seconds,
+            bytes_sent=counted.total.bytes_sent,
+            density=sharing.get("density"),
+            threshold=sharing.get("threshold"),
+            model=self._wrapper.model,
+            wrapper=self._wrapper,
+        )
+
+    def _begin_progress(self, cursor: Cursor, number: int) -> None:
+        if self._progress:
+            in_pass = math.inf if cursor.length is None else cursor.length - cursor.position
+            total = min(in_pass, self._limits.batches - self._counted.total.batches)
+            of_epochs = "" if self._limits.epochs == math.inf else f"/{self._limits.epochs}"
+            title = f"Epoch {number + 1}{of_epochs}"
+            self._progress.begin_epoch(title, int(total) if 0 < total < math.inf else None)
+
+    def _report(self, round_totals: MetricAccumulator, trained: MetricAccumulator) -> None:
+        if self._settings.report_score_after_averaging:
+            rounds = self._counted.rounds
+            logger.info("Averaged score after round %d: loss %.6g", rounds, round_totals.loss)
+        if self._progress:
+            speed = trained.samples / max(trained.seconds, 1e-9)
+            self._progress.update(trained.batches, speed, trained.means())

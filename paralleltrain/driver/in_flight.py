@@ -1,0 +1,67 @@
+"""Which batches have been dispatched, and which of them a committed round holds."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from paralleltrain.input.cursor import Batch
+from paralleltrain.metrics.accumulator import MetricAccumulator
+
+
+@dataclass
+class _Round:
+    batches: list[Batch]
+    reports: dict[int, MetricAccumulator] = field(default_factory=dict)
+
+
+class InFlightRounds:
+    """Keeps each dispatched batch until its round commits, so that it can be sent again."""
+
+    def __init__(self, workers: int) -> None:
+        self._workers = workers
+        self._open: list[Batch] = []
+        self._sealed: deque[_Round] = deque()
+        #: The last committed round. Rounds are numbered from 1.
+        self.committed = 0
+        self.committed_batches = 0
+
+    def dispatch(self, batches: list[Batch]) -> None:
+        self._open += batches
+
+    def seal(self) -> int:
+        """End the open round, and return its number."""
+        self._sealed.append(_Round(self._open))
+        self._open = []
+        return self.committed + len(self._sealed)
+
+    def note(self, slot: int, number: int, totals: MetricAccumulator) -> None:
+        """Note a worker's part in a round."""
+        self._sealed[number - self.committed - 1].reports[slot] = totals
+
+    def report(self, slot: int, number: int, totals: MetricAccumulator) -> MetricAccumulator | None:
+        """Like `note`, but the last one commits the round, and gets its total."""
+        self.note(slot, number, totals)
+        if len(self._sealed[number - self.committed - 1].reports) < self._workers:
+            return None
+        return self._commit_next()
+
+    def commit_through(self, number: int) -> list[MetricAccumulator]:
+        """Commit rounds of which reports were lost with their workers, and return their totals."""
+        return [self._commit_next() for _ in range(number - self.committed)]
+
+    def withdraw(self) -> list[Batch]:
+        """Forget the uncommitted batches, and return them in the order of the data."""
+        batches = [batch for each in self._sealed for batch in each.batches] + self._open
+        self._sealed.clear()
+        self._open = []
+        return batches
+
+    def _commit_next(self) -> MetricAccumulator:
+        round, total = self._sealed.popleft(), MetricAccumulator()
+        self.committed += 1
+        self.committed_batches += len(round.batches)
+        for rank in sorted(round.reports):
+            total.add(round.reports[rank])
+        if len(round.reports) < self._workers:
+            total.batches = len(round.batches)
+            total.samples = sum(batch.samples for batch in round.batches)
+        return total

@@ -1,0 +1,120 @@
+"""Hyperparameters. Schedulers run in the driver alone, and each step carries what they set."""
+
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch.optim import Optimizer
+
+from paralleltrain.state.hyperparameters import (
+    Setting,
+    changes,
+    read_settings,
+    step_scheduler,
+    write_settings,
+)
+from paralleltrain.state.values import snapshot
+
+_STEPS_BETWEEN_MARKS = 1024
+
+
+class _Mark(NamedTuple):
+    steps: int
+    states: list[Any]
+    settings: dict[Setting, Any]
+
+
+class Schedule:
+    """Steps the per-step schedulers as batches are dispatched, and back if those are not trained.
+
+    Args:
+        by_samples: Sets a step's hyperparameters, given the samples before it and in it.
+    """
+
+    def __init__(
+        self,
+        optimizers: Sequence[Optimizer],
+        schedulers: Sequence[Any],
+        by_samples: Callable[[int, int], None] | None,
+    ) -> None:
+        self._by_samples = by_samples
+        self._optimizers = optimizers
+        self._schedulers = schedulers
+        self._known: list[dict[Setting, Any]] = []
+        self._current: dict[Setting, Any] = {}
+        self._marks: deque[_Mark] = deque()
+        #: In steps of the schedulers.
+        self._dispatched = 0
+        self._committed = 0
+        #: For each step that is dispatched and not committed, the batches dispatched up to its end.
+        self._ends: deque[int] = deque()
+        self._batches_dispatched = 0
+        self._batches_committed = 0
+
+    def note_loaded(self, workers: int) -> None:
+        """Every worker now has the driver's settings."""
+        self._known = [read_settings(self._optimizers)] * workers
+
+    def begin(self) -> None:
+        self._dispatched = self._committed = self._batches_dispatched = self._batches_committed = 0
+        self._ends.clear()
+        self._marks.clear()
+        self._current = read_settings(self._optimizers)
+
+    def prepare(self, samples_before: int, samples: int) -> None:
+        """Before `dispatch`."""
+        if self._by_samples is not None:
+            self._by_samples(samples_before, samples)
+            if changes(self._current, settings := read_settings(self._optimizers)):
+                self._current = settings
+
+    def dispatch(
+        self, slots: Sequence[int], batches: int, is_complete: bool
+    ) -> list[dict[Setting, Any] | None]:
+        """What each of `slots` must change for the next step of the data."""
+        current, changed = self._current, []
+        for slot in slots:
+            known, self._known[slot] = self._known[slot], current
+            changed.append(None if current is known else changes(known, current))
+        self._batches_dispatched += batches
+        if self._schedulers and is_complete:
+            self._ends.append(self._batches_dispatched)
+            if self._dispatched % _STEPS_BETWEEN_MARKS == 0:
+                states = [snapshot(scheduler.state_dict()) for scheduler in self._schedulers]
+                self._marks.append(_Mark(self._dispatched, states, current))
+            self._dispatched += 1
+            self._step()
+            self._current = read_settings(self._optimizers)
+        return changed
+
+    def commit(self, batches: int) -> None:
+        self._batches_committed += batches
+        while self._ends and self._ends[0] <= self._batches_committed:
+            self._ends.popleft()
+            self._committed += 1
+        while len(self._marks) > 1 and self._marks[1].steps <= self._committed:
+            self._marks.popleft()
+
+    def rewind(self) -> None:
+        """Leave the schedulers where a plain loop over the committed steps would have."""
+        if self._batches_dispatched > self._batches_committed:
+            # Workers skipped steps, and with them changes that were taken as known.
+            self._known = [{} for _ in self._known]
+        if self._dispatched <= self._committed:
+            return
+        mark = self._marks[0]
+        for scheduler, state in zip(self._schedulers, mark.states, strict=True):
+            scheduler.load_state_dict(snapshot(state))
+        write_settings(self._optimizers, mark.settings)
+        for _ in range(self._committed - mark.steps):
+            self._step()
+        self._dispatched = self._committed
+
+    def accept(self, settings: Mapping[Setting, Any]) -> None:
+        """Take over what a train_step or the optimizer itself changed on worker 0."""
+        write_settings(self._optimizers, settings)
+        self._known[0] = {**self._known[0], **settings}
+
+    def _step(self) -> None:
+        for scheduler in self._schedulers:
+            step_scheduler(scheduler)

@@ -1,0 +1,81 @@
+"""One parameter server's rows of every table."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from paralleltrain.embeddings.access import SHORTAGE_ADVICE, Spec, sizes_in_words
+from paralleltrain.embeddings.merging import merged
+from paralleltrain.embeddings.pieces import rows_per_piece
+from paralleltrain.serialization import wire
+from paralleltrain.sync import row_kernels
+from paralleltrain.system.resources import require_memory
+
+
+class _Rows(NamedTuple):
+    table: int
+    ids: torch.Tensor
+    parts: list[torch.Tensor]
+
+
+class Shard:
+    def __init__(self) -> None:
+        self._specs: list[Spec] = []
+        self._parts: list[list[torch.Tensor]] = []
+        #: For each row, whether the driver has yet to be told of its change.
+        self._untold: list[np.ndarray] = []
+        self._telling: list[torch.Tensor] = []
+        #: The last round, and its rows from before it.
+        self._undo: tuple[int, list[_Rows]] = 0, []
+
+    def create(self, *tables: Sequence[Any]) -> None:
+        self._parts, self._undo = [], (0, [])
+        specs = [Spec(n, rows, width, wire.named_dtype(t), u) for n, rows, width, t, u in tables]
+        size = sum(each.parts * each.part_bytes for each in specs)
+        require_memory(size, f"A server's shard of {sizes_in_words(specs)}", SHORTAGE_ADVICE)
+        self._specs, self._untold = specs, [np.zeros(each.rows, bool) for each in specs]
+        for spec in specs:
+            row_kernels.compile_for(spec.dtype)
+            # NumPy asks for huge pages, which rows scattered over a large table gain much from.
+            memory = (np.empty(max(spec.part_bytes, 8), np.uint8) for _ in range(spec.parts))
+            self._parts.append(list(map(spec.part_in, memory)))
+
+    def write(self, table: int, part: int, start: int, rows: torch.Tensor) -> None:
+        self._parts[table][part][start : start + len(rows)] = rows
+
+    def pull(self, table: int, ids: torch.Tensor, parts: int) -> list[torch.Tensor]:
+        return [row_kernels.take_rows(each, ids) for each in self._parts[table][:parts]]
+
+    def step(self, round_number: int, pushes: Sequence[Sequence[Any]]) -> None:
+        """Apply every worker's push, in rank order. If that raises, no row has changed."""
+        old, new = [], []
+        for offers in zip(*pushes, strict=True):
+            table, _, _, settings = offers[0]
+            ids, gradient = merged([each[1:3] for each in offers])
+            old.append(_Rows(table, ids, self.pull(table, ids, self._specs[table].parts)))
+            new.append(_Rows(table, ids, [each.clone() for each in old[-1].parts]))
+            self._specs[table].step(new[-1].parts, gradient, settings)
+        self._undo = round_number, old
+        self._put(new)
+
+    def settle(self, committed: int) -> None:
+        (last, old), self._undo = self._undo, (0, [])
+        if last > committed:
+            self._put(old)
+
+    def changes(self, table: int) -> list[Any]:
+        """No ids once all are told."""
+        if not self._telling and self._untold[table].any():
+            ids = torch.from_numpy(np.flatnonzero(self._untold[table]))
+            self._telling = list(ids.split(rows_per_piece(self._parts[table][0])))
+            self._untold[table][:] = False
+        ids = self._telling.pop() if self._telling else torch.empty(0, dtype=torch.int64)
+        return [ids, self.pull(table, ids, self._specs[table].parts)]
+
+    def _put(self, changes: Sequence[_Rows]) -> None:
+        for table, ids, parts in changes:
+            self._untold[table][ids.numpy()] = True
+            for part, rows in zip(self._parts[table], parts, strict=True):
+                row_kernels.put_rows(part, ids, rows)

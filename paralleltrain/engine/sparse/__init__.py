@@ -1,1 +1,0 @@
-"""Embedding tables with sparse gradients: replicated, in host memory, or on servers."""

@@ -1,0 +1,321 @@
+"""The prefetch buffer: one pass over the data, read a bounded way ahead."""
+
+import contextlib
+import logging
+import math
+import pickle
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from paralleltrain.checks import describe
+from paralleltrain.compat.openmp import on_one_thread
+from paralleltrain.errors import DataError
+from paralleltrain.input import positions
+from paralleltrain.input.batches import count_samples, split_batch
+from paralleltrain.input.indices import sampler_batches
+from paralleltrain.input.positions import DataPosition
+from paralleltrain.input.seeds import PrivateRandom, derive_seed
+from paralleltrain.input.splitting import Splitter
+from paralleltrain.metrics.accumulator import MetricAccumulator
+from paralleltrain.serialization import pickling
+
+logger = logging.getLogger("paralleltrain")
+
+_PAUSE_SECONDS = 2.0
+
+
+class Batch(NamedTuple):
+    """A batch on its way to a worker: its indices in the data set, or the pickled batch itself."""
+
+    samples: int
+    content: list[Any] | bytes
+    #: Which of the data's batches it is, and how many samples have been cut off its front.
+    place: tuple[int, int] = (0, 0)
+
+    @classmethod
+    def of(cls, batch: Any, splitter: Splitter | None) -> "Batch":
+        # Copied at once, as an iterable may fill the same tensor again for its next batch.
+        samples = splitter.count(batch) if splitter else count_samples(batch)
+        try:
+            return cls(samples, pickling.dump_copy(batch))
+        except (TypeError, pickle.PicklingError) as error:
+            raise DataError(
+                f"A batch, {describe(batch)}, cannot be sent to a worker ({error}). "
+                "Make batches of tensors, arrays and plain values."
+            ) from error
+
+    def split(self, count: int, splitter: Splitter | None) -> tuple["Batch", "Batch"]:
+        if isinstance(self.content, list):
+            head, tail = (Batch(len(p), p) for p in (self.content[:count], self.content[count:]))
+        else:
+            batch = pickling.load_at_home(self.content)
+            sides = slice(count), slice(count, None)
+            cut_up = (
+                [splitter.cut(batch, self.samples, each) for each in sides]
+                if splitter
+                else split_batch(batch, count)
+            )
+            head, tail = (Batch.of(each, splitter) for each in cut_up)
+        number, cut = self.place
+        return head._replace(place=self.place), tail._replace(place=(number, cut + count))
+
+
+class Cursor:
+    """A position in one pass over the data, with the batches that have been read beyond it.
+
+    Args:
+        index_lists: Read indices from a DataLoader's sampler, not batches.
+        background: Read in a thread, so that a slow iterable never holds up the driver.
+        start: Where an earlier process left this pass.
+        splitter: Under full_batch, what counts and cuts batches.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        seed: int,
+        *,
+        index_lists: bool,
+        background: bool,
+        start: DataPosition | None = None,
+        splitter: Splitter | None = None,
+    ) -> None:
+        self.splitter = splitter
+        self.data = data
+        self.index_lists = index_lists
+        self.position = start.position if start else 0
+        #: What the pass has trained so far, over all the fits that shared it.
+        self.trained = MetricAccumulator()
+        self.length: int | None = None
+        with contextlib.suppress(TypeError, NotImplementedError):
+            self.length = len(data)
+        self._seed = seed
+        #: As it was before this pass drew from it.
+        self.order_state = positions.order_state(data)
+        self._start = start
+        self._first_batch = start.first_batch if start else None
+        self._background = background and not index_lists
+        self._random = PrivateRandom(derive_seed(seed, "reader"))
+        with self._random, self._blaming_the_data():
+            self._iterator: Iterator[Any] = sampler_batches(data) if index_lists else iter(data)
+        self.is_one_shot = self._iterator is data
+        #: Reading has raised, after which most iterators yield nothing more.
+        self.has_failed = False
+        self._batches_read = 0
+
+        # The rest is shared with the reading thread.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+        self._ready: deque[Batch] = deque()
+        #: The place of the next batch to enter the buffer.
+        self._next_place = (start.batches, start.samples) if start else (0, 0)
+        self._wanted = 0
+        self._exhausted = False
+        self._error: BaseException | None = None
+        self._on_ready: Callable[[], None] | None = None
+        self._thread: threading.Thread | None = None
+        self._reading_since = math.inf
+
+    @property
+    def finished(self) -> bool:
+        with self._changed:
+            return self._exhausted and not self._ready
+
+    @property
+    def reading_seconds(self) -> float:
+        """For how long the current read, if any, has been going on."""
+        return time.monotonic() - self._reading_since
+
+    def bookmark(self) -> DataPosition:
+        """Of the first batch that has not been taken."""
+        with self._changed:
+            place = self._ready[0].place if self._ready else self._next_place
+        return DataPosition(
+            self._seed, self.position, *place, self.length, self._first_batch, self.index_lists
+        )
+
+    def seed_at(self, position: int) -> int:
+        # An odd stride gives every position of a pass a different seed.
+        return (self._seed + position * 0x9E3779B1) % 2**32
+
+    def read_ahead(self, count: int, on_ready: Callable[[], None]) -> None:
+        """Fill the buffer to `count` batches. A thread calls `on_ready` as each one arrives."""
+        with self._changed:
+            self._wanted = count
+            if self._background:
+                self._on_ready = on_ready
+                self._changed.notify()
+                if self._thread is None and self._should_read():
+                    self._thread = threading.Thread(
+                        target=self._read_in_background, name="paralleltrain-prefetch", daemon=True
+                    )
+                    self._thread.start()
+                return
+        if self._should_read():
+            with self._random, on_one_thread() if self.index_lists else contextlib.nullcontext():
+                while self._should_read():
+                    self._read(self._wanted - len(self._ready))
+
+    def take(self, count: int, max_samples: float = math.inf) -> list[Batch]:
+        """The next `count` batches if all are ready; fewer at the end, or at `max_samples`.
+
+        The rest of a batch that is cut stays in the buffer.
+        """
+        with self._lock:
+            ready = self._ready
+            if count == 1 and ready and ready[0].samples <= max_samples:  # The usual case.
+                self._wanted -= 1
+                self.position += 1
+                return [ready.popleft()]
+            is_short = len(ready) < count and not self._exhausted
+            if is_short and sum(each.samples for each in ready) < max_samples:
+                self._raise_any_error()
+                return []
+            batches: list[Batch] = []
+            while ready and len(batches) < count and max_samples > 0:
+                if ready[0].samples > max_samples:
+                    try:
+                        batch, ready[0] = ready[0].split(int(max_samples), self.splitter)
+                    except DataError:
+                        ready.extendleft(reversed(batches))
+                        raise
+                else:
+                    batch = ready.popleft()
+                batches.append(batch)
+                max_samples -= batch.samples
+            self._wanted -= len(batches)
+            self.position += len(batches)
+            return batches
+
+    def _raise_any_error(self) -> None:
+        if self._error is not None:
+            error, self._error, self.has_failed = self._error, None, True
+            raise error
+
+    def give_back(self, batches: Sequence[Batch]) -> None:
+        """Return the batches taken last, untrained."""
+        with self._changed:
+            self._ready.extendleft(reversed(batches))
+            self.position -= len(batches)
+
+    def drop(self, position: int) -> None:
+        """Forget the buffered batch at `position`."""
+        with self._changed:
+            if 0 <= position - self.position < len(self._ready):
+                del self._ready[position - self.position]
+
+    def pause(self) -> None:
+        """Stop reading. A read that outlasts a short wait adds its batch whenever it ends."""
+        with self._changed:
+            self._wanted, self._on_ready, thread = 0, None, self._thread
+            self._changed.notify()
+        if thread is not None and self._reading_since > time.monotonic() - _PAUSE_SECONDS:
+            thread.join(_PAUSE_SECONDS)
+        self._random.leave()
+
+    def close(self) -> None:
+        """Let go of the iterator, which ends a DataLoader's processes."""
+        self.pause()
+        self._iterator = iter(())
+
+    def _should_read(self) -> bool:
+        return len(self._ready) < self._wanted and not self._exhausted and self._error is None
+
+    def _read_in_background(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._should_read() or self._on_ready is None)
+                if not self._should_read():
+                    self._thread = None
+                    return
+                self._reading_since = time.monotonic()
+            with self._random:
+                self._read(1)
+            with self._changed:
+                self._reading_since = math.inf
+                if self._on_ready is not None:
+                    self._on_ready()
+
+    def _read(self, count: int) -> None:
+        batches: list[Batch] = []
+        exhausted, failure = False, None
+        try:
+            with self._blaming_the_data():
+                for _ in range(count):
+                    batches += self._next_untrained()
+                # After the last batch by `len`, read on: a fit that stops there ends its epoch.
+                if self._batches_read == self.length:
+                    batches += self._next_untrained()
+        except StopIteration:
+            exhausted = True
+        except BaseException as error:
+            failure = error
+        with self._changed:
+            self._ready.extend(batches)
+            if batches:
+                self._next_place = (batches[-1].place[0] + 1, 0)
+            self._exhausted, self._error = exhausted, failure
+            if failure is not None and not isinstance(failure, Exception) and not self._background:
+                self._error, self.has_failed = None, True
+                raise failure
+
+    def _next_untrained(self) -> list[Batch]:
+        """The data's next batch, unless it was trained before the pass was resumed."""
+        item, number = next(self._iterator), self._batches_read
+        if number == 0:
+            self._first_batch = positions.batch_checksum(
+                self._pack(item, 0).content if self.index_lists else item
+            )
+            self._check_replay()
+        self._batches_read += 1
+        wanted, cut = self._next_place
+        if number < wanted:
+            return []
+        batch = self._pack(item, number)
+        if number > wanted or not cut:
+            return [batch]
+        return [batch.split(cut, self.splitter)[1]] if cut < batch.samples else []
+
+    def _check_replay(self) -> None:
+        start = self._start
+        if start is None or self._next_place == (0, 0):
+            return
+        # Indices cannot be compared with a batch.
+        begins_alike = (
+            start.first_batch == self._first_batch or start.index_lists != self.index_lists
+        )
+        if begins_alike and start.length == self.length:
+            return
+        if self.length is None:
+            self._next_place = (0, 0)
+            logger.warning(
+                "The data does not begin as it did before the checkpoint, so it is taken for a "
+                "stream that has moved on. Nothing is skipped."
+            )
+        else:
+            logger.warning(
+                "The data does not give the batches that it gave before the checkpoint. Its first "
+                "%d are skipped all the same, so this epoch may repeat or miss samples.",
+                start.batches,
+            )
+
+    def _pack(self, item: Any, number: int) -> Batch:
+        if not self.index_lists:
+            return Batch.of(item, self.splitter)._replace(place=(number, 0))
+        indices = item.tolist() if isinstance(item, torch.Tensor) else list(item)
+        return Batch(len(indices), indices, (number, 0))
+
+    @staticmethod
+    @contextlib.contextmanager
+    def _blaming_the_data() -> Iterator[None]:
+        try:
+            yield
+        except (StopIteration, DataError):
+            raise
+        except Exception as error:
+            raise DataError(f"Reading the data raised {type(error).__name__}: {error}") from error

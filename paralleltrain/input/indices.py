@@ -1,0 +1,101 @@
+"""Map-style DataLoaders: the driver runs the sampler, and workers load the indices it gives."""
+
+import array
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
+
+
+class Fetcher:
+    """Turns a list of indices into the batch that the DataLoader would have made of it."""
+
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any]) -> None:
+        self._dataset = dataset
+        self._collate = collate
+        #: Whether some of an index list's indices give those rows of its batch.
+        self.stacks_samples = collate is default_collate
+        self._subsets: list[Any] = []
+        while type(dataset) is Subset:
+            self._subsets.append(dataset.indices)
+            dataset = dataset.dataset
+        self.is_one_gather = (
+            type(dataset) is TensorDataset
+            and collate is default_collate
+            and all(type(t) is torch.Tensor and t.layout is torch.strided for t in dataset.tensors)
+        )
+        self._tensors = dataset.tensors if self.is_one_gather else ()
+        self._is_direct = (
+            self.is_one_gather
+            and not self._subsets
+            and all(each.is_cpu and each.is_contiguous() for each in self._tensors)
+        )
+
+    def __call__(self, index_list: list[Any] | bytearray) -> Any:
+        if self._is_direct and type(index_list) is bytearray:
+            rows = torch.frombuffer(index_list, dtype=torch.int64)
+            return [each.index_select(0, rows) for each in self._tensors]
+        indices = (
+            index_list
+            if isinstance(index_list, list)
+            else memoryview(index_list).cast("q").tolist()
+        )
+        if self.is_one_gather and (found := self._rows(indices)) is not None:
+            return [t.index_select(0, found.to(t.device)).contiguous() for t in self._tensors]
+        if get_many := getattr(self._dataset, "__getitems__", None):
+            return self._collate(get_many(indices))
+        return self._collate([self._dataset[index] for index in indices])
+
+    def _rows(self, indices: list[Any]) -> torch.Tensor | None:
+        for subset in self._subsets:
+            indices = [subset[index] for index in indices]
+        rows = np.array(indices)
+        is_plain = rows.dtype == np.int64 and rows.ndim == 1 and rows.min() >= 0
+        return torch.from_numpy(rows) if is_plain else None
+
+
+def packed(indices: list[Any]) -> list[Any] | bytearray:
+    """Row numbers as 64-bit integers, which are quicker to send and to gather by."""
+    try:
+        return bytearray(array.array("Q", indices)) or indices
+    except (OverflowError, TypeError):
+        return indices
+
+
+def index_list_length(index_list: list[Any] | bytearray) -> int:
+    return len(index_list) // 8 if type(index_list) is bytearray else len(index_list)
+
+
+def index_list_part(index_list: list[Any] | bytearray, rows: slice) -> list[Any] | bytearray:
+    return (
+        index_list[8 * rows.start : 8 * rows.stop]
+        if type(index_list) is bytearray
+        else index_list[rows]
+    )
+
+
+def fetcher_for(data: Any) -> Fetcher | None:
+    """None if only iterating over `data` gives its batches."""
+    if (
+        not isinstance(data, DataLoader)
+        or type(data).__iter__ is not DataLoader.__iter__
+        or type(data)._get_iterator is not DataLoader._get_iterator
+        or isinstance(data.dataset, IterableDataset)
+        or data.batch_sampler is None
+    ):
+        return None
+    fetcher = Fetcher(data.dataset, data.collate_fn)
+    # A loader with processes of its own keeps them, unless there is nothing for them to do.
+    if data.num_workers and (data.worker_init_fn is not None or not fetcher.is_one_gather):
+        return None
+    return fetcher
+
+
+def sampler_batches(loader: Any) -> Iterator[Any]:
+    """The loader's batches as indices, in the order that iterating over it would give."""
+    indices = iter(loader.batch_sampler)
+    # DataLoader draws a seed for its processes here, which moves a generator that shuffles.
+    torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
+    return indices

@@ -1,0 +1,97 @@
+"""What the user asked to have trained, and the checks that it can be."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+from torch import nn
+
+from paralleltrain.embeddings.ids import tables_in
+from paralleltrain.embeddings.placements import TablePlacement
+from paralleltrain.errors import NotPicklableError
+from paralleltrain.input.splitting import Splitter
+from paralleltrain.serialization import pickling
+from paralleltrain.serialization.wire import is_dense
+
+
+@dataclass(frozen=True)
+class Job:
+    """The model and the user's functions, which travel together so that they stay connected."""
+
+    model: nn.Module
+    loss: Callable[..., Any] | None = None
+    train_step: Callable[..., Any] | None = None
+    eval_step: Callable[..., Any] | None = None
+    predict_step: Callable[..., Any] | None = None
+    batch_weight: Callable[..., Any] | None = None
+    precision: str = "fp32"
+    max_grad_norm: float | None = None
+    table_placement: TablePlacement | None = None
+    row_averaging: str = "all"
+    #: Under full_batch, what splits each batch among the workers.
+    splitter: Splitter | None = None
+    #: The built-in step's, under fp16. Checkpoints number scalers in order, so it comes last.
+    scaler: torch.amp.GradScaler | None = None
+
+    @property
+    def device(self) -> torch.device:
+        tensors = itertools.chain(self.model.parameters(), self.model.buffers())
+        return next((each.device for each in tensors), torch.device("cpu"))
+
+    def modules(self) -> list[nn.Module]:
+        return list(self.named_roots().values())
+
+    def named_roots(self) -> dict[str, nn.Module]:
+        """The model, and the loss if it may have state of its own, as checkpoints name them."""
+        roots = {"model": self.model, "loss": self.loss}
+        return {name: root for name, root in roots.items() if isinstance(root, nn.Module)}
+
+    def parameters(self) -> list[nn.Parameter]:
+        return list(nn.ModuleList(self.modules()).parameters())
+
+    def placed_tables(self) -> dict[str, nn.Parameter]:
+        return tables_in(self.named_roots()) if self.table_placement else {}
+
+    def frozen_addresses(self) -> set[int]:
+        """Where the storages of the parameters without gradients begin."""
+        frozen = (each for each in self.parameters() if not each.requires_grad and is_dense(each))
+        return {each.untyped_storage().data_ptr() for each in frozen if type(each) is nn.Parameter}
+
+    def parameter_names(self) -> dict[int, str]:
+        """By the parameter's id."""
+        return {
+            id(parameter): name
+            for prefix, root in (("loss", self.loss), ("", self.model))
+            if isinstance(root, nn.Module)
+            for name, parameter in root.named_parameters(prefix)
+        }
+
+    @contextlib.contextmanager
+    def naming_what_fails_to_pickle(self, **others: Any) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            watchlist = {
+                f"model.{f'{path}.' if path else ''}{name}": value
+                for path, module in self.model.named_modules()
+                for name, value in vars(module).items()
+                if name != "_modules"
+            }
+            watchlist |= {each.name: getattr(self, each.name) for each in fields(self)} | others
+            culprit = next((n for n, value in watchlist.items() if not _pickles(value)), "model")
+            raise NotPicklableError(
+                f"{culprit} cannot be pickled, so it cannot be sent to the workers ({error}). "
+                "Remove what it holds or refers to, such as a lock, an open file or a generator, "
+                "or create that on first use, or leave it out in __getstate__."
+            ) from error
+
+
+def _pickles(value: Any) -> bool:
+    try:
+        pickling.fingerprint(value)
+    except Exception:
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""Starting and watching worker processes, on any host. Runs in the driver and in agents."""

@@ -1,0 +1,274 @@
+"""A remote host's agent: it runs that host's workers, and relays for them."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import platform
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from paralleltrain.config.placement import Placement
+from paralleltrain.errors import ParallelTrainError
+from paralleltrain.launch import sources
+from paralleltrain.launch.host import READY, LocalHost, Member, WorkerDeath
+from paralleltrain.launch.servers import start_server
+from paralleltrain.protocol import host_messages
+from paralleltrain.protocol.runtime_env import search_path
+from paralleltrain.system.shared_memory import Block, SharedFile
+from paralleltrain.transport import curve
+from paralleltrain.transport.addresses import Address
+
+logger = logging.getLogger("paralleltrain")
+
+_WAIT_MS, _BUSY_WAIT_MS = 100, 2
+_LAST_WORD_SECONDS = 1.0
+_RETRY_SECONDS, _LEAST_TRY_SECONDS, _ALIVE_SECONDS = 0.5, 4.0, 0.2
+# ZeroMQ ends a handshake after 30 s, which is how long an idle driver leaves one waiting.
+_LONG_HANDSHAKE_SECONDS = 20.0
+_IDLE = "it does not answer, and admits hosts only during fit, evaluate and predict"
+_MOST_PIECES_AT_ONCE, _MOST_FAILED_STARTS = 64, 3
+_ENDINGS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
+_REJECTIONS = (
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+)
+
+
+class _Disconnected(Exception):
+    """Says why."""
+
+
+class Agent:
+    """Each connection gets new workers, as the driver has given the old ones up.
+
+    Args:
+        wait_seconds: For how long to try to be admitted, at first and after a lost connection.
+        on_news: Gets what the driver announces, on the thread of `run`.
+    """
+
+    def __init__(
+        self,
+        address: Address,
+        secret: bytes,
+        placement: Placement,
+        *,
+        wait_seconds: float,
+        on_news: Callable[[bytes], None] | None = None,
+    ) -> None:
+        self.address, self.secret, self.placement = address, secret, placement
+        self.on_news = on_news or (lambda _: None)
+        self._wait_seconds = wait_seconds
+        self._leaving = threading.Event()
+
+    def leave(self) -> None:
+        """Make `run` return. The driver goes on without this host, and counts no failure."""
+        self._leaving.set()
+
+    def run(self) -> None:
+        """Serve until the driver's wrapper closes."""
+        deadline, told = time.monotonic() + self._wait_seconds, ""
+        while not self._leaving.is_set():
+            session = None
+            try:
+                with contextlib.ExitStack() as resources:
+                    session = _Session(self, resources)
+                    return session.serve(self._leaving, deadline)
+            except _Disconnected as error:
+                reason = str(error)
+            if session is not None and session.was_admitted:
+                logger.warning("Parted from the driver at %s: %s.", self.address, reason)
+                deadline = time.monotonic() + self._wait_seconds
+            if time.monotonic() >= deadline:
+                raise ParallelTrainError(
+                    f"No driver at {self.address} admitted this host within "
+                    f"{self._wait_seconds:g} s: {reason}."
+                )
+            if reason != told and not (session and session.was_admitted):
+                logger.info("Waiting for the driver at %s: %s.", self.address, told := reason)
+            self._leaving.wait(_RETRY_SECONDS)
+
+
+class _Session:
+    """One connection. The workers end with it."""
+
+    def __init__(self, agent: Agent, resources: contextlib.ExitStack) -> None:
+        self._agent, self._resources = agent, resources
+        try:
+            address = agent.address.resolved()
+            interface = address.own_interface()
+        except OSError as error:
+            raise _Disconnected(f"its address cannot be reached ({error})") from None
+        context = zmq.Context()
+        resources.callback(context.destroy)
+        socket = self._socket = curve.client(context, agent.secret, address)
+        self._monitor = socket.get_monitor_socket(_ENDINGS | _REJECTIONS)
+        self._monitor.linger = 0
+        curve.connect(socket, address)
+        self._poller = zmq.Poller()
+        for each in (socket, self._monitor):
+            self._poller.register(each, zmq.POLLIN)
+        self._inbox = curve.Inbox()
+        self._outbox = curve.Outbox(lambda piece: socket.send(piece, zmq.DONTWAIT))
+        self._host: LocalHost | None = None
+        self._servers = resources.enter_context(contextlib.ExitStack())
+        #: Since a worker last got ready.
+        self._failed_starts = 0
+        self._began = self._said_alive_at = time.monotonic()
+        own = (agent.placement.workers, "cpu" in agent.placement.devices)
+        self._tell(
+            host_messages.HELLO,
+            host_messages.versions(),
+            platform.node(),
+            interface,
+            address.host,
+            *own,
+        )
+
+    @property
+    def was_admitted(self) -> bool:
+        return self._host is not None
+
+    def serve(self, leaving: threading.Event, deadline: float) -> None:
+        while not leaving.is_set():
+            self._outbox.flush()
+            self._poller.poll(_BUSY_WAIT_MS if self._outbox and self._host else _WAIT_MS)
+            if self._hear_driver():
+                logger.info("The driver has closed.")
+                break
+            if self._host is not None:
+                self._hear_workers(self._host)
+            elif time.monotonic() > max(deadline, self._began + _LEAST_TRY_SECONDS):
+                raise _Disconnected(_IDLE)
+        if self._host is not None:
+            self._take_leave()
+
+    def _take_leave(self) -> None:
+        """Wait for any answer, as closing at once could make the driver miss this."""
+        with contextlib.suppress(zmq.Again):
+            self._socket.send(
+                curve.interruption(host_messages.pack(host_messages.LEAVING)), zmq.DONTWAIT
+            )
+        deadline = time.monotonic() + _LAST_WORD_SECONDS
+        while time.monotonic() < deadline and not self._monitor.poll(0):
+            if (
+                self._socket.poll(10)
+                and host_messages.START_AGAIN.encode() in self._socket.recv()[:20]
+            ):
+                return
+
+    def _hear_driver(self) -> bool:
+        """Whether it has said goodbye."""
+        # Looked at first, so that the messages from before the end are read before it counts.
+        has_ended = self._monitor.poll(0)
+        for _ in range(_MOST_PIECES_AT_ONCE):
+            if not self._socket.poll(0):
+                if has_ended:
+                    raise _Disconnected(self._cause(recv_monitor_message(self._monitor)["event"]))
+                break
+            if time.monotonic() - self._said_alive_at > _ALIVE_SECONDS and self._host:
+                self._said_alive_at = time.monotonic()
+                self._tell(host_messages.ALIVE)
+            if (message := self._inbox.add(self._socket.recv())) is not None:
+                kind, *fields = host_messages.unpack(message)
+                if kind == host_messages.GOODBYE:
+                    return True
+                self._obey(kind, *fields)
+        return False
+
+    def _cause(self, event: int) -> str:
+        if not self._host and time.monotonic() - self._began > _LONG_HANDSHAKE_SECONDS:
+            return _IDLE
+        if event & _REJECTIONS:
+            return "the handshake failed. Check that both have the same key file"
+        return "the connection has dropped" if self._host else "nothing is listening there"
+
+    def _obey(self, kind: str, *fields: Any) -> None:
+        if kind == host_messages.REFUSED:
+            raise ParallelTrainError(f"The driver refused this host: {fields[0]}")
+        if kind == host_messages.START_AGAIN:
+            raise _Disconnected(fields[0])
+        if kind == host_messages.WELCOME:
+            return self._start_workers(*fields)
+        host, mirror = self._host, self._mirror
+        assert host is not None
+        if kind == host_messages.COMMANDS:
+            host.send(Member(host, *fields[:2]), fields[2])
+        elif kind == host_messages.DISBAND:
+            host.disband()
+        elif kind == host_messages.BEGIN_GROUP:
+            host.begin_group([Member(host, *each) for each in fields[0]])
+        elif kind == host_messages.RESERVE:
+            mirror.claim(Block(*fields))
+        elif kind == host_messages.RELEASE:
+            mirror.release(Block(*fields))
+        elif kind == host_messages.WRITE:
+            mirror.write(fields[0], memoryview(fields[1]))
+        elif kind == host_messages.READ:
+            self._tell(host_messages.ANSWER, os.pread(mirror.fd, fields[1], fields[0]))
+        elif kind == host_messages.COMMITTED:
+            self._tell(host_messages.ANSWER, host.control_block.committed(fields[0]))
+        elif kind == host_messages.SERVERS:
+            self._tell(host_messages.ANSWER, self._start_servers(*fields))
+        elif kind == host_messages.NEWS:
+            self._agent.on_news(fields[0])
+            self._tell(host_messages.ANSWER, None)
+
+    def _start_servers(self, count: int, interface: str, secret: bytes) -> list[int]:
+        self._servers.close()
+        addresses = [start_server(interface, secret, self._servers).address for _ in range(count)]
+        logger.info("Starting %d parameter server(s).", count)
+        return [each.port for each in addresses if isinstance(each, Address)]
+
+    def _check_modules(self, needed: list[str], path: list[str], digests: dict[str, str]) -> None:
+        path = [*search_path(), *path]
+        if missing := sources.missing(needed, path):
+            problem = (
+                f"This host lacks {', '.join(missing)}, which the model or its functions import. "
+                "Install that here, or run the worker command in the folder that holds it."
+            )
+            self._tell(host_messages.NOTICE, problem)
+            self._outbox.flush()
+            self._take_leave()
+            raise ParallelTrainError(problem)
+        if differing := sources.differing(digests, path):
+            problem = (
+                f"This host's copy of {', '.join(differing)} differs from the driver's, and "
+                "its workers will run this one. Copy the files again, and restart the command."
+            )
+            logger.warning("%s", problem)
+            self._tell(host_messages.NOTICE, problem)
+
+    def _start_workers(
+        self, transport: str, timeout: float, preload: list[str], *rest: Any
+    ) -> None:
+        self._check_modules(preload, *rest)
+        own = self._agent.placement
+        placement = dataclasses.replace(own, transport=transport, timeout_seconds=timeout)
+        self._mirror = self._resources.enter_context(contextlib.closing(SharedFile()))
+        self._host = LocalHost(placement, self._resources, self._mirror, preload)
+        self._poller.register(self._host.socket, zmq.POLLIN)
+        logger.info("Admitted by %s. Starting %d worker(s).", self._agent.address, own.workers)
+
+    def _hear_workers(self, host: LocalHost) -> None:
+        for event in host.events():
+            if not isinstance(event, WorkerDeath):
+                self._failed_starts *= event.data != READY
+                self._tell(host_messages.REPLY, *event.sender[1:], event.data)
+                continue
+            account = f"The worker with pid {event.pid} {event.fate}.{event.advice}"
+            self._failed_starts += not host.workers_by_slot[event.member.slot].ready
+            if self._failed_starts > _MOST_FAILED_STARTS * host.placement.workers:
+                raise ParallelTrainError(account)
+            logger.warning("%s Replacing it.", account)
+            self._tell(host_messages.LOST, *event.member[1:], *event[1:])
+            host.replace(event.member.slot)
+
+    def _tell(self, kind: str, *fields: Any) -> None:
+        self._outbox.add([host_messages.pack(kind, *fields)])

@@ -1,0 +1,155 @@
+"""Workers as Ray actors. Each runs an Agent with one worker, and Ray starts it again if it dies."""
+
+import contextlib
+import logging
+import math
+import os
+import weakref
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from paralleltrain import checks
+from paralleltrain.config.placement import Placement
+from paralleltrain.config.settings import Settings
+from paralleltrain.errors import ParallelTrainError
+from paralleltrain.launch.agent import Agent
+from paralleltrain.transport.addresses import Address
+
+logger = logging.getLogger("paralleltrain")
+
+_LEAVE_SECONDS = 5.0
+
+
+class WorkerHost:
+    """The actor."""
+
+    def __init__(self, address: Address, secret: bytes, placement: Placement) -> None:
+        # The driver may idle for long. Ray bounds the wait, by ending an actor with its driver.
+        self._agent = Agent(address, secret, placement, wait_seconds=math.inf)
+
+    def is_ready(self) -> bool:
+        return True
+
+    def leave(self) -> None:
+        self._agent.leave()
+
+    def run(self) -> None:
+        try:
+            self._agent.run()
+        except ParallelTrainError as error:
+            # Ray shows this on the driver, which is busy and reads no results.
+            logger.error("This actor has given up: %s", error)
+
+
+def connected_ray() -> Any:
+    ray = checks.optional_module("ray", "cluster('ray')", "ray")
+    if not ray.is_initialized():
+        # Ray would start a cluster by itself, with open ports and signal handlers.
+        raise ValueError(
+            "cluster('ray') needs a connection to Ray. Call ray.init() before build()."
+        )
+    if ray.util.client.ray.is_connected():
+        raise ValueError(
+            "cluster('ray') cannot work through a ray:// address, as the actors must reach this "
+            "process. Run the script on one of the cluster's nodes, as `ray job submit` does."
+        )
+    return ray
+
+
+def plan_workers(ray: Any, settings: Settings) -> tuple[Settings, int]:
+    """The settings of the driver's one worker, and the number of actors."""
+    default = "cuda:0" if torch.cuda.device_count() else "cpu"
+    if len(devices := settings.devices or (default,)) > 1:
+        raise ValueError(
+            "With cluster('ray'), Ray places the workers. Give devices only the driver's, such as "
+            "['cpu'] or ['cuda:0'], and set workers to the number in all."
+        )
+    threads, resources = settings.threads_per_worker or 1, ray.cluster_resources()
+    room = resources.get("CPU", 0) // threads
+    if devices != ("cpu",):
+        room = min(room, resources.get("GPU", 0))
+    workers = settings.workers or max(int(room), 1)
+    if workers - 1 > room:
+        logger.warning(
+            "Ray has room for %d of the %d actors. Calls will wait for it to grow, for up to %g s.",
+            *(room, workers - 1, settings.timeout),
+        )
+    return replace(settings, workers=1, devices=devices, threads_per_worker=threads), workers - 1
+
+
+class Actors:
+    def __init__(
+        self, ray: Any, count: int, address: Address, secret: bytes, placement: Placement
+    ) -> None:
+        self._ray = ray
+        self._count = count
+        self._has_gpu = placement.devices != ("cpu",)
+        # An actor sees only the GPU that Ray has given it.
+        devices = ("cuda:0" if self._has_gpu else "cpu",)
+        self._placement = replace(placement, devices=devices, listening=None)
+        self._arguments = address, secret, self._placement
+        #: Each actor, by its call of `run`.
+        self._running: dict[Any, Any] = {}
+        self._unproven: list[Any] = []
+        weakref.finalize(self, _end, ray, self._running, os.getpid())
+
+    def start(self) -> None:
+        """Start any that are missing, or whose Agent has given up."""
+        ray = connected_ray()
+        if self._running:
+            ended, _ = ray.wait(list(self._running), num_returns=len(self._running), timeout=0)
+            for run in ended:
+                ray.kill(self._running.pop(run))
+        kind = ray.remote(
+            num_cpus=self._placement.threads,
+            num_gpus=int(self._has_gpu),
+            max_restarts=-1,
+            max_task_retries=-1,
+            max_concurrency=2,
+        )(WorkerHost)
+        while len(self._running) < self._count:
+            actor = kind.remote(*self._arguments)
+            self._running[actor.run.remote()] = actor
+            self._unproven.append(actor.is_ready.remote())
+
+    def wait_until_placed(self) -> None:
+        """The driver would wait too, but could not say what Ray's reason is."""
+        self.start()
+        seconds = self._placement.timeout_seconds
+        try:
+            self._ray.get(self._unproven, timeout=seconds)
+        except self._ray.exceptions.GetTimeoutError:
+            self.close()
+            raise ParallelTrainError(
+                f"Ray has not placed {self._count} actor(s) within {seconds:g} s. Each needs "
+                f"{self._placement.threads} CPU(s){' and a GPU' * self._has_gpu}; see `ray "
+                "status`. Use fewer workers, or raise timeout(seconds)."
+            ) from None
+        except self._ray.exceptions.RayError as error:
+            self.close()
+            raise ParallelTrainError(
+                f"A Ray actor could not start. Is paralleltrain installed on every node? {error}"
+            ) from None
+        self._unproven.clear()
+
+    def close(self) -> None:
+        self._unproven.clear()
+        _end(self._ray, self._running, os.getpid())
+
+
+def _end(ray: Any, running: dict[Any, Any], owner: int) -> None:
+    actors = dict(running)
+    running.clear()
+    if not actors or os.getpid() != owner or not ray.is_initialized():
+        return
+    # Handles from before a `ray.shutdown()` raise, and their actors have gone already.
+    with contextlib.suppress(Exception):
+        for actor in actors.values():
+            actor.leave.remote()
+        # `run` returns once the worker has gone. Killed before that, Ray would report a failure.
+        ray.wait(list(actors), num_returns=len(actors), timeout=_LEAVE_SECONDS)
+    for actor in actors.values():
+        with contextlib.suppress(Exception):
+            ray.kill(actor)

@@ -1,0 +1,250 @@
+"""The driver's door for other hosts, and its stand-in for each that has come through it."""
+
+import contextlib
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import zmq
+
+from paralleltrain.config.placement import Listening, Placement
+from paralleltrain.errors import ParallelTrainError
+from paralleltrain.launch import sources
+from paralleltrain.launch.host import READY, Member, Reply, WorkerDeath
+from paralleltrain.protocol import host_messages
+from paralleltrain.protocol.runtime_env import search_path
+from paralleltrain.system.shared_memory import Block, SharedFile
+from paralleltrain.transport import curve
+
+logger = logging.getLogger("paralleltrain")
+
+_PING_SECONDS = 0.25
+_LONGEST_SILENCE_SECONDS = 10.0
+_SHORTEST_SILENCE_SECONDS = 2.0
+_GOODBYE_SECONDS = 3.0
+_MOST_PIECES_AT_ONCE = 256
+
+
+class Departure(NamedTuple):
+    host: "RemoteHost"
+    #: None if it left of its own accord.
+    fate: str | None
+
+
+class RemoteHost:
+    """Offers what a pool needs of a LocalHost. Its agent keeps a mirror of the shared file."""
+
+    def __init__(self, outbox: curve.Outbox, file: SharedFile, hello: Sequence[Any]) -> None:
+        name, interface, dialled, workers, has_cpu_workers = hello
+        self.name = f"{ascii(name)[1:-1][:100]} ({ascii(interface)[1:-1][:50]})"
+        self.interface, self.dialled = str(interface), str(dialled)
+        self.workers, self.has_cpu_workers = int(workers), bool(has_cpu_workers)
+        self.outbox, self.inbox = outbox, curve.Inbox()
+        self.silent_seconds = 0.0
+        self.is_gone = False
+        self._file = file
+        self._mirrored: dict[Block, int] = {}
+        self._ready: dict[int, Member] = {}
+        self._has_started = False
+        self._awaited: deque[Callable[[Any], object]] = deque()
+
+    @property
+    def ready(self) -> list[Member]:
+        """None until it has every worker and all that was sent, so that it joins in one go."""
+        self._has_started |= len(self._ready) >= self.workers and not self.outbox
+        return [self._ready[slot] for slot in sorted(self._ready) if self._has_started]
+
+    @property
+    def owes_answers(self) -> bool:
+        return bool(self._awaited) and not self.is_gone
+
+    def tell(self, kind: str, *fields: Any) -> None:
+        self.outbox.add([host_messages.pack(kind, *fields)])
+
+    def ask(self, on_answer: Callable[[Any], object], kind: str, *fields: Any) -> None:
+        self._awaited.append(on_answer)
+        self.tell(kind, *fields)
+
+    def send(self, member: Member, commands: bytes) -> bool:
+        self.tell(host_messages.COMMANDS, member.slot, member.identity, commands)
+        return True
+
+    def disband(self) -> None:
+        self.tell(host_messages.DISBAND)
+
+    def begin_group(self, members: Sequence[Member]) -> None:
+        self.tell(host_messages.BEGIN_GROUP, [member[1:] for member in members])
+
+    def mirror(self, filled: Iterable[Block], blank: Iterable[Block]) -> None:
+        """Have the host hold these blocks, and none that has since been freed or rewritten."""
+        versions = self._file.versions
+        for block in [each for each, held in self._mirrored.items() if versions.get(each) != held]:
+            del self._mirrored[block]
+            self.tell(host_messages.RELEASE, *block)
+        for blocks, has_content in ((filled, True), (blank, False)):
+            for block in (each for each in blocks if each not in self._mirrored):
+                self._mirrored[block] = versions[block]
+                self.tell(host_messages.RESERVE, *block)
+                if has_content:
+                    self.outbox.add(host_messages.writes(self._file.fd, *block))
+
+    def hear(self, kind: str, *fields: Any) -> Reply | WorkerDeath | None:
+        if kind == host_messages.ANSWER:
+            self._awaited.popleft()(*fields)
+        if kind == host_messages.NOTICE:
+            logger.warning("Host %s says: %s", self.name, ascii(fields[0])[1:-1][:1000])
+        if kind in (host_messages.ANSWER, host_messages.ALIVE, host_messages.NOTICE):
+            return None
+        member = Member(self, int(fields[0]), int(fields[1]))
+        if kind == host_messages.LOST:
+            self._ready.pop(member.slot, None)
+            pid, fate, advice, position = fields[2:]
+            return WorkerDeath(member, int(pid), str(fate), str(advice), position and int(position))
+        if kind != host_messages.REPLY or not isinstance(fields[2], bytes):
+            raise ValueError("a message is of no known kind")
+        if fields[2] == READY:
+            self._ready[member.slot] = member
+        return Reply(member, fields[2])
+
+
+class Gateway:
+    """Hosts are admitted, and watched, only while `events` is being called."""
+
+    def __init__(
+        self,
+        listening: Listening,
+        placement: Placement,
+        file: SharedFile,
+        resources: contextlib.ExitStack,
+    ) -> None:
+        self._placement, self._file = placement, file
+        self._hosts: dict[bytes, RemoteHost] = {}
+        self._watched_at = time.monotonic()
+        #: What a host's workers import, and the blocks that it is sent, before they may join.
+        self.preload: Sequence[str] = ()
+        self.provisions: Callable[[], list[Block]] = list
+        #: Hosts that are not told goodbye try to come back.
+        self.says_goodbye = True
+        context = zmq.Context()
+        resources.callback(context.destroy)
+        try:
+            self.address = listening.address.resolved()
+            self._socket, self._authenticator = curve.server(
+                context, listening.secret, self.address
+            )
+        except (OSError, zmq.ZMQError) as error:
+            raise ParallelTrainError(
+                f"Could not listen on {listening.address}: {error}. Name an address of this "
+                "machine, or 0.0.0.0 for all of them, and a port that is free."
+            ) from error
+        self.sockets = [self._socket, self._authenticator.socket]
+        resources.callback(self._close)
+
+    @property
+    def hosts(self) -> list[RemoteHost]:
+        """In the order in which they came."""
+        return list(self._hosts.values())
+
+    def flush(self) -> bool:
+        """Send what can go now, and return whether more is waiting."""
+        for host in self.hosts:
+            try:
+                host.outbox.flush()
+            except zmq.ZMQError:
+                host.silent_seconds = float("inf")
+        return any(host.outbox for host in self.hosts)
+
+    def events(self) -> Iterator[Reply | WorkerDeath | Departure]:
+        self._authenticator.answer()
+        for _ in range(_MOST_PIECES_AT_ONCE):
+            if not self._socket.poll(0):
+                break
+            identity, piece, *_ = self._socket.recv_multipart()
+            if event := self._receive(identity, piece):
+                yield event
+        now = time.monotonic()
+        if now - self._watched_at < _PING_SECONDS:
+            return
+        elapsed, self._watched_at = min(now - self._watched_at, 1.0), now
+        timeout = self._placement.timeout_seconds
+        limit = max(min(timeout, _LONGEST_SILENCE_SECONDS), _SHORTEST_SILENCE_SECONDS)
+        for host in self.hosts:
+            host.silent_seconds += elapsed
+            if host.silent_seconds == float("inf"):
+                yield self.drop(host, "closed its connection")
+            elif host.silent_seconds > limit:
+                yield self.drop(host, f"was silent for more than {limit:g} s")
+            elif not host.outbox:
+                host.tell(host_messages.PING)
+
+    def drop(self, host: RemoteHost, fate: str | None, refusal: str | None = None) -> Departure:
+        """It may come back as a new host, unless it is given a `refusal`."""
+        for identity in [each for each, known in self._hosts.items() if known is host]:
+            self._hosts.pop(identity).is_gone = True
+            if refusal:
+                self._tell(identity, host_messages.REFUSED, refusal)
+            else:
+                reason = (
+                    f"it has found that this host {fate}"
+                    if fate
+                    else "its call has raised, and it will want new workers for the next"
+                )
+                self._tell(identity, host_messages.START_AGAIN, reason)
+        return Departure(host, fate)
+
+    def _receive(self, identity: bytes, piece: bytes) -> Reply | WorkerDeath | Departure | None:
+        host = self._hosts.get(identity)
+        try:
+            message = (host.inbox if host else curve.Inbox()).add(piece)
+            kind, *fields = (
+                [host_messages.ALIVE] if message is None else host_messages.unpack(message)
+            )
+            if host is None:
+                self._greet(identity, kind, fields)
+                return None
+            host.silent_seconds = 0.0
+            return (
+                self.drop(host, None) if kind == host_messages.LEAVING else host.hear(kind, *fields)
+            )
+        except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+            return self.drop(host, f"sent garbage ({error})") if host else None
+
+    def _greet(self, identity: bytes, kind: Any, fields: Sequence[Any]) -> None:
+        if kind != host_messages.HELLO:
+            return self._tell(identity, host_messages.START_AGAIN, "it has given this host up")
+        if found := host_messages.mismatches(fields[0]):
+            reason = f"{'; '.join(found)}. Install the same on both."
+            logger.warning("A host was refused: %s", reason)
+            return self._tell(identity, host_messages.REFUSED, reason)
+        host = self._hosts[identity] = RemoteHost(self._outbox(identity), self._file, fields[1:])
+        placement, modules = self._placement, (self.preload, search_path(), sources.own_digests())
+        host.tell(host_messages.WELCOME, placement.transport, placement.timeout_seconds, *modules)
+        host.mirror(self.provisions(), ())
+        logger.info("Host %s is starting %d worker(s)", host.name, host.workers)
+
+    def _outbox(self, identity: bytes) -> curve.Outbox:
+        socket = self._socket
+        return curve.Outbox(lambda piece: socket.send_multipart([identity, piece], zmq.DONTWAIT))
+
+    def _tell(self, identity: bytes, kind: str, *fields: Any) -> None:
+        """A last word, which may be lost. Any other message that is half sent is cut off."""
+        with contextlib.suppress(zmq.ZMQError):
+            self._socket.send_multipart(
+                [identity, curve.interruption(host_messages.pack(kind, *fields))], zmq.DONTWAIT
+            )
+
+    def _close(self) -> None:
+        unanswered = set(self._hosts if self.says_goodbye else ())
+        for identity in unanswered:
+            self._tell(identity, host_messages.GOODBYE)
+        # Closing at once would make the other side drop what it has not read yet.
+        deadline = time.monotonic() + _GOODBYE_SECONDS
+        farewell = curve.interruption(host_messages.pack(host_messages.LEAVING))
+        while unanswered and time.monotonic() < deadline:
+            if self._socket.poll(50):
+                identity, piece, *_ = self._socket.recv_multipart()
+                unanswered -= {identity} if piece == farewell else set()
+        self._socket.close()
+        self._authenticator.socket.close()

@@ -1,0 +1,405 @@
+"""The workers of all hosts, and the group of them that trains."""
+
+import contextlib
+import functools
+import itertools
+import logging
+import os
+import time
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import zmq
+
+from paralleltrain.config.placement import Placement
+from paralleltrain.launch import processes
+from paralleltrain.launch.failures import FailureBudget, WorkerLostError, reported_failure
+from paralleltrain.launch.gateway import Departure, Gateway, RemoteHost
+from paralleltrain.launch.host import LocalHost, Member, Reply, WorkerDeath, pipe
+from paralleltrain.launch.slots import START_SECONDS, WATCH_SECONDS
+from paralleltrain.protocol import host_messages, messages
+from paralleltrain.protocol.object_store import ObjectStore
+from paralleltrain.serialization import wire
+from paralleltrain.state.layout import SnapshotId
+from paralleltrain.transport import keys
+from paralleltrain.transport.addresses import Address
+
+logger = logging.getLogger("paralleltrain")
+
+_EXIT_SECONDS = 3.0
+_BUSY_WAIT_MS = 2
+_MOST_READ_BYTES = 1 << 26
+
+
+class Pool:
+    """Starts its workers at once, without waiting. They end with it, or with this process.
+
+    The `members` form the group, and are addressed by their rank in it. This host's come first.
+    When one is lost, `exchange` raises WorkerLostError. `disband` and `form_group` then make a new
+    group of the workers that are ready.
+    """
+
+    def __init__(self, placement: Placement) -> None:
+        self.placement = placement
+        self._replies: list[tuple[int, list[Any]]] = []
+        self._failures = FailureBudget(0)
+        self._is_disbanded = self._is_connecting = False
+        self._remote_marks: list[SnapshotId] = []
+        #: The position of the batch at which a worker raised an exception, if one did.
+        self.failed_position: int | None = None
+        resources = contextlib.ExitStack()
+        self._finalizer = weakref.finalize(self, release_if_own, resources, os.getpid())
+        try:
+            self._start(resources)
+        except BaseException:
+            self._finalizer()
+            raise
+        self.members = self._local.members
+        #: Of the members that live, and have not left.
+        self._outboxes: dict[Member, list[Any]] = {each: [] for each in self.members}
+
+    def _start(self, resources: contextlib.ExitStack) -> None:
+        self._local = LocalHost(self.placement, resources)
+        self.file, self.control_block = self._local.file, self._local.control_block
+        self.objects = ObjectStore(self.file)
+        resources.callback(self.objects.unmap)
+        self._wake_read, self._wake_write = pipe(resources)
+        os.set_blocking(self._wake_write, False)
+        self._gateway, sockets = None, [self._local.socket, self._wake_read]
+        if (listening := self.placement.listening) is not None:
+            self._gateway = Gateway(listening, self.placement, self.file, resources)
+            self._gateway.provisions = self.objects.blocks
+            sockets += self._gateway.sockets
+        self._poller = zmq.Poller()
+        for socket in sockets:
+            self._poller.register(socket, zmq.POLLIN)
+
+    @property
+    def is_open(self) -> bool:
+        return self._finalizer.alive
+
+    @property
+    def size(self) -> int:
+        return len(self.members)
+
+    @property
+    def hosts(self) -> dict[Any, list[Member]]:
+        """The members, by host."""
+        found: dict[Any, list[Member]] = {}
+        for member in self.members:
+            found.setdefault(member.host, []).append(member)
+        return found
+
+    @property
+    def pids(self) -> list[int]:
+        """This host's, by slot, replacements included."""
+        return [self._local.workers_by_slot[each.slot].process.pid for each in self._local.members]
+
+    @property
+    def interface(self) -> str | None:
+        """Where other hosts reach this one, if any may."""
+        return self._gateway.address.host if self._gateway else None
+
+    @property
+    def committed(self) -> SnapshotId:
+        slots = [each.slot for each in self.members if each.host is self._local]
+        return min([self.control_block.committed(slots), *self._remote_marks])
+
+    @property
+    def has_newcomers(self) -> bool:
+        if self._gateway is None and self.size == self.placement.workers:
+            return False
+        return not self._local.is_founding and not set(self._ready()) <= set(self.members)
+
+    @property
+    def is_short(self) -> bool:
+        """Whether a call must wait for more workers before it begins."""
+        least = self.placement.listening.least(whole=True) if self.placement.listening else 1
+        return len(self.hosts[self._local]) < self.placement.workers or self.size < least
+
+    def has_lost_a_worker(self) -> bool:
+        return any(
+            processes.has_ended(each.process) for each in self._local.workers_by_slot.values()
+        )
+
+    def expect(self, failures: FailureBudget, preload: list[str]) -> None:
+        """Where to count deaths, and what newcomers import before they hold anyone up."""
+        self._failures, self._local.preload = failures, preload
+        if self._gateway is not None:
+            self._gateway.preload = preload
+
+    def wait_until_ready(self) -> None:
+        while self._local.is_founding:
+            self._listen()
+
+    def post(self, rank: int, command: Any) -> None:
+        """Queue a command for the next `exchange`."""
+        self._outboxes[self.members[rank]].append(command)
+
+    def post_to_all(self, command: Any) -> None:
+        for outbox in self._outboxes.values():
+            outbox.append(command)
+
+    def wake(self) -> None:
+        """End the wait of `exchange`, from any thread."""
+        with contextlib.suppress(BlockingIOError):
+            os.write(self._wake_write, b"\0")
+
+    def exchange(self) -> list[tuple[int, list[Any]]]:
+        """Send what is queued, and return the replies that arrive within a moment, by rank.
+
+        Raises if a worker has raised, died or stayed silent for too long.
+        """
+        self._listen()
+        replies, self._replies = self._replies, []
+        return replies
+
+    def call_all(self, command: Any) -> list[Any]:
+        """Each member's answer to a command that is answered by DONE."""
+        self.post_to_all(command)
+        return self._answers(self.size)
+
+    def fetch(self, extents_of: Callable[[int], Iterable[tuple[int, int]]]) -> list[int]:
+        """Copy parts of the shared file from each rank's host. Returns the ranks that have all."""
+        for rank, (host, *_) in enumerate(self.members):
+            for offset, size in extents_of(rank) if host is not self._local else ():
+                for start in range(offset, offset + size, _MOST_READ_BYTES):
+                    length = min(_MOST_READ_BYTES, offset + size - start)
+                    store = functools.partial(self._store, start, length)
+                    host.ask(store, host_messages.READ, start, length)
+        self.wait_for_hosts()
+        return [
+            rank
+            for rank, (host, *_) in enumerate(self.members)
+            if host is self._local or not host.is_gone or not any(extents_of(rank))
+        ]
+
+    def announce(self, news: bytes) -> None:
+        for host in self._remote_hosts:
+            host.ask(lambda _: None, host_messages.NEWS, news)
+
+    def wait_for_hosts(self) -> None:
+        while any(host.owes_answers for host in self._remote_hosts):
+            self._listen()
+
+    def disband(self, on_wait: Callable[[], None] = lambda: None) -> list[tuple[int, list[Any]]]:
+        """Have the living members drop their work, and return their last replies.
+
+        Afterwards no process writes to a stage or a control block.
+        """
+        if not self._is_disbanded:
+            self._is_disbanded = True
+            self._outboxes = {member: [messages.LeaveGroup()] for member in self._outboxes}
+            for host in self.hosts:
+                host.disband()
+            while self._outboxes:
+                on_wait()
+                self._listen()
+            for host, members in self.hosts.items():
+                if host is not self._local:
+                    host.ask(
+                        self._note_mark, host_messages.COMMITTED, [each.slot for each in members]
+                    )
+            self.wait_for_hosts()
+        replies, self._replies = self._replies, []
+        return replies
+
+    def form_group(self, whole: bool) -> None:
+        """After `disband`: make members of the ready workers. `whole` waits for this host's."""
+        self._wait_for_enough(whole)
+        self.members = self._ready()
+        self._outboxes = {each: [] for each in self.members}
+        self._is_disbanded, self._remote_marks = False, []
+        for host, members in self.hosts.items():
+            host.begin_group(members)
+        self._answers(self.size)
+        if len(self.hosts) > 1:
+            self._connect_hosts()
+
+    def halt(self) -> None:
+        """End this host's workers, without which no further round can commit."""
+        self._local.kill()
+
+    def kill(self) -> None:
+        """End the workers now. This host's shared memory can be read until `close`."""
+        self._local.kill()
+        if self._gateway is not None:
+            self._gateway.says_goodbye = False
+            for host in self._remote_hosts:
+                self._gateway.drop(host, None)
+
+    def close(self) -> None:
+        """Let idle members exit by themselves, kill the rest, and free everything."""
+        try:
+            if self.is_open and not self._local.is_founding:
+                self.post_to_all(messages.Exit())
+                self._outboxes = {
+                    m: box for m, box in self._outboxes.items() if m.host is self._local
+                }
+                self._flush()
+                deadline = time.monotonic() + _EXIT_SECONDS
+                for process in (
+                    self._local.workers_by_slot[m.slot].process for m in self._outboxes
+                ):
+                    while not processes.has_ended(process) and time.monotonic() < deadline:
+                        time.sleep(0.01)
+        finally:
+            self._finalizer()
+
+    @property
+    def _remote_hosts(self) -> list[RemoteHost]:
+        return self._gateway.hosts if self._gateway else []
+
+    def _ready(self) -> list[Member]:
+        hosts: list[Any] = [self._local, *self._remote_hosts]
+        return [member for host in hosts for member in host.ready]
+
+    def _wait_for_enough(self, whole: bool) -> None:
+        while len(self._local.ready) < (self.placement.workers if whole else 1):
+            self._listen()
+        if (listening := self.placement.listening) is None:
+            return
+        least, limit, began = (
+            listening.least(whole),
+            self.placement.timeout_seconds,
+            time.monotonic(),
+        )
+        if len(self._ready()) < least:
+            level = logging.WARNING if least > listening.expected or not whole else logging.INFO
+            text = "Waiting at %s, for up to %g s, until there are %d workers."
+            logger.log(level, text, listening.address, limit, least)
+        while (count := len(self._ready())) < least or not self._local.ready:
+            # Workers that are starting have a deadline of their own.
+            coming = self.placement.workers + sum(each.workers for each in self._remote_hosts)
+            if count < least and time.monotonic() > began + limit + START_SECONDS * (
+                coming >= least
+            ):
+                raise listening.shortage(count, least, limit)
+            self._listen()
+
+    def _connect_hosts(self) -> None:
+        assert self._gateway is not None
+        (_, *remote), secret = (hosts := self.hosts), keys.new_secret()
+        interfaces = [self._gateway.address.host, *(host.interface for host in remote)]
+        for members, interface in zip(hosts.values(), interfaces, strict=True):
+            self._outboxes[members[0]].append(messages.Listen(secret, interface))
+        addresses = list(map(Address, interfaces, self._answers(len(hosts))))
+        sizes = list(map(len, hosts.values()))
+        on_gpus = self.placement.flat_buffers_on_device and not any(
+            h.has_cpu_workers for h in remote
+        )
+        for number, (host, members) in enumerate(hosts.items()):
+            first = addresses[0]._replace(host=host.dialled) if number else addresses[0]
+            for member in members:
+                command = messages.Connect(sizes, number, [first, *addresses[1:]], on_gpus)
+                self._outboxes[member].append(command)
+        self._is_connecting = True
+        try:
+            self._answers(self.size)
+        finally:
+            self._is_connecting = False
+
+    def _answers(self, count: int) -> list[Any]:
+        answers: dict[int, Any] = {}
+        while len(answers) < count:
+            answers |= {rank: r[1] for rank, r in self.exchange() if r[0] == messages.DONE}
+        return [answers[rank] for rank in sorted(answers)]
+
+    def _store(self, offset: int, length: int, data: Any) -> None:
+        if not isinstance(data, bytes) or len(data) != length:
+            raise ValueError("its state has the wrong length")
+        self.file.write(offset, memoryview(data))
+
+    def _note_mark(self, mark: Sequence[int]) -> None:
+        self._remote_marks.append(SnapshotId(*map(int, mark)))
+
+    def _flush(self) -> bool:
+        """Whether some of it is still waiting for a slow connection."""
+        for member, outbox in self._outboxes.items():
+            if outbox and member.host is not self._local:
+                member.host.mirror(*messages.blocks_in(outbox))
+            if outbox and member.host.send(member, messages.dump(outbox)):
+                outbox.clear()
+        return self._gateway is not None and self._gateway.flush()
+
+    def _listen(self) -> None:
+        wait_ms = _BUSY_WAIT_MS if self._flush() else int(WATCH_SECONDS * 1000)
+        if self._wake_read in dict(self._poller.poll(wait_ms)):
+            os.read(self._wake_read, 4096)
+        living = len(self._outboxes)
+        remote = self._gateway.events() if self._gateway else ()
+        for event in itertools.chain(self._local.events(), remote):
+            if isinstance(event, Reply):
+                self._receive(event.sender, event.data)
+            elif isinstance(event, WorkerDeath):
+                self._lose(event)
+            else:
+                self._see_off(event)
+        if len(self._outboxes) < living and not self._is_disbanded:
+            raise WorkerLostError
+
+    def _receive(self, sender: Member, data: bytes) -> None:
+        try:
+            reply = wire.decode(data)
+        except ValueError as error:
+            if self._gateway is None or sender.host is self._local:
+                raise
+            return self._see_off(self._gateway.drop(sender.host, f"sent garbage ({error})"))
+        if reply[0] == messages.FAILED and (sender in self._outboxes or sender.host is self._local):
+            self.failed_position = reply[-1]
+            raise reported_failure(*self._name(sender), *reply[1:])
+        if sender not in self._outboxes or reply[0] == messages.READY:
+            return
+        if reply[0] == messages.LEFT:
+            del self._outboxes[sender]
+        elif reply[0] == messages.CUT_OFF:
+            self._part(sender.host, list(self.hosts)[reply[1]])
+        else:
+            self._replies.append((self.members.index(sender), reply))
+
+    def _name(self, member: Member) -> tuple[int, str]:
+        if member.host is self._local:
+            return member.slot, f"Worker {member.slot}"
+        rank = self.members.index(member)
+        return rank, f"Worker {rank} on {member.host.name}"
+
+    def _lose(self, loss: WorkerDeath) -> None:
+        member, is_local = loss.member, loss.member.host is self._local
+        if is_local or member in self.members:
+            rank, name = self._name(member)
+            # The first group cannot form without all its members, and would fail alike again.
+            failures = FailureBudget(0) if self._local.is_founding else self._failures
+            failures.add(rank, f"{name} (pid {loss.pid}) {loss.fate}", loss.position, loss.advice)
+        self._outboxes.pop(member, None)
+        if is_local:
+            self._local.replace(member.slot)
+
+    def _part(self, *hosts: Any) -> None:
+        """Of two hosts that cannot reach each other, the later to come must go."""
+        assert self._gateway is not None
+        other, later = sorted(hosts, key=list(self.hosts).index)
+        if self._is_disbanded or len(self._outboxes) < self.size:
+            return
+        fate = f"and {other.name or 'the driver'} cannot reach each other"
+        if not self._is_connecting:
+            return self._see_off(self._gateway.drop(later, fate))
+        refusal = f"{later.name} {fate}. Hosts connect directly, on any free port: open those."
+        logger.warning("A host was refused: %s", refusal)
+        self._see_off(self._gateway.drop(later, None, refusal))
+
+    def _see_off(self, departure: Departure) -> None:
+        host, fate = departure
+        members = self.hosts.get(host, [])
+        for member in members:
+            self._outboxes.pop(member, None)
+        if members and fate is not None:
+            self._failures.add(self.members.index(members[0]), f"Host {host.name} {fate}")
+        else:
+            logger.info("Host %s %s", host.name, fate or "has left")
+
+
+def release_if_own(resources: contextlib.ExitStack, owner: int) -> None:
+    # A fork of the driver has a copy of the pool, but the workers are not its own.
+    if os.getpid() == owner:
+        resources.close()

@@ -1,0 +1,83 @@
+"""Running totals of loss and metrics, which add up across steps, workers and rounds."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+#: Among a round's `sums`, where workers cache rows of tables.
+CACHE_HIT_RATE = "cache_hit_rate"
+
+
+@dataclass
+class MetricAccumulator:
+    batches: int = 0
+    samples: int = 0
+    bytes_sent: int = 0
+    #: Time spent training, as worker 0 saw it.
+    seconds: float = 0.0
+    #: For each name, its weighted sum and its weight.
+    sums: dict[str, list[float]] = field(default_factory=dict)
+    #: The same, for a sync rule's density and threshold.
+    sharing: dict[str, list[float]] = field(default_factory=dict)
+    #: The largest loss of a batch; NaN if any was.
+    max_loss: float = -math.inf
+
+    def record(self, name: str, total: float, weight: float) -> None:
+        _accumulate(self.sums, name, total, weight)
+
+    def note_sharing(self, density: float | None, threshold: float | None, elements: int) -> None:
+        for name, value in (("density", density), ("threshold", threshold)):
+            if value is not None:
+                _accumulate(self.sharing, name, float(value) * elements, elements)
+
+    def record_means(self, means: Mapping[str, float], weight: float) -> None:
+        for name, mean in means.items():
+            self.record(name, mean * weight, weight)
+        if weight > 0:
+            self._note_loss(means["loss"])
+
+    def _note_loss(self, loss: float) -> None:
+        if loss > self.max_loss or math.isnan(loss):
+            self.max_loss = loss
+
+    def add(self, other: "MetricAccumulator") -> None:
+        self.batches += other.batches
+        self.samples += other.samples
+        self.bytes_sent += other.bytes_sent
+        self.seconds += other.seconds
+        if not other.max_loss <= self.max_loss:
+            self._note_loss(other.max_loss)
+        for name, (total, weight) in other.sums.items():
+            _accumulate(self.sums, name, total, weight)
+        for name, (total, weight) in other.sharing.items():
+            _accumulate(self.sharing, name, total, weight)
+
+    @property
+    def has_finite_loss(self) -> bool:
+        return "loss" not in self.sums or math.isfinite(self.sums["loss"][0])
+
+    @property
+    def loss(self) -> float:
+        return self.means().get("loss", float("nan"))
+
+    def means(self) -> dict[str, float]:
+        return _means(self.sums)
+
+    def sharing_means(self) -> dict[str, float]:
+        return _means(self.sharing)
+
+    def to_wire(self) -> list[object]:
+        """The constructor's arguments."""
+        return list(vars(self).values())
+
+
+def _accumulate(table: dict[str, list[float]], name: str, total: float, weight: float) -> None:
+    sums = table.setdefault(name, [0.0, 0.0])
+    # A mean over nothing is often NaN, and must not spoil the rest.
+    if weight > 0:
+        sums[0] += total
+        sums[1] += weight
+
+
+def _means(table: Mapping[str, list[float]]) -> dict[str, float]:
+    return {name: total / weight if weight else math.nan for name, (total, weight) in table.items()}

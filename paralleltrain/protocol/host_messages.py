@@ -1,0 +1,88 @@
+"""What the driver and a remote host's agent say to each other, once CURVE has let them.
+
+A message is a plain msgpack list, `[kind, *fields]`, sent in pieces by `transport.curve`. HELLO
+and REFUSED never change their first fields, so that any two versions can name their mismatch.
+"""
+
+import os
+import platform
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgpack
+import torch
+
+from paralleltrain.transport.curve import PIECE_BYTES
+from paralleltrain.version import __version__
+
+VERSION = 4
+
+# From the agent.
+#: [versions, its name, its address, the driver's as it dialled that, workers, any on a CPU?]
+HELLO = "hello"
+#: [slot, identity, the worker's reply]
+REPLY = "reply"
+#: [slot, identity, pid, fate, advice, the batch's position or None]
+LOST = "lost"
+#: [value]; for COMMITTED, READ, NEWS and SERVERS, in their order
+ANSWER = "answer"
+#: [text for the driver's log]
+NOTICE = "notice"
+#: []. LEAVING also answers GOODBYE.
+ALIVE, LEAVING = "alive", "leaving"
+
+# From the driver.
+#: [transport, timeout in seconds, modules to import, their search path, own modules' digests]
+WELCOME = "welcome"
+#: [the reason]. After START_AGAIN, the agent ends its workers and says HELLO on a new connection.
+REFUSED, START_AGAIN = "refused", "start again"
+#: [slot, identity, pickled commands]
+COMMANDS = "commands"
+#: [[[slot, identity], ...]]
+BEGIN_GROUP = "begin group"
+#: [offset, size] in the shared file. READ is answered with the bytes.
+RESERVE, RELEASE, READ = "reserve", "release", "read"
+#: [offset, bytes]
+WRITE = "write"
+#: [slots]; answered with their last whole round, and its half of the snapshot store
+COMMITTED = "committed"
+#: [how many, interface, their secret]; they replace any earlier ones. Answered with their ports
+SERVERS = "servers"
+#: [bytes]
+NEWS = "news"
+#: []
+PING, DISBAND, GOODBYE = "ping", "disband", "goodbye"
+
+
+def pack(kind: str, *fields: Any) -> bytes:
+    return msgpack.packb([kind, *fields])
+
+
+def unpack(message: bytearray) -> list[Any]:
+    return msgpack.unpackb(message)
+
+
+def versions() -> dict[str, str]:
+    """What must agree, since code and commands travel as pickles."""
+    return {
+        "the protocol": str(VERSION),
+        "paralleltrain": __version__,
+        "Python": f"{platform.python_implementation()} {'.'.join(map(str, sys.version_info[:2]))}",
+        "torch": torch.__version__.partition("+")[0],
+        "the byte order": sys.byteorder,
+    }
+
+
+def mismatches(theirs: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{name} is {theirs.get(name)} on the worker's host, and {own} on the driver's"
+        for name, own in versions().items()
+        if theirs.get(name) != own
+    ]
+
+
+def writes(fd: int, offset: int, size: int) -> Iterator[bytes]:
+    step = PIECE_BYTES - 64
+    for start in range(offset, offset + size, step):
+        yield pack(WRITE, start, os.pread(fd, min(step, offset + size - start), start))

@@ -1,0 +1,360 @@
+"""Pickling for workers: code by value where needed, and large tensors outside the stream."""
+
+import contextlib
+import copyreg
+import functools
+import importlib
+import io
+import pickle
+import sys
+import threading
+import types
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+import torch
+from torch import nn
+
+from paralleltrain.compat import huggingface
+from paralleltrain.compat.compiled import reduce_compiled
+from paralleltrain.serialization.wire import (
+    dense_strides,
+    is_dense,
+    tensor_bytes,
+    tensor_from_bytes,
+)
+
+#: Smaller buffers travel inside the stream; larger ones are shared.
+SHARED_BUFFER_BYTES = 1 << 16
+
+_TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_by_value_lock = threading.RLock()
+
+
+def dump_shared(
+    value: Any, stand_ins: Mapping[int, tuple[Any, ...]] | None = None
+) -> tuple[bytes, list[memoryview]]:
+    """A pickle, and the large buffers that belong to it, uncopied.
+
+    Args:
+        stand_ins: By a tensor's id, the function and arguments that make what takes its place.
+    """
+    buffers: list[memoryview] = []
+
+    def keep_inside(buffer: pickle.PickleBuffer) -> bool:
+        raw = buffer.raw()
+        if raw.nbytes >= SHARED_BUFFER_BYTES:
+            buffers.append(raw)
+        return raw.nbytes < SHARED_BUFFER_BYTES
+
+    pickler = _SharingPickler(keep_inside, stand_ins or {})
+    return pickler.dumps((value, pickler.aliases)), buffers
+
+
+def load_shared(stream: Any, buffers: Iterable[np.ndarray]) -> tuple[Any, list[torch.Tensor]]:
+    """The value, and those of its tensors that share memory with another."""
+    return pickle.loads(stream, buffers=buffers)
+
+
+def dump_copy(value: Any) -> bytes:
+    """A self-contained pickle, which holds only the visible part of each tensor."""
+    return _CopyingPickler().dumps(value)
+
+
+def copied(value: Any) -> Any:
+    """What a worker would get, but in this process. Functions refer to the copies too."""
+    stream, buffers = dump_shared(value)
+    return load_at_home(stream, [np.array(each) for each in buffers])[0]
+
+
+def load_at_home(stream: bytes, buffers: Iterable[np.ndarray] = ()) -> Any:
+    """Load in the process that dumped, whose own classes cloudpickle would overwrite."""
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if module.startswith("cloudpickle") and name == "_class_setstate":
+                return lambda kind, _: kind
+            return super().find_class(module, name)
+
+    return Unpickler(io.BytesIO(stream), buffers=buffers).load()
+
+
+def fingerprint(value: Any) -> bytes:
+    """Bytes that change when `value` does. Tensors count by identity and version, not content."""
+    return _FingerprintPickler().dumps(value)
+
+
+def types_within(value: Any) -> set[type]:
+    """Check that `value` pickles, copying nothing large, and return the classes that it holds."""
+    pickler = _FingerprintPickler()
+    pickler.dumps(value)
+    return pickler.types
+
+
+class Contents(NamedTuple):
+    """What would travel with a value."""
+
+    #: In a repeatable order.
+    scalers: list[torch.amp.GradScaler]
+    #: Those that a worker must import.
+    modules: list[str]
+    #: Outer ones first.
+    networks: list[nn.Module]
+    #: Classes and functions.
+    code: list[Any]
+
+
+def contents_of(value: Any) -> Contents:
+    pickler = _FingerprintPickler()
+    pickler.dumps(value)
+    by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+    modules = [
+        name
+        for name in pickler.modules
+        if name in sys.modules
+        and not any(name == each or name.startswith(f"{each}.") for each in by_value)
+        and _is_importable(name.partition(".")[0], tuple(sys.path))
+    ]
+    return Contents(pickler.scalers, sorted(modules), pickler.networks, pickler.code)
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, buffer_callback: Callable[[Any], bool] | None = None) -> None:
+        self._stream = io.BytesIO()
+        self._registered: list[types.ModuleType] = []
+        super().__init__(self._stream, protocol=5, buffer_callback=buffer_callback)
+
+    def dumps(self, value: Any) -> bytes:
+        with _by_value_lock:
+            try:
+                self.dump(value)
+            finally:
+                for module in self._registered:
+                    cloudpickle.unregister_pickle_by_value(module)
+        return self._stream.getvalue()
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) in (torch.Tensor, nn.Parameter) and is_dense(value):
+            return self._reduce_tensor(value)
+        if isinstance(value, torch.optim.Optimizer):
+            return _reduce_optimizer(value)
+        if isinstance(value, nn.Module):
+            return huggingface.with_registration(value, _reduce_module(value))
+        for reduce in (reduce_compiled, huggingface.reduce_global):
+            if (reduced := reduce(value)) is not NotImplemented:
+                return reduced
+        if _is_disguised_module(value):
+            return importlib.import_module, (value.__name__,)
+        if isinstance(value, types.CodeType):
+            # cloudpickle leaves the file's name out, and tracebacks would show no source.
+            return _restore_code, (cloudpickle.dumps(value), value.co_filename)
+        if isinstance(value, type | types.FunctionType):
+            self._send_by_value_if_needed(value.__module__)
+        return super().reducer_override(value)
+
+    def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
+        raise NotImplementedError
+
+    def _send_by_value_if_needed(self, name: Any) -> None:
+        module = sys.modules.get(name) if isinstance(name, str) else None
+        if (
+            module is not None
+            and not _is_importable(name.partition(".")[0], tuple(sys.path))
+            and module.__name__ == name
+            and name not in cloudpickle.list_registry_pickle_by_value()
+        ):
+            cloudpickle.register_pickle_by_value(module)
+            self._registered.append(module)
+
+
+def _is_disguised_module(value: Any) -> bool:
+    """Such as torch.backends: of a subclass, which cloudpickle does not take for a module."""
+    return (
+        type(value) is not types.ModuleType
+        and issubclass(type(value), types.ModuleType)
+        and sys.modules.get(value.__name__) is value
+    )
+
+
+def _restore_code(pickled: bytes, filename: str) -> types.CodeType:
+    def named(code: types.CodeType) -> types.CodeType:
+        inner = (named(c) if isinstance(c, types.CodeType) else c for c in code.co_consts)
+        return code.replace(co_filename=filename, co_consts=tuple(inner))
+
+    return named(pickle.loads(pickled))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_importable(package: str, _search_path: tuple[str, ...]) -> bool:
+    """False for a module loaded straight from a file, which a worker would not find by name."""
+    if package == "__main__":  # cloudpickle sends this one by value itself.
+        return True
+    for finder in sys.meta_path:
+        with contextlib.suppress(AttributeError, ImportError, ValueError):
+            spec = finder.find_spec(package, None)
+            if spec is not None:
+                return True
+    return False
+
+
+def _reduce_module(module: nn.Module) -> Any:
+    if nn.utils.parametrize.is_parametrized(module):
+        # These refuse pickling only because their class is made at run time.
+        return copyreg.__newobj__, (type(module),), vars(module)  # type: ignore[attr-defined]
+    return reduce_compiled(module)
+
+
+def _reduce_optimizer(optimizer: torch.optim.Optimizer) -> Any:
+    if type(optimizer).__getstate__ is not torch.optim.Optimizer.__getstate__:
+        return NotImplemented
+    # The inherited __getstate__ drops hooks and a subclass's own attributes. `step` is the
+    # wrapper that a scheduler installs, and schedulers stay with the driver.
+    state = {name: value for name, value in vars(optimizer).items() if name != "step"}
+    return copyreg.__newobj__, (type(optimizer),), state  # type: ignore[attr-defined]
+
+
+class _Storage:
+    """Stands for one storage, so that the pickle's memo keeps its views together."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        whole = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+        self._bytes = whole.set_(tensor.untyped_storage())
+
+    def __reduce__(self) -> Any:
+        data = pickle.PickleBuffer(tensor_bytes(self._bytes).data)
+        return _build_storage, (data, self._bytes.is_cuda)
+
+
+class _Aliases:
+    """Pickled last, when every view of every storage has been met."""
+
+    def __init__(self) -> None:
+        self.views: dict[_Storage, list[torch.Tensor]] = defaultdict(list)
+
+    def __reduce__(self) -> Any:
+        return list, ([view for views in self.views.values() if len(views) > 1 for view in views],)
+
+
+class _SharingPickler(_Pickler):
+    def __init__(
+        self, buffer_callback: Callable[[Any], bool], stand_ins: Mapping[int, tuple[Any, ...]]
+    ) -> None:
+        super().__init__(buffer_callback)
+        self._stand_ins = stand_ins
+        self._storages: dict[tuple[Any, ...], _Storage] = {}
+        self.aliases = _Aliases()
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, np.memmap):
+            raise TypeError("a memory-mapped array would have to be copied whole")
+        return super().reducer_override(value)
+
+    def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
+        hooks = [list((getattr(tensor, name) or {}).values()) for name in _TENSOR_HOOKS]
+        state = (vars(tensor), *hooks) if vars(tensor) or any(hooks) else None
+        making = self._stand_ins.get(id(tensor)) or self._as_view(tensor)
+        return *making, state, None, None, _set_tensor_state
+
+    def _as_view(self, tensor: torch.Tensor) -> tuple[Any, ...]:
+        plain = tensor.resolve_conj().resolve_neg()
+        memory = plain.untyped_storage()
+        key = (plain.device, memory.data_ptr() or id(tensor), memory.nbytes())
+        if key not in self._storages:
+            self._storages[key] = _Storage(plain)
+        storage = self._storages[key]
+        self.aliases.views[storage].append(tensor)
+        view = (plain.dtype, plain.storage_offset(), tuple(plain.shape), plain.stride())
+        is_parameter = isinstance(tensor, nn.Parameter)
+        arguments = (storage, *view, tensor.requires_grad and tensor.is_leaf, is_parameter)
+        return _build_view, arguments
+
+
+class _CopyingPickler(_Pickler):
+    def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
+        shape, stride = tuple(tensor.shape), dense_strides(tensor)
+        packed = tensor.detach()
+        if stride != tensor.stride():
+            packed = packed.new_empty_strided(shape, stride).copy_(packed)
+        data = pickle.PickleBuffer(tensor_bytes(packed.as_strided((packed.numel(),), (1,))).data)
+        requires_grad = tensor.requires_grad and tensor.is_leaf
+        return _build_copy, (data, tensor.dtype, shape, stride, requires_grad)
+
+
+class _FingerprintPickler(_Pickler):
+    def __init__(self) -> None:
+        super().__init__(lambda buffer: buffer.raw().nbytes < SHARED_BUFFER_BYTES)
+        self.types: set[type] = set()
+        self.scalers: list[torch.amp.GradScaler] = []
+        self.modules: set[str] = set()
+        self.networks: list[nn.Module] = []
+        self.code: list[Any] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        self.types.add(type(value))
+        if isinstance(value, types.ModuleType):
+            self.modules.add(value.__name__)
+        elif isinstance(value, type | types.FunctionType):
+            self.code.append(value)
+            if "<" not in value.__qualname__:
+                self.modules.add(value.__module__)
+        elif isinstance(value, nn.Module):
+            self.networks.append(value)
+        elif isinstance(value, torch.amp.GradScaler):
+            self.scalers.append(value)
+        return super().reducer_override(value)
+
+    def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
+        version = 0 if tensor.is_inference() else tensor._version
+        hooks = [getattr(tensor, name) for name in _TENSOR_HOOKS]
+        identity = (id(tensor), tensor.data_ptr(), version, tensor.requires_grad)
+        return OrderedDict, (), {"identity": identity, "state": vars(tensor), "hooks": hooks}
+
+
+def _build_storage(data: Any, was_on_gpu: bool) -> torch.Tensor:
+    if isinstance(data, np.ndarray):
+        storage = torch.from_numpy(data)
+    else:
+        storage = tensor_from_bytes(data, torch.uint8, (len(data),))
+    # A worker's current CUDA device is its own, whichever one the driver used.
+    return storage.cuda() if was_on_gpu and torch.cuda.is_initialized() else storage
+
+
+def _build_view(
+    storage: torch.Tensor,
+    dtype: torch.dtype,
+    offset: int,
+    shape: tuple[int, ...],
+    stride: tuple[int, ...],
+    requires_grad: bool,
+    is_parameter: bool,
+) -> torch.Tensor:
+    tensor = torch.empty(0, dtype=dtype, device=storage.device)
+    tensor.set_(storage.untyped_storage(), offset, shape, stride)
+    if is_parameter:
+        return nn.Parameter(tensor, requires_grad)
+    return tensor.requires_grad_(requires_grad)
+
+
+def _set_tensor_state(tensor: torch.Tensor, state: tuple[Any, ...]) -> None:
+    attributes, backward_hooks, accumulate_hooks = state
+    vars(tensor).update(attributes)
+    if tensor.requires_grad:
+        for hook in backward_hooks:
+            tensor.register_hook(hook)
+        for hook in accumulate_hooks:
+            tensor.register_post_accumulate_grad_hook(hook)
+
+
+def _build_copy(
+    data: Any,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    stride: tuple[int, ...],
+    requires_grad: bool,
+) -> torch.Tensor:
+    tensor = torch.empty_strided(shape, stride, dtype=dtype, device="cpu")
+    tensor_bytes(tensor.as_strided((tensor.numel(),), (1,))).data[:] = data
+    return tensor.requires_grad_(requires_grad)

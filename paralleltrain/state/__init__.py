@@ -1,0 +1,1 @@
+"""The state that training changes, and where it lies in memory. Runs in driver and workers."""

@@ -1,0 +1,62 @@
+"""Reading and writing the settings of optimizers' parameter groups."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from paralleltrain.errors import ParallelTrainError
+from paralleltrain.state.values import same_value, snapshot
+
+#: (optimizer number, group number, name)
+Setting = tuple[int, int, str]
+_MISSING = object()
+_CONSTANTS = frozenset((float, int, bool, str, type(None)))
+
+
+def read_settings(optimizers: Sequence[Optimizer]) -> dict[Setting, Any]:
+    return {
+        (number, position, name): value if _is_constant(value) else snapshot(value)
+        for number, optimizer in enumerate(optimizers)
+        for position, group in enumerate(optimizer.param_groups)
+        for name, value in group.items()
+        if name not in ("params", "param_names")
+    }
+
+
+def _is_constant(value: Any) -> bool:
+    kind = type(value)
+    return kind in _CONSTANTS or (kind is tuple and _CONSTANTS.issuperset(map(type, value)))
+
+
+def write_settings(optimizers: Sequence[Optimizer], settings: Mapping[Setting, Any]) -> None:
+    for (number, position, name), value in settings.items():
+        group = optimizers[number].param_groups[position]
+        current = group.get(name)
+        if type(value) is float:
+            group[name] = value
+        elif isinstance(current, torch.Tensor) and isinstance(value, torch.Tensor):
+            group[name] = value.to(current.device, copy=True)
+        else:
+            group[name] = snapshot(value)
+
+
+def changes(before: Mapping[Any, Any], after: Mapping[Any, Any]) -> dict[Any, Any]:
+    return {
+        key: value
+        for key, value in after.items()
+        if (old := before.get(key, _MISSING)) is not value and not same_value(old, value)
+    }
+
+
+def step_scheduler(scheduler: Any, *metric: float) -> None:
+    # The optimizer has stepped, but on the workers, where torch's check for that cannot see it.
+    scheduler.optimizer._opt_called = True
+    try:
+        scheduler.step(*metric)
+    except Exception as error:
+        raise ParallelTrainError(
+            f"{type(scheduler).__name__}.step() raised {type(error).__name__}: {error}. Size a "
+            "schedule as for a plain loop: by the steps of all workers together, over all fits."
+        ) from error

@@ -1,0 +1,1 @@
+"""The operating system's cores, memory, shared memory and signals. Runs in every process."""

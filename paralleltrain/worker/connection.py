@@ -1,0 +1,102 @@
+"""A worker's connection to the driver."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import zmq
+
+from paralleltrain.protocol import messages
+from paralleltrain.serialization import wire
+from paralleltrain.state.layout import Layout
+from paralleltrain.transport.zeromq import open_socket
+
+_WAIT_MS = 100
+_REPORT_SECONDS = 0.1
+
+
+class DriverConnection:
+    """Receives commands, and reports progress as seldom as keeps them coming.
+
+    Its waits last as long as the driver lives, and call `on_wait` several times a second; one
+    that also depends on other workers calls `on_blocked`.
+    """
+
+    def __init__(
+        self,
+        context: zmq.Context,
+        launch: messages.Launch,
+        on_wait: Callable[[], None],
+        on_blocked: Callable[[], None],
+    ) -> None:
+        self._socket = open_socket(context, zmq.DEALER, launch.identity)
+        self._socket.immediate = True
+        self._socket.connect(messages.endpoint(launch.folder))
+        self._on_wait = on_wait
+        self._on_blocked = on_blocked
+        self._commands: deque[Any] = deque()
+        self._steps_done = 0
+        self._steps_waiting = 0
+        #: Round ends that have arrived, and have not been handed out.
+        self.rounds_waiting = 0
+        self._results: list[Any] = []
+        self._report_due = 0.0
+        self._wait_for(zmq.POLLOUT)
+
+    def next_command(self) -> Any:
+        if self._steps_done:
+            # Ask for more when half is used up, so that it arrives before the rest is.
+            if self._steps_done >= self._steps_waiting:
+                while self._socket.poll(0):
+                    self._receive()
+            if self._steps_done >= self._steps_waiting:
+                self._report()
+        if self._results and time.monotonic() >= self._report_due:
+            self._report()
+        while not self._commands:
+            self._report()
+            self._receive()
+        command = self._commands.popleft()
+        self.rounds_waiting -= type(command) is messages.EndRound
+        if type(command) is messages.Step:
+            self._steps_waiting -= 1
+            self._steps_done += 1
+        return command
+
+    def add_result(self, number: int, result: Any) -> None:
+        """It goes with the next report, and must not change meanwhile."""
+        self._results.append([number, result])
+
+    def send(self, *reply: Any) -> None:
+        self._report()
+        self._socket.send(wire.encode(list(reply)))
+
+    def request_layout(self, round_number: int, manifest: list[Any]) -> Layout:
+        self.send(messages.MANIFEST, round_number, manifest)
+        while not (self._commands and type(self._commands[0]) is messages.Relayout):
+            if self._socket.poll(_WAIT_MS):
+                self._receive()
+            self._on_blocked()
+        return self._commands.popleft().layout
+
+    def _report(self) -> None:
+        if self._steps_done or self._results:
+            self._socket.send(wire.encode([messages.PROGRESS, self._steps_done, self._results]))
+            if self._results:
+                self._report_due = time.monotonic() + _REPORT_SECONDS
+            self._steps_done, self._results = 0, []
+
+    def _receive(self) -> None:
+        self._wait_for(zmq.POLLIN)
+        for command in messages.load(self._socket.recv(copy=False).buffer):
+            if type(command) is messages.Relayout:
+                self._commands.appendleft(command)
+            else:
+                self._commands.append(command)
+                self._steps_waiting += type(command) is messages.Step
+                self.rounds_waiting += type(command) is messages.EndRound
+
+    def _wait_for(self, event: int) -> None:
+        while not self._socket.poll(_WAIT_MS, event):
+            self._on_wait()

@@ -1,0 +1,341 @@
+"""A worker process: it carries out the driver's commands, in order, until told to exit."""
+
+import contextlib
+import ctypes
+import gc
+import importlib
+import itertools
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import zmq
+
+from paralleltrain.diagnostics.timing import Phase, PhaseTimer
+from paralleltrain.embeddings.access import Access, Store
+from paralleltrain.errors import DataError, NotFiniteError
+from paralleltrain.input.indices import Fetcher
+from paralleltrain.job.job import Job
+from paralleltrain.job.tasks import Task
+from paralleltrain.protocol import messages
+from paralleltrain.protocol.control_block import ControlBlock
+from paralleltrain.protocol.object_store import ObjectRef
+from paralleltrain.serialization import wire
+from paralleltrain.sync.averaging import compile_mean
+from paralleltrain.system.shared_memory import Block
+from paralleltrain.transport.collective import Collective
+from paralleltrain.transport.tcp import CutOff
+from paralleltrain.transport.tiered import on_this_host
+from paralleltrain.worker.connection import DriverConnection
+from paralleltrain.worker.embeddings.setup import open_store, prepare_lookups
+from paralleltrain.worker.inputs import StepInputs
+from paralleltrain.worker.peers import Peers
+from paralleltrain.worker.replica import Replica
+from paralleltrain.worker.workspace import Workspace
+
+# The driver kills a failed worker as soon as it has the report.
+_REPORT_SECONDS = 60
+
+
+class _Disbanded(BaseException):
+    """Ends a wait for peers, also from inside a user's step that catches exceptions."""
+
+
+class _RunningTask(NamedTuple):
+    job: Job
+    task: Task
+    fetcher: Fetcher | None
+
+
+class Worker:
+    def __init__(self, launch: messages.Launch) -> None:
+        self._launch = launch
+        for fd in (launch.lifeline, launch.file, launch.store, *itertools.chain(*launch.doorbells)):
+            os.set_inheritable(fd, False)
+        self._device = torch.device(launch.device)
+        self._status = ControlBlock(
+            launch.file, Block(*launch.control_block), launch.slots
+        ).statuses[launch.slot]
+        self._context = zmq.Context()
+        self._connection = DriverConnection(self._context, launch, self._beat, self._wait_for_peers)
+        self._timer = PhaseTimer(self._device)
+        self._peers = Peers(launch, self._context, self._wait_for_peers)
+        self._workspace: Workspace | None = None
+        #: It has dropped out of an exchange, and skips its commands up to LeaveGroup.
+        self._is_stranded = False
+        self._own_path = launch.search_path if launch.store != launch.file else None
+        self._has_kernels = False
+        self._replica: Replica | None = None
+        self._fetcher: Fetcher | None = None
+        self._task: _RunningTask | None = None
+        #: Of placed tables: for training, and for a task.
+        self._stores: dict[str, Store] = {}
+        #: Those of the step that is running.
+        self._inputs: StepInputs | None = None
+
+    def serve(self, on_connected: Callable[[], None]) -> None:
+        try:
+            self._start()
+            on_connected()
+            self._connection.send(messages.READY)
+            self._obey()
+        except BaseException as error:
+            summary = "".join(traceback.format_exception_only(error)).strip()
+            causes = {DataError: messages.BAD_DATA, NotFiniteError: messages.DIVERGED}
+            cause = next(
+                (c for kind, c in causes.items() if isinstance(error, kind)), messages.RAISED
+            )
+            report = (summary if cause == messages.RAISED else str(error), traceback.format_exc())
+            printable = (text.encode(errors="replace").decode() for text in report)
+            position = None if self._inputs is None else self._inputs.position
+            if isinstance(error, NotFiniteError) and position is None and self._replica:
+                position = self._replica.suspect
+            self._connection.send(messages.FAILED, *printable, cause, position)
+            time.sleep(_REPORT_SECONDS)
+        finally:
+            self._close_stores("training", "task")
+            self._peers.leave()
+            self._context.destroy()
+
+    def _obey(self) -> None:
+        handlers: dict[type, Callable[[Any], None]] = {
+            messages.Step: self._step,
+            messages.EndRound: self._end_round,
+            messages.EndSegment: self._settle,
+            messages.LoadTraining: self._load_training,
+            messages.LoadDataset: self._load_dataset,
+            messages.BeginProfile: self._begin_profile,
+            messages.EndProfile: self._end_profile,
+            messages.BeginTask: self._begin_task,
+            messages.EndTask: self._end_task,
+            messages.Unload: self._unload,
+            messages.JoinGroup: self._meet_and_answer,
+            messages.Listen: self._listen,
+            messages.Connect: self._connect,
+            messages.LeaveGroup: self._leave,
+        }
+        while type(command := self._connection.next_command()) is not messages.Exit:
+            self._status.beat()
+            if (self._status.is_disbanded or self._is_stranded) and type(
+                command
+            ) is not messages.LeaveGroup:
+                continue
+            try:
+                handlers[type(command)](command)
+            except (_Disbanded, CutOff) as ending:
+                self._inputs = self._status.position = None
+                self._is_stranded = True
+                if isinstance(ending, CutOff):
+                    self._connection.send(messages.CUT_OFF, ending.peer)
+        if self._device.type != "cpu":
+            self._drop_training()
+            self._wait_until_peers_have_let_go()
+
+    def _wait_until_peers_have_let_go(self) -> None:
+        """Of this worker's memory on its device."""
+        if self._peers.collective is not None:
+            on_this_host(self._peers.collective).all_gather(b"")
+
+    def _start(self) -> None:
+        launch = self._launch
+        torch.set_num_threads(launch.threads)
+        if self._device.type != "cpu":
+            torch.get_device_module(self._device).set_device(self._device)
+            torch.empty(1, device=self._device)  # Its context, too, is part of starting.
+        if not launch.endpoints:
+            shutil.rmtree(launch.folder, ignore_errors=True)
+            self._preload()
+        # The imports' objects live for good; a full collection of them would stall every worker.
+        gc.freeze()
+        gc.enable()
+        if launch.endpoints:
+            self._meet(
+                messages.JoinGroup(list(range(launch.slots)), launch.folder, launch.endpoints)
+            )
+
+    def _preload(self) -> None:
+        compile_mean()
+        for name in self._launch.preload:
+            with contextlib.suppress(ImportError):  # It travels by value.
+                importlib.import_module(name)
+
+    def _meet(self, command: messages.JoinGroup) -> None:
+        self._make_workspace(self._peers.meet(command), self._launch.flat_buffers_on_device)
+
+    def _meet_and_answer(self, command: messages.JoinGroup) -> None:
+        self._meet(command)
+        self._connection.send(messages.DONE, None)
+
+    def _listen(self, command: messages.Listen) -> None:
+        self._connection.send(messages.DONE, self._peers.listen(command))
+
+    def _connect(self, command: messages.Connect) -> None:
+        self._make_workspace(self._peers.connect(command), command.flat_buffers_on_device)
+        self._connection.send(messages.DONE, None)
+
+    def _make_workspace(self, collective: Collective, on_device: bool) -> None:
+        device = self._device if on_device else None
+        self._workspace = Workspace(self._launch.store, collective, device)
+
+    def _leave(self, _: messages.LeaveGroup) -> None:
+        if self._replica is not None:
+            with contextlib.suppress(_Disbanded, CutOff):
+                self._replica.finish_transfer()
+        self._task, self._is_stranded = None, False
+        self._drop_training()
+        self._peers.leave()
+        self._connection.send(messages.LEFT)
+
+    def _beat(self) -> None:
+        # An exchange in the background must not make a hung step look alive.
+        if threading.current_thread() is threading.main_thread():
+            self._status.beat()
+
+    def _wait_for_peers(self) -> None:
+        self._beat()
+        if self._status.is_disbanded:
+            raise _Disbanded
+
+    @contextlib.contextmanager
+    def _loading(self) -> Iterator[None]:
+        """Unpickling may import large libraries, so it gets the deadline of a start."""
+        with self._status.loading():
+            importlib.invalidate_caches()
+            yield
+
+    def _open(self, ref: ObjectRef) -> Any:
+        return ref.open(self._launch.store)[0]
+
+    def _load_training(self, command: messages.LoadTraining) -> None:
+        with self._loading():
+            self._replica = None
+            gc.collect()  # A replica is in cycles, and would keep its memory beside the next one.
+            command.runtime_env.apply(self._own_path)
+            # Some imports keep their callers' frames for good, so this one must hold no replica.
+            self._load_for_good(command.slow_imports)
+            self._replica = self._new_replica(command)
+
+    def _new_replica(self, command: messages.LoadTraining) -> Replica:
+        assert self._peers.collective is not None
+        assert self._workspace is not None
+        assignment, aliased = command.ref.open(self._launch.store)
+        # A cluster may signal every process of the job, and the driver needs this one to save.
+        outlives = assignment.is_checkpointed
+        signal.signal(signal.SIGTERM, (lambda *_: None) if outlives else signal.SIG_DFL)
+        return Replica(
+            assignment,
+            aliased,
+            self._device,
+            self._workspace,
+            self._peers.collective,
+            self._connection,
+            self._status,
+            self._timer,
+            self._open_store("training", command.tables),
+        )
+
+    def _load_for_good(self, modules: list[str]) -> None:
+        """As at the start, the collector has nothing to find among imports and numba's tables."""
+        if self._has_kernels and all(name in sys.modules for name in modules):
+            return
+        gc.disable()
+        try:
+            for name in modules:
+                importlib.import_module(name)
+            compile_mean()
+            self._has_kernels = True
+            gc.freeze()
+        finally:
+            gc.enable()
+
+    def _open_store(self, use: str, access: Access | None) -> Store | None:
+        self._close_stores(use)
+        if access is not None:
+            self._stores[use] = open_store(access, self._launch, self._peers, self._wait_for_peers)
+        return self._stores.get(use)
+
+    def _close_stores(self, *uses: str) -> None:
+        for use in self._stores.keys() & uses:
+            self._stores.pop(use).close()
+
+    def _load_dataset(self, command: messages.LoadDataset) -> None:
+        with self._loading():
+            self._fetcher = None
+            self._fetcher = self._open(command.ref)
+
+    def _step(self, step: messages.Step) -> None:
+        inputs = self._inputs = StepInputs(step)
+        self._status.position = step.position
+        if self._task is not None:
+            job, task, fetcher = self._task
+            inputs.load(fetcher, self._device, job.splitter)
+            with torch.no_grad():
+                # Encoded now, as a model may reuse its output's memory for the next batch.
+                results = [wire.encode(task(job, batch, samples)) for batch, samples in inputs]
+            self._connection.add_result(step.position, results)
+        elif self._replica is not None and not self._replica.stopped:
+            self._timer.begin_step(step.timed)
+            if step.settings:
+                self._replica.apply_settings(step.settings)
+            inputs.load(self._fetcher, self._device, self._replica.job.splitter)
+            self._replica.train_on(inputs)
+        self._inputs = self._status.position = None
+
+    def _end_round(self, command: messages.EndRound) -> None:
+        if self._replica is not None and not self._replica.stopped:
+            self._timer.switch(Phase.EXCHANGE)
+            self._replica.end_round(*command)
+            self._timer.switch(Phase.DATA)
+
+    def _settle(self, command: messages.EndSegment) -> None:
+        self._connection.send(
+            messages.DONE, self._replica and list(self._replica.settle(command.audit))
+        )
+
+    def _begin_profile(self, command: messages.BeginProfile) -> None:
+        with self._loading():
+            self._timer.begin(*command)
+
+    def _end_profile(self, _: messages.EndProfile) -> None:
+        with self._loading():
+            self._connection.send(messages.DONE, self._timer.end())
+
+    def _begin_task(self, command: messages.BeginTask) -> None:
+        with self._loading():
+            self._timer.pause_operators()
+            command.runtime_env.apply(self._own_path)
+            job, task = self._open(command.ref)
+            prepare_lookups(job, self._open_store("task", command.tables), self._device)
+            for module in job.modules():
+                module.to(self._device).eval()
+            fetcher = self._open(command.dataset) if command.dataset else None
+            self._task = _RunningTask(job, task, fetcher)
+
+    def _end_task(self, _: messages.EndTask) -> None:
+        self._task = None
+        self._close_stores("task")
+        self._connection.send(messages.DONE, None)
+
+    def _drop_training(self) -> None:
+        self._replica = self._fetcher = None
+        self._close_stores("training", "task")
+        if self._workspace is not None:
+            self._workspace.use(())
+        gc.collect()
+
+    def _unload(self, _: messages.Unload) -> None:
+        self._drop_training()
+        if self._device.type == "cuda":
+            self._wait_until_peers_have_let_go()
+            torch.cuda.ipc_collect()
+            torch.cuda.empty_cache()
+        with contextlib.suppress(AttributeError, OSError):  # Only glibc has it.
+            ctypes.CDLL(None).malloc_trim(0)
+        self._connection.send(messages.DONE, None)

@@ -1,0 +1,72 @@
+"""A worker's memory for the flat buffers, on the host or on its device."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from paralleltrain.state.layout import Bucket, flat_buffer_size
+from paralleltrain.state.model_state import RULE
+from paralleltrain.sync.flat_buffers import Kind
+from paralleltrain.system.shared_memory import map_block
+from paralleltrain.transport.collective import Collective
+from paralleltrain.transport.peers import share_rows
+from paralleltrain.transport.tiered import on_this_host
+
+
+class Memory(NamedTuple):
+    """As in `FlatBuffer`: arrays on the host, tensors on a device."""
+
+    values: Any
+    rows: Any
+    stage: np.ndarray
+
+
+class Workspace:
+    """Kept from one fit to the next.
+
+    Args:
+        device: Where flat buffers lie if they can; None keeps them all on the host.
+    """
+
+    def __init__(self, fd: int, collective: Collective, device: torch.device | None) -> None:
+        self.rank = collective.rank
+        self.workers = collective.size
+        self.device = device
+        self._fd = fd
+        self._collective = collective
+        self._rule_device: torch.device | None = None
+        self.memory: dict[Bucket, Memory] = {}
+
+    def place_ruled(self, device: torch.device | None) -> None:
+        """Say where the sync rule wants its parameters."""
+        if device != self._rule_device:
+            self._rule_device = device
+            self.memory = {s: each for s, each in self.memory.items() if s.kind is not Kind.RULED}
+
+    def use(self, buckets: Iterable[Bucket]) -> None:
+        """All workers must call this together, unless there are no buckets."""
+        self.memory = {each: self.memory.get(each) or self._map(each) for each in buckets}
+
+    def _map(self, bucket: Bucket) -> Memory:
+        size = flat_buffer_size(bucket.entries)
+        stage = bucket.map_stage(self._fd, self.workers)
+        if bucket.owner == RULE:  # The rule has its own memory.
+            return Memory(np.empty(0, np.uint8), None, stage)
+        if bucket.replicas is None:
+            devices = {
+                Kind.RULED: self._rule_device,
+                Kind.PRIVATE: self.device,
+                Kind.ROWS: self.device,
+            }
+            device = devices.get(bucket.kind)
+            if bucket.kind is Kind.ROWS and not device:
+                return Memory(np.zeros(size, np.uint8), None, stage)  # NumPy asks for huge pages.
+            values = torch.zeros(size, dtype=torch.uint8, device=device or "cpu")
+            return Memory(values if device else values.numpy(), None, stage)
+        local = on_this_host(self._collective)
+        rows: Any = map_block(self._fd, bucket.replicas)[: local.size * size].reshape(-1, size)
+        if self.device and bucket.kind is Kind.CONTINUOUS and local is self._collective:
+            rows = share_rows(rows, self.device, local) or rows
+        return Memory(rows[local.rank], rows, stage)
