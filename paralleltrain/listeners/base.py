@@ -9,6 +9,7 @@ from torch import nn
 
 from paralleltrain import checks
 from paralleltrain.diagnostics import advice
+from paralleltrain.listeners.trigger import next_multiple
 from paralleltrain.metrics.accumulator import MetricAccumulator
 
 HOOKS = ("on_fit_start", "on_round_end", "on_epoch_end", "on_checkpoint", "on_fit_end")
@@ -90,20 +91,21 @@ def hooks_named(name: str, listeners: Iterable[Any]) -> list[Callable[[Event], N
 
 
 def until_next_multiple(count: int, step: int | None) -> float:
-    return math.inf if step is None else step - count % step
+    return next_multiple(count, step) - count
 
 
 class RoundHooks:
-    """Which listeners hear of a round in a stretch that begins after `start`, and when."""
+    """Which listeners hear of a round in a segment that begins after `start`, and when."""
 
     def __init__(self, listeners: Sequence[Any], start: MetricAccumulator) -> None:
         self._listeners = [each for each in listeners if hooks_named("on_round_end", [each])]
         waiting = [each for each in self._listeners if getattr(each, "needs_weights", True)]
-        marks = [_until_mark(each, start.batches, start.samples) for each in waiting]
+        marks = [_next_marks(each, start.batches, start.samples) for each in waiting]
+        self._pause_at_batches = min((batches for batches, _ in marks), default=math.inf)
+        self._pause_at_samples = min((samples for _, samples in marks), default=math.inf)
         #: Workers must wait at the first round's end past so many batches, or samples.
-        self.pause_after = min((each[0] for each in marks), default=math.inf)
-        self.pause_after_samples = min((each[1] for each in marks), default=math.inf)
-        self._pause_at = start.batches + self.pause_after, start.samples + self.pause_after_samples
+        self.pause_after = self._pause_at_batches - start.batches
+        self.pause_after_samples = self._pause_at_samples - start.samples
 
     def at_once(self, total: MetricAccumulator, round: MetricAccumulator) -> list[Any]:
         return [] if self._is_paused(total) else self._due(total, round)
@@ -112,27 +114,23 @@ class RoundHooks:
         return self._due(total, round) if self._is_paused(total) else []
 
     def _is_paused(self, total: MetricAccumulator) -> bool:
-        return total.batches >= self._pause_at[0] or total.samples >= self._pause_at[1]
+        return total.batches >= self._pause_at_batches or total.samples >= self._pause_at_samples
 
     def _due(self, total: MetricAccumulator, round: MetricAccumulator) -> list[Any]:
         before = total.batches - round.batches, total.samples - round.samples
-        marks = ((each, _until_mark(each, *before)) for each in self._listeners)
-        return [each for each, (b, s) in marks if b <= round.batches or s <= round.samples]
+        due = []
+        for listener in self._listeners:
+            batches, samples = _next_marks(listener, *before)
+            if total.batches >= batches or total.samples >= samples:
+                due.append(listener)
+        return due
 
 
-def _until_mark(listener: Any, batches: int, samples: int) -> tuple[float, float]:
-    """In batches and in samples, of which one is infinite."""
-    if (spacing := _sample_spacing(listener)) is not None:
-        return math.inf, until_next_multiple(samples, spacing)
-    return until_next_multiple(batches, _spacing(listener)), math.inf
-
-
-def _sample_spacing(listener: Any) -> int | None:
-    return getattr(listener, "every_samples", None)
-
-
-def _spacing(listener: Any) -> int | None:
-    return getattr(listener, "every_batches", 1)
+def _next_marks(listener: Any, batches: int, samples: int) -> tuple[float, float]:
+    """In batches and in samples. Periods are read each time, as a listener may change its own."""
+    if (every_samples := getattr(listener, "every_samples", None)) is not None:
+        return math.inf, next_multiple(samples, every_samples)
+    return next_multiple(batches, getattr(listener, "every_batches", 1)), math.inf
 
 
 def check_listeners(listeners: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -147,7 +145,7 @@ def check_listeners(listeners: tuple[Any, ...]) -> tuple[Any, ...]:
                 f"{listener!r} is not a listener. Subclass paralleltrain.Listener, "
                 f"and override any of {', '.join(HOOKS)}."
             )
-        checks.count_or_none(f"{type(listener).__name__}.every_batches", _spacing(listener))
-        checks.count_or_none(f"{type(listener).__name__}.every_samples", _sample_spacing(listener))
+        for name in ("every_batches", "every_samples"):
+            checks.count_or_none(f"{type(listener).__name__}.{name}", getattr(listener, name, None))
     advice.on_listeners(listeners, HOOKS)
     return listeners
