@@ -1,7 +1,8 @@
-"""`ParallelWrapper.Builder`."""
+"""The methods of `ParallelWrapper.Builder` that collect a `WrapperConfig`."""
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
@@ -24,6 +25,8 @@ from paralleltrain.transport import keys
 from paralleltrain.transport.addresses import Address
 
 if TYPE_CHECKING:
+    from typing_extensions import Self
+
     from paralleltrain.sync import (
         BlockMomentum,
         OuterNesterov,
@@ -32,47 +35,52 @@ if TYPE_CHECKING:
         TrainerContext,
     )
     from paralleltrain.sync.thresholds import ThresholdAlgorithm
-    from paralleltrain.wrapper import ParallelWrapper
 
 
-class Builder:
-    """Collects the settings of a ParallelWrapper. Each method returns the Builder.
-
-    A wrong setting raises ValueError or TypeError, in `build` at the latest.
-    """
+class ConfigBuilder:
+    """Checks each setting as it is given. `wrapper.Builder` adds `build`."""
 
     def __init__(self, model: nn.Module) -> None:
         advice = "To train several modules, put them in an nn.ModuleDict."
         self._config = WrapperConfig(checks.model(model, advice))
 
-    def optimizer(self, optimizer: Any) -> Builder:
-        """An optimizer, a factory `f(model)`, or a dict of either by name. Required."""
-        self._config.optimizer = optimizer
-        return self
+    @classmethod
+    def from_config(cls, config: WrapperConfig) -> Self:
+        """A Builder that starts from another's `config`."""
+        builder = cls(config.model)
+        builder._config = config
+        return builder
 
-    def loss(self, loss: Callable[[Any, Any], torch.Tensor]) -> Builder:
+    @property
+    def config(self) -> WrapperConfig:
+        """What the Builder has been told so far. Later calls do not change this value."""
+        return self._config
+
+    def optimizer(self, optimizer: Any) -> Self:
+        """An optimizer, a factory `f(model)`, or a dict of either by name. Required."""
+        return self._update(optimizer=optimizer)
+
+    def loss(self, loss: Callable[[Any, Any], torch.Tensor]) -> Self:
         """`loss(output, target)`, a mean over the batch. Unset, the output's own loss is used."""
         return self._function("loss", loss, "f(output, target)")
 
-    def train_step(self, step: Callable[[Any, Any, Any], Any]) -> Builder:
+    def train_step(self, step: Callable[[Any, Any, Any], Any]) -> Self:
         """`step(model, batch, optimizer)` does a whole step, and returns a loss or StepResult."""
         return self._function("train_step", step, "f(model, batch, optimizer)")
 
-    def eval_step(self, step: Callable[[Any, Any], Any]) -> Builder:
+    def eval_step(self, step: Callable[[Any, Any], Any]) -> Self:
         """`step(model, batch)` scores a batch for `evaluate`, as a loss or StepResult."""
         return self._function("eval_step", step, "f(model, batch)")
 
-    def predict_step(self, step: Callable[[Any, Any], Any]) -> Builder:
+    def predict_step(self, step: Callable[[Any, Any], Any]) -> Self:
         """`step(model, batch)` gives a batch's output for `predict`."""
         return self._function("predict_step", step, "f(model, batch)")
 
-    def batch_weight(self, weight: Callable[[Any], Any]) -> Builder:
+    def batch_weight(self, weight: Callable[[Any], Any]) -> Self:
         """`weight(batch)`, such as its tokens, is what it counts for. Default: its samples."""
         return self._function("batch_weight", weight, "f(batch)")
 
-    def scheduler(
-        self, scheduler: Any, interval: str = "step", monitor: str | None = None
-    ) -> Builder:
+    def scheduler(self, scheduler: Any, interval: str = "step", monitor: str | None = None) -> Self:
         """A scheduler, a factory `f(optimizer)`, or a dict of either.
 
         Args:
@@ -84,49 +92,45 @@ class Builder:
         """
         if monitor is not None and not isinstance(monitor, str):
             raise TypeError(f"monitor takes a name such as 'val_loss', not {monitor!r}.")
-        self._config.scheduler = (
-            scheduler,
-            checks.choice("interval", interval, ["step", "epoch", "sample"]),
-            monitor,
-        )
-        return self
+        interval = checks.choice("interval", interval, ["step", "epoch", "sample"])
+        return self._update(scheduler=(scheduler, interval, monitor))
 
-    def workers(self, count: int) -> Builder:
+    def workers(self, count: int) -> Self:
         """The number of worker processes. Default: one per GPU, else as many as the cores hold."""
         return self._set("workers", count)
 
-    def devices(self, devices: Iterable[str | int | torch.device]) -> Builder:
+    def devices(self, devices: Iterable[str | int | torch.device]) -> Self:
         """Worker i runs on `devices[i % len(devices)]`."""
         return self._set("devices", devices)
 
-    def threads_per_worker(self, count: int) -> Builder:
+    def threads_per_worker(self, count: int) -> Self:
         """Default: the usable cores, divided among the workers."""
         return self._set("threads_per_worker", count)
 
-    def prefetch_buffer(self, batches: int) -> Builder:
+    def prefetch_buffer(self, batches: int) -> Self:
         """Batches read ahead of those being trained, for all workers together. 0 is off."""
         return self._set("prefetch_buffer", batches)
 
-    def averaging_frequency(self, steps: int) -> Builder:
+    def averaging_frequency(self, steps: int) -> Self:
         """Steps that each worker takes between exchanges. Default: 1."""
         return self._set("averaging_frequency", steps)
 
-    def average_updaters(self, average: bool) -> Builder:
+    def average_updaters(self, average: bool) -> Self:
         """Whether optimizer state is averaged too. Default: in plain averaging only."""
         return self._set("average_updaters", average)
 
-    def load_balancing(self, balance: bool) -> Builder:
+    def load_balancing(self, balance: bool) -> Self:
         """Whether faster workers take more steps, so that a slow one holds no one up.
 
         A seed then no longer fixes the run's bits. Default: False.
         """
         return self._set("load_balancing", balance)
 
-    def channels_last(self, convert: bool) -> Builder:
+    def channels_last(self, convert: bool) -> Self:
         """Whether `build` puts the model's 4-D weights in torch.channels_last. Default: False."""
         return self._set("channels_last", convert)
 
-    def full_batch(self, is_global: bool, split: Any = None) -> Builder:
+    def full_batch(self, is_global: bool, split: Any = None) -> Self:
         """Whether each batch is the global one, to be split among the workers. Default: False.
 
         Args:
@@ -135,97 +139,92 @@ class Builder:
         """
         if split is not None and is_global is False:
             raise ValueError("split has no effect under full_batch(False). Leave it out.")
-        self._config.split = check_marks(split)
-        return self._set("full_batch", is_global)
+        return self._update(split=check_marks(split))._set("full_batch", is_global)
 
-    def table_placement(self, placement: TablePlacement | None) -> Builder:
+    def table_placement(self, placement: TablePlacement | None) -> Self:
         """Where embeddings with sparse=True live. Default: None, for a replica on each worker."""
-        self._config.table_placement = check_placement(placement)
-        return self
+        return self._update(table_placement=check_placement(placement))
 
-    def row_averaging(self, over: str) -> Builder:
+    def row_averaging(self, over: str) -> Self:
         """Average a table's row over "all" workers (the default), or those that "touched" it."""
         return self._set("row_averaging", over)
 
-    def training_mode(self, mode: TrainingMode) -> Builder:
+    def training_mode(self, mode: TrainingMode) -> Self:
         """How the replicas stay in step. Default: TrainingMode.AVERAGING."""
         return self._set("training_mode", mode)
 
-    def gradients_accumulator(self, accumulator: SyncRule) -> Builder:
+    def gradients_accumulator(self, accumulator: SyncRule) -> Self:
         """The rule by which updates are shared. Default: `sync.TopKAccumulator()`."""
         return self._part("gradients_accumulator", accumulator)
 
-    def threshold_algorithm(self, algorithm: ThresholdAlgorithm) -> Builder:
+    def threshold_algorithm(self, algorithm: ThresholdAlgorithm) -> Self:
         """How an EncodedGradientsAccumulator moves its threshold. Setting it implies one."""
         return self._part("threshold_algorithm", algorithm)
 
-    def residual_post_processor(self, processor: ResidualClipping) -> Builder:
+    def residual_post_processor(self, processor: ResidualClipping) -> Self:
         """How an EncodedGradientsAccumulator bounds its residual. Setting it implies one."""
         return self._part("residual_post_processor", processor)
 
-    def trainer_factory(self, context: TrainerContext) -> Builder:
+    def trainer_factory(self, context: TrainerContext) -> Self:
         """What gives each worker its sync rule. Default: `SymmetricTrainerContext()`."""
         return self._part("trainer_factory", context)
 
-    def outer_optimizer(self, optimizer: BlockMomentum | OuterNesterov) -> Builder:
+    def outer_optimizer(self, optimizer: BlockMomentum | OuterNesterov) -> Self:
         """When averaging, what turns each round's mean change into a step."""
         return self._part("outer_optimizer", optimizer)
 
-    def warm_start(self, batches: int) -> Builder:
+    def warm_start(self, batches: int) -> Self:
         """Train the wrapper's first `batches` synchronously, as DDP does. Default: 0."""
         return self._set("warm_start", batches)
 
-    def report_score_after_averaging(self, report: bool) -> Builder:
+    def report_score_after_averaging(self, report: bool) -> Self:
         """Whether each round's loss is logged, at level INFO. Default: False."""
         return self._set("report_score_after_averaging", report)
 
-    def workspace_mode(self, mode: WorkspaceMode) -> Builder:
+    def workspace_mode(self, mode: WorkspaceMode) -> Self:
         """Whether buffers are kept between calls (SINGLE, the default) or given back (NONE)."""
         return self._set("workspace_mode", mode)
 
-    def lr_scaling(self, scaling: str) -> Builder:
+    def lr_scaling(self, scaling: str) -> Self:
         """Multiply learning rates by 1 ("none", the default), √W ("sqrt") or W ("linear")."""
         return self._set("lr_scaling", scaling)
 
-    def precision(self, precision: str | torch.dtype) -> Builder:
+    def precision(self, precision: str | torch.dtype) -> Self:
         """Compute in "fp32" (the default), or under autocast in "bf16" or, loss-scaled, "fp16"."""
         return self._set("precision", precision)
 
-    def accumulate(self, batches: int) -> Builder:
+    def accumulate(self, batches: int) -> Self:
         """Make one step of so many consecutive batches, as if they were joined. Default: 1."""
         return self._set("accumulate", batches)
 
-    def clip_grad_norm(self, max_norm: float) -> Builder:
+    def clip_grad_norm(self, max_norm: float) -> Self:
         """Scale each step's gradients down to this Euclidean norm, if they exceed it."""
         return self._set("clip_grad_norm", max_norm)
 
-    def transport(self, transport: str) -> Builder:
+    def transport(self, transport: str) -> Self:
         """How replicas are exchanged: "shm", which "auto" (the default) picks, "zmq" or "torch"."""
         return self._set("transport", transport)
 
-    def listen(
-        self, address: str, key_file: str | os.PathLike[str], min_workers: int = 1
-    ) -> Builder:
+    def listen(self, address: str, key_file: str | os.PathLike[str], min_workers: int = 1) -> Self:
         """Let `paralleltrain worker ADDRESS --key-file F` add workers on other hosts, at any time.
 
         Args:
             address: HOST:PORT, of this machine.
             min_workers: Training waits, for up to `timeout`, while there are fewer in all.
         """
-        self._config.listening = Listening(
+        listening = Listening(
             Address.parse("listen", address),
             keys.read_key_file(checks.file("key_file", key_file)),
             checks.whole_number("min_workers", min_workers, 1),
         )
-        return self
+        return self._update(listening=listening)
 
-    def cluster(self, engine: str) -> Builder:
+    def cluster(self, engine: str) -> Self:
         """Train on a "torchrun", "slurm" or "ray" cluster; see docs/how-to/run-on-a-cluster.md.
 
         "auto" takes either of the first two if it has started this script, else this machine.
         """
-        self._config.cluster = checks.choice("cluster", engine, ENGINES)
-        return self
+        return self._update(cluster=checks.choice("cluster", engine, ENGINES))
 
     def checkpoints(
         self,
@@ -233,7 +232,7 @@ class Builder:
         every_batches: int | None = None,
         every_seconds: float | None = None,
         keep: int | None = 5,
-    ) -> Builder:
+    ) -> Self:
         """Save at the first round's end past each mark, and when `fit` ends or is stopped.
 
         `fit(..., resume=True)` goes on from the newest. `keep=None` keeps them all.
@@ -241,54 +240,62 @@ class Builder:
         saving = CheckpointListener(
             directory, every_batches=every_batches, every_seconds=every_seconds, keep=keep
         )
-        self._config.checkpoints = (saving,)
-        return self
+        return self._update(checkpoints=(saving,))
 
-    def listeners(self, *listeners: Any) -> Builder:
+    def listeners(self, *listeners: Any) -> Self:
         """Add listeners, which are called in the order given."""
-        self._config.listeners += check_listeners(listeners)
-        return self
+        return self._update(listeners=self._config.listeners + check_listeners(listeners))
 
-    def progress(self, show: bool) -> Builder:
+    def progress(self, show: bool) -> Self:
         """Whether `fit` shows its progress. Default: True."""
         return self._set("progress", show)
 
-    def seed(self, seed: int) -> Builder:
+    def seed(self, seed: int) -> Self:
         """Fixes shuffling and every worker's random draws. Unset, `torch.manual_seed` decides."""
         return self._set("seed", seed)
 
-    def timeout(self, seconds: float) -> Builder:
+    def timeout(self, seconds: float) -> Self:
         """The longest that one step, or the reading of one batch, may take. Default: 600."""
         return self._set("timeout", seconds)
 
-    def max_worker_failures(self, count: int) -> Builder:
+    def max_worker_failures(self, count: int) -> Self:
         """The deaths and timeouts of workers that one call goes on after. Default: 3."""
         return self._set("max_worker_failures", count)
 
-    def from_env(self) -> Builder:
+    def from_env(self) -> Self:
         """Read PARALLELTRAIN_WORKERS and the like. Explicit calls outrank them, in any order."""
-        self._config.variables = {
+        variables = {
             name: value
             for name, value in os.environ.items()
             if name.upper().startswith(environment.PREFIX)
         }
+        return self._update(variables=variables)
+
+    def suggest(self, **settings: Any) -> Self:
+        """Set plain settings by name, such as `workers=4`, but let `tune` choose them again."""
+        for name, value in settings.items():
+            self._set(checks.choice("suggest", name, list(CHECKS)), value)
+        return self._update(tuned=self._config.tuned.union(settings))
+
+    def _update(self, **fields: Any) -> Self:
+        self._config = dataclasses.replace(self._config, **fields)
         return self
 
-    def build(self) -> ParallelWrapper:
-        """Check the settings, and start the workers in the background."""
-        from paralleltrain.wrapper import ParallelWrapper  # It has this class as an attribute.
+    def _set(self, name: str, value: Any) -> Self:
+        settings = {**self._config.settings, name: CHECKS[name](name, value)}
+        return self._update(settings=settings, tuned=self._config.tuned - {name})
 
-        return ParallelWrapper._create(self._config)
+    def _part(self, name: str, value: Any) -> Self:
+        return self._update(parts={**self._config.parts, name: check_part(name, value)})
 
-    def _set(self, name: str, value: Any) -> Builder:
-        self._config.settings[name] = CHECKS[name](name, value)
-        self._config.tuned.discard(name)
-        return self
+    def _function(self, name: str, value: Any, form: str) -> Self:
+        function = checks.function(name, value, form)
+        return self._update(functions={**self._config.functions, name: function})
 
-    def _part(self, name: str, value: Any) -> Builder:
-        self._config.parts[name] = check_part(name, value)
-        return self
 
-    def _function(self, name: str, value: Any, form: str) -> Builder:
-        self._config.functions[name] = checks.function(name, value, form)
-        return self
+def __getattr__(name: str) -> Any:
+    if name != "Builder":
+        raise AttributeError(name)
+    from paralleltrain.wrapper import Builder
+
+    return Builder

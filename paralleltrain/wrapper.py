@@ -13,8 +13,10 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch import nn
 
-from paralleltrain import builder, checks
+from paralleltrain import checks
+from paralleltrain.builder import ConfigBuilder
 from paralleltrain.checks import check_batches
+from paralleltrain.config.placement import Placement
 from paralleltrain.config.settings import Settings, WorkspaceMode
 from paralleltrain.config.wrapper_config import WrapperConfig
 from paralleltrain.diagnostics import advice
@@ -34,14 +36,35 @@ from paralleltrain.state.attributes import ModuleAttributes
 _Result = TypeVar("_Result")
 
 
+class Builder(ConfigBuilder):
+    """Collects the settings of a ParallelWrapper. Each setting's method returns the Builder.
+
+    A wrong setting raises ValueError or TypeError, in `build` at the latest.
+    """
+
+    def build(self, *, reuse: ParallelWrapper | None = None) -> ParallelWrapper:
+        """Check the settings, and start the workers in the background.
+
+        Args:
+            reuse: A wrapper that you have finished with, and must not use again. It hands over
+                its workers if they are on this machine and placed as wanted, and else is closed.
+        """
+        if reuse is not None and not isinstance(reuse, ParallelWrapper):
+            raise TypeError(f"reuse takes a ParallelWrapper, not {type(reuse).__name__}.")
+        if reuse is not None and reuse.is_distributed:  # Hosts meet anew for each wrapper.
+            reuse.close()
+            reuse = None
+        return ParallelWrapper._create(self.config, reuse)
+
+
 class ParallelWrapper:
-    """Trains the driver's own model on worker processes. Make one with `ParallelWrapper.Builder`.
+    """Trains your own model on worker processes. Make one with `ParallelWrapper.Builder`.
 
     The workers stay warm between calls. They end with `close`, at the end of a `with` block,
     when the wrapper is garbage-collected, or with this process.
     """
 
-    Builder = builder.Builder
+    Builder = Builder
 
     _plan: Plan
     _settings: Settings
@@ -76,6 +99,8 @@ class ParallelWrapper:
         wrapper._role, attributes = role, ModuleAttributes(plan.job)
         wrapper._objects = broadcast.Objects(plan.job, plan.optimizer, scheduling, attributes)
         if role.follower:
+            if predecessor is not None:
+                predecessor.close()
             return wrapper
         if predecessor is None:
             wrapper._driver = Driver(plan, role.placement)
@@ -105,6 +130,26 @@ class ParallelWrapper:
     def listeners(self) -> tuple[Any, ...]:
         """The listeners, in the order in which they are called."""
         return self._listeners
+
+    @property
+    def settings(self) -> Settings:
+        """The Builder's plain settings, such as `averaging_frequency`, with their defaults."""
+        return self._settings
+
+    @property
+    def placement(self) -> Placement:
+        """Where this machine's workers run: their `devices`, and the `threads` of each."""
+        return self._role.placement
+
+    @property
+    def rank(self) -> int:
+        """This process's rank under torchrun or SLURM, else 0. Only rank 0 should write files."""
+        return 0 if self._role.rank is None else self._role.rank.number
+
+    @property
+    def is_distributed(self) -> bool:
+        """Whether other ranks or hosts take part, through `cluster` or `listen`."""
+        return self._role.rank is not None or self.placement.listening is not None
 
     @property
     def worker_pids(self) -> list[int]:
@@ -190,6 +235,21 @@ class ParallelWrapper:
         batches give a list, with one tensor per sample.
         """
         return self._run_task("predict", data, Prediction())
+
+    def predict_batches(self, data: Iterable[Any]) -> list[Any]:
+        """Like `predict`, but a list with each batch's output as it is."""
+        return self._run_task("predict", data, _BatchPrediction())
+
+    def run_on_rank_zero(self, name: str, action: Callable[[], _Result]) -> _Result:
+        """Call `action`, which may use this wrapper, on rank 0 alone. Every rank must call this.
+
+        Every rank gets the result, which may hold plain values and tensors, and the trained
+        model. With no other ranks, this is just `action()`.
+
+        Args:
+            name: The same on every rank. Errors use it.
+        """
+        return self._on_every_rank(name, action, trains=True)
 
     def set_listeners(self, *listeners: Any) -> None:
         """Replace the listeners."""
@@ -336,6 +396,11 @@ class ParallelWrapper:
                 self.close()
             elif self._settings.workspace_mode is WorkspaceMode.NONE:
                 self._driver.free_memory()
+
+
+class _BatchPrediction(Prediction):
+    def result(self) -> list[Any]:
+        return self._outputs
 
 
 def _check_data(data: Any, validation: Any, limits: Limits) -> None:

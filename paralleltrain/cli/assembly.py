@@ -1,6 +1,7 @@
 """From options to the model, the data and the Builder."""
 
 import contextlib
+import dataclasses
 import inspect
 import os
 from collections.abc import Iterator
@@ -11,7 +12,6 @@ import torch
 from torch import nn
 
 from paralleltrain import checks
-from paralleltrain.builder import Builder
 from paralleltrain.checkpoint.models import load_weights
 from paralleltrain.checks import check_batches
 from paralleltrain.cli.factories import Factories
@@ -22,7 +22,7 @@ from paralleltrain.cli.values import Reference
 from paralleltrain.config.settings import CHECKS
 from paralleltrain.data import ExistingMiniBatchDataSetIterator
 from paralleltrain.metrics.functions import NAMED_METRICS, name_metrics
-from paralleltrain.wrapper import ParallelWrapper
+from paralleltrain.wrapper import Builder, ParallelWrapper
 
 
 def model(given: Given, factories: Factories, weights: str = "weights") -> nn.Module:
@@ -54,7 +54,7 @@ def builder(given: Given, factories: Factories, model: nn.Module, trains: bool =
     if "configure" in given:
         factories.call("configure", given["configure"], builder=made)
         # The variables are among the options, and from_env would warn of the command's own.
-        made._config.variables = {}
+        made = Builder.from_config(dataclasses.replace(made.config, variables={}))
     for name, value in given.keywords(*CHECKS).items():
         getattr(made, name)(value)
     if "loss" in given:
@@ -64,9 +64,9 @@ def builder(given: Given, factories: Factories, model: nn.Module, trains: bool =
             made.loss(function)
     if "optimizer" in given:
         made.optimizer(_optimizer(given, factories, model))
-    elif made._config.optimizer is None and trains:
+    elif made.config.optimizer is None and trains:
         raise ValueError("--optimizer is missing. Give one, such as adam, or set it in the file.")
-    elif made._config.optimizer is None:
+    elif made.config.optimizer is None:
         made.optimizer(torch.optim.SGD([{"params": list(model.parameters())}]))  # Never stepped.
     return made
 
@@ -83,7 +83,7 @@ def metrics(given: Given, factories: Factories, builder: Builder) -> dict[str, A
         named[name] = metric
     # Now, rather than when the training is over.
     with _naming(given, "metrics"):
-        name_metrics(named, any_name="eval_step" in builder._config.functions)
+        name_metrics(named, any_name="eval_step" in builder.config.functions)
     return named
 
 
@@ -102,7 +102,7 @@ def build(given: Given, builder: Builder) -> ParallelWrapper:
 
 def is_leading(wrapper: ParallelWrapper) -> bool:
     """Under torchrun or SLURM every rank runs the command, and only one may write the result."""
-    return wrapper._role.follower is None
+    return wrapper.rank == 0
 
 
 def _optimizer(given: Given, factories: Factories, model: nn.Module) -> Any:

@@ -58,6 +58,6 @@ def tune(given: Given, factories: Factories) -> None:
     builder = assembly.builder(given, factories, assembly.model(given, factories))
     data = assembly.data(given, factories)
     tuning.tune(builder, data, **given.keywords("seconds", prefix="tune_"))
-    chosen = builder._config.chosen()
+    chosen = builder.config.chosen()
     flags = (f"{flag_of(name)} {getattr(chosen, name)}" for name in SETTINGS)
     printing.show(f"As flags: {' '.join(flags)}")

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from paralleltrain import checks
-from paralleltrain.builder import Builder
 from paralleltrain.cli import values
 from paralleltrain.cli.shortcuts import LOSSES, OPTIMIZERS, SCORES
 from paralleltrain.config.settings import CHECKS
 from paralleltrain.launch.cluster.roles import ENGINES
 from paralleltrain.metrics.functions import NAMED_METRICS
 from paralleltrain.profiler.report import SORTED_KEYS
+from paralleltrain.wrapper import Builder
 
 #: The form of an option whose flag may stand alone.
 SWITCH = "yes|no"

@@ -5,7 +5,6 @@ from typing import Any
 
 from paralleltrain import checks, listeners
 from paralleltrain import earlystopping as es
-from paralleltrain.builder import Builder
 from paralleltrain.checkpoint import weights
 from paralleltrain.checkpoint.models import save_weights
 from paralleltrain.cli import assembly, outputs, printing
@@ -14,7 +13,7 @@ from paralleltrain.cli.shortcuts import SCORES
 from paralleltrain.cli.sources import Given
 from paralleltrain.config.optimizers import make_optimizer
 from paralleltrain.errors import ParallelTrainError
-from paralleltrain.wrapper import ParallelWrapper
+from paralleltrain.wrapper import Builder, ParallelWrapper
 
 logger = logging.getLogger("paralleltrain")
 
@@ -81,7 +80,7 @@ def _check(given: Given) -> None:
 
 def _add_scheduler(given: Given, factories: Factories, builder: Builder, model: Any) -> None:
     if "scheduler" in given:
-        optimizer = make_optimizer(builder._config.optimizer, model)
+        optimizer = make_optimizer(builder.config.optimizer, model)
         scheduler = factories.call("scheduler", given["scheduler"], optimizer=optimizer)
         keywords = given.keywords("interval", "monitor", prefix="scheduler_")
         builder.optimizer(optimizer).scheduler(scheduler, **keywords)

@@ -59,6 +59,11 @@ class Placement:
         return len(self.devices)
 
     @property
+    def awaited_workers(self) -> int:
+        """Those that a call waits for, on all hosts."""
+        return max(self.workers, self.listening.least(whole=True) if self.listening else 0)
+
+    @property
     def shared_memory(self) -> bool:
         return self.transport == "shm"
 

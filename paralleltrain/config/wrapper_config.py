@@ -1,15 +1,13 @@
-"""All that a Builder has been told, and the checked plan that follows from it."""
+"""All that a Builder has been told."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
 from paralleltrain.config import environment
-from paralleltrain.config.job_checks import (
-    check_model,
-)
+from paralleltrain.config.job_checks import check_model
 from paralleltrain.config.placement import Listening
 from paralleltrain.config.settings import Settings
 from paralleltrain.embeddings.placements import TablePlacement
@@ -20,21 +18,22 @@ from paralleltrain.listeners.checkpoints import CheckpointListener
 from paralleltrain.optim.groups import optimizers_in
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
 class WrapperConfig:
-    """Each value has passed its own check. Front ends read this rather than the Builder."""
+    """Each value has passed its own check. Whether they go together is checked in `build`."""
 
     model: nn.Module
     optimizer: Any = None
     #: With its interval and monitor.
     scheduler: tuple[Any, str, str | None] | None = None
     #: These three go by the names of the Builder's methods.
-    functions: dict[str, Callable[..., Any]] = field(default_factory=dict)
-    settings: dict[str, Any] = field(default_factory=dict)
-    parts: dict[str, Any] = field(default_factory=dict)
+    functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    parts: Mapping[str, Any] = field(default_factory=dict)
     #: The settings that `tune` chose, and may choose again.
-    tuned: set[str] = field(default_factory=set)
-    variables: dict[str, str] = field(default_factory=dict)
+    tuned: frozenset[str] = frozenset()
+    #: The PARALLELTRAIN_* variables, as `from_env` found them.
+    variables: Mapping[str, str] = field(default_factory=dict)
     table_placement: TablePlacement | None = None
     split: Any = None
     listening: Listening | None = None
@@ -44,9 +43,11 @@ class WrapperConfig:
 
     def given(self) -> dict[str, Any]:
         """The settings, over those of the environment."""
-        return environment.settings_from(self.variables, outranked=self.settings) | self.settings
+        from_variables = environment.settings_from(self.variables, outranked=self.settings)
+        return {**from_variables, **self.settings}
 
     def chosen(self) -> Settings:
+        """The given settings, and the defaults for the rest."""
         return Settings(**self.given())
 
     def check_optimizer(self) -> None:

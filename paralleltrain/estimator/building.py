@@ -1,6 +1,7 @@
 """From a RunConfig and an EstimatorSpec to a wrapper, whose workers serve call after call."""
 
 import contextlib
+import dataclasses
 import sys
 import threading
 from collections.abc import Iterator
@@ -8,14 +9,13 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from paralleltrain.builder import Builder
 from paralleltrain.errors import ParallelTrainError
 from paralleltrain.estimator.config import MIXED_PRECISION, RunConfig
 from paralleltrain.estimator.modes import ModeKeys
 from paralleltrain.estimator.placement import Places, SessionConfig
 from paralleltrain.estimator.spec import EstimatorSpec
 from paralleltrain.sync import OuterNesterov
-from paralleltrain.wrapper import ParallelWrapper
+from paralleltrain.wrapper import Builder, ParallelWrapper
 
 
 def builder_for(spec: EstimatorSpec, config: RunConfig, places: Places) -> Builder:
@@ -47,13 +47,13 @@ def builder_for(spec: EstimatorSpec, config: RunConfig, places: Places) -> Build
 def finish(builder: Builder, config: RunConfig) -> Builder:
     if config.configure is not None:
         config.configure(builder)
-    if builder._config.checkpoints:
+    if builder.config.checkpoints:
         raise ValueError(
             "configure calls checkpoints(...), but an Estimator's are in its model_dir. Use the "
             "RunConfig's save_checkpoints_steps or save_checkpoints_secs."
         )
-    if config.precision_mode == MIXED_PRECISION and "precision" not in builder._config.settings:
-        is_on_cpu = "cpu" in builder._config.chosen().placement().devices
+    if config.precision_mode == MIXED_PRECISION and "precision" not in builder.config.settings:
+        is_on_cpu = "cpu" in builder.config.chosen().placement().devices
         builder.precision("bf16" if is_on_cpu else "fp16")
     return builder
 
@@ -99,14 +99,11 @@ class Workers:
 
     def _build(self, builder: Builder) -> ParallelWrapper:
         if self._is_local:
-            builder._config.cluster = builder._config.listening = None
-        if self.is_spread:  # Ranks meet anew for each wrapper, so none can hand its workers on.
-            self.close()
-            self._wrapper = None
-        wrapper = ParallelWrapper._create(builder._config, self._wrapper)
-        role = wrapper._role
-        self.is_spread = role.rank is not None or role.placement.listening is not None
-        for number, device in enumerate(role.placement.devices if self._logs_placement else ()):
-            threads = role.placement.threads
+            local = dataclasses.replace(builder.config, cluster=None, listening=None)
+            builder = Builder.from_config(local)
+        wrapper = builder.build(reuse=self._wrapper)
+        self.is_spread = wrapper.is_distributed
+        for number, device in enumerate(wrapper.placement.devices if self._logs_placement else ()):
+            threads = wrapper.placement.threads
             print(f"Worker {number} is on {device}, with {threads} thread(s).", file=sys.stderr)
         return wrapper

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 from paralleltrain import checks
-from paralleltrain.builder import Builder
 from paralleltrain.estimator.arguments import check_instance, settle
 from paralleltrain.estimator.placement import CHIPS, SessionConfig
 from paralleltrain.estimator.profiling import ProfilingConfig
+from paralleltrain.wrapper import Builder
 
 MIXED_PRECISION, _FULL_PRECISION = "allow_mix_precision", "must_keep_origin_dtype"
 _REFUSED_PRECISIONS = {

@@ -83,8 +83,12 @@ class ModelDirectory:
         )
         found = [saving, *self.summaries.listeners(self.path, config.save_summary_steps)]
         if config.profiling_config and config.profiling_config.enable_profiling:
-            settings = wrapper._settings
-            steps = wrapper._role.workers * settings.averaging_frequency * settings.accumulate
+            settings = wrapper.settings
+            steps = (
+                wrapper.placement.awaited_workers
+                * settings.averaging_frequency
+                * settings.accumulate
+            )
             found.append(WritingProfiler(config.profiling_config, self.path, steps))
         return found
 

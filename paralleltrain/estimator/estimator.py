@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from paralleltrain import checks
-from paralleltrain.builder import Builder
 from paralleltrain.checkpoint.models import newest_checkpoint
 from paralleltrain.errors import DivergedError
 from paralleltrain.estimator import building, inputs, predicting
@@ -31,7 +30,7 @@ from paralleltrain.estimator.placement import SessionConfig, choose_places
 from paralleltrain.estimator.restoring import Snapshot, WarmStartSettings, warm_start_for
 from paralleltrain.estimator.spec import EstimatorSpec, loss_with_tensors
 from paralleltrain.estimator.summaries import eval_folder
-from paralleltrain.wrapper import ParallelWrapper
+from paralleltrain.wrapper import Builder, ParallelWrapper
 
 logger = logging.getLogger("paralleltrain")
 
@@ -249,7 +248,7 @@ class Estimator:
             lifecycle.after_run({**found, "global_step": step})
             lifecycle.end()
         scores = {name: value for name, value in found.items() if name not in watched}
-        if not wrapper._role.follower:
+        if wrapper.rank == 0:
             self._directory.summaries.write_scores(self._directory.path / folder, scores, step)
             logger.info("Evaluation at step %d: %s", step, scores)
         return {**scores, "global_step": step}, spec
@@ -273,7 +272,7 @@ class Estimator:
                     lifecycle.open(SessionRunContext(wrapper, step))
                 lifecycle.context.session = wrapper
                 lifecycle.before_run()
-                batches = wrapper._run_task("predict", portion, predicting.BatchPredictions())
+                batches = wrapper.predict_batches(portion)
                 lifecycle.after_run({"global_step": step})
             yield from (predicting.picked(each, keys) for each in batches)
             if lifecycle.context.stop_requested:

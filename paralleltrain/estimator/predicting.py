@@ -17,17 +17,9 @@ from paralleltrain.input.batches import map_leaves
 from paralleltrain.input.seeds import PrivateRandom, ambient_seed, derive_seed
 from paralleltrain.job.job import Job
 from paralleltrain.job.steps import predict_on
-from paralleltrain.job.tasks import Prediction
 
 #: Each call sends the workers the model, so a stream is not predicted batch by batch.
 _BATCHES_PER_CALL = 64
-
-
-class BatchPredictions(Prediction):
-    """Keeps the batches apart."""
-
-    def result(self) -> list[Any]:
-        return self._outputs
 
 
 def check_keys(given: Any) -> tuple[str, ...] | None:

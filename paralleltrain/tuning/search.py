@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from paralleltrain import checks
-from paralleltrain.builder import Builder
 from paralleltrain.checks import check_batches
 from paralleltrain.config.wrapper_config import WrapperConfig
 from paralleltrain.errors import DataError, NotEnoughMemoryError, ParallelTrainError
 from paralleltrain.system.resources import usable_cores
 from paralleltrain.tuning.explanation import SETTINGS, explain
 from paralleltrain.tuning.trials import LEAST_ROUNDS, Trial, Trials
+from paralleltrain.wrapper import Builder
 
 _FREQUENCIES, _OUTER_FREQUENCIES = (1, 3, 8, 24), (24, 64)
 _SCALINGS = ("none", "sqrt", "linear")
@@ -41,36 +41,32 @@ def tune(builder: Builder, data: Iterable[Any], *, seconds: float = 20.0) -> Bui
     """
     _check(builder, data)
     checks.number("seconds", seconds, above=0, below=_MOST_SECONDS)
-    own = _untuned(builder._config)
+    own = _untuned(builder.config)
     kept = [name for name in SETTINGS if name in own.given()]
     if len(kept) == len(SETTINGS):
         print(f"Nothing is left to tune, as you have set {', '.join(kept)}.", flush=True)
         return builder
     best, explanation = _search(own, data, seconds)
     print(*[f"Kept as you set them: {', '.join(kept)}."] * bool(kept), explanation, sep="\n")
-    for name in SETTINGS:
-        if name not in kept:
-            getattr(builder, name)(best.settings[name])
-            builder._config.tuned.add(name)
-    return builder
+    return builder.suggest(**{name: best.settings[name] for name in SETTINGS if name not in kept})
 
 
-def _untuned(recipe: WrapperConfig) -> WrapperConfig:
+def _untuned(config: WrapperConfig) -> WrapperConfig:
     """With the user's own settings alone, those of the environment included."""
-    own = {name: value for name, value in recipe.given().items() if name not in recipe.tuned}
-    return dataclasses.replace(recipe, settings=own, variables={})
+    own = {name: value for name, value in config.given().items() if name not in config.tuned}
+    return dataclasses.replace(config, settings=own, variables={})
 
 
-def _search(recipe: WrapperConfig, data: Iterable[Any], seconds: float) -> tuple[Trial, str]:
-    placements = _placements(recipe)
-    for_speed = len(_frequencies(recipe)) * _SPEED_SHARE
-    shares = sum(for_speed + len(_scalings(recipe, each)) for each in placements)
+def _search(config: WrapperConfig, data: Iterable[Any], seconds: float) -> tuple[Trial, str]:
+    placements = _placements(config)
+    for_speed = len(_frequencies(config)) * _SPEED_SHARE
+    shares = sum(for_speed + len(_scalings(config, each)) for each in placements)
     tried: list[Trial] = []
     refusals: dict[int, Exception] = {}
-    with contextlib.closing(Trials(recipe, data)) as trials:
+    with contextlib.closing(Trials(config, data)) as trials:
         for placement in placements:
             try:
-                tried += _try(recipe, trials, placement, seconds / shares)
+                tried += _try(config, trials, placement, seconds / shares)
             except DataError:
                 raise
             except (NotEnoughMemoryError, ValueError) as error:
@@ -78,7 +74,7 @@ def _search(recipe: WrapperConfig, data: Iterable[Any], seconds: float) -> tuple
     if not tried:
         raise next(iter(refusals.values()))
     best = _best(tried, trials.has_rivals)
-    return best, explain(tried, best, refusals, trials.has_rivals, _frequencies(recipe))
+    return best, explain(tried, best, refusals, trials.has_rivals, _frequencies(config))
 
 
 def _check(builder: Any, data: Any) -> None:
@@ -86,8 +82,8 @@ def _check(builder: Any, data: Any) -> None:
         raise TypeError(
             f"tune takes a ParallelWrapper.Builder, before build(), not a {type(builder).__name__}."
         )
-    builder._config.check_optimizer()
-    if builder._config.listening or builder._config.cluster:
+    builder.config.check_optimizer()
+    if builder.config.listening or builder.config.cluster:
         raise ValueError("tune tries this machine alone. Call it before listen() or cluster().")
     check_batches(data)
     if isinstance(data, Iterator):
@@ -97,9 +93,9 @@ def _check(builder: Any, data: Any) -> None:
         )
 
 
-def _placements(recipe: WrapperConfig) -> list[dict[str, Any]]:
+def _placements(config: WrapperConfig) -> list[dict[str, Any]]:
     """From one worker up to the default number, by doubling."""
-    chosen = recipe.chosen()
+    chosen = config.chosen()
     widest = chosen.placement()
     most = widest.workers
     if widest.devices == ("cpu",) and not chosen.workers:  # One device makes one by default.
@@ -115,25 +111,25 @@ def _placements(recipe: WrapperConfig) -> list[dict[str, Any]]:
     ]
 
 
-def _frequencies(recipe: WrapperConfig) -> Sequence[int]:
-    if "averaging_frequency" in recipe.given():
-        return [recipe.chosen().averaging_frequency]
-    if recipe.table_placement:  # A table steps once a round, which speed alone would not show.
+def _frequencies(config: WrapperConfig) -> Sequence[int]:
+    if "averaging_frequency" in config.given():
+        return [config.chosen().averaging_frequency]
+    if config.table_placement:  # A table steps once a round, which speed alone would not show.
         return _FREQUENCIES[:1]
-    return _OUTER_FREQUENCIES if "outer_optimizer" in recipe.parts else _FREQUENCIES
+    return _OUTER_FREQUENCIES if "outer_optimizer" in config.parts else _FREQUENCIES
 
 
-def _scalings(recipe: WrapperConfig, placement: dict[str, Any]) -> Sequence[str]:
-    is_open = placement["workers"] > 1 and "lr_scaling" not in recipe.given()
-    return _SCALINGS if is_open else [recipe.chosen().lr_scaling]
+def _scalings(config: WrapperConfig, placement: dict[str, Any]) -> Sequence[str]:
+    is_open = placement["workers"] > 1 and "lr_scaling" not in config.given()
+    return _SCALINGS if is_open else [config.chosen().lr_scaling]
 
 
 def _try(
-    recipe: WrapperConfig, trials: Trials, placement: dict[str, Any], seconds: float
+    config: WrapperConfig, trials: Trials, placement: dict[str, Any], seconds: float
 ) -> list[Trial]:
     """At the best frequency, a trial of about `seconds` for each scaling."""
-    first, *others = _frequencies(recipe)
-    scalings, accumulated = _scalings(recipe, placement), recipe.chosen().accumulate
+    first, *others = _frequencies(config)
+    scalings, accumulated = _scalings(config, placement), config.chosen().accumulate
     base = {**placement, "lr_scaling": scalings[0]}
 
     def least_batches(frequency: int) -> int:

@@ -54,8 +54,8 @@ class _Watch(Listener):
 class Trials:
     """Workers stay from one trial to the next, for as long as their placement does."""
 
-    def __init__(self, recipe: WrapperConfig, data: Any) -> None:
-        self._recipe, self._data = recipe, data
+    def __init__(self, config: WrapperConfig, data: Any) -> None:
+        self._config, self._data = config, data
         self._order = positions.order_state(data)
         self._wrapper: ParallelWrapper | None = None
         #: Whether networks may train against each other, so that a lower loss says nothing.
@@ -64,12 +64,12 @@ class Trials:
     def run(self, settings: dict[str, Any], seconds: float, batches: int | None = None) -> Trial:
         """Train for about so long, or else for exactly `batches`."""
         watch = _Watch(seconds if batches is None else math.inf)
-        recipe = _copy_for_a_trial(self._recipe, settings)
-        self.has_rivals = recipe.has_rivals(recipe.optimizer)
-        steps = (batches or 0) / recipe.chosen().accumulate
-        recipe.scheduler = _warm_ups(recipe.optimizer, steps), "step", None
-        recipe.listeners = (watch,)
-        wrapper = self._wrapper = ParallelWrapper._create(recipe, self._wrapper)
+        config = _copy_for_a_trial(self._config, settings)
+        self.has_rivals = config.has_rivals(config.optimizer)
+        steps = (batches or 0) / config.chosen().accumulate
+        builder = ParallelWrapper.Builder.from_config(config)
+        builder.scheduler(_warm_ups(config.optimizer, steps)).listeners(watch)
+        wrapper = self._wrapper = builder.build(reuse=self._wrapper)
         try:
             wrapper.fit(self._data, epochs=None, max_batches=batches)
         except DivergedError:
@@ -83,21 +83,21 @@ class Trials:
             self._wrapper.close()
 
 
-def _copy_for_a_trial(recipe: WrapperConfig, settings: dict[str, Any]) -> WrapperConfig:
+def _copy_for_a_trial(config: WrapperConfig, settings: dict[str, Any]) -> WrapperConfig:
     """With copies of what is trained, and without scheduler, listeners and checkpoints."""
-    with recipe.job(recipe.chosen()).naming_what_fails_to_pickle(optimizer=recipe.optimizer):
+    with config.job(config.chosen()).naming_what_fails_to_pickle(optimizer=config.optimizer):
         model, optimizer, functions = pickling.copied(
-            (recipe.model, recipe.optimizer, recipe.functions)
+            (config.model, config.optimizer, config.functions)
         )
     quiet = {"progress": False, "report_score_after_averaging": False, "warm_start": 0}
     return WrapperConfig(
         model,
         make_optimizer(optimizer, model),
         functions=functions,
-        settings={"seed": 0} | recipe.given() | quiet | settings,
-        parts=recipe.parts,
-        table_placement=recipe.table_placement,
-        split=recipe.split,
+        settings={"seed": 0} | config.given() | quiet | settings,
+        parts=config.parts,
+        table_placement=config.table_placement,
+        split=config.split,
     )
 
 

@@ -143,7 +143,7 @@ def test_an_absent_chip_names_what_to_install_or_gives_way(builder, monkeypatch,
         with pytest.raises(ValueError, match=f"Install.*{remedy}"):
             builder(chip=chip)
     soft = est.SessionConfig(allow_soft_placement=True)
-    assert builder(chip="npu", session_config=soft)._config.chosen().devices == ("cpu",)
+    assert builder(chip="npu", session_config=soft).config.chosen().devices == ("cpu",)
     assert "Using the CPU" in caplog.text
 
 
@@ -151,7 +151,7 @@ def test_chips_and_the_session_place_the_workers(builder, gpus):
     def placed(chip, **session):
         return (
             builder(chip=chip, session_config=est.SessionConfig(**session))
-            ._config.chosen()
+            .config.chosen()
             .placement()
         )
 
@@ -165,7 +165,7 @@ def test_chips_and_the_session_place_the_workers(builder, gpus):
     with pytest.raises(ValueError, match="no effect"):
         placed("cpu", visible_device_list=[0])
     for chip, precision in (("gpu", "fp16"), ("cpu", "bf16")):
-        chosen = builder(chip=chip, precision_mode="allow_mix_precision")._config.chosen()
+        chosen = builder(chip=chip, precision_mode="allow_mix_precision").config.chosen()
         assert chosen.precision == precision
 
 
@@ -173,7 +173,7 @@ def test_an_npu_is_reached_through_torchs_module_for_it(builder, monkeypatch):
     # Naming a backend cannot be undone, so torch's parser of devices is left out.
     monkeypatch.setattr(torch, "npu", types.SimpleNamespace(device_count=lambda: 2), raising=False)
     monkeypatch.setitem(CHECKS, "devices", lambda _, devices: tuple(devices))
-    assert builder(chip="npu")._config.chosen().devices == ("npu:0", "npu:1")
+    assert builder(chip="npu").config.chosen().devices == ("npu:0", "npu:1")
 
 
 OLDER = {
@@ -203,25 +203,25 @@ JOB = {"device_info": {"Index": "0"}, "rank_size": "2", "rank_table_file": "rank
 )
 def test_a_rank_table_reads_the_same_in_every_form(builder, gpus, ranks):
     for built in (builder(ranks), builder(JOB, ranks)):
-        assert built._config.chosen().placement().devices == ("cuda:3", "cuda:1")
-        assert built._config.cluster is None
+        assert built.config.chosen().placement().devices == ("cuda:3", "cuda:1")
+        assert built.config.cluster is None
 
 
 def test_a_job_of_one_rank_runs_on_its_index(builder, gpus):
     job = {"device_info": {"Index": 1}, "rank_size": 1}
-    assert builder(job)._config.chosen().devices == ("cuda:1",)
-    assert builder(JOB | job, table([0, 2]))._config.chosen().devices == ("cuda:2",)
+    assert builder(job).config.chosen().devices == ("cuda:1",)
+    assert builder(JOB | job, table([0, 2])).config.chosen().devices == ("cuda:2",)
 
 
 def test_a_launcher_spreads_a_table_over_its_processes(builder, gpus, monkeypatch):
     for name, value in LAUNCHED.items():
         monkeypatch.setenv(name, value)
     by_server, by_device = builder(table([0], [2, 3])), builder(table([3, 1]))
-    assert (by_server._config.cluster, by_server._config.chosen().devices) == (
+    assert (by_server.config.cluster, by_server.config.chosen().devices) == (
         "auto",
         ("cuda:2", "cuda:3"),
     )
-    assert (by_device._config.cluster, by_device._config.chosen().devices) == ("auto", ("cuda:1",))
+    assert (by_device.config.cluster, by_device.config.chosen().devices) == ("auto", ("cuda:1",))
     with pytest.raises(ValueError, match="started 2 processes"):
         builder(table([0, 1, 2]))
 
@@ -229,9 +229,9 @@ def test_a_launcher_spreads_a_table_over_its_processes(builder, gpus, monkeypatc
 def test_variables_stand_in_for_the_file_on_an_npu(builder, monkeypatch):
     monkeypatch.setenv("RANK_SIZE", "3")
     soft = functools.partial(est.SessionConfig, allow_soft_placement=True)
-    assert builder(chip="npu", session_config=soft())._config.chosen().workers == 3
-    assert builder(chip="npu", session_config=soft(workers=2))._config.chosen().workers == 2
-    assert builder(chip="cpu")._config.chosen().workers is None
+    assert builder(chip="npu", session_config=soft()).config.chosen().workers == 3
+    assert builder(chip="npu", session_config=soft(workers=2)).config.chosen().workers == 2
+    assert builder(chip="cpu").config.chosen().workers is None
 
 
 def test_a_wrong_job_file_is_refused(builder):

@@ -84,14 +84,14 @@ def test_it_makes_rounds_rarer_where_they_are_dear(monkeypatch):
 
     monkeypatch.setenv("PARALLELTRAIN_WORKERS", "2")
     builder = builder_for(network()).training_mode("custom").gradients_accumulator(Dear())
-    chosen = tune(builder.lr_scaling("sqrt").from_env(), loader(640), seconds=1.6)._config.chosen()
+    chosen = tune(builder.lr_scaling("sqrt").from_env(), loader(640), seconds=1.6).config.chosen()
     assert (chosen.workers, chosen.lr_scaling) == (2, "sqrt")
     assert chosen.averaging_frequency >= 3
 
 
 def test_trials_start_alike_on_the_same_workers():
     data, settings = loader(64, shuffle=True, generator=torch.Generator()), {"workers": 2}
-    trials = Trials(builder_for(network(nn.Dropout()))._config, data)
+    trials = Trials(builder_for(network(nn.Dropout())).config, data)
     try:
         first = trials.run(settings, 1, batches=30)
         pids = trials._wrapper.worker_pids
@@ -114,7 +114,7 @@ def test_a_rate_that_diverges_is_not_chosen(capsys):
         return tune(builder, loader(64), seconds=0.3)
 
     limit = 0.011
-    assert tuned()._config.chosen().lr_scaling == "none"
+    assert tuned().config.chosen().lr_scaling == "none"
     assert capsys.readouterr().out.count("diverged") == 2
     limit = 0
     with pytest.raises(ParallelTrainError, match="diverged in every trial"):
