@@ -11,17 +11,25 @@ from typing import Any
 
 from torch import nn
 
+#: The attribute in which `Module.compile` leaves the compiled call.
+COMPILED_CALL = "_compiled_call_impl"
+
+
+def may_have_compiled() -> bool:
+    """False as long as nothing has imported torch's compiler, which takes a second."""
+    return "torch._dynamo" in sys.modules
+
 
 def reduce_compiled(value: Any) -> Any:
     """For `reducer_override`: NotImplemented, unless `value` needs help."""
     frames = sys.modules.get("torch._dynamo.eval_frame")
     if frames is None:
         return NotImplemented
-    if isinstance(value, nn.Module) and vars(value).get("_compiled_call_impl") is not None:
+    if isinstance(value, nn.Module) and vars(value).get(COMPILED_CALL) is not None:
         usual: Any = value.__reduce_ex__(2)
         rebuild, arguments, state, *others = usual
         if isinstance(state, dict):
-            state = state | {"_compiled_call_impl": value._compiled_call_impl}
+            state = state | {COMPILED_CALL: vars(value)[COMPILED_CALL]}
         return rebuild, arguments, state, *others
     if isinstance(value, types.FunctionType) and "_torchdynamo_orig_callable" in vars(value):
         wrapped = inspect.getclosurevars(value).nonlocals

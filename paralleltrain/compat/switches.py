@@ -18,6 +18,9 @@ _ATTRIBUTES = (
     "cuda.matmul.allow_fp16_accumulation",
     "mkldnn.enabled",
     "mkldnn.deterministic",
+)
+#: The same, since torch 2.9.
+_PRECISIONS = (
     "fp32_precision",
     "cuda.matmul.fp32_precision",
     "cudnn.fp32_precision",
@@ -58,7 +61,8 @@ def _switches() -> dict[str, _Switch]:
         "determinism": (torch.get_deterministic_debug_mode, _set_determinism),
         "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
     }
-    for path in _ATTRIBUTES:
+    has_precisions = hasattr(torch.backends, "fp32_precision")
+    for path in _ATTRIBUTES + (_PRECISIONS if has_precisions else ()):
         *parents, name = path.split(".")
         owner = reduce(getattr, parents, torch.backends)
         found[path] = partial(getattr, owner, name), partial(setattr, owner, name)

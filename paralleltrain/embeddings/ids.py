@@ -15,11 +15,15 @@ from paralleltrain.serialization.wire import is_dense
 _TORCHS_FORWARDS = (nn.Embedding.forward, nn.EmbeddingBag.forward)
 
 
+def own_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    return dict(module.named_parameters(recurse=False, remove_duplicate=False))
+
+
 def is_table(module: nn.Module) -> bool:
     return (
         isinstance(module, nn.Embedding | nn.EmbeddingBag)
         and module.sparse
-        and module._parameters.get("weight") is not None
+        and "weight" in own_parameters(module)
     )
 
 
@@ -42,7 +46,7 @@ def tables_in(roots: Mapping[str, nn.Module]) -> dict[str, nn.Parameter]:
 def other_use(weight: torch.Tensor, roots: Mapping[str, nn.Module]) -> str | None:
     """Its name in a layer that is no sparse embedding, such as a tied output layer."""
     for prefix, module in named_modules(roots):
-        for name, each in module._parameters.items():
+        for name, each in own_parameters(module).items():
             if each is weight and not is_table(module):
                 return prefix + name
     return None

@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from paralleltrain import checks
+from paralleltrain.embeddings.ids import own_parameters
 from paralleltrain.errors import NotEnoughMemoryError
 from paralleltrain.system.mappings import map_large
 from paralleltrain.system.shared_memory import Block, format_bytes, reserve
@@ -57,7 +58,7 @@ def from_factory(
     with nn.modules.module.register_module_parameter_registration_hook(move):
         model = checks.model(factory(), "Have the factory return it.")
     for module in model.modules():  # The factory may have converted or loaded a table since.
-        move(module, "weight", module._parameters.get("weight"))
+        move(module, "weight", own_parameters(module).get("weight"))
     return model
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from paralleltrain.compat.tensor_internals import as_plain_tensors, make_subclass, sparse_parts
 from paralleltrain.embeddings.ids import check_ids
 from paralleltrain.errors import DataError
 
@@ -30,7 +31,7 @@ class TableProxy(nn.Parameter):
 
     def bind(self, read: Callable[[torch.Tensor], torch.Tensor], device: torch.device) -> None:
         self.read = read
-        with torch._C.DisableTorchFunctionSubclass():
+        with as_plain_tensors():
             self.data = torch.zeros((), dtype=self.dtype, device=device).expand(self.shape)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -42,7 +43,7 @@ class TableProxy(nn.Parameter):
         name = func.__name__
         if name in ("__get__", "__set__"):
             name = getattr(func.__self__, "__name__", name)
-        with torch._C.DisableTorchFunctionSubclass():
+        with as_plain_tensors():
             if name in _HARMLESS:
                 return func(*args, **kwargs)
             if func is functional.embedding:
@@ -60,9 +61,7 @@ class TableProxy(nn.Parameter):
 def make_stand_in(
     table: str, shape: tuple[int, ...], dtype: torch.dtype, trained: bool
 ) -> TableProxy:
-    made = torch.Tensor._make_subclass(
-        TableProxy, torch.zeros((), dtype=dtype).expand(shape), trained
-    )
+    made = make_subclass(TableProxy, torch.zeros((), dtype=dtype).expand(shape), trained)
     made.table = table
     return made
 
@@ -125,7 +124,8 @@ class _Lookup(torch.autograd.Function):
         (ids,), (rows,) = context.saved_tensors, gradients
         ids, rows = ids.to(rows.device), rows.detach()
         if rows.is_sparse:  # From a bag.
-            ids, rows = ids[rows._indices()[0]], rows._values()
+            indices, rows = sparse_parts(rows)
+            ids = ids[indices[0]]
         if context.padding is not None:
             counted = ids != context.padding % context.shape[0]
             ids, rows = ids[counted], rows[counted]

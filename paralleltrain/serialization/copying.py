@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-_COMPILED = "_compiled_call_impl"
+from paralleltrain.compat.compiled import COMPILED_CALL
 
 
 def copy_model(model: nn.Module, shared: Iterable[torch.Tensor] = ()) -> nn.Module:
@@ -21,8 +21,8 @@ def copy_model(model: nn.Module, shared: Iterable[torch.Tensor] = ()) -> nn.Modu
         copied = copy.deepcopy(model, memo)
         for module in model.modules():
             # `Module.compile` leaves this, and deepcopy drops it.
-            if (compiled := vars(module).get(_COMPILED)) and id(module) in memo:
-                vars(memo[id(module)])[_COMPILED] = copy.deepcopy(compiled, memo)
+            if (compiled := vars(module).get(COMPILED_CALL)) and id(module) in memo:
+                vars(memo[id(module)])[COMPILED_CALL] = copy.deepcopy(compiled, memo)
         closures.fill()
     return copied
 

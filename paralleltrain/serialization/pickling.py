@@ -20,6 +20,7 @@ from torch import nn
 
 from paralleltrain.compat import huggingface
 from paralleltrain.compat.compiled import reduce_compiled
+from paralleltrain.compat.tensor_internals import gradient_hooks, write_count
 from paralleltrain.serialization.wire import (
     dense_strides,
     is_dense,
@@ -30,7 +31,6 @@ from paralleltrain.serialization.wire import (
 #: Smaller buffers travel inside the stream; larger ones are shared.
 SHARED_BUFFER_BYTES = 1 << 16
 
-_TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _by_value_lock = threading.RLock()
 
 
@@ -253,7 +253,7 @@ class _SharingPickler(_Pickler):
         return super().reducer_override(value)
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
-        hooks = [list((getattr(tensor, name) or {}).values()) for name in _TENSOR_HOOKS]
+        hooks = gradient_hooks(tensor)
         state = (vars(tensor), *hooks) if vars(tensor) or any(hooks) else None
         making = self._stand_ins.get(id(tensor)) or self._as_view(tensor)
         return *making, state, None, None, _set_tensor_state
@@ -307,10 +307,8 @@ class _FingerprintPickler(_Pickler):
         return super().reducer_override(value)
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
-        version = 0 if tensor.is_inference() else tensor._version
-        hooks = [getattr(tensor, name) for name in _TENSOR_HOOKS]
-        identity = (id(tensor), tensor.data_ptr(), version, tensor.requires_grad)
-        return OrderedDict, (), {"identity": identity, "state": vars(tensor), "hooks": hooks}
+        identity = (id(tensor), tensor.data_ptr(), write_count(tensor), tensor.requires_grad)
+        return OrderedDict, (), (identity, vars(tensor), gradient_hooks(tensor))
 
 
 def _build_storage(data: Any, was_on_gpu: bool) -> torch.Tensor:

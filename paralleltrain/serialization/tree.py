@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from paralleltrain.compat.tensor_internals import sparse_parts
 from paralleltrain.serialization import wire
 
 _SAFETENSORS_TYPES = (
@@ -79,7 +80,7 @@ def flatten(value: Any, tensors: dict[str, torch.Tensor], path: str = "") -> Any
         form = {"dtype": wire.dtype_name(value.dtype), "shape": list(value.shape)}
         return {"$": "raw tensor", "name": stored_bytes(wire.tensor_bytes(value).data), **form}
     if isinstance(value, torch.Tensor) and value.is_sparse:
-        parts = items([value._indices(), value._values(), list(value.shape)])
+        parts = items([*sparse_parts(value), list(value.shape)])
         return {"$": "sparse tensor", "items": parts}
     if isinstance(value, list):
         return items(value)

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from paralleltrain.compat.process_groups import abortable_nccl, gloo_on_loopback
 from paralleltrain.transport.collective import MessageCollective, Reduction
 
 #: Flat arrays, for each peer's rank.
@@ -168,23 +169,12 @@ class TorchCollective(MessageCollective):
         return problem
 
     def _open(self, store: dist.Store, timeout: timedelta) -> None:
-        options: Any
         if self._is_gloo:
-            gloo: Any = dist.ProcessGroupGloo
-            options = gloo._Options()
-            options._devices = [gloo.create_device(hostname="127.0.0.1", lazy_init=False)]
-            options._threads, options._timeout = 1, timeout
-            try:
-                self._group = gloo(store, self.rank, self.size, options)
-            finally:
-                options._devices = []
+            self._group = gloo_on_loopback(store, self.rank, self.size, timeout)
             self._group.set_timeout(_FOREVER)
         else:
-            options = dist.ProcessGroupNCCL.Options()
-            # Only a communicator that does not block can be aborted while it connects.
-            options._timeout, options.config.blocking = _FOREVER, 0
             torch.cuda.set_device(self._device)
-            self._group = dist.ProcessGroupNCCL(store, self.rank, self.size, options)
+            self._group = abortable_nccl(store, self.rank, self.size, _FOREVER)
             # NCCL connects on first use, and needs the store for that.
             sent, arrived = torch.zeros(2, self.size, device=self._device)
             self._group.alltoall_base(arrived, sent, [], [], _FOREVER).wait()

@@ -55,7 +55,7 @@ def test_a_server_answers_no_one_without_its_key(cluster):
     wrapper.fit(rec.clicks(2))
     sockets = psutil.Process(wrapper.server_pids[0]).net_connections()
     (address,) = {Address(*each.laddr) for each in sockets}
-    stranger = client.Lines([address], keys.new_secret(), 5)
+    stranger = client.ServerClient([address], keys.new_secret(), 5)
     with pytest.raises(ServerError, match="closed its connection"):
         stranger.ask_all(client.PING)
     stranger.close()

@@ -123,7 +123,7 @@ def ranks_in(folder, size):
 
 def test_ranks_meet_despite_an_earlier_attempts_notes(tmp_path):
     first, *others = ranks_in(tmp_path, 3)
-    first.board.put("ask-1", b"stale")
+    first.store.put("ask-1", b"stale")
     for secret in (b"one", b"two"):
         with ThreadPoolExecutor() as threads:
             total = threads.submit(rendezvous.invite, first, ADDRESS, secret, 1, 10)
@@ -142,13 +142,13 @@ def test_a_missing_rank_is_named(tmp_path):
 
 
 def test_notes_are_their_owners_alone(tmp_path):
-    board = ranks_in(tmp_path, 1)[0].board
-    board.put("note", b"key")
+    store = ranks_in(tmp_path, 1)[0].store
+    store.put("note", b"key")
     (path,) = tmp_path.iterdir()
     assert path.stat().st_mode & 0o777 == 0o600
     path.chmod(0o644)
     with pytest.raises(ParallelTrainError, match="not yours alone"):
-        board.get("note")
+        store.get("note")
 
 
 def objects(width=2):

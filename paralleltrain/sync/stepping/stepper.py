@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.optim import SGD, Adam, AdamW, Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from paralleltrain.compat.optimizer_steps import has_step_hooks, try_fused_adam
 from paralleltrain.sync.stepping import updates
-from paralleltrain.sync.stepping.fused import try_fused_adam
 
 _UPDATES: dict[type, type[updates.Update]] = {
     SGD: updates.Momentum,
@@ -25,10 +24,7 @@ def is_torchs_own(optimizer: Optimizer) -> bool:
     return (
         type(optimizer).__module__.startswith(("torch.optim.", "paralleltrain.optim."))
         and not optimizer.defaults.get("differentiable")
-        and not optimizer._optimizer_step_pre_hooks
-        and not optimizer._optimizer_step_post_hooks
-        and not _global_optimizer_pre_hooks
-        and not _global_optimizer_post_hooks
+        and not has_step_hooks(optimizer)
     )
 
 

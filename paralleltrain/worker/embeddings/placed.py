@@ -1,7 +1,6 @@
 """Placed tables on a worker: lookups, and the row gradients that wait for the round's end."""
 
 import functools
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +8,9 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from paralleltrain.compat.compiled import may_have_compiled
+from paralleltrain.compat.optimizer_steps import has_pre_hooks
+from paralleltrain.compat.tensor_internals import sparse_parts
 from paralleltrain.embeddings.access import RowStep, Spec, Store
 from paralleltrain.embeddings.ids import groups_holding, is_table, named_modules
 from paralleltrain.embeddings.merging import merged
@@ -32,7 +34,7 @@ def bind_tables(
         assert isinstance(weight, TableProxy)
         row_kernels.compile_for(weight.dtype)
         weight.bind(functools.partial(read, number), device)
-    if "torch._dynamo" in sys.modules:  # Without that, nothing is compiled.
+    if may_have_compiled():
         for module in (each for _, each in named_modules(job.named_roots()) if is_table(each)):
             module.forward = torch.compiler.disable(module.forward)
 
@@ -75,7 +77,7 @@ class PlacedTables:
         #: Optimizers whose hooks have yet to see the gradients of their next step.
         self._awaited: set[Optimizer] = set()
         for optimizer in optimizers:
-            if getattr(optimizer, "_optimizer_step_pre_hooks", None):
+            if has_pre_hooks(optimizer):
                 self._awaited.add(optimizer)
                 optimizer.register_step_pre_hook(self._after_hooks)
                 optimizer.register_step_post_hook(lambda each, *_: self._awaited.add(each))
@@ -104,7 +106,8 @@ class PlacedTables:
         for table in self._trained.values():
             if table.optimizer is optimizer and (gradient := table.weight.grad) is not None:
                 table.weight.grad = None
-                table.taken.append([gradient._indices()[0].cpu(), gradient._values().cpu()])
+                indices, rows = sparse_parts(gradient)
+                table.taken.append([indices[0].cpu(), rows.cpu()])
                 table.settings = table.settings or plain_settings(table.group)
                 if count_not_finite(table.taken[-1][1]):
                     raise NotFiniteError(

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from paralleltrain.compat.tensor_internals import sparse_parts
 from paralleltrain.embeddings.ids import followed_tables, is_table
 from paralleltrain.embeddings.pieces import row_checksums
 from paralleltrain.job.job import Job
@@ -33,7 +34,7 @@ class _Table:
         weight.register_hook(self.note_gradient)
 
     def note_gradient(self, gradient: torch.Tensor) -> None:
-        self.note(gradient._indices()[0] if gradient.is_sparse else None)
+        self.note(sparse_parts(gradient)[0][0] if gradient.is_sparse else None)
 
     def take_up(self, changed: torch.Tensor | None) -> None:
         self._checksums = row_checksums(self.weight)

@@ -1,9 +1,21 @@
-"""Adam with `fused=True`: torch's own operator, without the Python that leads to it."""
+"""The hooks around an optimizer's step, and the operator behind Adam's `fused=True`."""
 
 import torch
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 _STATE = ("exp_avg", "exp_avg_sq", "step")
+
+
+def has_pre_hooks(optimizer: Optimizer) -> bool:
+    """Of its own. A wrapper that never ran `Optimizer.__init__` has none."""
+    return bool(getattr(optimizer, "_optimizer_step_pre_hooks", None))
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    """Before or after its step, whether its own or those of all optimizers."""
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
 
 
 def try_fused_adam(optimizer: Optimizer) -> bool:
@@ -12,10 +24,8 @@ def try_fused_adam(optimizer: Optimizer) -> bool:
     if others or not group["fused"] or group["amsgrad"] or hasattr(optimizer, "found_inf"):
         return False
     parameters, (first, second) = group["params"], group["betas"]
-    gradients, states = (
-        [each.grad for each in parameters],
-        list(map(optimizer.state.get, parameters)),
-    )
+    gradients = [each.grad for each in parameters]
+    states = list(map(optimizer.state.get, parameters))
     if not all(states) or not all(type(each) is float for each in (group["lr"], first, second)):
         return False
     for each in gradients:

@@ -1,0 +1,26 @@
+"""What torch keeps on a tensor, or does for a subclass of one, under private names."""
+
+from collections.abc import Callable
+
+import torch
+
+#: A context in which a subclass's `__torch_function__` is not called.
+as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+#: `make_subclass(kind, tensor, requires_grad)` is a leaf of that class, on the same memory.
+make_subclass = torch.Tensor._make_subclass
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    """It rises with each change in place. Inference tensors do not count theirs."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def gradient_hooks(tensor: torch.Tensor) -> list[list[Callable]]:
+    """Those of `register_hook`, then those of `register_post_accumulate_grad_hook`."""
+    tables = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return [list(each.values()) if each else [] for each in tables]
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """A COO tensor's indices and values. The public methods refuse one with duplicates."""
+    return tensor._indices(), tensor._values()
