@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import threading
 import weakref
-from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from paralleltrain import checks
 from paralleltrain.checks import check_batches
 from paralleltrain.errors import DataError, ParallelTrainError
+from paralleltrain.input.prefetcher import Prefetcher
 
-#: How long a pass that is being ended waits for the read in progress.
-_PATIENCE_SECONDS = 2.0
 _POLL_SECONDS = 0.5
+#: In place of a batch, from a queue that `reset` or `shutdown` has closed.
+_CLOSED = object()
 
 
 class AsyncDataSetIterator:
@@ -93,11 +95,9 @@ class _Pass(Iterator[Any]):
         self._lock = threading.Lock()
 
     def __next__(self) -> Any:
-        while True:
-            try:
-                return self._open_queue().take()
-            except _ClosedError:
-                continue
+        while (batch := self._open_queue().take()) is _CLOSED:
+            pass
+        return batch
 
     def _open_queue(self) -> _Queue:
         # Not before the first read: a sampler then shuffles while the reader waits for it, so it
@@ -111,71 +111,37 @@ class _Pass(Iterator[Any]):
             return self._queue
 
 
-class _ClosedError(Exception):
-    """The queue was closed by `reset` or `shutdown`."""
-
-
-class _Queue:
-    """The batches that one thread has read, and then how the reading ended."""
-
+class _Queue(Prefetcher[Any]):
     def __init__(self, data: Iterable[Any], size: int) -> None:
+        super().__init__("paralleltrain-async-data", contextlib.nullcontext())
         self.is_closed = False
-        self._size = size
-        self._changed = threading.Condition()
-        self._batches: deque[Any] = deque()
-        self._has_ended = False
-        self._error: BaseException | None = None
-        self._thread = threading.Thread(
-            target=self._fill, args=(data,), name="paralleltrain-async-data", daemon=True
-        )
-        self._thread.start()
+        # Through `chain`, `iter(data)` runs in the thread too.
+        self._batches: Iterator[Any] = itertools.chain(data)
+        self.read_ahead(size, self._changed.notify_all)
 
     def take(self) -> Any:
         with self._changed:
-            while not (self._batches or self._has_ended or self.is_closed):
-                if not self._thread.is_alive():
+            while not self._ready and self._should_read():
+                if not (self._thread and self._thread.is_alive()):
                     raise ParallelTrainError(
                         "A pass cannot go on in a forked process. Start a new one with iter()."
                     )
                 self._changed.wait(_POLL_SECONDS)
             if self.is_closed:
-                raise _ClosedError
-            if self._batches:
+                return _CLOSED
+            if self._ready:
                 self._changed.notify_all()
-                return self._batches.popleft()
-        self._thread.join(_PATIENCE_SECONDS)
-        try:
-            raise StopIteration if self._error is None else self._error
-        finally:
-            self._error = None
+                return self._ready.popleft()
+        self.pause()
+        self._raise_any_error()
+        raise StopIteration
 
     def close(self) -> None:
         """A thread that is stuck in a read is left to end when the read does."""
-        with self._changed:
-            self.is_closed = True
-            self._batches.clear()
-            self._changed.notify_all()
-        # The garbage collector may call this on any thread.
-        if threading.current_thread() is not self._thread:
-            self._thread.join(_PATIENCE_SECONDS)
+        self.is_closed = True
+        self.pause()
+        self._ready.clear()
+        self._batches = iter(())
 
-    def _fill(self, data: Iterable[Any]) -> None:
-        try:
-            for batch in data:
-                if not self._put(batch):
-                    break
-        except BaseException as error:
-            self._error = error
-        with self._changed:
-            self._has_ended = True
-            self._changed.notify_all()
-
-    def _put(self, batch: Any) -> bool:
-        """Add the batch, and wait for room for the next. False once the queue is closed."""
-        with self._changed:
-            if not self.is_closed:
-                self._batches.append(batch)
-                self._changed.notify_all()
-            while len(self._batches) >= self._size and not self.is_closed:
-                self._changed.wait(_POLL_SECONDS)
-            return not self.is_closed
+    def _read(self, count: int, into: list[Any]) -> None:
+        into.append(next(self._batches))

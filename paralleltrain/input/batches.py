@@ -1,4 +1,7 @@
-"""The forms that a batch takes: counting, cutting and moving any of them."""
+"""The forms that a batch takes: mapping over, counting, cutting and moving any of them.
+
+torch's pytree is not used, as it takes dataclasses and mappings such as UserDict for leaves.
+"""
 
 import copy
 import dataclasses
@@ -20,6 +23,8 @@ def parts_of(value: Any) -> Mapping[Any, Any] | None:
     """A container's parts by key or position; None for anything else."""
     if isinstance(value, (*ARRAYS, PackedSequence)):
         return None
+    if type(value) in (list, tuple):  # The usual batch, ahead of the slower tests.
+        return dict(enumerate(value))
     if isinstance(value, Mapping):
         return value
     if (fields := record_fields(value)) is not None:
@@ -52,11 +57,20 @@ def rebuild(like: Any, parts: dict[Any, Any]) -> Any:
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """A container in which no leaf changes is returned as it is."""
     parts = parts_of(value)
     if parts is None:
         return function(value)
     mapped = {key: map_leaves(function, part) for key, part in parts.items()}
     return value if all(mapped[key] is parts[key] for key in mapped) else rebuild(value, mapped)
+
+
+def leaves_of(value: Any) -> Iterator[Any]:
+    if (parts := parts_of(value)) is None:
+        yield value
+    else:
+        for part in parts.values():
+            yield from leaves_of(part)
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

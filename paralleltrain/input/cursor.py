@@ -1,12 +1,9 @@
-"""The prefetch buffer: one pass over the data, read a bounded way ahead."""
+"""One pass over the data, read a bounded way ahead."""
 
 import contextlib
 import logging
 import math
 import pickle
-import threading
-import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -19,14 +16,13 @@ from paralleltrain.input import positions
 from paralleltrain.input.batches import count_samples, split_batch
 from paralleltrain.input.indices import sampler_batches
 from paralleltrain.input.positions import DataPosition
+from paralleltrain.input.prefetcher import Prefetcher
 from paralleltrain.input.seeds import PrivateRandom, derive_seed
 from paralleltrain.input.splitting import Splitter
 from paralleltrain.metrics.accumulator import MetricAccumulator
 from paralleltrain.serialization import pickling
 
 logger = logging.getLogger("paralleltrain")
-
-_PAUSE_SECONDS = 2.0
 
 
 class Batch(NamedTuple):
@@ -55,17 +51,17 @@ class Batch(NamedTuple):
         else:
             batch = pickling.load_at_home(self.content)
             sides = slice(count), slice(count, None)
-            cut_up = (
+            halves = (
                 [splitter.cut(batch, self.samples, each) for each in sides]
                 if splitter
                 else split_batch(batch, count)
             )
-            head, tail = (Batch.of(each, splitter) for each in cut_up)
+            head, tail = (Batch.of(each, splitter) for each in halves)
         number, cut = self.place
         return head._replace(place=self.place), tail._replace(place=(number, cut + count))
 
 
-class Cursor:
+class Cursor(Prefetcher[Batch]):
     """A position in one pass over the data, with the batches that have been read beyond it.
 
     Args:
@@ -85,6 +81,8 @@ class Cursor:
         start: DataPosition | None = None,
         splitter: Splitter | None = None,
     ) -> None:
+        self._random = PrivateRandom(derive_seed(seed, "reader"))
+        super().__init__("paralleltrain-prefetch", self._random)
         self.splitter = splitter
         self.data = data
         self.index_lists = index_lists
@@ -100,36 +98,12 @@ class Cursor:
         self._start = start
         self._first_batch = start.first_batch if start else None
         self._background = background and not index_lists
-        self._random = PrivateRandom(derive_seed(seed, "reader"))
-        with self._random, self._blaming_the_data():
+        with self._random, _as_data_error():
             self._iterator: Iterator[Any] = sampler_batches(data) if index_lists else iter(data)
         self.is_one_shot = self._iterator is data
-        #: Reading has raised, after which most iterators yield nothing more.
-        self.has_failed = False
         self._batches_read = 0
-
-        # The rest is shared with the reading thread.
-        self._lock = threading.RLock()
-        self._changed = threading.Condition(self._lock)
-        self._ready: deque[Batch] = deque()
-        #: The place of the next batch to enter the buffer.
+        #: The place of the next batch to enter the buffer. Guarded by the lock.
         self._next_place = (start.batches, start.samples) if start else (0, 0)
-        self._wanted = 0
-        self._exhausted = False
-        self._error: BaseException | None = None
-        self._on_ready: Callable[[], None] | None = None
-        self._thread: threading.Thread | None = None
-        self._reading_since = math.inf
-
-    @property
-    def finished(self) -> bool:
-        with self._changed:
-            return self._exhausted and not self._ready
-
-    @property
-    def reading_seconds(self) -> float:
-        """For how long the current read, if any, has been going on."""
-        return time.monotonic() - self._reading_since
 
     def bookmark(self) -> DataPosition:
         """Of the first batch that has not been taken."""
@@ -144,22 +118,16 @@ class Cursor:
         return (self._seed + position * 0x9E3779B1) % 2**32
 
     def read_ahead(self, count: int, on_ready: Callable[[], None]) -> None:
-        """Fill the buffer to `count` batches. A thread calls `on_ready` as each one arrives."""
-        with self._changed:
-            self._wanted = count
-            if self._background:
-                self._on_ready = on_ready
-                self._changed.notify()
-                if self._thread is None and self._should_read():
-                    self._thread = threading.Thread(
-                        target=self._read_in_background, name="paralleltrain-prefetch", daemon=True
-                    )
-                    self._thread.start()
-                return
+        """In the thread if there is one, and otherwise at once."""
+        if self._background:
+            return super().read_ahead(count, on_ready)
+        self._wanted = count
         if self._should_read():
             with self._random, on_one_thread() if self.index_lists else contextlib.nullcontext():
                 while self._should_read():
-                    self._read(self._wanted - len(self._ready))
+                    self._fill(count - len(self._ready))
+            if not isinstance(self._error, Exception):  # Ctrl-C does not wait for its turn.
+                self._raise_any_error()
 
     def take(self, count: int, max_samples: float = math.inf) -> list[Batch]:
         """The next `count` batches if all are ready; fewer at the end, or at `max_samples`.
@@ -192,11 +160,6 @@ class Cursor:
             self.position += len(batches)
             return batches
 
-    def _raise_any_error(self) -> None:
-        if self._error is not None:
-            error, self._error, self.has_failed = self._error, None, True
-            raise error
-
     def give_back(self, batches: Sequence[Batch]) -> None:
         """Return the batches taken last, untrained."""
         with self._changed:
@@ -210,12 +173,7 @@ class Cursor:
                 del self._ready[position - self.position]
 
     def pause(self) -> None:
-        """Stop reading. A read that outlasts a short wait adds its batch whenever it ends."""
-        with self._changed:
-            self._wanted, self._on_ready, thread = 0, None, self._thread
-            self._changed.notify()
-        if thread is not None and self._reading_since > time.monotonic() - _PAUSE_SECONDS:
-            thread.join(_PAUSE_SECONDS)
+        super().pause()
         self._random.leave()
 
     def close(self) -> None:
@@ -223,46 +181,18 @@ class Cursor:
         self.pause()
         self._iterator = iter(())
 
-    def _should_read(self) -> bool:
-        return len(self._ready) < self._wanted and not self._exhausted and self._error is None
+    def _read(self, count: int, into: list[Batch]) -> None:
+        with _as_data_error():
+            for _ in range(count):
+                into += self._next_untrained()
+            # After the last batch by `len`, read on: a fit that stops there ends its epoch.
+            if self._batches_read == self.length:
+                into += self._next_untrained()
 
-    def _read_in_background(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._should_read() or self._on_ready is None)
-                if not self._should_read():
-                    self._thread = None
-                    return
-                self._reading_since = time.monotonic()
-            with self._random:
-                self._read(1)
-            with self._changed:
-                self._reading_since = math.inf
-                if self._on_ready is not None:
-                    self._on_ready()
-
-    def _read(self, count: int) -> None:
-        batches: list[Batch] = []
-        exhausted, failure = False, None
-        try:
-            with self._blaming_the_data():
-                for _ in range(count):
-                    batches += self._next_untrained()
-                # After the last batch by `len`, read on: a fit that stops there ends its epoch.
-                if self._batches_read == self.length:
-                    batches += self._next_untrained()
-        except StopIteration:
-            exhausted = True
-        except BaseException as error:
-            failure = error
-        with self._changed:
-            self._ready.extend(batches)
-            if batches:
-                self._next_place = (batches[-1].place[0] + 1, 0)
-            self._exhausted, self._error = exhausted, failure
-            if failure is not None and not isinstance(failure, Exception) and not self._background:
-                self._error, self.has_failed = None, True
-                raise failure
+    def _add(self, items: list[Batch]) -> None:
+        if items:
+            self._ready.extend(items)
+            self._next_place = (items[-1].place[0] + 1, 0)
 
     def _next_untrained(self) -> list[Batch]:
         """The data's next batch, unless it was trained before the pass was resumed."""
@@ -310,12 +240,12 @@ class Cursor:
         indices = item.tolist() if isinstance(item, torch.Tensor) else list(item)
         return Batch(len(indices), indices, (number, 0))
 
-    @staticmethod
-    @contextlib.contextmanager
-    def _blaming_the_data() -> Iterator[None]:
-        try:
-            yield
-        except (StopIteration, DataError):
-            raise
-        except Exception as error:
-            raise DataError(f"Reading the data raised {type(error).__name__}: {error}") from error
+
+@contextlib.contextmanager
+def _as_data_error() -> Iterator[None]:
+    try:
+        yield
+    except (StopIteration, DataError):
+        raise
+    except Exception as error:
+        raise DataError(f"Reading the data raised {type(error).__name__}: {error}") from error

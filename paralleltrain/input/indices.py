@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 
+from paralleltrain.compat.dataloader import iterates_as_usual
+
 
 class Fetcher:
     """Turns a list of indices into the batch that the DataLoader would have made of it."""
@@ -80,8 +82,7 @@ def fetcher_for(data: Any) -> Fetcher | None:
     """None if only iterating over `data` gives its batches."""
     if (
         not isinstance(data, DataLoader)
-        or type(data).__iter__ is not DataLoader.__iter__
-        or type(data)._get_iterator is not DataLoader._get_iterator
+        or not iterates_as_usual(data)
         or isinstance(data.dataset, IterableDataset)
         or data.batch_sampler is None
     ):

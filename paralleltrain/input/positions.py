@@ -1,4 +1,4 @@
-"""A place in the data, which another process can find again by reading up to it."""
+"""A position in the data, which another process can find again by reading up to it."""
 
 import random
 import zlib
@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from paralleltrain.input.batches import parts_of
+from paralleltrain.compat.dataloader import drop_workers, has_started_workers
+from paralleltrain.input.batches import leaves_of
 from paralleltrain.input.seeds import PrivateRandom
 from paralleltrain.serialization.wire import is_dense, tensor_bytes
 
@@ -41,19 +42,17 @@ class DataPosition(NamedTuple):
         return cls(*(stored[name] for name in _STORED_NAMES))
 
 
-def batch_checksum(batch: Any, so_far: int = 0) -> int:
+def batch_checksum(batch: Any) -> int:
     """Of the tensors, arrays, numbers and strings in it. A pickle's bytes would vary."""
-    if (parts := parts_of(batch)) is not None:
-        for part in parts.values():
-            so_far = batch_checksum(part, so_far)
-        return so_far
-    if is_dense(batch):
-        return zlib.crc32(tensor_bytes(batch).data, so_far)
-    if isinstance(batch, np.ndarray | np.generic) and not batch.dtype.hasobject:
-        return zlib.crc32(batch.tobytes(), so_far)
-    if isinstance(batch, int | float | str | bytes):
-        return zlib.crc32(ascii(batch).encode(), so_far)
-    return so_far
+    checksum = 0
+    for leaf in leaves_of(batch):
+        if is_dense(leaf):
+            checksum = zlib.crc32(tensor_bytes(leaf).data, checksum)
+        elif isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject:
+            checksum = zlib.crc32(leaf.tobytes(), checksum)
+        elif isinstance(leaf, int | float | str | bytes):
+            checksum = zlib.crc32(ascii(leaf).encode(), checksum)
+    return checksum
 
 
 def order_state(data: Any) -> dict[str, Any]:
@@ -71,7 +70,7 @@ def order_state(data: Any) -> dict[str, Any]:
         elif type(value) is int and name in _COUNTERS + getattr(type(owner), "_pass_counters", ()):
             state[path] = value
     if isinstance(data, DataLoader) and data.persistent_workers:
-        state[_RUNNING] = data._iterator is not None
+        state[_RUNNING] = has_started_workers(data)
     return state
 
 
@@ -79,8 +78,8 @@ def set_order_state(data: Any, state: Mapping[str, Any]) -> None:
     # Starting persistent workers takes a draw that their later passes do not.
     if isinstance(data, DataLoader) and data.persistent_workers:
         if not state.get(_RUNNING):
-            data._iterator = None
-        elif data._iterator is None:
+            drop_workers(data)
+        elif not has_started_workers(data):
             with PrivateRandom(0):
                 iter(data)
     own = order_state(data)

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from paralleltrain.checks import describe
 from paralleltrain.errors import DataError
-from paralleltrain.input.batches import ARRAYS, has_offsets, parts_of, rebuild
+from paralleltrain.input.batches import ARRAYS, has_offsets, leaves_of, parts_of, rebuild
 from paralleltrain.serialization.records import record_fields
 from paralleltrain.serialization.wire import is_dense
 
@@ -77,8 +77,7 @@ class Splitter:
                     f"full_batch is to split {path}, {describe(value)}, but the batch has "
                     f"{samples} samples. Mark it False in split, to give it whole to each worker."
                 )
-            has_rows = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
-            if marks is False or not has_rows or len(value) != samples:
+            if marks is False or not _has_rows(value) or len(value) != samples:
                 return value
             if isinstance(value, torch.Tensor) and not is_dense(value):
                 raise DataError(
@@ -124,17 +123,15 @@ def _lists_samples(value: Any, mark: bool | None, path: str) -> bool:
         return False
     if mark and path != "batch":
         return True
-    is_plain = not any(map(_holds_arrays, value))
+    is_plain = not any(isinstance(leaf, (*ARRAYS, PackedSequence)) for leaf in leaves_of(value))
     return is_plain and (path != "batch" or not any(map(parts_of, value)))
 
 
-def _holds_arrays(value: Any) -> bool:
-    return isinstance(value, (*ARRAYS, PackedSequence)) or any(
-        map(_holds_arrays, (parts_of(value) or {}).values())
-    )
+def _has_rows(value: Any) -> bool:
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
 
 
 def _length(value: Any, path: str) -> int:
-    if isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0:
+    if _has_rows(value):
         return len(value)
     raise DataError(f"full_batch cannot split {path}, {describe(value)}. Mark it False in split.")

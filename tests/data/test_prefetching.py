@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paralleltrain import DataError, ParallelTrainError
-from paralleltrain.data import AsyncDataSetIterator, prefetching
+from paralleltrain.data import AsyncDataSetIterator
+from paralleltrain.input import prefetcher
 from tests.support.helpers import assert_identical, loader, network
 
 WAIT_SECONDS = 30
@@ -71,7 +72,7 @@ def test_an_error_follows_the_batches_before_it_with_its_own_traceback(error):
 
 @pytest.mark.parametrize("cause", ["broken", "shut down"])
 def test_a_blocked_reader_is_released(cause, monkeypatch):
-    monkeypatch.setattr(prefetching, "_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(prefetcher, "_PAUSE_SECONDS", 0.01)
     has_begun, may_fail = threading.Event(), threading.Event()
 
     def source():

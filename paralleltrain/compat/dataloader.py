@@ -1,0 +1,21 @@
+"""What a DataLoader keeps private."""
+
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+
+def iterates_as_usual(loader: DataLoader[Any]) -> bool:
+    """Whether its class leaves the making of batches to torch."""
+    kind = type(loader)
+    return kind.__iter__ is DataLoader.__iter__ and kind._get_iterator is DataLoader._get_iterator
+
+
+def has_started_workers(loader: DataLoader[Any]) -> bool:
+    """Of a loader with persistent workers."""
+    return loader._iterator is not None
+
+
+def drop_workers(loader: DataLoader[Any]) -> None:
+    """End its persistent workers. Its next pass starts new ones."""
+    loader._iterator = None
