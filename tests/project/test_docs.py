@@ -19,10 +19,11 @@ from paralleltrain.transport import keys
 from tests.support import ROOT
 
 README = ROOT / "README.md"
-PAGES = [README, *sorted((ROOT / "docs").rglob("*.md"))]
+FIRST_RUN = ROOT / "docs" / "first-run.md"
+PAGES = [README, ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.DOTALL | re.MULTILINE)
 
-#: What the README's example leaves behind, but untrained. The manual's examples go on from there.
+#: What the first run leaves behind, but untrained. The manual's examples go on from there.
 PREAMBLE = """
 import torch
 from torch.utils.data import DataLoader, TensorDataset
@@ -134,13 +135,22 @@ def run(page, script):
     return count
 
 
-def test_the_readme_trains_a_good_model(script, capsys):
-    run(README, script)
+@pytest.mark.parametrize("way", ["plain loop", "wrapper"])
+def test_each_way_in_the_readme_trains_a_good_model(script, way):
+    setup, plain_loop, wrapper = python_in(README)
+    for block in (setup, plain_loop if way == "plain loop" else wrapper):
+        exec(compile(block, README, "exec"), script)
+    inputs, targets = script["test_loader"].dataset.tensors
+    assert (script["model"](inputs).argmax(1) == targets).float().mean() > 0.9
+
+
+def test_the_first_run_trains_a_good_model(script, capsys):
+    run(FIRST_RUN, script)
     assert float(re.search(r"'accuracy': ([\d.]+)", capsys.readouterr().out)[1]) > 0.9
     assert names_set_by(PREAMBLE) <= script.keys(), "The manual goes on from these names."
 
 
-@pages_with(lambda page: page != README and python_in(page))
+@pages_with(lambda page: page not in (README, FIRST_RUN) and python_in(page))
 def test_the_code_of_a_page_runs(page, script):
     exec(PREAMBLE, script)
     listed = sum(name == page.name for name, _, _ in NOT_RUN)
