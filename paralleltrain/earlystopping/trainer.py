@@ -48,9 +48,7 @@ class EarlyStoppingParallelTrainer:
             validation: As in the wrapper's `fit`, for a plateau scheduler or listeners.
         """
         wrapper = self._wrapper
-        found = wrapper._on_every_rank(
-            "early stopping", lambda: self._search(resume, validation), trains=True
-        )
+        found = wrapper.run_on_rank_zero("early stopping", lambda: self._search(resume, validation))
         best_model = copy_model(wrapper.model)
         if (best_weights := found.pop("best_weights")) is not None:
             weights.load_into(best_model, best_weights)
@@ -58,7 +56,7 @@ class EarlyStoppingParallelTrainer:
         result = EarlyStoppingResult(
             termination_reason=reason, best_model=best_model.eval(), **found
         )
-        if wrapper._role.follower is None:
+        if wrapper.rank == 0:
             self._listener.on_completion(result)
         return result
 

@@ -1,4 +1,4 @@
-"""Listeners: code that follows a fit from the caller's process."""
+"""Listeners: code that follows a fit from your process."""
 
 from paralleltrain.listeners.base import Event, Listener
 from paralleltrain.listeners.checkpoints import CheckpointListener

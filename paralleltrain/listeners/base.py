@@ -30,7 +30,7 @@ class Event:
         bytes_sent: All that has left all workers to keep them in step.
         density, threshold: After a round of threshold sharing, the workers' mean share of the
             weights sent, and their mean threshold. Otherwise None.
-        model, wrapper: The caller's model, holding the agreed weights, and its ParallelWrapper.
+        model, wrapper: Your model, with the last round's weights, and its ParallelWrapper.
     """
 
     epoch: int
@@ -52,7 +52,7 @@ class Event:
 class Listener:
     """Override the hooks that you need. Each is called once per event, in the thread of `fit`.
 
-    A hook sees the agreed weights in `event.model`, may change the model or the optimizer, and
+    A hook sees the current weights in `event.model`, may change the model or the optimizer, and
     may call `evaluate`, `predict` and `stop_fit` on `event.wrapper`. A listener that has
     `state_dict` and `load_state_dict` is part of each checkpoint.
     """

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from paralleltrain import checks
-from paralleltrain.checks import check_batches
 from paralleltrain.listeners.base import Event, Listener
+from paralleltrain.listeners.output import as_text
 from paralleltrain.metrics.functions import name_metrics
 
 logger = logging.getLogger("paralleltrain")
@@ -32,7 +32,7 @@ class EvaluativeListener(Listener):
         every_batches: int | None = None,
         callback: Callable[[Event, dict[str, Any]], None] | None = None,
     ) -> None:
-        check_batches(data)
+        checks.check_batches(data)
         self._data = checks.repeatable("data", data)
         self._metrics = name_metrics(metrics, any_name=True)
         self._every_epochs = checks.count_or_none("every_epochs", every_epochs)
@@ -62,7 +62,7 @@ class EvaluativeListener(Listener):
     def _evaluate(self, event: Event) -> None:
         scores = event.wrapper.evaluate(self._data, self._metrics)
         self.results.append({"epoch": event.epoch, "batches": event.batches, **scores})
-        shown = (f"{name} {value:.6g}" for name, value in scores.items() if type(value) is float)
-        logger.info("Evaluation after %d batches: %s", event.batches, ", ".join(shown))
+        figures = {name: value for name, value in scores.items() if type(value) is float}
+        logger.info("Evaluation after %d batches: %s", event.batches, as_text(figures))
         if self._callback is not None:
             self._callback(event, scores)

@@ -1,17 +1,36 @@
-"""A file that a listener adds to, whose troubles must not end a long run."""
+"""What the loggers share: an event's figures, their text, and the file that they go to."""
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from paralleltrain.checkpoint import files
 from paralleltrain.errors import ParallelTrainError
+from paralleltrain.listeners.base import Event
 
 logger = logging.getLogger("paralleltrain")
 
 
+def means_of(event: Event) -> dict[str, float]:
+    return {"loss": event.loss, **event.metrics}
+
+
+def sharing_of(event: Event) -> dict[str, float]:
+    """The density and the threshold, after a round that has them."""
+    figures = {"density": event.density, "threshold": event.threshold}
+    return {name: value for name, value in figures.items() if value is not None}
+
+
+def as_text(figures: Mapping[str, float], *endings: str, digits: int = 6) -> str:
+    """Such as "loss 0.25, accuracy 0.9, 640 samples"."""
+    shown = (f"{name} {value:.{digits}g}" for name, value in figures.items())
+    return ", ".join([*shown, *endings])
+
+
 class Output:
+    """A file that a listener adds to, whose troubles must not end a long run."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._is_failing = False

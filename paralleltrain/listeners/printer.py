@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from paralleltrain import checks
 from paralleltrain.listeners.base import Event, Listener
-from paralleltrain.listeners.output import Output
+from paralleltrain.listeners.output import Output, as_text, means_of
 from paralleltrain.metrics.accumulator import MetricAccumulator
 
 
@@ -29,9 +29,9 @@ class ProgressPrinter(Listener):
         tag: str = "",
         log_to_file: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._frequency = frequency
-        if frequency is not None:
-            self._frequency = checks.whole_number("frequency", frequency, 0)
+        self._frequency = (
+            None if frequency is None else checks.whole_number("frequency", frequency, 0)
+        )
         self._first = checks.whole_number("first", first, 0)
         self._tag = f"[{tag}] " if checks.text("tag", tag) else ""
         self._output = None
@@ -44,7 +44,7 @@ class ProgressPrinter(Listener):
     def on_fit_start(self, event: Event) -> None:
         self._unprinted = MetricAccumulator()
         self._seen_batches, self._seen_samples = event.batches, event.samples
-        self._epoch_samples, self._epoch_began = event.samples, event.training_seconds
+        self.start_epoch_at(event.samples, event.training_seconds)
         if self._output is not None:
             with self._output.preparing():
                 self._output.append(b"")
@@ -52,19 +52,23 @@ class ProgressPrinter(Listener):
     def on_round_end(self, event: Event) -> None:
         samples = event.samples - self._seen_samples
         self._unprinted.add(MetricAccumulator(event.batches - self._seen_batches, samples))
-        self._unprinted.record_means({"loss": event.loss, **event.metrics}, samples)
+        self._unprinted.record_means(means_of(event), samples)
         self._seen_batches, self._seen_samples = event.batches, event.samples
         if self._is_due(event.rounds):
-            tally, self._unprinted = self._unprinted, MetricAccumulator()
-            span = f"Batches {event.batches - tally.batches + 1} to {event.batches}"
-            self._print(span, tally.means(), f"{tally.samples:,} samples")
+            totals, self._unprinted = self._unprinted, MetricAccumulator()
+            span = f"Batches {event.batches - totals.batches + 1} to {event.batches}"
+            self._print(span, totals.means(), f"{totals.samples:,} samples")
 
     def on_epoch_end(self, event: Event) -> None:
         samples = event.samples - self._epoch_samples
         seconds = event.training_seconds - self._epoch_began
-        self._epoch_samples, self._epoch_began = event.samples, event.training_seconds
+        self.start_epoch_at(event.samples, event.training_seconds)
         speed = f"{samples:,} samples in {seconds:.3g} s ({samples / max(seconds, 1e-9):,.0f}/s)"
-        self._print(f"Epoch {event.epoch + 1}", {"loss": event.loss, **event.metrics}, speed)
+        self._print(f"Epoch {event.epoch + 1}", means_of(event), speed)
+
+    def start_epoch_at(self, samples: int, training_seconds: float) -> None:
+        """Measure the next summary's samples and speed from these counts of an Event."""
+        self._epoch_samples, self._epoch_began = samples, training_seconds
 
     def write_figures(self, title: str, figures: Mapping[str, float], batches: int) -> None:
         """A line for figures from outside the fit, such as what `evaluate` returned."""
@@ -78,8 +82,7 @@ class ProgressPrinter(Listener):
         return rounds % self._frequency == 0 if self._frequency else rounds.bit_count() == 1
 
     def _print(self, title: str, figures: dict[str, float], ending: str) -> None:
-        shown = (f"{name} {value:.6g}" for name, value in figures.items())
-        line = f"{self._tag}{title}: {', '.join([*shown, ending])}"
+        line = f"{self._tag}{title}: {as_text(figures, ending)}"
         if self._output is None:
             print(line, flush=True)
         else:

@@ -9,6 +9,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from paralleltrain.listeners.output import as_text
+
 logger = logging.getLogger("paralleltrain")
 
 _LOG_SECONDS = 30.0
@@ -54,7 +56,7 @@ class Progress:
                 dynamic_ncols=self._stream.isatty(),
                 ncols=100,
             )
-            logger.addFilter(self._make_way)
+            logger.addFilter(self._clear_for_log)
 
     def update(self, batches: int, samples_per_second: float, figures: Mapping[str, float]) -> None:
         self._done, self._speed, self._figures = batches, samples_per_second, figures
@@ -68,21 +70,20 @@ class Progress:
         if self._done:
             self._show()
         if self._bar is not None:
-            logger.removeFilter(self._make_way)
+            logger.removeFilter(self._clear_for_log)
             self._bar.leave = bool(self._done)
             self._bar.close()
         self._bar, self._done = None, 0
 
-    def _make_way(self, _: logging.LogRecord) -> bool:
+    def _clear_for_log(self, _: logging.LogRecord) -> bool:
         """Wipe the bar before a log line is written. The next update draws it again."""
         if (bar := self._bar) is not None:
             bar.clear()
         return True
 
     def _show(self) -> None:
-        figures = [f"{name} {value:.4g}" for name, value in self._figures.items()]
         speed = f"{self._speed:,.0f}" if self._speed >= 10 else f"{self._speed:.2g}"
-        text = ", ".join([*figures, f"{speed} samples/s"])
+        text = as_text(self._figures, f"{speed} samples/s", digits=4)
         if self._bar is not None:
             self._bar.n = self._done
             if self._total and self._done > self._total:

@@ -12,7 +12,7 @@ from typing import Any
 from paralleltrain import checks
 from paralleltrain.errors import ParallelTrainError
 from paralleltrain.listeners.base import Event, Listener
-from paralleltrain.listeners.output import Output
+from paralleltrain.listeners.output import Output, sharing_of
 
 _VERSION = 1
 _COUNTS = (
@@ -66,10 +66,7 @@ class _RowWriter(Listener, ABC):
 
     def _add(self, kind: str, event: Event) -> None:
         row = {"version": _VERSION, "run": self._run, "event": kind}
-        row |= {name: getattr(event, name) for name in (*_COUNTS, "loss")}
-        row |= {
-            n: getattr(event, n) for n in ("density", "threshold") if getattr(event, n) is not None
-        }
+        row |= {name: getattr(event, name) for name in (*_COUNTS, "loss")} | sharing_of(event)
         row |= {f"metric_{n}" if n in row else n: value for n, value in event.metrics.items()}
         if not self._has_begun:  # It was added in the middle of a fit.
             self.on_fit_start(event)
@@ -79,20 +76,20 @@ class _RowWriter(Listener, ABC):
 
     def _text(self) -> str:
         if self._path.stat().st_size > _MOST_BYTES:
-            raise self._foreign("it is over 1 GiB")
+            raise self._refusal("it is over 1 GiB")
         try:
             return self._path.read_text(encoding="utf-8-sig")
         except UnicodeError:
-            raise self._foreign("it is not UTF-8") from None
+            raise self._refusal("it is not UTF-8", "Save it as UTF-8") from None
 
     def _replace(self, text: str) -> None:
         if self._path.read_bytes() != (data := text.encode()):
             self._output.replace(data)
 
-    def _foreign(self, cause: str) -> ParallelTrainError:
+    def _refusal(self, cause: str, fix: str = "Move it away") -> ParallelTrainError:
         return ParallelTrainError(
             f"{type(self).__name__} cannot add to {self._path}: {cause}. The file is unchanged. "
-            "Move it away, or choose another path."
+            f"{fix}, or choose another path."
         )
 
     @abstractmethod
@@ -119,14 +116,14 @@ class CSVListener(_RowWriter):
         try:
             lines = [cells for cells in reader if any(map(str.strip, cells))]
         except csv.Error as error:
-            raise self._foreign(str(error)) from None
+            raise self._refusal(str(error)) from None
         header, *body = lines or [_FIRST_COLUMNS]
         names = map(str.strip, header)
         self._columns = [n.lower() if n.lower() in _FIRST_COLUMNS else n for n in names]
         if not {*_FIRST_COLUMNS} <= {*self._columns} or len({*self._columns}) < len(self._columns):
-            raise self._foreign("its first line is not this listener's header")
+            raise self._refusal("its first line is not this listener's header")
         if any(len(cells) > len(self._columns) for cells in body):
-            raise self._foreign("a row has more cells than the header")
+            raise self._refusal("a row has more cells than the header")
         return [dict(zip(self._columns, cells, strict=False)) for cells in body]
 
     def _rewrite(self, rows: list[dict[str, Any]]) -> None:
@@ -165,7 +162,7 @@ class JSONLinesListener(_RowWriter):
             except (ValueError, TypeError, RecursionError):
                 # A kill may have cut our last line short.
                 if number < len(lines) or not line.startswith('{"version"'[: len(line)]):
-                    raise self._foreign(f"line {number} is not a JSON object") from None
+                    raise self._refusal(f"line {number} is not a JSON object") from None
         return rows
 
     def _rewrite(self, rows: list[dict[str, Any]]) -> None:

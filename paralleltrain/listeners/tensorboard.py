@@ -8,7 +8,7 @@ from typing import Any
 
 from paralleltrain import checks
 from paralleltrain.listeners.base import Event, Listener
-from paralleltrain.listeners.output import Output
+from paralleltrain.listeners.output import Output, means_of, sharing_of
 
 
 class TensorBoardListener(Listener):
@@ -63,11 +63,9 @@ class TensorBoardListener(Listener):
         return output
 
     def _write_event(self, kind: str, event: Event) -> None:
-        figures = {"loss": event.loss, "density": event.density, "threshold": event.threshold}
-        known = {n: value for n, value in {**figures, **event.metrics}.items() if value is not None}
         if self._output is None:  # It was added in the middle of a fit.
             self.on_fit_start(event)
-        self.write_figures(kind, known, event.total_batches)
+        self.write_figures(kind, sharing_of(event) | means_of(event), event.total_batches)
 
     def _record(self, **fields: Any) -> bytes:
         record, event = io.BytesIO(), self._events.Event(wall_time=time.time(), **fields)

@@ -1,12 +1,6 @@
 """Training in the manner of CNTK's `training_session`, on a ParallelWrapper."""
 
 from paralleltrain.listeners import ProgressPrinter
-from paralleltrain.session.configs import (
-    CheckpointConfig,
-    CrossValidationConfig,
-    DataUnit,
-    TestConfig,
-)
 from paralleltrain.session.learners import Learner, Trainer, momentum_sgd
 from paralleltrain.session.reporting import (
     TensorBoardProgressWriter,
@@ -14,13 +8,15 @@ from paralleltrain.session.reporting import (
     start_profiler,
     stop_profiler,
 )
-from paralleltrain.session.running import SessionResult, training_session
+from paralleltrain.session.running import CheckpointConfig, SessionResult, training_session
 from paralleltrain.session.schedules import (
+    DataUnit,
     learning_parameter_schedule,
     minibatch_size_schedule,
     momentum_as_time_constant_schedule,
     momentum_schedule,
 )
+from paralleltrain.session.scoring import CrossValidationConfig, TestConfig
 from paralleltrain.session.sources import MinibatchSource
 
 __all__ = [

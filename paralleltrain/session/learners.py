@@ -8,11 +8,10 @@ from torch import nn
 from torch.optim import SGD, Optimizer
 
 from paralleltrain import checks
-from paralleltrain.builder import Builder
 from paralleltrain.job.steps import StepResult
 from paralleltrain.listeners.base import check_listeners
-from paralleltrain.session import schedules
 from paralleltrain.session.schedules import MOMENTUM, RATE, as_schedule
+from paralleltrain.wrapper import Builder
 
 METRIC = "metric"
 
@@ -38,22 +37,13 @@ class Learner:
                 f"not a {type(optimizer).__name__}."
             )
         self.optimizer = optimizer
-        self._lr = self._momentum = None
-        if lr is not None:
-            self._lr = as_schedule("lr", lr, schedules.learning_parameter_schedule, RATE)
-        if momentum is not None:
-            self._momentum = as_schedule(
-                "momentum", momentum, schedules.momentum_schedule, MOMENTUM
-            )
-            if not {"momentum", "betas"} & optimizer.defaults.keys():
-                raise ValueError(f"{type(optimizer).__name__} has no momentum. Leave that out.")
+        self._lr = None if lr is None else as_schedule("lr", lr, RATE)
+        self._momentum = None if momentum is None else as_schedule("momentum", momentum, MOMENTUM)
+        if momentum is not None and not {"momentum", "betas"} & optimizer.defaults.keys():
+            raise ValueError(f"{type(optimizer).__name__} has no momentum. Leave that out.")
         self._unit_gain = checks.flag("unit_gain", unit_gain)
         if unit_gain and (momentum is None or not isinstance(optimizer, SGD)):
             raise ValueError("unit_gain is for SGD with a momentum schedule. Leave it out.")
-
-    @property
-    def _has_schedules(self) -> bool:
-        return bool(self._lr or self._momentum)
 
     def _prepare(self) -> None:
         # torch would begin with the whole first gradient, whatever the dampening.
@@ -100,8 +90,8 @@ class Trainer:
         configure: `f(builder)` makes the wrapper's other settings, such as `workers`.
 
     Attributes:
-        model: The one that was given.
-        total_number_of_samples_seen: Over all its sessions, restored ones included.
+        model, progress_writers: Those that were given.
+        total_number_of_samples_seen, sweeps_begun: Over all its sessions, restored ones included.
     """
 
     def __init__(
@@ -125,9 +115,37 @@ class Trainer:
             each if isinstance(each, Learner) else Learner(each)
             for each in _listed(parameter_learners) or [None]
         ]
-        self._writers = check_listeners(tuple(_listed(progress_writers or ())))
+        self.progress_writers = check_listeners(tuple(_listed(progress_writers or ())))
         self._configure = configure and checks.function("configure", configure, "f(builder)")
-        self.total_number_of_samples_seen = self._sweeps_begun = 0
+        self.total_number_of_samples_seen = self.sweeps_begun = 0
+
+
+def builder_for(
+    trainer: Trainer, listeners: list[Any], position: Callable[[int], tuple[int, int]]
+) -> Builder:
+    """`position` turns the samples of this run into the trainer's samples and its sweep."""
+    learners = trainer._learners
+
+    def follow_schedules(_: Any, samples_before: int, samples: int) -> None:
+        for learner in learners:
+            learner._set(*position(samples_before), samples)
+
+    builder = Builder(trainer.model).loss(trainer._criterion).full_batch(True).progress(False)
+    optimizers = {str(number): each.optimizer for number, each in enumerate(learners)}
+    builder.optimizer(optimizers if len(learners) > 1 else learners[0].optimizer)
+    builder.listeners(*listeners)
+    if trainer._configure:
+        trainer._configure(builder)
+    if any(each._lr or each._momentum for each in learners):
+        if builder.config.scheduler is not None:
+            raise ValueError(
+                "configure sets a scheduler, and a learner has schedules of its own. Give the "
+                "Trainer a plain optimizer, or leave the scheduler out."
+            )
+        builder.scheduler(follow_schedules, interval="sample")
+    for learner in learners:
+        learner._prepare()
+    return builder
 
 
 def _listed(value: Any) -> list[Any]:

@@ -2,7 +2,6 @@
 
 import os
 from pathlib import Path
-from typing import NamedTuple
 
 from torch import nn
 
@@ -28,20 +27,16 @@ def log_number_of_parameters(model: nn.Module) -> int:
     return count
 
 
-class _Armed(NamedTuple):
-    folder: Path
-    profiler: Profiler
-
-
-_armed: list[_Armed] = []
+#: Between `start_profiler` and `stop_profiler`, the one profiler by the folder of its report.
+_started: dict[Path, Profiler] = {}
 
 
 def start_profiler(dir: str | os.PathLike[str] = "profiler", sync_gpu: bool = True) -> None:
     """Have sessions time their workers, from each one's 21st minibatch, until `stop_profiler`."""
-    if _armed:
+    if _started:
         raise ParallelTrainError("The profiler has been started already. Call stop_profiler first.")
     profiler = Profiler(max_batch_num=None, operators=False, sync_gpu=sync_gpu)
-    _armed.append(_Armed(checks.folder("dir", dir), profiler))
+    _started[checks.folder("dir", dir)] = profiler
 
 
 def stop_profiler() -> Profile | None:
@@ -49,9 +44,9 @@ def stop_profiler() -> Profile | None:
 
     None, and no files, if it timed nothing.
     """
-    if not _armed:
+    if not _started:
         raise ParallelTrainError("The profiler has not been started. Call start_profiler first.")
-    folder, profiler = _armed.pop()
+    folder, profiler = _started.popitem()
     try:
         found = profiler.result
     except ParallelTrainError:
@@ -63,5 +58,5 @@ def stop_profiler() -> Profile | None:
     return found
 
 
-def armed_profilers() -> list[Profiler]:
-    return [each.profiler for each in _armed]
+def started_profilers() -> list[Profiler]:
+    return list(_started.values())

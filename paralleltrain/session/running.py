@@ -1,28 +1,52 @@
 """`training_session`, which turns its arguments into one fit of a ParallelWrapper."""
 
 import logging
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from paralleltrain import checks
-from paralleltrain.builder import Builder
 from paralleltrain.checkpoint import checkpoint
 from paralleltrain.errors import CheckpointError
-from paralleltrain.listeners import Listener
+from paralleltrain.listeners import CheckpointListener
+from paralleltrain.listeners.trigger import Trigger
 from paralleltrain.results import FitResult
-from paralleltrain.session import actions, schedules
-from paralleltrain.session.configs import (
-    CheckpointConfig,
-    CrossValidationConfig,
-    Frequency,
-    TestConfig,
-)
-from paralleltrain.session.learners import Trainer
-from paralleltrain.session.reporting import armed_profilers
-from paralleltrain.session.sources import Sweeps, as_source, check_streams
+from paralleltrain.session import actions, scoring
+from paralleltrain.session.learners import Trainer, builder_for
+from paralleltrain.session.reporting import started_profilers
+from paralleltrain.session.schedules import SIZE, Schedule, as_schedule, parse_frequency
+from paralleltrain.session.scoring import CrossValidationConfig, TestConfig
+from paralleltrain.session.sources import Sweeps, as_source, check_streams, is_one_shot, minibatches
 
 logger = logging.getLogger("paralleltrain")
+
+
+class CheckpointConfig:
+    """The wrapper's checkpoints, of which one is always taken at the end.
+
+    Args:
+        filename: The directory for them.
+        restore: Go on from the newest, if there is one.
+        preserve_all: Keep them all, and not only the newest.
+    """
+
+    def __init__(
+        self,
+        filename: str | os.PathLike[str],
+        frequency: Any = None,
+        restore: bool = True,
+        preserve_all: bool = False,
+    ) -> None:
+        every = parse_frequency("frequency", frequency) or Trigger()
+        self._restore = checks.flag("restore", restore)
+        self._listener = CheckpointListener(
+            checks.folder("filename", filename),
+            every_samples=every.samples,
+            every_batches=every.batches,
+            every_epochs=every.epochs,
+            keep=None if checks.flag("preserve_all", preserve_all) else 1,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,9 +70,9 @@ class TrainingSession:
 
     _trainer: Trainer
     _source: Any
-    _sizes: schedules.Schedule
+    _sizes: Schedule
     _streams: Mapping[str, Any]
-    _progress: Frequency
+    _progress: Trigger | None
     _max_samples: int | None
     _checkpoints: CheckpointConfig | None
     _validation: CrossValidationConfig | None
@@ -56,64 +80,55 @@ class TrainingSession:
 
     def train(self) -> SessionResult:
         """Train until `max_samples`, the source's last sweep, or a callback's False."""
-        trainer, saved = self._trainer, self._saved_listeners()
-        totals = self._totals(saved)
+        trainer, writers = self._trainer, self._trainer.progress_writers
+        totals = self._earlier_totals()
         earlier = totals.earlier["samples"]
         if self._max_samples is not None and earlier >= self._max_samples:
             raise ValueError(
                 f"The trainer has seen {earlier:,} samples, and max_samples is its total. Raise it "
                 f"from {self._max_samples:,}."
             )
-        data, sweeps = self._source._batches(
-            self._streams, lambda *place: self._sizes.at(*totals.over_all(*place)), True
+        data, sweeps = minibatches(
+            self._source,
+            self._streams,
+            lambda *place: self._sizes.at(*totals.over_all(*place)),
+            True,
         )
-        tested = self._test._batches(self._streams) if self._test else None
+        tested = scoring.batches_to_score(self._test, self._streams)
         validation = None
-        if self._validation and not self._validation._frequency.is_off:
-            validation = actions.SessionCrossValidation(
-                self._validation, self._streams, trainer._writers
-            )
-        listeners = [
-            *actions.without_epochs(trainer._writers, saved),
-            *self._actions(sweeps, validation),
-            totals,
-        ]
-        with self._builder(totals, sweeps, listeners).build() as wrapper:
+        if self._validation and scoring.is_on(self._validation):
+            validation = scoring.SessionCrossValidation(self._validation, self._streams, writers)
+        listeners = [*self._listeners(sweeps, validation), totals]
+        builder = builder_for(trainer, listeners, lambda n: totals.over_all(n, sweeps.current))
+        with builder.build() as wrapper:
             result = wrapper.fit(
                 data,
-                self._source._max_sweeps,
+                self._source.max_sweeps,
                 max_samples=self._max_samples and self._max_samples - earlier,
                 resume=self._checkpoints is not None,
             )
             scores = None if tested is None else wrapper.evaluate(tested)
         self._note_end(totals, result, bool(validation and validation.has_stopped))
         if scores is not None:
-            actions.tell(trainer._writers, "test", scores, totals.batches)
+            scoring.write_scores(writers, "test", scores, totals.batches)
         return SessionResult(
             fit=result,
             cross_validation_errors=validation.errors if validation else [],
-            test_error=None if scores is None else actions.error_in(scores),
+            test_error=None if scores is None else scoring.error_in(scores),
         )
 
-    def _saved_listeners(self) -> dict[str, Any]:
-        """Their states in the checkpoint that will be resumed, if there is one."""
-        saving = self._checkpoints
+    def _earlier_totals(self) -> actions.SessionTotals:
+        """What the trainer had seen when this run began, which a checkpoint of it remembers."""
+        trainer, saving = self._trainer, self._checkpoints
         saved = checkpoint.newest_outline(saving._listener.directory) if saving else None
         if saving is None or saved is None:
-            return {}
+            return actions.SessionTotals(trainer.total_number_of_samples_seen, trainer.sweeps_begun)
         if not saving._restore:
             raise CheckpointError(
                 f"{saving._listener.directory} holds checkpoints, which restore=False would push "
                 "out. Remove them, or use another directory."
             )
-        return {"SessionTotals": {}} | saved["listeners"]
-
-    def _totals(self, saved: Mapping[str, Any]) -> actions.SessionTotals:
-        """What the trainer had seen when this run began, which a checkpoint of it remembers."""
-        if saved:
-            return actions.SessionTotals(**saved["SessionTotals"])
-        trainer = self._trainer
-        return actions.SessionTotals(trainer.total_number_of_samples_seen, trainer._sweeps_begun)
+        return actions.SessionTotals(**saved["listeners"].get("SessionTotals", {}))
 
     def _note_end(
         self, totals: actions.SessionTotals, result: FitResult, has_stopped: bool
@@ -121,50 +136,25 @@ class TrainingSession:
         trainer = self._trainer
         is_within_sweep = totals.samples > sum(each["samples"] for each in result.history)
         seen = totals.over_all(totals.samples, len(result.history) + is_within_sweep)
-        trainer.total_number_of_samples_seen, trainer._sweeps_begun = seen
-        is_one_shot = isinstance(self._source._data, Iterator) and self._source._max_sweeps is None
-        if is_one_shot and not has_stopped and seen[0] < (self._max_samples or 0):
+        trainer.total_number_of_samples_seen, trainer.sweeps_begun = seen
+        has_run_out = is_one_shot(self._source) and self._source.max_sweeps is None
+        if has_run_out and not has_stopped and seen[0] < (self._max_samples or 0):
             logger.warning(
                 "Training ended after %d samples, as an iterator gives only one sweep. To repeat "
                 "the source, pass a list, a DataLoader or a mapping of tensors.",
                 seen[0],
             )
 
-    def _actions(self, sweeps: Sweeps, validation: Listener | None) -> list[Listener]:
-        found: list[Listener] = [*armed_profilers()]
-        if self._trainer._writers and not self._progress.is_off:
-            found += actions.SessionSummaries(self._progress, self._trainer._writers).listeners()
+    def _listeners(self, sweeps: Sweeps, validation: actions.Periodic | None) -> list[Any]:
+        writers = self._trainer.progress_writers
+        found = [*map(actions.without_epochs, writers), *started_profilers()]
+        if writers and self._progress:
+            found += actions.SessionSummaries(self._progress, writers).listeners()
         if validation:
             found.append(validation)
         if self._checkpoints:
             found += [self._checkpoints._listener, actions.SessionSweep(sweeps)]
         return found
-
-    def _builder(
-        self, totals: actions.SessionTotals, sweeps: Sweeps, listeners: list[Any]
-    ) -> Builder:
-        trainer, learners = self._trainer, self._trainer._learners
-
-        def follow_schedules(_: Any, samples_before: int, samples: int) -> None:
-            for learner in learners:
-                learner._set(*totals.over_all(samples_before, sweeps.current), samples)
-
-        builder = Builder(trainer.model).loss(trainer._criterion).full_batch(True).progress(False)
-        optimizers = {str(number): each.optimizer for number, each in enumerate(learners)}
-        builder.optimizer(optimizers if len(learners) > 1 else learners[0].optimizer)
-        builder.listeners(*listeners)
-        if trainer._configure:
-            trainer._configure(builder)
-        if any(each._has_schedules for each in learners):
-            if builder._config.scheduler is not None:
-                raise ValueError(
-                    "configure sets a scheduler, and a learner has schedules of its own. Give the "
-                    "Trainer a plain optimizer, or leave the scheduler out."
-                )
-            builder.scheduler(follow_schedules, interval="sample")
-        for learner in learners:
-            learner._prepare()
-        return builder
 
 
 def training_session(
@@ -197,16 +187,12 @@ def training_session(
     for name, (value, kind) in given.items():
         if not isinstance(value, kind) and (value is not None or kind is Trainer):
             raise TypeError(f"{name} takes a session.{kind.__name__}, not {type(value).__name__}.")
-    source = as_source(mb_source, max_sweeps=1)
-    sizes = schedules.as_schedule(
-        "mb_size", mb_size, schedules.minibatch_size_schedule, schedules.SIZE
-    )
     return TrainingSession(
         trainer,
-        source,
-        sizes,
+        as_source(mb_source, max_sweeps=1),
+        as_schedule("mb_size", mb_size, SIZE),
         check_streams("model_inputs_to_streams", model_inputs_to_streams),
-        Frequency.of("progress_frequency", progress_frequency),
+        parse_frequency("progress_frequency", progress_frequency),
         checks.count_or_none("max_samples", max_samples),
         checkpoint_config,
         cv_config,

@@ -1,6 +1,7 @@
-"""Values that change with the samples or sweeps trained, in CNTK's forms."""
+"""Frequencies, and values that change with the samples or sweeps trained, in CNTK's forms."""
 
 import bisect
+import enum
 import itertools
 import math
 from collections.abc import Callable
@@ -9,13 +10,29 @@ from functools import partial
 from typing import Any
 
 from paralleltrain import checks
+from paralleltrain.listeners.trigger import Trigger
 
 RATE, MOMENTUM, SIZE = "learning rate", "momentum", "minibatch size"
-_MAKERS = {
-    RATE: "learning_parameter_schedule",
-    MOMENTUM: "momentum_schedule",
-    SIZE: "minibatch_size_schedule",
-}
+
+
+class DataUnit(enum.Enum):
+    """What a frequency `(n, unit)` counts. A plain number counts samples."""
+
+    sample = "sample"
+    minibatch = "minibatch"
+    #: One pass over the source.
+    sweep = "sweep"
+
+
+def parse_frequency(name: str, value: Any) -> Trigger | None:
+    """None for 0, which turns an action off. With no period, an action comes only at the end."""
+    if value is None:
+        return Trigger()
+    count, unit = value if isinstance(value, tuple) and len(value) == 2 else (value, "sample")
+    unit = checks.member(DataUnit, f"{name}'s unit", unit)
+    count = checks.whole_number(name, count, 0)
+    period = {"sample": "samples", "minibatch": "batches", "sweep": "epochs"}[unit.value]
+    return Trigger(**{period: count}) if count else None
 
 
 @dataclass(frozen=True)
@@ -77,10 +94,18 @@ def minibatch_size_schedule(schedule: Any, epoch_size: int | None = None) -> Sch
     return _make(SIZE, schedule, check, epoch_size, None)
 
 
-def as_schedule(name: str, value: Any, make: Callable[[Any], Schedule], kind: str) -> Schedule:
+_MAKERS: dict[str, Callable[[Any], Schedule]] = {
+    RATE: learning_parameter_schedule,
+    MOMENTUM: momentum_schedule,
+    SIZE: minibatch_size_schedule,
+}
+
+
+def as_schedule(name: str, value: Any, kind: str) -> Schedule:
+    make = _MAKERS[kind]
     schedule = value if isinstance(value, Schedule) else make(value)
     if schedule.kind != kind:
-        raise TypeError(f"{name} takes a {_MAKERS[kind]}, not a schedule of {schedule.kind}s.")
+        raise TypeError(f"{name} takes a {make.__name__}, not a schedule of {schedule.kind}s.")
     return schedule
 
 

@@ -45,7 +45,8 @@ class MinibatchSource:
                 f"iterable of those, or a minibatch folder, not {describe(data)}."
             )
         self._data = data
-        self._max_sweeps = checks.count_or_none("max_sweeps", max_sweeps)
+        #: How often training goes through it; None for no end.
+        self.max_sweeps = checks.count_or_none("max_sweeps", max_sweeps)
         can_shuffle = isinstance(data, Mapping | ExistingMiniBatchDataSetIterator)
         self._randomize = can_shuffle if randomize is None else checks.flag("randomize", randomize)
         if self._randomize and not can_shuffle:
@@ -55,26 +56,35 @@ class MinibatchSource:
         if isinstance(data, Iterator) and (max_sweeps or 1) > 1:
             checks.repeatable("A source of several sweeps", data)
 
-    def _batches(
-        self,
-        streams: Mapping[str, Any],
-        size_at: SizeAt,
-        is_for_training: bool,
-        max_samples: int | None = None,
-    ) -> tuple[Iterable[Any], "Sweeps"]:
-        """What to give the wrapper, one sweep to a pass, and what counts those."""
-        shuffles = is_for_training and self._randomize
-        if not isinstance(self._data, Mapping):
-            chunks = _Rebatched(self._data, streams, shuffles, max_samples, size_at)
-            return chunks, chunks
-        chosen = {name: rows[:max_samples] for name, rows in _chosen(self._data, streams).items()}
-        if not (count := len(chosen[LABELS])):
-            raise DataError("The minibatch source is empty. Give its streams some samples.")
-        sampler, batch = _Indices(count, shuffles, size_at), _as_batch(chosen)
-        if isinstance(batch, list):  # Workers load these fastest.
-            return DataLoader(TensorDataset(*batch), batch_sampler=sampler), sampler
-        rows: Any = torch.utils.data.StackDataset(**batch)
-        return DataLoader(rows, batch_sampler=sampler), sampler
+
+def minibatches(
+    source: MinibatchSource,
+    streams: Mapping[str, Any],
+    size_at: SizeAt,
+    is_for_training: bool,
+    max_samples: int | None = None,
+) -> tuple[Iterable[Any], "Sweeps"]:
+    """What to give the wrapper, one sweep to a pass, and what counts those."""
+    shuffles = is_for_training and source._randomize
+    if not isinstance(source._data, Mapping):
+        chunks = _Rebatched(source._data, streams, shuffles, max_samples, size_at)
+        return chunks, chunks
+    chosen = {name: rows[:max_samples] for name, rows in _chosen(source._data, streams).items()}
+    if not (count := len(chosen[LABELS])):
+        raise DataError("The minibatch source is empty. Give its streams some samples.")
+    sampler, batch = _Indices(count, shuffles, size_at), _as_batch(chosen)
+    if isinstance(batch, list):  # Workers load these fastest.
+        return DataLoader(TensorDataset(*batch), batch_sampler=sampler), sampler
+    rows: Any = torch.utils.data.StackDataset(**batch)
+    return DataLoader(rows, batch_sampler=sampler), sampler
+
+
+def is_one_shot(source: MinibatchSource) -> bool:
+    return isinstance(source._data, Iterator)
+
+
+def check_repeatable(name: str, source: MinibatchSource) -> None:
+    checks.repeatable(name, source._data)
 
 
 def as_source(value: Any, max_sweeps: int | None = None) -> MinibatchSource:

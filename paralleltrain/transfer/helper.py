@@ -14,7 +14,6 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from paralleltrain import checks
-from paralleltrain.builder import Builder
 from paralleltrain.checks import describe
 from paralleltrain.diagnostics import summary
 from paralleltrain.errors import DataError, ParallelTrainError
@@ -22,7 +21,7 @@ from paralleltrain.input.batches import is_numeric_array, map_leaves, parts_of
 from paralleltrain.results import FitResult
 from paralleltrain.transfer import cutting
 from paralleltrain.transfer.parts import copied, find
-from paralleltrain.wrapper import ParallelWrapper
+from paralleltrain.wrapper import Builder, ParallelWrapper
 
 
 class TransferLearningHelper:

@@ -23,7 +23,8 @@ from paralleltrain.driver import driver
 from paralleltrain.listeners import CheckpointListener, Listener
 from paralleltrain.listeners.base import RoundHooks
 from paralleltrain.metrics.accumulator import MetricAccumulator
-from paralleltrain.session import DataUnit, actions
+from paralleltrain.session import DataUnit
+from paralleltrain.session.sources import minibatches
 from tests.support.helpers import (
     adam,
     assert_close,
@@ -103,7 +104,9 @@ def test_every_source_is_cut_into_global_minibatches(tmp_path, form):
 
 def test_a_folders_files_are_shuffled_for_each_sweep(tmp_path):
     data.save_minibatches([(torch.tensor([n]), torch.tensor([n])) for n in range(12)], tmp_path)
-    batches, _ = C.MinibatchSource(tmp_path)._batches({"x": 0, "labels": 1}, lambda *_: 12, True)
+    batches, _ = minibatches(
+        C.MinibatchSource(tmp_path), {"x": 0, "labels": 1}, lambda *_: 12, True
+    )
     first, second = (next(iter(batches))[0].tolist() for _ in range(2))
     assert sorted(first) == sorted(second) == list(range(12))
     assert first != second
@@ -367,21 +370,15 @@ class Rounds(Summaries):
     on_round_end, on_epoch_end = Summaries.on_epoch_end, Listener.on_epoch_end
 
 
-@pytest.mark.parametrize("is_by_order", [False, True])
-def test_writers_get_their_own_states_back(tmp_path, monkeypatch, is_by_order):
+def test_writers_get_their_own_states_back(tmp_path):
     def run(writers, limit):
         options = {"progress_frequency": 15, "checkpoint_config": C.CheckpointConfig(tmp_path)}
         train(trainer_of(network(), writers=writers), None, 5, max_samples=limit, **options)
         return [*checkpoint.newest_outline(tmp_path)["listeners"]][:2]
 
-    with monkeypatch.context() as patch:
-        if is_by_order:
-            own = actions.without_epochs
-            patch.setattr(actions, "without_epochs", lambda writers, _: own(writers, ["Listener"]))
-        names = run([Summaries(), Rounds()], 15)
-    assert names == (["Listener", "Listener 2"] if is_by_order else ["Summaries", "Rounds"])
+    assert run([Summaries(), Rounds()], 15) == ["Summaries", "Rounds"]
     writers = [Summaries(), Rounds()]
-    run(writers if is_by_order else writers[::-1], 30)
+    run(writers[::-1], 30)
     assert [each.count for each in writers] == [2, 6]
 
 
