@@ -13,12 +13,12 @@ from torch import nn
 from paralleltrain import checks
 from paralleltrain.config import environment
 from paralleltrain.config.modes import check_part
-from paralleltrain.config.placement import Listening
+from paralleltrain.config.placement import ENGINES, Listening
 from paralleltrain.config.settings import CHECKS, TrainingMode, WorkspaceMode
 from paralleltrain.config.wrapper_config import WrapperConfig
 from paralleltrain.embeddings.placements import TablePlacement, check_placement
 from paralleltrain.input.splitting import check_marks
-from paralleltrain.launch.cluster.roles import ENGINES
+from paralleltrain.launch.cluster.discovery import discover
 from paralleltrain.listeners.base import check_listeners
 from paralleltrain.listeners.checkpoints import CheckpointListener
 from paralleltrain.transport import keys
@@ -104,7 +104,7 @@ class ConfigBuilder:
         return self._set("devices", devices)
 
     def threads_per_worker(self, count: int) -> Self:
-        """Default: the usable cores, divided among the workers."""
+        """Each worker's torch threads. Default: the usable cores, divided among the workers."""
         return self._set("threads_per_worker", count)
 
     def prefetch_buffer(self, batches: int) -> Self:
@@ -291,6 +291,12 @@ class ConfigBuilder:
     def _function(self, name: str, value: Any, form: str) -> Self:
         function = checks.function(name, value, form)
         return self._update(functions={**self._config.functions, name: function})
+
+
+def launcher_rank() -> tuple[int, int]:
+    """This process's rank and the number of ranks, as `cluster("auto")` would find them."""
+    rank = discover("auto", os.environ)
+    return (0, 1) if rank is None else (rank.number, rank.size)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,6 @@
 """Checks of arguments, each raising an error that names the argument and what it takes."""
 
+import difflib
 import enum
 import importlib
 import inspect
@@ -8,7 +9,7 @@ import numbers
 import operator
 import os
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -94,6 +95,29 @@ def file(name: str, value: Any) -> Path:
     return found
 
 
+def read_text(source: Path, most_mib: int) -> str:
+    """A file that a person wrote, with any byte-order mark dropped and "\\n" to end its lines."""
+    try:
+        with source.open(encoding="utf-8-sig") as stream:
+            content = stream.read((most_mib << 20) + 1)
+    except OSError as error:
+        raise ValueError(f"Could not read {source}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise ValueError(f"{source} is not UTF-8 text. Save it as UTF-8.") from None
+    if len(content) > most_mib << 20:
+        raise ValueError(f"{source} is over {most_mib} MiB, the most that is read. Check the path.")
+    return content
+
+
+def instance(name: str, value: Any, kind: type) -> Any:
+    if not isinstance(value, kind):
+        hint = " Call its build() first." if hasattr(value, "build") else ""
+        raise TypeError(
+            f"{name} takes an instance of {kind.__name__}, not {type(value).__name__}.{hint}"
+        )
+    return value
+
+
 def repeatable(name: str, data: Any) -> Any:
     if isinstance(data, Iterator):
         raise TypeError(
@@ -168,6 +192,13 @@ def describe(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"a {type(value).__name__} of {len(value)} items"
     return "None" if value is None else f"a value of type {type(value).__name__}"
+
+
+def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    """A sentence for the end of an error message, or nothing if no known word is close."""
+    spellings = {each.lower(): each for each in known}
+    close = difflib.get_close_matches(word[:200].lower(), spellings, 1, cutoff)
+    return f" Did you mean {spellings[close[0]]}?" if close else ""
 
 
 def check_batches(data: Any, name: str = "data") -> None:

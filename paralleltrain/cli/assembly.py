@@ -13,19 +13,19 @@ from torch import nn
 
 from paralleltrain import checks
 from paralleltrain.checkpoint.models import load_weights
-from paralleltrain.checks import check_batches
 from paralleltrain.cli.factories import Factories
 from paralleltrain.cli.failures import blaming
 from paralleltrain.cli.shortcuts import LOSSES, OPTIMIZERS
-from paralleltrain.cli.sources import Given
+from paralleltrain.cli.sources import GivenOptions
 from paralleltrain.cli.values import Reference
+from paralleltrain.config.optimizers import idle_optimizer
 from paralleltrain.config.settings import CHECKS
 from paralleltrain.data import ExistingMiniBatchDataSetIterator
 from paralleltrain.metrics.functions import NAMED_METRICS, name_metrics
 from paralleltrain.wrapper import Builder, ParallelWrapper
 
 
-def model(given: Given, factories: Factories, weights: str = "weights") -> nn.Module:
+def model(given: GivenOptions, factories: Factories, weights: str = "weights") -> nn.Module:
     """With the weights that the option of that name has, if it is set."""
     if weights in given and not os.path.exists(given[weights]):
         raise ValueError(f"{given.origin(weights)} names {given[weights]}, which does not exist.")
@@ -35,12 +35,12 @@ def model(given: Given, factories: Factories, weights: str = "weights") -> nn.Mo
     return load_weights(made, given[weights]) if weights in given else made
 
 
-def data(given: Given, factories: Factories, option: str = "data") -> Any:
+def data(given: GivenOptions, factories: Factories, option: str = "data") -> Any:
     if isinstance(source := given[option], Path):
         return ExistingMiniBatchDataSetIterator(source)
     made = factories.call(option, source)
     with _naming(given, option):
-        check_batches(made, "the function's result")
+        checks.check_batches(made, "the function's result")
         if isinstance(made, tuple) and any(
             isinstance(each, torch.utils.data.DataLoader) for each in made
         ):
@@ -48,7 +48,9 @@ def data(given: Given, factories: Factories, option: str = "data") -> Any:
     return made
 
 
-def builder(given: Given, factories: Factories, model: nn.Module, trains: bool = True) -> Builder:
+def builder(
+    given: GivenOptions, factories: Factories, model: nn.Module, trains: bool = True
+) -> Builder:
     """With what every command needs."""
     made = Builder(model)
     if "configure" in given:
@@ -67,11 +69,11 @@ def builder(given: Given, factories: Factories, model: nn.Module, trains: bool =
     elif made.config.optimizer is None and trains:
         raise ValueError("--optimizer is missing. Give one, such as adam, or set it in the file.")
     elif made.config.optimizer is None:
-        made.optimizer(torch.optim.SGD([{"params": list(model.parameters())}]))  # Never stepped.
+        made.optimizer(idle_optimizer)
     return made
 
 
-def metrics(given: Given, factories: Factories, builder: Builder) -> dict[str, Any]:
+def metrics(given: GivenOptions, factories: Factories, builder: Builder) -> dict[str, Any]:
     named = {}
     for each in given.get("metrics", ()):
         if isinstance(each, Reference):
@@ -87,7 +89,7 @@ def metrics(given: Given, factories: Factories, builder: Builder) -> dict[str, A
     return named
 
 
-def build(given: Given, builder: Builder) -> ParallelWrapper:
+def build(given: GivenOptions, builder: Builder) -> ParallelWrapper:
     """On the machines that the options name."""
     if "listen" in given:
         builder.listen(given["listen"], given["key_file"], **given.keywords("min_workers"))
@@ -100,12 +102,7 @@ def build(given: Given, builder: Builder) -> ParallelWrapper:
     return builder.build()
 
 
-def is_leading(wrapper: ParallelWrapper) -> bool:
-    """Under torchrun or SLURM every rank runs the command, and only one may write the result."""
-    return wrapper.rank == 0
-
-
-def _optimizer(given: Given, factories: Factories, model: nn.Module) -> Any:
+def _optimizer(given: GivenOptions, factories: Factories, model: nn.Module) -> Any:
     chosen = given["optimizer"]
     kind = OPTIMIZERS[chosen] if isinstance(chosen, str) else factories.find("optimizer", chosen)
     is_class = isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)
@@ -128,7 +125,7 @@ def _takes(kind: type, name: str) -> bool:
 
 
 @contextlib.contextmanager
-def _naming(given: Given, option: str) -> Iterator[None]:
+def _naming(given: GivenOptions, option: str) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError) as error:

@@ -1,19 +1,63 @@
-"""`paralleltrain evaluate`, `profile` and `tune`."""
+"""The commands that run a job: `train`, `evaluate`, `profile` and `tune`."""
 
 import inspect
 import logging
+from typing import Any
 
-from paralleltrain import profiler, tuning
+from paralleltrain import checks, listeners, profiler, tuning
+from paralleltrain import earlystopping as es
+from paralleltrain.checkpoint import weights
+from paralleltrain.checkpoint.models import save_weights
 from paralleltrain.cli import assembly, outputs, printing
 from paralleltrain.cli.factories import Factories
 from paralleltrain.cli.options import flag_of
-from paralleltrain.cli.sources import Given
+from paralleltrain.cli.shortcuts import SCORES
+from paralleltrain.cli.sources import GivenOptions
+from paralleltrain.config.optimizers import make_optimizer
+from paralleltrain.errors import ParallelTrainError
 from paralleltrain.tuning.explanation import SETTINGS
+from paralleltrain.wrapper import Builder, ParallelWrapper
 
 logger = logging.getLogger("paralleltrain")
 
+_LIMITS = ("max_batches", "max_samples")
+_CONDITIONS = ("epochs", "patience", "target_score", "max_seconds")
 
-def evaluate(given: Given, factories: Factories) -> None:
+
+def train(given: GivenOptions, factories: Factories) -> None:
+    _check_training(given)
+    model = assembly.model(given, factories)
+    if "output" in given:
+        outputs.check_room(given, model)
+    builder = assembly.builder(given, factories, model)
+    _add_scheduler(given, factories, builder)
+    _add_listeners(given, builder)
+    has_validation = "validation" in given
+    metrics = assembly.metrics(given, factories, builder) if has_validation else {}
+    data = assembly.data(given, factories)
+    validation: Any = assembly.data(given, factories, "validation") if has_validation else None
+    if metrics:
+        checks.repeatable(f"With {given.origin('metrics')}, the validation data", validation)
+    stopping = _stopping_config(given, validation) if "early_stopping" in given else None
+    with assembly.build(given, builder) as wrapper:
+        if stopping is None:
+            figures, divergence = _fit(given, wrapper, data, validation), None
+        else:
+            figures, divergence = _fit_until_stopped(given, stopping, wrapper, data, validation)
+        # Before the metrics, which can still fail. In a cluster every rank gets here.
+        if "output" in given and wrapper.rank == 0:
+            save_weights(model, given["output"])
+            logger.info("Wrote %s", given["output"])
+        if divergence:
+            raise ParallelTrainError(f"Training diverged after its best epoch. {divergence}")
+        if metrics:
+            scores = wrapper.evaluate(validation, metrics)
+            figures |= {f"val_{name}": value for name, value in scores.items()}
+    if wrapper.rank == 0:
+        printing.show_figures(figures, given.get("json", False))
+
+
+def evaluate(given: GivenOptions, factories: Factories) -> None:
     # A job's own weights and data are what its training began with.
     weights = "output" if "output" in given and not given.is_flag("weights") else "weights"
     data = "validation" if "validation" in given and not given.is_flag("data") else "data"
@@ -27,11 +71,11 @@ def evaluate(given: Given, factories: Factories) -> None:
     logger.info("Scoring %s on %s", given.get(weights, "the model"), given[data])
     with assembly.build(given, builder) as wrapper:
         scores = wrapper.evaluate(batches, metrics)
-    if assembly.is_leading(wrapper):
+    if wrapper.rank == 0:
         printing.show_figures(scores, given.get("json", False))
 
 
-def profile(given: Given, factories: Factories) -> None:
+def profile(given: GivenOptions, factories: Factories) -> None:
     given.require("model", "data")
     options = given.keywords("max_batch_num", "first_batches_to_skip", "operators", "sorted_key")
     if "sorted_key" in options and options.get("operators") is False:
@@ -41,7 +85,7 @@ def profile(given: Given, factories: Factories) -> None:
     builder = assembly.builder(given, factories, assembly.model(given, factories))
     data = assembly.data(given, factories)
     with assembly.build(given, builder) as wrapper:
-        if not assembly.is_leading(wrapper):
+        if wrapper.rank != 0:
             # The timings stay on rank 0, so this rank only joins in that one's fit.
             most = inspect.signature(profiler.profile).parameters["max_batch_num"].default
             wrapper.fit(data, epochs=None, max_batches=options.get("max_batch_num", most))
@@ -53,7 +97,7 @@ def profile(given: Given, factories: Factories) -> None:
         logger.info("Wrote %s", given["trace"])
 
 
-def tune(given: Given, factories: Factories) -> None:
+def tune(given: GivenOptions, factories: Factories) -> None:
     given.require("model", "data")
     builder = assembly.builder(given, factories, assembly.model(given, factories))
     data = assembly.data(given, factories)
@@ -61,3 +105,107 @@ def tune(given: Given, factories: Factories) -> None:
     chosen = builder.config.chosen()
     flags = (f"{flag_of(name)} {getattr(chosen, name)}" for name in SETTINGS)
     printing.show(f"As flags: {' '.join(flags)}")
+
+
+def _check_training(given: GivenOptions) -> None:
+    given.require("model", "data")
+    if "output" in given:
+        outputs.check_writable(given, "output")
+    elif "checkpoints" not in given and "configure" not in given:
+        logger.warning("Without --output or --checkpoints, the trained weights are not kept.")
+    # In a file or a variable, they may be meant for evaluate.
+    if given.is_flag("metrics") and "validation" not in given:
+        raise ValueError("--metrics needs --validation. Add that, or leave it out.")
+    if "early_stopping" not in given:
+        return
+    for name in given.keywords(*_LIMITS):
+        raise ValueError(
+            f"{given.origin(name)} does not go with early stopping, which scores whole epochs. "
+            "Use --epochs or --max-seconds."
+        )
+    if not given.keywords(*_CONDITIONS):
+        raise ValueError(
+            "Early stopping would never end. Add --epochs, --patience, --target-score or "
+            "--max-seconds."
+        )
+
+
+def _add_scheduler(given: GivenOptions, factories: Factories, builder: Builder) -> None:
+    if "scheduler" in given:
+        optimizer = make_optimizer(builder.config.optimizer, builder.config.model)
+        scheduler = factories.call("scheduler", given["scheduler"], optimizer=optimizer)
+        keywords = given.keywords("interval", "monitor", prefix="scheduler_")
+        builder.optimizer(optimizer).scheduler(scheduler, **keywords)
+
+
+def _add_listeners(given: GivenOptions, builder: Builder) -> None:
+    if "checkpoints" in given:
+        marks = given.keywords("every_batches", "every_seconds", "keep", prefix="checkpoint_")
+        builder.checkpoints(given["checkpoints"], **marks)
+    logs = {
+        "csv_log": listeners.CSVListener,
+        "json_lines_log": listeners.JSONLinesListener,
+        "tensorboard": listeners.TensorBoardListener,
+    }
+    for name, path in given.keywords(*logs).items():
+        builder.listeners(logs[name](path, **given.keywords("every_batches", prefix="log_")))
+    if "report_every_rounds" in given:
+        builder.listeners(listeners.PerformanceListener(given["report_every_rounds"], True))
+
+
+def _fit(
+    given: GivenOptions, wrapper: ParallelWrapper, data: Any, validation: Any
+) -> dict[str, Any]:
+    epochs = given.get("epochs", None if given.keywords(*_LIMITS) else 1)
+    result = wrapper.fit(data, epochs, validation=validation, **given.keywords(*_LIMITS, "resume"))
+    figures: dict[str, Any] = {"epochs": len(result.history)}
+    figures |= {name: getattr(result, name) for name in ("batches", "samples", "seconds", "loss")}
+    # A limit may end the run past its last validation.
+    if result.history and not given.keywords(*_LIMITS):
+        figures |= {n: value for n, value in result.history[-1].items() if n.startswith("val_")}
+    return figures
+
+
+def _stopping_config(given: GivenOptions, validation: Any) -> es.EarlyStoppingConfiguration:
+    config = es.EarlyStoppingConfiguration.Builder()
+    config.score_calculator(SCORES[given["early_stopping"]](validation))
+    if "target_score" in given:
+        config.epoch_termination_conditions(es.BestScore(given["target_score"]))
+    if "patience" in given:
+        gain = given.keywords("min_improvement")
+        config.epoch_termination_conditions(es.ScoreImprovement(given["patience"], **gain))
+    if "epochs" in given:
+        config.epoch_termination_conditions(es.MaxEpochs(given["epochs"]))
+    if "max_seconds" in given:
+        config.iteration_termination_conditions(es.MaxTime(given["max_seconds"]))
+    if "max_loss" in given:
+        config.iteration_termination_conditions(es.MaxScore(given["max_loss"]))
+    if "evaluate_every_n_epochs" in given:
+        config.evaluate_every_n_epochs(given["evaluate_every_n_epochs"])
+    return config.build()
+
+
+def _fit_until_stopped(
+    given: GivenOptions,
+    config: es.EarlyStoppingConfiguration,
+    wrapper: ParallelWrapper,
+    data: Any,
+    validation: Any,
+) -> tuple[dict[str, Any], str | None]:
+    """Leaves the best weights in the model. Also returns why training diverged, if it did."""
+    # The score has its own pass over the data. A second is only for those who read val_loss.
+    is_read = wrapper.listeners or wrapper.scheduler is not None
+    trainer = es.EarlyStoppingParallelTrainer(config, wrapper, data)
+    resume = given.get("resume", False)
+    result = trainer.fit(resume=resume, validation=validation if is_read else None)
+    has_diverged = result.termination_reason is es.TerminationReason.ERROR
+    if has_diverged and result.best_model_epoch < 0:
+        raise ParallelTrainError(result.termination_details)
+    weights.load_into(wrapper.model, result.best_model.state_dict())
+    figures = {
+        "epochs": result.total_epochs,
+        "stopped_by": result.termination_details,
+        "best_epoch": result.best_model_epoch if result.best_model_epoch >= 0 else None,
+        "best_score": result.best_model_score,
+    }
+    return figures, result.termination_details if has_diverged else None

@@ -1,13 +1,12 @@
 """A job's TOML file."""
 
-import json
 import re
 import sys
 from pathlib import Path
 from typing import Any
 
+from paralleltrain.checks import read_text, suggestion
 from paralleltrain.cli.options import LIST, OPTIONS
-from paralleltrain.cli.printing import suggestion
 from paralleltrain.config import environment
 
 if sys.version_info >= (3, 11):
@@ -16,7 +15,6 @@ else:
     import tomli as tomllib
 
 VERSION = 1
-_MOST_BYTES = 1 << 20
 _MOST_SHOWN = 80
 _TRUTH = re.compile(r"(?im)^([ \t]*[\w-]+[ \t]*=[ \t]*)(true|false)\b")
 _BEFORE_VALUE = re.compile(r"^\s*[\w-]*\s*=?\s*")
@@ -26,7 +24,7 @@ _TABLE = re.compile(r"[ \t]*(\[|[\w-]+[ \t]*(\.|=[ \t]*\{))")
 def read(path: Path) -> dict[str, str]:
     """The text of each option that the file sets, as a flag would give it."""
     entries: dict[str, Any] = {}
-    for key, value in _parsed(path, _text(path)).items():
+    for key, value in _parse(path, read_text(path, most_mib=1)).items():
         name = key.strip().lower().replace("-", "_")
         if name in entries:
             raise ValueError(f"{path} sets {name} twice. Remove one of them.")
@@ -40,25 +38,11 @@ def read(path: Path) -> dict[str, str]:
     return {name: _as_text(path, name, value) for name, value in entries.items()}
 
 
-def _text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(_MOST_BYTES + 1)
-    except OSError as error:
-        raise ValueError(f"Could not read {path}: {error.strerror}.") from None
-    if len(data) > _MOST_BYTES:
-        raise ValueError(f"{path} is over 1 MiB, the most for a config file. Name a job's TOML.")
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeError:
-        raise ValueError(f"{path} is not UTF-8 text. Save it as that.") from None
-
-
-def _parsed(path: Path, text: str) -> dict[str, Any]:
+def _parse(path: Path, text: str) -> dict[str, Any]:
     # Text copied from a page has no-break spaces, which no one can see.
     lines = [
         _BEFORE_VALUE.sub(lambda m: re.sub(r"\s", " ", m[0]), line.rstrip())
-        for line in re.split(r"\r\n?|\n", text)
+        for line in text.split("\n")
     ]
     for number, line in enumerate(lines, 1):
         if _TABLE.match(line):

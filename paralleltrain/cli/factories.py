@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from paralleltrain.checks import suggestion
 from paralleltrain.cli.failures import CodeError, blaming
-from paralleltrain.cli.printing import suggestion
-from paralleltrain.cli.sources import Given
+from paralleltrain.cli.sources import GivenOptions
 from paralleltrain.cli.values import Reference
 
 _file_numbers = itertools.count()
@@ -23,7 +23,7 @@ _file_numbers = itertools.count()
 class Factories:
     """Within this context, modules beside the user's files can be imported, as for a script."""
 
-    def __init__(self, given: Given) -> None:
+    def __init__(self, given: GivenOptions) -> None:
         self._given = given
         self._files: dict[Path, types.ModuleType] = {}
         self._folders: list[str] = []

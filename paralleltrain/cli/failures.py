@@ -30,16 +30,16 @@ def blaming(culprit: str) -> Iterator[None]:
         raise CodeError(f"{culprit} raised {_located(error)}") from error
 
 
-def account(error: Exception) -> str:
+def message_for(error: Exception) -> str:
     if isinstance(error, CodeError):
         return f"{error}{_MORE}"
     if isinstance(error, WorkerError):
         frames = [(file, int(line)) for file, line in _FRAME.findall(error.traceback or "")]
         if not frames:
             return error.args[0]
-        return f"{error.args[0].rstrip('.')}{_place(_users(frames))}.{_MORE}"
+        return f"{error.args[0].rstrip('.')}{_place(_user_frames(frames))}.{_MORE}"
     if isinstance(error, ParallelTrainError):
-        place = _place(_users(_frames(error.__cause__))) if error.__cause__ else ""
+        place = _place(_user_frames(_frames(error.__cause__))) if error.__cause__ else ""
         return f"{str(error).rstrip('.')}{place}." if place else str(error)
     return str(error) if _is_refusal(error) else f"{_located(error)}{_MORE}"
 
@@ -66,7 +66,7 @@ def _located(error: BaseException) -> str:
         if not Path(file).is_relative_to(_PACKAGE) and not file.endswith("contextlib.py")
     ]
     # The user's code may itself be installed. Then it is what was called first.
-    place = _place(_users(frames) or [each for each in outside if each[0][:1] != "<"][:1])
+    place = _place(_user_frames(frames) or [each for each in outside if each[0][:1] != "<"][:1])
     return f"{type(error).__name__}{': ' * bool(text)}{text.rstrip('.')}{place}."
 
 
@@ -74,7 +74,7 @@ def _frames(error: BaseException) -> _Frames:
     return [(each.filename, each.lineno) for each in traceback.extract_tb(error.__traceback__)]
 
 
-def _users(frames: _Frames) -> _Frames:
+def _user_frames(frames: _Frames) -> _Frames:
     installed = [str(_PACKAGE), sysconfig.get_path("stdlib"), site.getusersitepackages()]
     installed += site.getsitepackages()
     return [

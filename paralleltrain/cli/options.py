@@ -6,8 +6,8 @@ from typing import NamedTuple
 from paralleltrain import checks
 from paralleltrain.cli import values
 from paralleltrain.cli.shortcuts import LOSSES, OPTIMIZERS, SCORES
+from paralleltrain.config.placement import ENGINES
 from paralleltrain.config.settings import CHECKS
-from paralleltrain.launch.cluster.roles import ENGINES
 from paralleltrain.metrics.functions import NAMED_METRICS
 from paralleltrain.profiler.report import SORTED_KEYS
 from paralleltrain.wrapper import Builder
@@ -47,7 +47,6 @@ def _settings() -> Iterator[Option]:
     forms["clip_grad_norm"] = "X"
     # The other methods' own words suit a command as they are.
     helps = {
-        "threads_per_worker": "torch's threads. Default: the cores, divided among the workers.",
         "devices": "Such as cuda:0,cuda:1 or cpu. Default: every GPU, else the CPU.",
         "channels_last": "Put the model's 4-D weights in torch.channels_last. Default: no.",
         "training_mode": "How the replicas stay in step. Default: averaging.",

@@ -9,14 +9,14 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from paralleltrain.cli.sources import Given
+from paralleltrain.cli.sources import GivenOptions
 from paralleltrain.cli.values import Reference
 
 _CODE = ("model", "data", "validation", "loss", "optimizer", "scheduler", "configure")
 _PLACES = ("output", "checkpoints", "csv_log", "json_lines_log", "tensorboard", "key_file")
 
 
-def check_writable(given: Given, option: str) -> None:
+def check_writable(given: GivenOptions, option: str) -> None:
     path, origin = given[option], given.origin(option)
     if os.path.exists(path) and not os.path.isfile(path):
         raise ValueError(f"{origin} names {path}, which is not a plain file. Name one.")
@@ -36,7 +36,7 @@ def check_writable(given: Given, option: str) -> None:
         ) from None
 
 
-def check_room(given: Given, model: nn.Module) -> None:
+def check_room(given: GivenOptions, model: nn.Module) -> None:
     needed = sum(
         each.numel() * each.element_size()
         for each in model.state_dict().values()
@@ -54,7 +54,7 @@ def _nearest_folder(path: Path) -> Path:
     return next(each for each in path.parents if os.path.exists(each))
 
 
-def _paths_in_use(given: Given, option: str) -> Iterator[tuple[str, Path]]:
+def _paths_in_use(given: GivenOptions, option: str) -> Iterator[tuple[str, Path]]:
     if given.config_file:
         yield "--config", given.config_file
     # Training may replace the weights that it began with.

@@ -5,9 +5,10 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
+from paralleltrain.checks import suggestion
 from paralleltrain.cli import hosts
-from paralleltrain.cli.options import GROUPS, LIST, SWITCH, Option, flag_of
-from paralleltrain.cli.printing import printable, suggestion
+from paralleltrain.cli.options import GROUPS, LIST, OPTIONS, SWITCH, Option, flag_of
+from paralleltrain.cli.printing import printable
 from paralleltrain.version import __version__
 
 #: For each command, its line in the list of commands, and what its own help adds.
@@ -41,26 +42,28 @@ and max_batches in the file. Paths in the file are relative to the file.
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # A later flag would make an abbreviation ambiguous, and break the scripts that use it.
+        super().__init__(**options, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+
     def error(self, message: str) -> NoReturn:
-        if self.get_default("run"):  # keygen and worker have a usage short enough to show.
-            super().error(message)
         self.exit(2, f"paralleltrain: {printable(message)} (see {self.prog} --help)\n")
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    """Of a job's options, the result has only those that were given, as text."""
+    """Flags that were not given are left out of the result. A job's options stay text."""
     parser = _Parser(
         prog="paralleltrain",
         description="Train PyTorch models on every core, GPU and machine.",
         epilog=f"`paralleltrain COMMAND --help` has its options. {_EXIT_CODES}",
-        allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
     for name in _JOBS:
         _add_job(commands, name)
     _add_inspect(commands)
-    hosts.add_commands(commands)
+    _add_keygen(commands)
+    _add_worker(commands)
     if argv and not argv[0].startswith("-") and argv[0] not in commands.choices:
         parser.error(f"{argv[0]} is not a command.{suggestion(argv[0], commands.choices)}")
     arguments, unknown = parser.parse_known_args(argv)
@@ -93,9 +96,6 @@ def _add_job(commands: Any, name: str) -> None:
         description=f"{textwrap.fill(about, 79)}\n\n{more}",
         epilog=_RULES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
-        argument_default=argparse.SUPPRESS,
-        # A later flag would make an abbreviation ambiguous, and break the scripts that use it.
-        allow_abbrev=False,
     )
     parser.add_argument("--config", metavar="FILE", help="A job's options, in TOML.")
     parser.add_argument(
@@ -135,17 +135,28 @@ def _add_option(group: Any, option: Option) -> None:
 
 def _add_inspect(commands: Any) -> None:
     about = "Check a checkpoint or a weights file, and say what it holds."
-    parser = commands.add_parser(
-        "inspect", help=about, description=about, epilog=_EXIT_CODES, allow_abbrev=False
-    )
+    parser = commands.add_parser("inspect", help=about, description=about, epilog=_EXIT_CODES)
     parser.add_argument(
         "path", metavar="PATH", help="Of a run's directory, the newest whole checkpoint is taken."
     )
     parser.add_argument("--tensors", action="store_true", help="Also list the model's tensors.")
     parser.add_argument("--json", action="store_true", help="Print one line of JSON.")
-    parser.add_argument(
-        "--traceback",
-        action="store_true",
-        default=argparse.SUPPRESS,
-        help="Show an error's traceback.",
-    )
+    parser.add_argument("--traceback", action="store_true", help="Show an error's traceback.")
+    parser.set_defaults(tensors=False, json=False)
+
+
+def _add_keygen(commands: Any) -> None:
+    about = "Make the key that lets hosts work together."
+    parser = commands.add_parser("keygen", help=about, description=about)
+    parser.add_argument("file", metavar="FILE", help="Only you will be able to read it.")
+
+
+def _add_worker(commands: Any) -> None:
+    about = "Add this host's workers to a wrapper that listens, until that closes."
+    parser = commands.add_parser("worker", help=about, description=about)
+    parser.add_argument("address", metavar="ADDRESS", help="The HOST:PORT at which it listens.")
+    parser.add_argument("--key-file", required=True, metavar="FILE", help="From keygen.")
+    for name in hosts.SETTINGS:
+        parser.add_argument(flag_of(name), metavar=OPTIONS[name].form, help=OPTIONS[name].help)
+    about = "For the wrapper, at first and after losing it. Default: 300."
+    parser.add_argument("--wait", type=float, default=300, metavar="SECONDS", help=about)

@@ -1,13 +1,11 @@
 """Results go to standard output, and all else to standard error."""
 
 import contextlib
-import difflib
 import json
 import logging
-import math
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,13 +19,7 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
-    spellings = {each.lower(): each for each in known}
-    close = difflib.get_close_matches(word[:200].lower(), spellings, 1)
-    return f" Did you mean {spellings[close[0]]}?" if close else ""
-
-
-def complain(message: str) -> None:
+def show_error(message: str) -> None:
     print(f"paralleltrain: {_line(message)}", file=sys.stderr)
 
 
@@ -40,9 +32,10 @@ def show(text: str) -> None:
 
 
 def show_figures(figures: Mapping[str, Any], as_json: bool) -> None:
-    plain = _plain(figures)
-    if as_json:
-        return show(json.dumps(_finite(plain)))
+    encoded = json.dumps(figures, default=_plain)
+    if as_json:  # JSON has no word for what is not finite.
+        return show(json.dumps(json.loads(encoded, parse_constant=lambda _: None)))
+    plain = json.loads(encoded)
     show("\n".join(printable(f"{name}: {_text(value)}") for name, value in plain.items()))
 
 
@@ -77,19 +70,7 @@ def _line(message: str) -> str:
 def _plain(value: Any) -> Any:
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):
         return value.tolist()
-    if isinstance(value, Mapping):
-        return {str(name): _plain(each) for name, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
-    return value if isinstance(value, int | float | None) else str(value)
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _finite(each) for name, each in value.items()}
-    if isinstance(value, list):
-        return [_finite(each) for each in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    return dict(value) if isinstance(value, Mapping) else str(value)
 
 
 def _text(value: Any) -> str:

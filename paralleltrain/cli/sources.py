@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from paralleltrain.checks import suggestion
 from paralleltrain.cli import config, values
 from paralleltrain.cli.options import OPTIONS, flag_of
-from paralleltrain.cli.printing import suggestion
 from paralleltrain.config import environment
 
 
@@ -17,7 +17,7 @@ class _Entry(NamedTuple):
     folder: Path
 
 
-class Given:
+class GivenOptions:
     """Each value is checked when it is asked for, so a command needs no other command's files."""
 
     def __init__(self, entries: Mapping[str, _Entry], config_file: Path | None) -> None:
@@ -58,7 +58,7 @@ class Given:
         return name in self and self.origin(name) == flag_of(name)
 
 
-def gather(arguments: Mapping[str, Any], variables: Mapping[str, str]) -> Given:
+def gather(arguments: Mapping[str, Any], variables: Mapping[str, str]) -> GivenOptions:
     here = Path.cwd()
     flags = {
         name: _Entry((",".join(v) if isinstance(v, list) else v).strip(), flag_of(name), here)
@@ -75,7 +75,7 @@ def gather(arguments: Mapping[str, Any], variables: Mapping[str, str]) -> Given:
         path = values.file(named.origin, named.text, here)
         in_file = config.read(path).items()
         lower = {n: _Entry(v.strip(), f"{n} in {path}", path.parent) for n, v in in_file} | lower
-    given = Given(_without(unset, lower, flags) | flags, path)
+    given = GivenOptions(_without(unset, lower, flags) | flags, path)
     _check(given, arguments["command"])
     return given
 
@@ -101,7 +101,7 @@ def _without(
     return _without(orphans, kept, flags) if orphans else kept
 
 
-def _check(given: Given, command: str) -> None:
+def _check(given: GivenOptions, command: str) -> None:
     """Before any of the user's code runs, which may take long."""
     for name, option in OPTIONS.items():
         # evaluate may take the validation data in place of a job's own.

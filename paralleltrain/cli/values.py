@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from paralleltrain import checks
-from paralleltrain.cli.printing import suggestion
+from paralleltrain.checks import suggestion
 from paralleltrain.config import environment
 from paralleltrain.config.settings import CHECKS
 

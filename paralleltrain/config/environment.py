@@ -1,7 +1,6 @@
 """Settings from PARALLELTRAIN_* environment variables."""
 
 import contextlib
-import difflib
 import logging
 import re
 from collections.abc import Container, Iterable, Mapping
@@ -37,8 +36,7 @@ def texts_in(variables: Mapping[str, str], names: Iterable[str]) -> dict[str, st
         # An env file may leave its quotes or a carriage return in the value.
         text = raw.strip().strip("\"'").strip()
         if variable not in known and variable.upper().startswith(PREFIX):
-            close = difflib.get_close_matches(variable.upper(), known, 1, 0.85)
-            hint = f" Did you mean {close[0]}?" if close else ""
+            hint = checks.suggestion(variable, known, cutoff=0.85)
             logger.warning("%s is not a setting, and is ignored.%s", variable, hint)
         elif variable in known and text:
             texts[known[variable]] = text

@@ -86,7 +86,6 @@ def check_memory(
     Args:
         rule_copies: The copies of the weights that a sync rule keeps for each worker.
     """
-
     placed = set(map(id, job.placed_tables().values()))
 
     def size(tensor: torch.Tensor) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
-from torch.optim import Optimizer
+from torch.optim import SGD, Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from paralleltrain import checks
@@ -27,11 +27,12 @@ _SCHEDULER_FORMS = "a scheduler, a factory f(optimizer), or a dict of either"
 
 def make_optimizer(given: Any, model: nn.Module) -> Any:
     """The optimizer, or a dict of them."""
+    return _make("optimizer", _OPTIMIZER_FORMS, given, _is_optimizer, lambda _: model)
 
-    def is_optimizer(value: Any) -> bool:
-        return isinstance(value, Optimizer)
 
-    return _make("optimizer", _OPTIMIZER_FORMS, given, is_optimizer, lambda _: model)
+def idle_optimizer(model: nn.Module) -> Optimizer:
+    """For a wrapper that only evaluates or predicts, as `build` needs an optimizer even then."""
+    return SGD([{"params": list(model.parameters())}], lr=0.0)
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,10 @@ class Scheduling:
             f"The scheduler monitors {names[0]!r}, but the epoch measured {sorted(figures)}. "
             "Monitor one of those, or pass validation=... to fit."
         )
+
+
+def _is_optimizer(value: Any) -> bool:
+    return isinstance(value, Optimizer)
 
 
 def _is_scheduler(value: Any) -> bool:

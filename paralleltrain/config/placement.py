@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from paralleltrain.errors import ParallelTrainError
 from paralleltrain.transport.addresses import Address
 
+#: What `Builder.cluster` takes.
+ENGINES = ["torchrun", "slurm", "ray", "auto"]
+
 
 @dataclass(frozen=True)
 class Listening:

@@ -6,18 +6,18 @@ import numbers
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Annotated, Any, get_args, get_type_hints
 
 import torch
 
 from paralleltrain import checks
+from paralleltrain.checks import member
 from paralleltrain.config.placement import Listening, Placement
 from paralleltrain.job.precision import COMPUTE_TYPES
 from paralleltrain.system.resources import MOST_WORKERS, divide_cores, usable_cores, visible_gpus
 
-_MOST_THREADS = 1024
-_MOST_ACCUMULATED = 65_536
-_MOST_PREFETCHED = 1_000_000
+#: Takes the name to blame and a value, and returns the value to keep.
+_Check = Callable[[str, Any], Any]
 _RATE_EXPONENTS = {"none": 0.0, "sqrt": 0.5, "linear": 1.0}
 
 
@@ -39,54 +39,6 @@ class WorkspaceMode(enum.Enum):
     SINGLE = "single"
     #: They are given back to the system.
     NONE = "none"
-
-
-@dataclass(frozen=True)
-class Settings:
-    workers: int | None = None
-    devices: tuple[str, ...] | None = None
-    threads_per_worker: int | None = None
-    prefetch_buffer: int | None = None
-    averaging_frequency: int = 1
-    average_updaters: bool | None = None
-    load_balancing: bool = False
-    channels_last: bool = False
-    full_batch: bool = False
-    row_averaging: str = "all"
-    training_mode: TrainingMode = TrainingMode.AVERAGING
-    warm_start: int = 0
-    report_score_after_averaging: bool = False
-    workspace_mode: WorkspaceMode = WorkspaceMode.SINGLE
-    lr_scaling: str = "none"
-    precision: str = "fp32"
-    accumulate: int = 1
-    clip_grad_norm: float | None = None
-    transport: str = "auto"
-    progress: bool = True
-    seed: int | None = None
-    timeout: float = 600.0
-    max_worker_failures: int = 3
-
-    def placement(self, listening: Listening | None = None) -> Placement:
-        devices = self.devices or visible_gpus()
-        workers, threads = divide_cores(
-            usable_cores(), len(devices), self.workers, self.threads_per_worker
-        )
-        if self.devices and workers < len(self.devices):
-            raise ValueError(
-                f"workers is {workers}, which leaves some of the {len(self.devices)} devices "
-                "unused. Name fewer devices, or leave workers unset."
-            )
-        return Placement(
-            devices=tuple(devices[i % len(devices)] if devices else "cpu" for i in range(workers)),
-            threads=threads,
-            transport="shm" if self.transport == "auto" else self.transport,
-            timeout_seconds=self.timeout,
-            listening=listening,
-        )
-
-    def lr_factor(self, workers: int) -> float:
-        return workers ** _RATE_EXPONENTS[self.lr_scaling]
 
 
 def _devices(name: str, value: Any) -> tuple[str, ...]:
@@ -134,29 +86,64 @@ def _seconds(name: str, value: Any) -> float:
     return float(value)
 
 
-#: For each setting, a function of (name to blame, value) that returns the value to keep.
-CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "workers": partial(checks.whole_number, minimum=1, maximum=MOST_WORKERS),
-    "devices": _devices,
-    "threads_per_worker": partial(checks.whole_number, minimum=1, maximum=_MOST_THREADS),
-    "prefetch_buffer": partial(checks.whole_number, minimum=0, maximum=_MOST_PREFETCHED),
-    "averaging_frequency": partial(checks.whole_number, minimum=1),
-    "average_updaters": checks.flag,
-    "load_balancing": checks.flag,
-    "channels_last": checks.flag,
-    "full_batch": checks.flag,
-    "row_averaging": partial(checks.choice, options=["all", "touched"]),
-    "report_score_after_averaging": checks.flag,
-    "training_mode": partial(checks.member, TrainingMode),
-    "warm_start": partial(checks.whole_number, minimum=0),
-    "workspace_mode": partial(checks.member, WorkspaceMode),
-    "lr_scaling": partial(checks.choice, options=list(_RATE_EXPONENTS)),
-    "precision": _precision,
-    "accumulate": partial(checks.whole_number, minimum=1, maximum=_MOST_ACCUMULATED),
-    "clip_grad_norm": partial(checks.number, above=0),
-    "transport": partial(checks.choice, options=["auto", "shm", "zmq", "torch"]),
-    "progress": checks.flag,
-    "seed": partial(checks.whole_number, minimum=0),
-    "timeout": _seconds,
-    "max_worker_failures": partial(checks.whole_number, minimum=0),
+def _whole(minimum: int, maximum: int | None = None) -> _Check:
+    return partial(checks.whole_number, minimum=minimum, maximum=maximum)
+
+
+def _one_of(*options: str) -> _Check:
+    return partial(checks.choice, options=list(options))
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Each field is annotated with its check. The Builder's method of that name explains it."""
+
+    workers: Annotated[int | None, _whole(1, MOST_WORKERS)] = None
+    devices: Annotated[tuple[str, ...] | None, _devices] = None
+    threads_per_worker: Annotated[int | None, _whole(1, 1024)] = None
+    prefetch_buffer: Annotated[int | None, _whole(0, 1_000_000)] = None
+    averaging_frequency: Annotated[int, _whole(1)] = 1
+    average_updaters: Annotated[bool | None, checks.flag] = None
+    load_balancing: Annotated[bool, checks.flag] = False
+    channels_last: Annotated[bool, checks.flag] = False
+    full_batch: Annotated[bool, checks.flag] = False
+    row_averaging: Annotated[str, _one_of("all", "touched")] = "all"
+    report_score_after_averaging: Annotated[bool, checks.flag] = False
+    training_mode: Annotated[TrainingMode, partial(member, TrainingMode)] = TrainingMode.AVERAGING
+    warm_start: Annotated[int, _whole(0)] = 0
+    workspace_mode: Annotated[WorkspaceMode, partial(member, WorkspaceMode)] = WorkspaceMode.SINGLE
+    lr_scaling: Annotated[str, _one_of(*_RATE_EXPONENTS)] = "none"
+    precision: Annotated[str, _precision] = "fp32"
+    accumulate: Annotated[int, _whole(1, 65_536)] = 1
+    clip_grad_norm: Annotated[float | None, partial(checks.number, above=0)] = None
+    transport: Annotated[str, _one_of("auto", "shm", "zmq", "torch")] = "auto"
+    progress: Annotated[bool, checks.flag] = True
+    seed: Annotated[int | None, _whole(0)] = None
+    timeout: Annotated[float, _seconds] = 600.0
+    max_worker_failures: Annotated[int, _whole(0)] = 3
+
+    def placement(self, listening: Listening | None = None) -> Placement:
+        devices = self.devices or visible_gpus()
+        workers, threads = divide_cores(
+            usable_cores(), len(devices), self.workers, self.threads_per_worker
+        )
+        if self.devices and workers < len(self.devices):
+            raise ValueError(
+                f"workers is {workers}, which leaves some of the {len(self.devices)} devices "
+                "unused. Name fewer devices, or leave workers unset."
+            )
+        return Placement(
+            devices=tuple(devices[i % len(devices)] if devices else "cpu" for i in range(workers)),
+            threads=threads,
+            transport="shm" if self.transport == "auto" else self.transport,
+            timeout_seconds=self.timeout,
+            listening=listening,
+        )
+
+    def lr_factor(self, workers: int) -> float:
+        return workers ** _RATE_EXPONENTS[self.lr_scaling]
+
+
+CHECKS: dict[str, _Check] = {
+    name: get_args(hint)[1] for name, hint in get_type_hints(Settings, include_extras=True).items()
 }

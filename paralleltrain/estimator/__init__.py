@@ -1,7 +1,8 @@
 """Training in the manner of tf.estimator and NPUEstimator, on a ParallelWrapper."""
 
+from paralleltrain.estimator.arguments import ModeKeys
 from paralleltrain.estimator.config import RunConfig
-from paralleltrain.estimator.estimator import Estimator
+from paralleltrain.estimator.estimator import Estimator, train_and_evaluate
 from paralleltrain.estimator.hooks import (
     LoggingTensorHook,
     NanTensorHook,
@@ -9,12 +10,10 @@ from paralleltrain.estimator.hooks import (
     StepCounterHook,
     StopAtStepHook,
 )
-from paralleltrain.estimator.modes import ModeKeys
 from paralleltrain.estimator.placement import SessionConfig
 from paralleltrain.estimator.profiling import ProfilingConfig
 from paralleltrain.estimator.restoring import WarmStartSettings
-from paralleltrain.estimator.spec import EstimatorSpec
-from paralleltrain.estimator.training import EvalSpec, TrainSpec, train_and_evaluate
+from paralleltrain.estimator.spec import EstimatorSpec, EvalSpec, TrainSpec
 
 __all__ = [
     "Estimator",

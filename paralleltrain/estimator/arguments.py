@@ -1,4 +1,4 @@
-"""Calling the user's functions with what they declare, and checks that the classes share."""
+"""The arguments that `model_fn` and `input_fn` get, and checks of those that the user gives."""
 
 import contextlib
 import functools
@@ -10,7 +10,19 @@ from typing import Any
 from paralleltrain.input.seeds import PrivateRandom
 
 
-class Declared:
+class ModeKeys:
+    """What `model_fn` and `input_fn` are called for. The values are TensorFlow's."""
+
+    TRAIN = "train"
+    EVAL = "eval"
+    PREDICT = "infer"
+
+
+#: The Estimator's method for each mode.
+METHODS = {ModeKeys.TRAIN: "train", ModeKeys.EVAL: "evaluate", ModeKeys.PREDICT: "predict"}
+
+
+class UserFunction:
     """A function that gets, by name, those of the `offered` arguments that it declares."""
 
     def __init__(self, name: str, function: Any, offered: tuple[str, ...]) -> None:
@@ -44,11 +56,6 @@ def seeded(seed: int | None) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if seed is None else PrivateRandom(seed % 2**32)
 
 
-def check_instance(name: str, value: Any, kind: type) -> None:
-    if not isinstance(value, kind):
-        raise TypeError(f"{name} takes an estimator.{kind.__name__}, not {reprlib.repr(value)}.")
-
-
 def by_name(name: str, value: Any) -> dict[str, Any]:
     if value is None:
         return {}
@@ -65,6 +72,6 @@ def listed(name: str, value: Any) -> tuple[Any, ...]:
     return tuple(value)
 
 
-def settle(instance: Any, **values: Any) -> None:
+def set_fields(instance: Any, **values: Any) -> None:
     """Keep the checked forms of a frozen dataclass's fields."""
     vars(instance).update(values)

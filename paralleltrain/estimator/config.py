@@ -1,14 +1,12 @@
 """`RunConfig`."""
 
 import dataclasses
-import difflib
-import math
 import os
 from collections.abc import Callable
 from typing import Any
 
 from paralleltrain import checks
-from paralleltrain.estimator.arguments import check_instance, settle
+from paralleltrain.estimator.arguments import set_fields
 from paralleltrain.estimator.placement import CHIPS, SessionConfig
 from paralleltrain.estimator.profiling import ProfilingConfig
 from paralleltrain.wrapper import Builder
@@ -56,46 +54,40 @@ class RunConfig:
 
     def __post_init__(self) -> None:
         if self.model_dir is not None:
-            settle(self, model_dir=os.fspath(checks.folder("model_dir", self.model_dir)))
+            set_fields(self, model_dir=os.fspath(checks.folder("model_dir", self.model_dir)))
         job_file = self.job_start_file
         if job_file not in (None, ""):
-            settle(self, job_start_file=os.fspath(checks.file("job_start_file", job_file)))
+            set_fields(self, job_start_file=os.fspath(checks.file("job_start_file", job_file)))
         counts = ("save_summary_steps", "keep_checkpoint_max", "log_step_count_steps")
         for name in ("tf_random_seed", *counts):
             if getattr(self, name) is not None:
-                settle(self, **{name: checks.whole_number(name, getattr(self, name), 0)})
+                set_fields(self, **{name: checks.whole_number(name, getattr(self, name), 0)})
         checks.whole_number("iterations_per_loop", self.iterations_per_loop, 1)
         checks.flag("enable_data_pre_proc", self.enable_data_pre_proc)
         checks.flag("hcom_parallel", self.hcom_parallel)
         if self.session_config is not None:
-            check_instance("session_config", self.session_config, SessionConfig)
+            checks.instance("session_config", self.session_config, SessionConfig)
         if self.profiling_config is not None:
-            check_instance("profiling_config", self.profiling_config, ProfilingConfig)
+            checks.instance("profiling_config", self.profiling_config, ProfilingConfig)
         if self.chip is not None:
-            settle(self, chip=checks.choice("chip", self.chip, CHIPS))
+            set_fields(self, chip=checks.choice("chip", self.chip, CHIPS))
         if self.configure is not None:
             checks.function("configure", self.configure, "f(builder)")
-        self._settle_precision()
-        self._settle_checkpoints()
+        self._check_precision()
+        self._check_checkpoints()
 
     def replace(self, **changes: Any) -> "RunConfig":
         """A changed copy. Either of `save_checkpoints_steps` and `_secs` clears the other."""
         names = [each.name for each in dataclasses.fields(self)]
         for name in changes.keys() - names:
-            close = difflib.get_close_matches(name, names, 1)
-            hint = f"Did you mean {close[0]}?" if close else f"It has {', '.join(names)}."
-            raise ValueError(f"A RunConfig has no {name}. {hint}")
+            hint = checks.suggestion(name, names) or f" It has {', '.join(names)}."
+            raise ValueError(f"A RunConfig has no {name}.{hint}")
         periods = ("save_checkpoints_steps", "save_checkpoints_secs")
         if any(changes.get(name) is not None for name in periods):
             changes = dict.fromkeys(periods) | changes
         return dataclasses.replace(self, **changes)
 
-    @property
-    def _keep_every(self) -> int | None:
-        hours, seconds = self.keep_checkpoint_every_n_hours, self.save_checkpoints_secs
-        return math.ceil(hours * 3600 / seconds) if hours and seconds else None
-
-    def _settle_precision(self) -> None:
+    def _check_precision(self) -> None:
         mode = self.precision_mode
         if reason := _REFUSED_PRECISIONS.get(str(mode).lower()):
             raise ValueError(
@@ -103,9 +95,9 @@ class RunConfig:
                 f"{_FULL_PRECISION!r}."
             )
         options = [_FULL_PRECISION, MIXED_PRECISION]
-        settle(self, precision_mode=checks.choice("precision_mode", mode, options))
+        set_fields(self, precision_mode=checks.choice("precision_mode", mode, options))
 
-    def _settle_checkpoints(self) -> None:
+    def _check_checkpoints(self) -> None:
         steps, seconds = self.save_checkpoints_steps, self.save_checkpoints_secs
         if steps is _UNSET and seconds is _UNSET:
             seconds = _CHECKPOINT_SECONDS
@@ -116,7 +108,7 @@ class RunConfig:
         if seconds is not None:
             seconds = checks.number("save_checkpoints_secs", seconds, above=0)
         steps = checks.count_or_none("save_checkpoints_steps", steps)
-        settle(self, save_checkpoints_steps=steps, save_checkpoints_secs=seconds)
+        set_fields(self, save_checkpoints_steps=steps, save_checkpoints_secs=seconds)
         if (hours := self.keep_checkpoint_every_n_hours) is not None:
             checks.number("keep_checkpoint_every_n_hours", hours, above=0)
             if seconds is None:

@@ -1,10 +1,13 @@
 """`model_dir`: the checkpoints in it, what stands in for them, and what else is written there."""
 
 import logging
+import math
+import numbers
 import os
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from paralleltrain import checks
 from paralleltrain.checkpoint import checkpoint
@@ -18,8 +21,7 @@ from paralleltrain.estimator.restoring import (
     warm_start,
 )
 from paralleltrain.estimator.spec import EstimatorSpec
-from paralleltrain.estimator.summaries import Summaries
-from paralleltrain.listeners import CheckpointListener
+from paralleltrain.listeners import CheckpointListener, Listener, TensorBoardListener
 from paralleltrain.wrapper import ParallelWrapper
 
 logger = logging.getLogger("paralleltrain")
@@ -27,29 +29,24 @@ logger = logging.getLogger("paralleltrain")
 _Path = str | os.PathLike[str]
 
 
-class Progress(NamedTuple):
-    step: int = 0
-    #: Whole ones, over the input.
-    passes: int = 0
-
-    @classmethod
-    def of(cls, state: dict[str, Any] | None) -> "Progress":
-        return cls(global_step_of(state), len(state["record"]["history"])) if state else cls()
+class _RoundSummaries(TensorBoardListener):
+    # After any such hook, the wrapper has to look at the whole data set again.
+    on_epoch_end = Listener.on_epoch_end
 
 
 class ModelDirectory:
     def __init__(self, path: Path, warm_start: WarmStartSettings | None) -> None:
         self.path = path
-        self.summaries = Summaries()
         self._warm_start = warm_start
+        self._has_tensorboard = True
 
-    def progress(self) -> Progress:
-        """By the newest checkpoint's index alone, as the fit will read the rest."""
-        return Progress.of(checkpoint.newest_outline(self.path))
-
-    def verified_progress(self) -> Progress:
-        found = newest_checkpoint(self.path)
-        return Progress.of(found.state if found else None)
+    def progress(self, verify: bool) -> tuple[int, int]:
+        """The global step and the whole epochs so far. Only `verify` reads more than an index."""
+        if verify:
+            state = found.state if (found := newest_checkpoint(self.path)) else None
+        else:
+            state = checkpoint.newest_outline(self.path)
+        return (global_step_of(state), len(state["record"]["history"])) if state else (0, 0)
 
     def snapshot(self, checkpoint_path: _Path | None = None) -> Snapshot | None:
         if checkpoint_path is not None:
@@ -72,25 +69,36 @@ class ModelDirectory:
             logger.warning("%s has no checkpoint, so the model is untrained.", self.path)
         return 0
 
-    def writers(self, config: RunConfig, wrapper: ParallelWrapper) -> list[Any]:
+    def writers(self, config: RunConfig, wrapper: ParallelWrapper) -> list[Listener]:
         """The listeners that write here during training."""
+        hours, seconds = config.keep_checkpoint_every_n_hours, config.save_checkpoints_secs
         saving = CheckpointListener(
             self.path,
             every_batches=config.save_checkpoints_steps,
-            every_seconds=config.save_checkpoints_secs,
+            every_seconds=seconds,
             keep=config.keep_checkpoint_max or None,
-            keep_every=config._keep_every,
+            keep_every=math.ceil(hours * 3600 / seconds) if hours and seconds else None,
         )
-        found = [saving, *self.summaries.listeners(self.path, config.save_summary_steps)]
+        found: list[Listener] = [saving]
+        if config.save_summary_steps:
+            found += self._summary_writers(self.path, config.save_summary_steps)
         if config.profiling_config and config.profiling_config.enable_profiling:
-            settings = wrapper.settings
-            steps = (
-                wrapper.placement.awaited_workers
-                * settings.averaging_frequency
-                * settings.accumulate
-            )
-            found.append(WritingProfiler(config.profiling_config, self.path, steps))
+            found.append(WritingProfiler(config.profiling_config, self.path, wrapper))
         return found
+
+    def write_scores(self, name: str | None, scores: Mapping[str, Any], step: int) -> None:
+        scalars = {key: float(v) for key, v in scores.items() if isinstance(v, numbers.Real)}
+        for writer in self._summary_writers(self.path / (f"eval_{name}" if name else "eval"), None):
+            # Under training's own tags, TensorBoard draws both in one chart.
+            writer.write_figures("round", scalars, step)
+
+    def _summary_writers(self, folder: Path, every_steps: int | None) -> list[TensorBoardListener]:
+        try:
+            return [_RoundSummaries(folder, every_steps)] if self._has_tensorboard else []
+        except ImportError:
+            self._has_tensorboard = False
+            logger.warning("No summaries are written. For those, install tensorboard.")
+            return []
 
 
 def folder_for(model_dir: _Path | None, config: RunConfig) -> Path:

@@ -7,31 +7,22 @@ import reprlib
 from pathlib import Path
 from typing import Any
 
-_MOST_BYTES = 16 << 20
+from paralleltrain import checks
+
 _WHOLE = re.compile(r"\s*\+?([0-9]{1,9})(\.0*)?\s*")
 
 
 def read_object(what: str, path: Path) -> dict[str, Any]:
     if not path.is_file():  # Opening a pipe would wait for ever.
         raise ValueError(f"{what} names {path}, which is not a file. Correct the path.")
-    try:
-        with path.open("rb") as file:
-            content = file.read(_MOST_BYTES + 1)
-    except OSError as error:
-        raise ValueError(f"{what} {path} cannot be read: {error.strerror or error}.") from None
-    return parse_object(str(path), content)
+    return parse_object(str(path), checks.read_text(path, most_mib=16))
 
 
-def parse_object(source: str, content: str | bytes) -> dict[str, Any]:
-    if len(content) > _MOST_BYTES:
-        raise ValueError(f"{source} is larger than {_MOST_BYTES >> 20} MiB, the most that is read.")
+def parse_object(source: str, content: str) -> dict[str, Any]:
     try:
-        # From bytes, this also takes a byte-order mark and UTF-16.
         found = json.loads(content, object_pairs_hook=_without_repeats)
     except RecursionError:
         raise ValueError(f"{source} is nested too deeply to be read as JSON.") from None
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{source} is not Unicode text ({error}). Save it as UTF-8.") from None
     except json.JSONDecodeError as error:
         rest = error.doc[error.pos :][:20].partition("\n")[0].strip()
         where = f"at {rest!r}" if rest else "at a line's end"

@@ -1,22 +1,28 @@
-"""`Estimator`, each of whose calls is one call of a ParallelWrapper."""
+"""`Estimator`, each of whose calls is one call of a ParallelWrapper, and `train_and_evaluate`."""
 
+import contextlib
 import functools
 import logging
+import math
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from paralleltrain import checks
 from paralleltrain.checkpoint.models import newest_checkpoint
 from paralleltrain.errors import DivergedError
-from paralleltrain.estimator import building, inputs, predicting
-from paralleltrain.estimator.arguments import Declared, by_name, check_instance, seeded
+from paralleltrain.estimator import inputs, predicting
+from paralleltrain.estimator.arguments import ModeKeys, UserFunction, by_name, listed, seeded
+from paralleltrain.estimator.building import Workers, builder_for
 from paralleltrain.estimator.config import RunConfig
 from paralleltrain.estimator.directory import ModelDirectory, folder_for
 from paralleltrain.estimator.hooks import (
+    HookListener,
     NanTensorHook,
-    SessionRunContext,
     SessionRunHook,
     StopAtStepHook,
     check_hooks,
@@ -24,18 +30,18 @@ from paralleltrain.estimator.hooks import (
 )
 from paralleltrain.estimator.inputs import check_input_fn
 from paralleltrain.estimator.job_file import JobStart, job_in, read_job_file
-from paralleltrain.estimator.lifecycle import HookListener, Lifecycle
-from paralleltrain.estimator.modes import ModeKeys
-from paralleltrain.estimator.placement import SessionConfig, choose_places
+from paralleltrain.estimator.placement import SessionConfig, placement_calls
 from paralleltrain.estimator.restoring import Snapshot, WarmStartSettings, warm_start_for
-from paralleltrain.estimator.spec import EstimatorSpec, loss_with_tensors
-from paralleltrain.estimator.summaries import eval_folder
+from paralleltrain.estimator.spec import EstimatorSpec, EvalSpec, TrainSpec, loss_with_tensors
+from paralleltrain.listeners.base import Event, Listener
 from paralleltrain.wrapper import Builder, ParallelWrapper
 
 logger = logging.getLogger("paralleltrain")
 
 _Path = str | os.PathLike[str]
 _Hooks = Sequence[SessionRunHook] | None
+#: An evaluation's scores, and what each exporter returned.
+_Outcome = tuple[dict[str, Any], list[Any]]
 _InputFn = Callable[..., Iterable[Any]]
 
 
@@ -60,16 +66,16 @@ class Estimator:
         warm_start_from: _Path | WarmStartSettings | None = None,
     ) -> None:
         offered = ("features", "labels", "mode", "params", "config")
-        self._model_fn = Declared("model_fn", model_fn, offered)
+        self._model_fn = UserFunction("model_fn", model_fn, offered)
         self._params = by_name("params", params)
-        config = RunConfig() if config is None else config
-        check_instance("config", config, RunConfig)
+        config = RunConfig() if config is None else checks.instance("config", config, RunConfig)
         job = _job_for(config)
-        self._places = choose_places(config.chip, config.session_config or SessionConfig(), job)
+        session = config.session_config or SessionConfig()
+        self._placement = placement_calls(config.chip, session, job)
         warm_start = warm_start_for(warm_start_from, job)
         self._directory = ModelDirectory(folder_for(model_dir, config), warm_start)
         self._config = config.replace(model_dir=self._directory.path)
-        self._workers = building.Workers(config)
+        self._workers = Workers(config)
 
     @property
     def model_dir(self) -> str:
@@ -111,13 +117,9 @@ class Estimator:
         """
         if steps is not None and max_steps is not None:
             raise ValueError("Give steps, which are additional, or max_steps, a total; not both.")
-        stops = []
         if checks.count_or_none("steps", steps):
-            stops.append(StopAtStepHook(num_steps=steps))
-        if checks.count_or_none("max_steps", max_steps):
-            stops.append(StopAtStepHook(last_step=max_steps))
-        given = (*check_hooks("hooks", hooks, ModeKeys.TRAIN), *stops)
-        self._train(check_input_fn(input_fn), given, checks.count_or_none("epochs", epochs))
+            hooks = [*listed("hooks", hooks), StopAtStepHook(num_steps=steps)]
+        self._train(TrainSpec(input_fn, max_steps, hooks, epochs=epochs))
         return self
 
     def evaluate(
@@ -134,14 +136,9 @@ class Estimator:
             checkpoint_path: Anything that `load_weights` reads. Default: the latest checkpoint.
             name: Summaries go to `eval_<name>` in `model_dir`, and without one to `eval`.
         """
-        return self._evaluate(
-            check_input_fn(input_fn),
-            checks.count_or_none("steps", steps),
-            check_hooks("hooks", hooks, ModeKeys.EVAL),
-            eval_folder(name),
-            self._directory.snapshot(checkpoint_path),
-            self._workers,
-        )[0]
+        eval_spec = EvalSpec(input_fn, steps, name, hooks)
+        scores, _ = self._evaluate(eval_spec, self._directory.snapshot(checkpoint_path))
+        return scores
 
     def predict(
         self,
@@ -179,107 +176,96 @@ class Estimator:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _train(
-        self,
-        input_fn: Declared,
-        hooks: Sequence[SessionRunHook],
-        epochs: int | None,
-        listeners_for: Callable[[EstimatorSpec, int | None], list[Any]] = lambda *_: [],
-    ) -> None:
+    def _train(self, train_spec: TrainSpec, evaluator: "_Evaluator | None" = None) -> None:
+        hooks = list(train_spec.hooks or ())
+        if train_spec.max_steps is not None:
+            hooks.append(StopAtStepHook(last_step=train_spec.max_steps))
         if (plan := self._plan(hooks)) is None:
             return
-        spec, data = self._prepare(input_fn, ModeKeys.TRAIN)
+        spec, data = self._prepare(check_input_fn(train_spec.input_fn), ModeKeys.TRAIN)
         hooks = with_defaults([*hooks, *spec.training_hooks], self._config.log_step_count_steps)
         if spec.training_hooks and (plan := self._plan(hooks)) is None:
             return
-        passes, limit = plan
+        epochs_done, last_step = plan
         self._directory.warm_start_if_new(spec)
-        runs = HookListener(hooks, limit)
-        with loss_with_tensors(spec) as loss:
-            builder = self._builder(spec, lambda builder: builder.loss(loss))
-            with self._workers.lent_to(builder) as wrapper:
-                own = [
-                    *self._directory.writers(self._config, wrapper),
-                    runs,
-                    *listeners_for(spec, limit),
-                ]
-                wrapper.set_listeners(*own, *wrapper.listeners)
-                try:
-                    _fit(wrapper, data, passes, epochs, limit)
-                except DivergedError as error:
-                    if any(isinstance(each, NanTensorHook) and each._fails for each in hooks):
-                        raise
-                    logger.warning("Stopping without a new checkpoint. %s", error.args[0])
-                finally:
-                    wrapper.set_listeners()  # One that refers to us would keep the workers alive.
-                runs.lifecycle.end()
+        runner = HookListener(hooks, last_step)
+        own = [runner, evaluator.watching(spec, last_step)] if evaluator else [runner]
+        with (
+            loss_with_tensors(spec) as loss,
+            self._workers.wrapper_for(self._builder(spec, loss=loss)) as wrapper,
+        ):
+            writers = self._directory.writers(self._config, wrapper)
+            wrapper.set_listeners(*writers, *own, *wrapper.listeners)
+            try:
+                _fit(wrapper, data, epochs_done, train_spec.epochs, last_step)
+            except DivergedError as error:
+                if any(isinstance(each, NanTensorHook) and each._fails for each in hooks):
+                    raise
+                logger.warning("Stopping without a new checkpoint. %s", error.args[0])
+            finally:
+                wrapper.set_listeners()  # One that refers to us would keep the workers alive.
+            runner.end()
 
     def _plan(self, hooks: Sequence[SessionRunHook]) -> tuple[int, int | None] | None:
-        """The whole passes so far, and the step to stop at. None if that has been reached."""
+        """The whole epochs so far, and the step to stop at. None if that has been reached."""
         stops = [each for each in hooks if isinstance(each, StopAtStepHook)]
         # If no fit follows, nothing else would find the newest checkpoint's tensors altered.
-        for find in (self._directory.progress, self._directory.verified_progress):
-            step, passes = find()
-            limit = min((each._limit(step) for each in stops), default=None)
-            if limit is None or step < limit:
-                return passes, limit
+        for verify in (False, True):
+            step, epochs_done = self._directory.progress(verify)
+            last_step = min((each._limit(step) for each in stops), default=None)
+            if last_step is None or step < last_step:
+                return epochs_done, last_step
         logger.info("Nothing is trained, as the global step is %d already.", step)
         return None
 
     def _evaluate(
-        self,
-        input_fn: Declared,
-        steps: int | None,
-        hooks: Sequence[SessionRunHook],
-        folder: str,
-        snapshot: Snapshot | None,
-        workers: building.Workers,
-    ) -> tuple[dict[str, Any], EstimatorSpec]:
-        spec, data = self._prepare(input_fn, ModeKeys.EVAL)
-        lifecycle = Lifecycle(hooks)
+        self, eval_spec: EvalSpec, snapshot: Snapshot | None, workers: Workers | None = None
+    ) -> _Outcome:
+        spec, data = self._prepare(check_input_fn(eval_spec.input_fn), ModeKeys.EVAL)
+        hooks = eval_spec.hooks or ()
+        runner = HookListener(hooks)
         step = self._directory.restore(spec, snapshot)
         metrics = spec.eval_metric_ops or {}
         watched = {n: f for n, f in (spec.tensors or {}).items() if hooks and n not in metrics}
-        with workers.lent_to(self._builder(spec, lambda b: b.loss(spec.loss))) as wrapper:
-            lifecycle.open(SessionRunContext(wrapper, step))
-            lifecycle.before_run()
-            found = wrapper.evaluate(inputs.at_most(data, steps), {**metrics, **watched})
+        with (workers or self._workers).wrapper_for(self._builder(spec, loss=spec.loss)) as wrapper:
+            runner.use_session(wrapper, step)
+            runner.before_run()
+            found = wrapper.evaluate(inputs.at_most(data, eval_spec.steps), {**metrics, **watched})
             del found["samples"]
-            lifecycle.after_run({**found, "global_step": step})
-            lifecycle.end()
+            runner.after_run(found)
+            runner.end()
         scores = {name: value for name, value in found.items() if name not in watched}
         if wrapper.rank == 0:
-            self._directory.summaries.write_scores(self._directory.path / folder, scores, step)
+            self._directory.write_scores(eval_spec.name, scores, step)
             logger.info("Evaluation at step %d: %s", step, scores)
-        return {**scores, "global_step": step}, spec
+        scores["global_step"] = step
+        return scores, [export(spec.model, dict(scores)) for export in eval_spec.exporters or ()]
 
     def _predict(
         self,
-        input_fn: Declared,
+        input_fn: UserFunction,
         keys: Sequence[str] | None,
         hooks: Sequence[SessionRunHook],
         snapshot: Snapshot | None,
     ) -> Iterator[Any]:
         spec, data = self._prepare(input_fn, ModeKeys.PREDICT)
-        lifecycle = Lifecycle(hooks)
+        runner = HookListener(hooks)
         step = self._directory.restore(spec, snapshot)
         predict = functools.partial(predicting.predict_step, spec.predictions, keys)
-        builder = self._builder(spec, lambda builder: builder.predict_step(predict))
-        for portion in predicting.portions(data, self._config.tf_random_seed):
+        builder = self._builder(spec, predict_step=predict)
+        for chunk in predicting.chunks(data, self._config.tf_random_seed):
             # The workers are free while this is suspended, and may have served another call.
-            with self._workers.lent_to(builder) as wrapper:
-                if not lifecycle.has_session:
-                    lifecycle.open(SessionRunContext(wrapper, step))
-                lifecycle.context.session = wrapper
-                lifecycle.before_run()
-                batches = wrapper.predict_batches(portion)
-                lifecycle.after_run({"global_step": step})
+            with self._workers.wrapper_for(builder) as wrapper:
+                runner.use_session(wrapper, step)
+                runner.before_run()
+                batches = wrapper.predict_batches(chunk)
+                runner.after_run({})
             yield from (predicting.picked(each, keys) for each in batches)
-            if lifecycle.context.stop_requested:
+            if runner.context.stop_requested:
                 break
-        lifecycle.end()
+        runner.end()
 
-    def _prepare(self, input_fn: Declared, mode: str) -> tuple[EstimatorSpec, Iterable[Any]]:
+    def _prepare(self, input_fn: UserFunction, mode: str) -> tuple[EstimatorSpec, Iterable[Any]]:
         offered: dict[str, Any] = {"mode": mode, "params": self.params, "config": self._config}
         random_state = functools.partial(seeded, self._config.tf_random_seed)
         source = inputs.Input(functools.partial(input_fn, **offered), random_state)
@@ -297,18 +283,65 @@ class Estimator:
             )
         return spec, source.batches
 
-    def _builder(self, spec: EstimatorSpec, add_functions: Callable[[Any], Any]) -> Builder:
-        builder = building.builder_for(spec, self._config, self._places)
-        return building.finish(add_functions(builder), self._config)
+    def _builder(self, spec: EstimatorSpec, **functions: Any) -> Builder:
+        return builder_for(spec, self._config, **self._placement, **functions)
+
+
+def train_and_evaluate(
+    estimator: Estimator, train_spec: TrainSpec, eval_spec: EvalSpec
+) -> tuple[dict[str, Any], list[Any]]:
+    """Train, and evaluate after checkpoints as `eval_spec` allows, and always at the end.
+
+    Returns:
+        The last evaluation's scores, and what each exporter returned for it.
+    """
+    checks.instance("estimator", estimator, Estimator)
+    checks.instance("train_spec", train_spec, TrainSpec)
+    checks.instance("eval_spec", eval_spec, EvalSpec)
+    evaluator = _Evaluator(estimator, eval_spec)
+    with contextlib.closing(evaluator.workers):
+        estimator._train(train_spec, evaluator)
+    # Other ranks have run no listener, and all must make the same calls.
+    wrapper = estimator._workers.wrapper
+    if evaluator.outcome and wrapper and not wrapper.is_distributed:
+        return evaluator.outcome
+    return estimator._evaluate(eval_spec, estimator._directory.snapshot())
+
+
+class _Evaluator(Listener):
+    """It has workers of its own, as EVAL's model and loss need not be those being trained."""
+
+    def __init__(self, estimator: Estimator, eval_spec: EvalSpec) -> None:
+        self._estimator, self._eval_spec = estimator, eval_spec
+        self._due = time.monotonic() + eval_spec.start_delay_secs
+        self.workers = Workers(estimator.config, is_local=True)
+        #: Of the newest checkpoint, if that was evaluated.
+        self.outcome: _Outcome | None = None
+
+    def watching(self, spec: EstimatorSpec, last_step: int | None) -> Listener:
+        self._loss, self._last_step = spec.loss, last_step or math.inf
+        return self
+
+    def on_checkpoint(self, event: Event) -> None:
+        self.outcome, now = None, time.monotonic()
+        if now < self._due or event.batches >= self._last_step:
+            return
+        self._due = now + self._eval_spec.throttle_secs
+        # The checkpoint may not be on the disk yet.
+        of_loss = self._loss.state_dict() if isinstance(self._loss, nn.Module) else {}
+        folder = Path(self._estimator.model_dir)
+        snapshot = Snapshot(folder, event.batches, event.model.state_dict(), of_loss)
+        self.outcome = self._estimator._evaluate(self._eval_spec, snapshot, self.workers)
 
 
 def _fit(
-    wrapper: ParallelWrapper, data: Any, passes: int, epochs: int | None, limit: int | None
+    wrapper: ParallelWrapper, data: Any, done: int, epochs: int | None, last_step: int | None
 ) -> None:
-    result = wrapper.fit(data, epochs and passes + epochs, max_batches=limit, resume=True)
+    """Train `epochs` more than are `done`."""
+    result = wrapper.fit(data, epochs and done + epochs, max_batches=last_step, resume=True)
     # The last call had ended on the input's very last batch, without knowing that it was.
-    if epochs and not result.batches and len(result.history) > passes:
-        wrapper.fit(data, len(result.history) + epochs, max_batches=limit, resume=True)
+    if epochs and not result.batches and len(result.history) > done:
+        wrapper.fit(data, len(result.history) + epochs, max_batches=last_step, resume=True)
 
 
 def _job_for(config: RunConfig) -> JobStart | None:

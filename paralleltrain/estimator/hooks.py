@@ -1,15 +1,15 @@
-"""`SessionRunHook`, and the hooks that come with it."""
+"""`SessionRunHook`, the hooks that come with it, and the listener that calls them."""
 
 import logging
 import math
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from paralleltrain import checks
 from paralleltrain.errors import DivergedError
-from paralleltrain.estimator.arguments import check_instance, listed
-from paralleltrain.estimator.modes import METHODS, ModeKeys
+from paralleltrain.estimator.arguments import METHODS, ModeKeys, listed
+from paralleltrain.listeners.base import Event, Listener
+from paralleltrain.listeners.trigger import Trigger
 
 logger = logging.getLogger("paralleltrain")
 
@@ -70,7 +70,7 @@ class SessionRunHook:
 def check_hooks(name: str, hooks: Any, mode: str) -> tuple[SessionRunHook, ...]:
     found = listed(name, hooks)
     for hook in found:
-        check_instance(f"Each of {name}", hook, SessionRunHook)
+        checks.instance(f"Each of {name}", hook, SessionRunHook)
         if mode not in hook._modes:
             raise ValueError(
                 f"A {type(hook).__name__} has no effect in {METHODS[mode]}. Leave it out."
@@ -78,30 +78,12 @@ def check_hooks(name: str, hooks: Any, mode: str) -> tuple[SessionRunHook, ...]:
     return found
 
 
-class _Period:
-    """Due at the first round past each multiple of some steps, or every so many seconds."""
-
-    def __init__(self, steps: tuple[str, Any], seconds: Any) -> None:
-        self._steps = checks.count_or_none(*steps)
-        self._seconds = None if seconds is None else checks.number("every_n_secs", seconds, above=0)
-        if (self._steps is None) == (self._seconds is None):
-            raise ValueError(f"Give one of {steps[0]} and every_n_secs, and None for the other.")
-        self._due = 0.0
-
-    def restart(self, step: int) -> None:
-        if self._steps:
-            self._due = step - step % self._steps + self._steps
-        elif self._seconds:
-            self._due = time.monotonic() + self._seconds
-
-    def make_due(self) -> None:
-        self._due = -math.inf
-
-    def has_ended(self, step: int) -> bool:
-        if (step if self._steps else time.monotonic()) < self._due:
-            return False
-        self.restart(step)
-        return True
+def _trigger(steps_name: str, steps: Any, seconds: Any) -> Trigger:
+    if (steps is None) == (seconds is None):
+        raise ValueError(f"Give one of {steps_name} and every_n_secs, and None for the other.")
+    if steps is None:
+        return Trigger(seconds=checks.number("every_n_secs", seconds, above=0))
+    return Trigger(batches=checks.whole_number(steps_name, steps, 1))
 
 
 class LoggingTensorHook(SessionRunHook):
@@ -123,16 +105,15 @@ class LoggingTensorHook(SessionRunHook):
         at_end: bool = False,
         formatter: Callable[[dict[str, Any]], str] | None = None,
     ) -> None:
-        is_labelled = isinstance(tensors, Mapping)
-        given: Any = tensors
-        pairs = given.items() if is_labelled else ((n, n) for n in listed("tensors", tensors))
-        self._names = {label: checks.text("Each of tensors", name) for label, name in pairs}
+        if not isinstance(tensors, Mapping):
+            tensors = {name: name for name in listed("tensors", tensors)}
+        self._names = {label: checks.text("Each of tensors", n) for label, n in tensors.items()}
         if not self._names:
             raise ValueError("tensors is empty. Name what to log, such as ['loss'].")
         self._at_end = checks.flag("at_end", at_end)
-        self._period = None
+        self._trigger = None
         if not at_end or every_n_iter is not None or every_n_secs is not None:
-            self._period = _Period(("every_n_iter", every_n_iter), every_n_secs)
+            self._trigger = _trigger("every_n_iter", every_n_iter, every_n_secs)
         if formatter is not None:
             checks.function("formatter", formatter, "f(values)")
         self._formatter = formatter
@@ -140,18 +121,17 @@ class LoggingTensorHook(SessionRunHook):
 
     def after_create_session(self, session: Any, coord: SessionRunContext) -> None:
         self._latest = None
-        if self._period:
-            self._period.make_due()
 
     def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
-        results = run_values.results
-        if self._latest is None and (unknown := set(self._names.values()) - results.keys()):
+        results, is_first = run_values.results, self._latest is None
+        if is_first and (unknown := set(self._names.values()) - results.keys()):
             raise ValueError(
                 f"LoggingTensorHook names {min(unknown)!r}, but there are only {sorted(results)}. "
                 "Add it to the EstimatorSpec's tensors."
             )
         self._latest = results
-        if self._period and self._period.has_ended(run_context.global_step):
+        if self._trigger and (is_first or self._trigger.is_due(run_context.global_step)):
+            self._trigger.restart(run_context.global_step)
             self._log(results)
 
     def end(self, session: Any) -> None:
@@ -215,15 +195,15 @@ class StepCounterHook(SessionRunHook):
     _modes = (ModeKeys.TRAIN,)
 
     def __init__(self, every_n_steps: int | None = 100, every_n_secs: float | None = None) -> None:
-        self._period = _Period(("every_n_steps", every_n_steps), every_n_secs)
+        self._trigger = _trigger("every_n_steps", every_n_steps, every_n_secs)
         self._since = 0, 0.0
 
     def after_create_session(self, session: Any, coord: SessionRunContext) -> None:
-        self._period.restart(coord.global_step)
+        self._trigger.restart(coord.global_step)
         self._since = coord.global_step, coord._training_seconds
 
     def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
-        if self._period.has_ended(step := run_context.global_step):
+        if self._trigger.fires(step := run_context.global_step):
             first, began = self._since
             self._since = step, run_context._training_seconds
             speed = (step - first) / max(run_context._training_seconds - began, 1e-9)
@@ -231,7 +211,7 @@ class StepCounterHook(SessionRunHook):
 
 
 def with_defaults(hooks: list[SessionRunHook], log_steps: int | None) -> list[SessionRunHook]:
-    """Training's own hooks, and then these."""
+    """The hooks that training always has, followed by `hooks`."""
 
     def lacks(kind: type) -> bool:
         return not any(isinstance(each, kind) for each in hooks)
@@ -241,3 +221,65 @@ def with_defaults(hooks: list[SessionRunHook], log_steps: int | None) -> list[Se
         defaults.append(LoggingTensorHook(["loss"], log_steps))
         defaults += [StepCounterHook(log_steps)] if lacks(StepCounterHook) else []
     return defaults + hooks
+
+
+class HookListener(Listener):
+    """Calls hooks in their order, starting with `begin`. In a fit, each round is a run."""
+
+    context: SessionRunContext
+
+    def __init__(self, hooks: Sequence[SessionRunHook], last_step: int | None = None) -> None:
+        self.needs_weights = any(hook.needs_weights for hook in hooks)
+        self._hooks, self._last_step = hooks, last_step or math.inf
+        self._before = [h for h in hooks if type(h).before_run is not SessionRunHook.before_run]
+        self._has_session = self._is_in_run = False
+        for hook in hooks:
+            hook.begin()
+
+    def use_session(self, wrapper: Any, global_step: int, training_seconds: float = 0.0) -> None:
+        """Hooks are told of the first one only."""
+        if self._has_session:
+            self.context.session = wrapper
+            return
+        self.context, self._has_session = SessionRunContext(wrapper, global_step), True
+        self.context._training_seconds = training_seconds
+        for hook in self._hooks:
+            hook.after_create_session(wrapper, self.context)
+
+    def before_run(self) -> None:
+        if self._is_in_run:
+            return
+        self._is_in_run = True
+        for hook in self._before:
+            asked: Any = hook.before_run(self.context)  # type: ignore[func-returns-value]
+            if asked is not None:
+                raise TypeError(
+                    f"{type(hook).__name__}.before_run returned a value, but there are no fetches. "
+                    "Name tensors in the EstimatorSpec, and read them in run_values.results."
+                )
+
+    def after_run(self, results: dict[str, Any]) -> None:
+        self.before_run()  # Rounds that were under way still arrive after a stop.
+        self._is_in_run = False
+        values = SessionRunValues({"global_step": self.context.global_step, **results})
+        for hook in self._hooks:
+            hook.after_run(self.context, values)
+
+    def end(self) -> None:
+        for hook in self._hooks if self._has_session else ():
+            hook.end(self.context.session)
+
+    def on_fit_start(self, event: Event) -> None:
+        self.use_session(event.wrapper, event.batches, event.training_seconds)
+        self._begin_next_run()
+
+    def on_round_end(self, event: Event) -> None:
+        context = self.context
+        context.global_step, context._training_seconds = event.batches, event.training_seconds
+        context._has_loss = event.max_loss is not None
+        self.after_run({"loss": event.loss, **event.metrics})
+        self._begin_next_run()
+
+    def _begin_next_run(self) -> None:
+        if self.context.global_step < self._last_step and not self.context.stop_requested:
+            self.before_run()

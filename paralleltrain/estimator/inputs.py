@@ -10,8 +10,7 @@ import torch
 
 from paralleltrain.checks import check_batches, describe
 from paralleltrain.errors import DataError
-from paralleltrain.estimator.arguments import Declared
-from paralleltrain.estimator.modes import ModeKeys
+from paralleltrain.estimator.arguments import ModeKeys, UserFunction
 from paralleltrain.input import positions
 from paralleltrain.input.seeds import PrivateRandom
 
@@ -81,8 +80,8 @@ class _Head:
         return itertools.islice(self._data, self._count)
 
 
-def check_input_fn(input_fn: Any) -> Declared:
-    return Declared("input_fn", input_fn, ("mode", "params", "config"))
+def check_input_fn(input_fn: Any) -> UserFunction:
+    return UserFunction("input_fn", input_fn, ("mode", "params", "config"))
 
 
 def at_most(data: Iterable[Any], count: int | None) -> Iterable[Any]:

@@ -10,7 +10,7 @@ from paralleltrain.estimator.documents import read_object, whole_number
 _MOST_RANKS = 65_536
 
 
-class Seat(NamedTuple):
+class RankDevice(NamedTuple):
     server: str
     device: int
 
@@ -18,8 +18,7 @@ class Seat(NamedTuple):
 class JobStart(NamedTuple):
     #: What to blame.
     source: str
-    #: By rank.
-    seats: list[Seat]
+    ranks: list[RankDevice]
     #: The rank that this process is said to be.
     own_rank: int
     warm_start: Path | None
@@ -29,7 +28,7 @@ def read_job_file(path: Path) -> JobStart:
     """A job start file, or a rank table by itself."""
     document = read_object("job_start_file", path)
     if document.keys() & {"server_list", "group_list"}:
-        return JobStart(str(path), _seats(document, path), 0, None)
+        return JobStart(str(path), _ranks_in(document, path), 0, None)
     if not document.keys() & {"rank_size", "rank_table_file"}:
         raise ValueError(
             f"{path} has neither a job's rank_size or rank_table_file, nor a rank table's "
@@ -56,23 +55,23 @@ def _job(source: str, folder: Path, *fields: tuple[str, Any]) -> JobStart:
     (index_name, index), (size_name, size) = fields[:2]
     table, warm_start = (_path(f"{source}: {name}", value, folder) for name, value in fields[2:])
     index = 0 if index is None else whole_number(f"{source}: {index_name}", index)
-    seats = _seats(read_object(fields[2][0], table), table) if table else []
-    size = len(seats) if seats and size is None else whole_number(f"{source}: {size_name}", size, 1)
+    ranks = _ranks_in(read_object(fields[2][0], table), table) if table else []
+    size = len(ranks) if ranks and size is None else whole_number(f"{source}: {size_name}", size, 1)
     if size > _MOST_RANKS:
         raise ValueError(f"{source}: {size_name} is {size}, and may be at most {_MOST_RANKS:,}.")
-    if size == 1 and not seats:
-        return JobStart(source, [Seat("", index)], 0, warm_start)
-    seats = seats or [Seat("", device) for device in range(size)]
-    if index >= len(seats):
-        raise ValueError(f"{source}: {index_name} is {index}, but there are {len(seats)} rank(s).")
+    if size == 1 and not ranks:
+        return JobStart(source, [RankDevice("", index)], 0, warm_start)
+    ranks = ranks or [RankDevice("", device) for device in range(size)]
+    if index >= len(ranks):
+        raise ValueError(f"{source}: {index_name} is {index}, but there are {len(ranks)} rank(s).")
     if size == 1:
-        return JobStart(source, [seats[index]], 0, warm_start)
-    if size != len(seats):
+        return JobStart(source, [ranks[index]], 0, warm_start)
+    if size != len(ranks):
         raise ValueError(
-            f"{source}: {size_name} is {size}, but {table} lists {len(seats)} device(s). Make "
+            f"{source}: {size_name} is {size}, but {table} lists {len(ranks)} device(s). Make "
             "them agree."
         )
-    return JobStart(source, seats, index, warm_start)
+    return JobStart(source, ranks, index, warm_start)
 
 
 def _path(what: str, value: Any, folder: Path) -> Path | None:
@@ -81,12 +80,12 @@ def _path(what: str, value: Any, folder: Path) -> Path | None:
     return (folder / Path(value.strip()).expanduser()) if value and value.strip() else None
 
 
-def _seats(table: dict[str, Any], path: Path) -> list[Seat]:
+def _ranks_in(table: dict[str, Any], path: Path) -> list[RankDevice]:
     if str(table.get("status") or "completed").strip().lower() != "completed":
         raise ValueError(
             f"{path} has the status {reprlib.repr(table['status'])}. Wait until it is 'completed'."
         )
-    by_rank: dict[int, Seat] = {}
+    by_rank: dict[int, RankDevice] = {}
     for number, (server, device, rank) in enumerate(_entries(table, path)):
         if number == _MOST_RANKS:
             raise ValueError(f"{path} lists more than {_MOST_RANKS:,} devices, the most allowed.")
@@ -94,7 +93,7 @@ def _seats(table: dict[str, Any], path: Path) -> list[Seat]:
         rank = number if rank is None else whole_number(f"{where} rank_id", rank)
         if rank in by_rank:
             raise ValueError(f"{where} rank_id {rank} is used twice. Give each device its own.")
-        by_rank[rank] = Seat(server, whole_number(f"{where} device_id", device))
+        by_rank[rank] = RankDevice(server, whole_number(f"{where} device_id", device))
     if max(by_rank) >= len(by_rank):
         raise ValueError(f"{path}: the rank_ids must run from 0 to {len(by_rank) - 1}.")
     if len(set(by_rank.values())) < len(by_rank):

@@ -3,19 +3,18 @@
 import contextlib
 import importlib
 import logging
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any
 
 import torch
 
 from paralleltrain import checks
+from paralleltrain.builder import launcher_rank
 from paralleltrain.config.settings import CHECKS
 from paralleltrain.estimator import documents
-from paralleltrain.estimator.arguments import listed, settle
+from paralleltrain.estimator.arguments import listed, set_fields
 from paralleltrain.estimator.job_file import JobStart
-from paralleltrain.launch.cluster.discovery import discover
 
 logger = logging.getLogger("paralleltrain")
 
@@ -52,7 +51,7 @@ class SessionConfig:
             CHECKS["threads_per_worker"](name, self.intra_op_parallelism_threads)
         checks.flag("allow_soft_placement", self.allow_soft_placement)
         checks.flag("log_device_placement", self.log_device_placement)
-        settle(self, visible_device_list=tuple(self._visible) or None)
+        set_fields(self, visible_device_list=tuple(self._visible) or None)
 
     @property
     def _visible(self) -> list[int]:
@@ -61,15 +60,10 @@ class SessionConfig:
         return [documents.whole_number(f"One of {name}", each) for each in parts if each != ""]
 
 
-class Places(NamedTuple):
-    """For the Builder; None where it decides."""
-
-    workers: int | None
-    devices: list[str] | None
-    is_cluster: bool
-
-
-def choose_places(chip: str | None, session: SessionConfig, job: JobStart | None) -> Places:
+def placement_calls(
+    chip: str | None, session: SessionConfig, job: JobStart | None
+) -> dict[str, Any]:
+    """Arguments for the Builder's methods, by name; None where it decides."""
     workers, ids, is_cluster = session.workers, session._visible, False
     if chip == "cpu" and ids:
         raise ValueError("visible_device_list has no effect with chip='cpu'. Leave one out.")
@@ -87,12 +81,21 @@ def choose_places(chip: str | None, session: SessionConfig, job: JobStart | None
                 "visible_device_list. List more, or leave it out."
             )
         workers, ids = len(own), [ids[each] for each in own] if ids else own
-    if chip is None or chip == "cpu":
-        return Places(workers, ["cpu"] if chip else None, is_cluster)
+    return {
+        "workers": workers,
+        "devices": chip and _devices(chip, ids, workers, session),
+        "threads_per_worker": session.intra_op_parallelism_threads or None,
+        "cluster": "auto" if is_cluster else None,
+    }
+
+
+def _devices(chip: str, ids: list[int], workers: int | None, session: SessionConfig) -> list[str]:
+    if chip == "cpu":
+        return ["cpu"]
     kind, needs = _ACCELERATORS[chip]
     if count := _device_count(kind):
         devices = [f"{kind}:{each}" for each in ids or range(count)[:workers]]
-        return Places(workers, list(CHECKS["devices"]("The configuration", devices)), is_cluster)
+        return list(CHECKS["devices"]("The configuration", devices))
     absence = f"torch sees no {chip.upper()} here"
     if not session.allow_soft_placement:
         raise ValueError(
@@ -100,7 +103,7 @@ def choose_places(chip: str | None, session: SessionConfig, job: JobStart | None
             "chip='cpu', or SessionConfig(allow_soft_placement=True)."
         )
     logger.warning("Using the CPU, as %s. That needs %s.", absence, needs)
-    return Places(workers, ["cpu"], is_cluster)
+    return ["cpu"]
 
 
 def _device_count(kind: str) -> int:
@@ -112,9 +115,9 @@ def _device_count(kind: str) -> int:
 
 def _own_devices(job: JobStart) -> tuple[list[int], bool]:
     """The devices of this process's workers, and whether other processes have the rest."""
-    servers = list(dict.fromkeys(seat.server for seat in job.seats))
-    rank = discover("auto", os.environ)
-    if rank is None or rank.size == 1:
+    servers = list(dict.fromkeys(each.server for each in job.ranks))
+    rank, size = launcher_rank()
+    if size == 1:
         if len(servers) > 1:
             raise ValueError(
                 f"{job.source} lists {len(servers)} servers, but no launcher started this script "
@@ -125,12 +128,12 @@ def _own_devices(job: JobStart) -> tuple[list[int], bool]:
                 f"{job.source} makes this process rank {job.own_rank}, but one process runs all of "
                 "a server's workers. Start the script once, as rank 0, or with torchrun or srun."
             )
-        return [seat.device for seat in job.seats], False
-    if rank.size == len(servers):
-        return [seat.device for seat in job.seats if seat.server == servers[rank.number]], True
-    if rank.size == len(job.seats):
-        return [job.seats[rank.number].device], True
+        return [each.device for each in job.ranks], False
+    if size == len(servers):
+        return [each.device for each in job.ranks if each.server == servers[rank]], True
+    if size == len(job.ranks):
+        return [job.ranks[rank].device], True
     raise ValueError(
-        f"The launcher started {rank.size} processes, but {job.source} lists {len(job.seats)} "
+        f"The launcher started {size} processes, but {job.source} lists {len(job.ranks)} "
         f"device(s) on {len(servers)} server(s). Start one for each server, or for each device."
     )

@@ -10,9 +10,8 @@ import torch
 from torch import nn
 
 from paralleltrain.checks import describe
-from paralleltrain.estimator.arguments import listed
+from paralleltrain.estimator.arguments import ModeKeys, listed
 from paralleltrain.estimator.inputs import features_and_labels, length_of, no_input
-from paralleltrain.estimator.modes import ModeKeys
 from paralleltrain.input.batches import map_leaves
 from paralleltrain.input.seeds import PrivateRandom, ambient_seed, derive_seed
 from paralleltrain.job.job import Job
@@ -51,7 +50,7 @@ def picked(found: Any, keys: Sequence[str] | None) -> Any:
     return {key: found[key] for key in keys}
 
 
-def portions(data: Iterable[Any], seed: int | None) -> Iterator[Iterable[Any]]:
+def chunks(data: Iterable[Any], seed: int | None) -> Iterator[Iterable[Any]]:
     """Data of a known length whole; a stream, which may be endless, a part at a time."""
     if length_of(data) is not None:
         yield data
@@ -62,12 +61,12 @@ def portions(data: Iterable[Any], seed: int | None) -> Iterator[Iterable[Any]]:
     for number in itertools.count():
         with private:
             # Copied, as an iterable may fill the same tensor again for its next batch.
-            portion = [map_leaves(_copied, b) for b in itertools.islice(batches, _BATCHES_PER_CALL)]
-        if not portion and not number:
+            chunk = [map_leaves(_copied, b) for b in itertools.islice(batches, _BATCHES_PER_CALL)]
+        if not chunk and not number:
             raise no_input()
-        if not portion:
+        if not chunk:
             return
-        yield portion
+        yield chunk
 
 
 def examples_in(batch: Any) -> Iterator[Any]:

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 
 from paralleltrain import checks
 from paralleltrain.errors import ParallelTrainError
-from paralleltrain.estimator.arguments import by_name, settle
+from paralleltrain.estimator.arguments import by_name, set_fields
 from paralleltrain.estimator.documents import parse_object
 from paralleltrain.listeners.base import Event
 from paralleltrain.listeners.output import Output
 from paralleltrain.profiler import Profiler
 from paralleltrain.profiler.report import Operator
+from paralleltrain.wrapper import ParallelWrapper
 
 logger = logging.getLogger("paralleltrain")
 
@@ -63,7 +64,7 @@ class ProfilingConfig:
                 )
         output = checks.folder("output", options["output"]) if "output" in options else None
         switches = (_switch(key, options.get(key, False)) for key in _Options._fields[1:])
-        settle(self, _options=_Options(output, *switches))
+        set_fields(self, _options=_Options(output, *switches))
 
 
 def _switch(name: str, value: Any) -> bool:
@@ -71,7 +72,9 @@ def _switch(name: str, value: Any) -> bool:
 
 
 class WritingProfiler(Profiler):
-    def __init__(self, config: ProfilingConfig, model_dir: Path, round_steps: int) -> None:
+    def __init__(self, config: ProfilingConfig, model_dir: Path, wrapper: ParallelWrapper) -> None:
+        settings, workers = wrapper.settings, wrapper.placement.awaited_workers
+        round_steps = workers * settings.averaging_frequency * settings.accumulate
         self._options = options = config._options
         super().__init__(
             first_batches_to_skip=round_steps,

@@ -15,7 +15,7 @@ from paralleltrain import checks
 from paralleltrain.checkpoint import models, weights
 from paralleltrain.checkpoint.checkpoint import Checkpoint
 from paralleltrain.errors import CheckpointError
-from paralleltrain.estimator.arguments import by_name, listed, settle
+from paralleltrain.estimator.arguments import by_name, listed, set_fields
 from paralleltrain.estimator.job_file import JobStart
 from paralleltrain.estimator.spec import EstimatorSpec
 
@@ -39,7 +39,9 @@ class WarmStartSettings:
 
     def __post_init__(self) -> None:
         if not isinstance(self.vars_to_warm_start, str):
-            settle(self, vars_to_warm_start=listed("vars_to_warm_start", self.vars_to_warm_start))
+            set_fields(
+                self, vars_to_warm_start=listed("vars_to_warm_start", self.vars_to_warm_start)
+            )
         if not self._patterns:
             raise ValueError("vars_to_warm_start is empty. Give it a regular expression.")
         for pattern in self._patterns:
@@ -49,7 +51,7 @@ class WarmStartSettings:
                 raise ValueError(
                     f"vars_to_warm_start takes regular expressions; {pattern!r} is none: {error}."
                 ) from None
-        settle(
+        set_fields(
             self,
             ckpt_to_initialize_from=checks.path(
                 "ckpt_to_initialize_from", self.ckpt_to_initialize_from

@@ -1,8 +1,9 @@
-"""`EstimatorSpec`: what a `model_fn` returns."""
+"""`EstimatorSpec`, which a `model_fn` returns, and `TrainSpec` and `EvalSpec`."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
@@ -10,10 +11,9 @@ import torch
 from torch import nn
 
 from paralleltrain import checks
-from paralleltrain.checks import describe
-from paralleltrain.estimator.arguments import by_name, settle
+from paralleltrain.estimator.arguments import METHODS, ModeKeys, by_name, listed, set_fields
 from paralleltrain.estimator.hooks import SessionRunHook, check_hooks
-from paralleltrain.estimator.modes import METHODS, ModeKeys
+from paralleltrain.estimator.inputs import check_input_fn
 from paralleltrain.job.steps import StepResult
 from paralleltrain.metrics.functions import check_metric_name
 
@@ -66,7 +66,55 @@ class EstimatorSpec:
         for name, measure in tensors.items():
             checks.function(f"tensors[{name!r}]", measure, "f(output, labels)")
         hooks = check_hooks("training_hooks", self.training_hooks, ModeKeys.TRAIN)
-        settle(self, mode=mode, eval_metric_ops=metrics, tensors=tensors, training_hooks=hooks)
+        set_fields(self, mode=mode, eval_metric_ops=metrics, tensors=tensors, training_hooks=hooks)
+
+
+@dataclass(frozen=True)
+class TrainSpec:
+    """The arguments of `Estimator.train`."""
+
+    input_fn: Callable[..., Iterable[Any]]
+    max_steps: int | None = None
+    hooks: Sequence[SessionRunHook] | None = None
+    _: KW_ONLY
+    epochs: int | None = 1
+
+    def __post_init__(self) -> None:
+        check_input_fn(self.input_fn)
+        checks.count_or_none("max_steps", self.max_steps)
+        checks.count_or_none("epochs", self.epochs)
+        set_fields(self, hooks=check_hooks("hooks", self.hooks, ModeKeys.TRAIN))
+
+
+@dataclass(frozen=True)
+class EvalSpec:
+    """The arguments of `Estimator.evaluate`, and when it is called.
+
+    Attributes:
+        exporters: Functions `f(model, scores)`, called after each evaluation.
+        start_delay_secs: Checkpoints within so long of the start are not evaluated.
+        throttle_secs: Nor are those within so long of the last evaluation's start.
+    """
+
+    input_fn: Callable[..., Iterable[Any]]
+    steps: int | None = 100
+    name: str | None = None
+    hooks: Sequence[SessionRunHook] | None = None
+    exporters: Sequence[Callable[[nn.Module, dict[str, Any]], Any]] | None = None
+    start_delay_secs: float = 120
+    throttle_secs: float = 600
+
+    def __post_init__(self) -> None:
+        check_input_fn(self.input_fn)
+        checks.count_or_none("steps", self.steps)
+        if self.name is not None and re.search(r"[/\\\0]", checks.text("name", self.name)):
+            raise ValueError(f"name cannot be {self.name!r}, as it names a folder. Use no slash.")
+        checks.number("start_delay_secs", self.start_delay_secs, at_least=0)
+        checks.number("throttle_secs", self.throttle_secs, at_least=0)
+        exporters = listed("exporters", self.exporters)
+        for each in exporters:
+            checks.function("exporters", each, "f(model, scores)")
+        set_fields(self, hooks=check_hooks("hooks", self.hooks, ModeKeys.EVAL), exporters=exporters)
 
 
 @contextlib.contextmanager
@@ -107,6 +155,6 @@ def _mean(name: str, value: Any) -> float:
         tensor = torch.as_tensor(value)
     except (TypeError, ValueError, RuntimeError):
         raise TypeError(
-            f"tensors[{name!r}] returned {describe(value)}. Return a tensor or a number."
+            f"tensors[{name!r}] returned {checks.describe(value)}. Return a tensor or a number."
         ) from None
     return float(tensor.float().mean() if tensor.ndim else tensor)

@@ -3,11 +3,10 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from paralleltrain import checks
-from paralleltrain.checks import check_batches
 from paralleltrain.config.wrapper_config import WrapperConfig
 from paralleltrain.errors import DataError, NotEnoughMemoryError, ParallelTrainError
 from paralleltrain.system.resources import usable_cores
@@ -85,12 +84,8 @@ def _check(builder: Any, data: Any) -> None:
     builder.config.check_optimizer()
     if builder.config.listening or builder.config.cluster:
         raise ValueError("tune tries this machine alone. Call it before listen() or cluster().")
-    check_batches(data)
-    if isinstance(data, Iterator):
-        raise TypeError(
-            "tune reads the data several times, and would use up an iterator or generator. "
-            "Pass a DataLoader, a list, or an object whose __iter__ starts afresh."
-        )
+    checks.check_batches(data)
+    checks.repeatable("The data of tune", data)
 
 
 def _placements(config: WrapperConfig) -> list[dict[str, Any]]:

@@ -325,14 +325,13 @@ def test_flags_outrank_variables_which_outrank_the_file(folder):
     "data",
     [
         JOB.encode("utf-8-sig"),
-        JOB.encode("utf-16"),
         JOB.replace("\n", "\r\n").encode(),
         JOB.replace("= 1", '= "1"').replace("0.05", "' 5e-2 '").replace("false", '"Off"').encode(),
         JOB.replace("_", "-").replace("adam", "Adam").replace("false", "False").encode(),
         JOB.replace(" ", "\xa0").replace("\n", "\xa0\n").encode(),
         JOB.replace("workers", "WORKERS").replace('["cpu"]', '"CPU"').encode(),
     ],
-    ids=["BOM", "UTF-16", "CRLF", "quotes", "hyphens", "no-break spaces", "capitals"],
+    ids=["BOM", "CRLF", "quotes", "hyphens", "no-break spaces", "capitals"],
 )
 def test_a_config_file_reads_the_same_however_it_was_typed(data):
     Path("other.toml").write_bytes(data)
@@ -355,6 +354,7 @@ def test_a_config_file_reads_the_same_however_it_was_typed(data):
         ("epochs = 1.5", "job.toml takes a whole number, not 1.5"),
         ('"\\u001b[2J" = 1', "\\x1b[2j in"),
         ("# caf\xe9", "not UTF-8"),
+        pytest.param(JOB.encode("utf-16").decode("latin-1"), "Save it as UTF-8", id="UTF-16"),
         pytest.param("epochs = " + "[" * 5000, "not valid TOML", id="nested"),
         pytest.param("#" * (2**20 + 1), "over 1 MiB", id="large"),
     ],

@@ -15,7 +15,6 @@ from torch import nn
 
 from paralleltrain import estimator as est
 from paralleltrain.config.settings import CHECKS
-from paralleltrain.estimator import building
 
 MODEL = nn.Linear(2, 2)
 LOSS = nn.functional.mse_loss
@@ -46,8 +45,7 @@ def builder(tmp_path):
         if job is not None:
             config["job_start_file"] = tmp_path / "job.json"
         made = est.Estimator(model_fn, tmp_path, est.RunConfig(**config))
-        built = building.builder_for(model_fn("eval"), made.config, made._places)
-        return building.finish(built, made.config)
+        return made._builder(model_fn("eval"))
 
     return builder
 
@@ -77,7 +75,7 @@ def test_the_other_defaults_are_those_of_the_originals():
     assert (config.hcom_parallel, config.enable_data_pre_proc) == (False, True)
     assert (wishes.steps, wishes.start_delay_secs, wishes.throttle_secs) == (100, 120, 600)
     assert not est.ProfilingConfig().enable_profiling
-    assert est.StepCounterHook()._period._steps == 100
+    assert est.StepCounterHook()._trigger.batches == 100
 
 
 def test_the_model_dir_rules(tmp_path, monkeypatch, caplog):
@@ -105,7 +103,7 @@ def test_wrong_settings_are_refused():
         (lambda: est.RunConfig(precision_mode="allow_fp32_to_fp16"), "never falls back"),
         (lambda: est.RunConfig(iterations_per_loop=0), "at least 1"),
         (lambda: est.RunConfig(chip="tpu"), "one of 'cpu', 'gpu', 'npu'"),
-        (lambda: est.RunConfig(session_config={}), "estimator.SessionConfig"),
+        (lambda: est.RunConfig(session_config={}), "instance of SessionConfig"),
         (
             lambda: est.RunConfig(save_checkpoints_steps=1, keep_checkpoint_every_n_hours=1),
             "needs save_checkpoints_secs",
@@ -197,9 +195,8 @@ JOB = {"device_info": {"Index": "0"}, "rank_size": "2", "rank_table_file": "rank
         table([3, 1]),
         OLDER,
         QUOTED.replace("\n", "\r\n").encode("utf-8-sig"),
-        QUOTED.encode("utf-16"),
     ],
-    ids=["plain", "older", "bom-crlf-quoted", "utf-16"],
+    ids=["plain", "older", "bom-crlf-quoted"],
 )
 def test_a_rank_table_reads_the_same_in_every_form(builder, gpus, ranks):
     for built in (builder(ranks), builder(JOB, ranks)):
@@ -251,6 +248,7 @@ def test_a_wrong_job_file_is_refused(builder):
         (QUOTED.replace('"rank_id": "1"', '"rank_id": 0').encode(), None, "used twice"),
         (QUOTED.replace('"rank_id": "1"', '"rank_id": 5').encode(), None, "from 0 to 1"),
         (b'{"rank_size": 1, "rank_size": 2}', None, "twice"),
+        (QUOTED.encode("utf-16"), None, "job.json is not UTF-8 text. Save it as UTF-8"),
         (b"", None, "not valid JSON"),
         (b"// Mine\n{}", None, "at '// Mine'.*no comments"),
         (b"[" * 100_000, None, "nested too deeply"),
@@ -263,5 +261,5 @@ def test_a_job_file_has_a_limit_and_must_agree_with_the_session(builder, tmp_pat
     with pytest.raises(ValueError, match="has 3 workers"):
         builder(table([0, 1]), session_config=est.SessionConfig(workers=3))
     os.truncate(tmp_path / "job.json", 1 << 32)
-    with pytest.raises(ValueError, match="larger than 16 MiB"):
+    with pytest.raises(ValueError, match="over 16 MiB"):
         est.Estimator(model_fn, tmp_path, est.RunConfig(job_start_file=tmp_path / "job.json"))

@@ -126,7 +126,7 @@ def test_a_rate_that_diverges_is_not_chosen(capsys):
     [
         (lambda b: (network(), loader(8), 1), "takes a ParallelWrapper.Builder"),
         (lambda b: (ParallelWrapper.Builder(network()), loader(8), 1), "No optimizer"),
-        (lambda b: (b, iter(loader(8)), 1), "would use up an iterator"),
+        (lambda b: (b, iter(loader(8)), 1), "iterator only once"),
         (lambda b: (b, loader(8).dataset, 1), "iterable of batches"),
         (lambda b: (b, loader(8), 0), "seconds must be"),
         (lambda b: (b.cluster("slurm"), loader(8), 1), "this machine alone"),
