@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from paralleltrain import checks
 from paralleltrain.diagnostics import tables
 
 
@@ -15,8 +16,7 @@ class ParameterCounts(NamedTuple):
 
 def summary(model: nn.Module) -> ParameterCounts:
     """Print each layer with its own parameters, and return the totals. Tied ones count once."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"summary takes a torch.nn.Module, not {type(model).__name__}.")
+    checks.model(model)
     rows = [["Layer", "Type", "Shapes", "Trainable", "Frozen"]]
     seen: set[int] = set()
     trainable = frozen = 0

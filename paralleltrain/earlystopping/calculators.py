@@ -9,12 +9,14 @@ import torch
 from torch import nn
 
 from paralleltrain import checks
-from paralleltrain.earlystopping import measures
 from paralleltrain.errors import DataError
-from paralleltrain.metrics import roc
+from paralleltrain.metrics import roc, scores
+from paralleltrain.metrics.targets import Pair, check_tensors, columns_of, rows_of
 from paralleltrain.wrapper import ParallelWrapper
 
-_Pair = tuple[torch.Tensor, torch.Tensor]
+_FIX = "Give score_calculator a function of your own."
+#: From a batch's output and target, and the advice for an error, to what is kept of them.
+_Reduce = Callable[[torch.Tensor, torch.Tensor, str], Pair]
 
 
 class ScoreCalculator(ABC):
@@ -39,8 +41,8 @@ class DataSetLoss(ScoreCalculator):
         self.name = "loss" if average else "summed loss"
 
     def calculate_score(self, wrapper: ParallelWrapper) -> float:
-        scores = wrapper.evaluate(self._data)
-        return scores["loss"] * (1 if self._average else scores["samples"])
+        found = wrapper.evaluate(self._data)
+        return found["loss"] * (1 if self._average else found["samples"])
 
 
 class ClassificationScore(ScoreCalculator):
@@ -67,8 +69,8 @@ class ClassificationScore(ScoreCalculator):
         self._data = _checked(data)
         if metric in roc.METRICS:
             raise ValueError(f"For {metric!r}, use ROCScore(data, {metric!r}).")
-        self.name = checks.choice("metric", metric, measures.CLASSIFICATION)
-        self._average = checks.choice("average", average, measures.AVERAGES)
+        self.name = checks.choice("metric", metric, scores.CLASSIFICATION)
+        self._average = checks.choice("average", average, scores.AVERAGES)
         self._threshold = None if threshold is None else checks.number("threshold", threshold)
         if self._average != "auto" and self.name in ("accuracy", "mcc"):
             raise ValueError(f"average has no effect on {self.name}. Leave it out.")
@@ -76,8 +78,8 @@ class ClassificationScore(ScoreCalculator):
     def calculate_score(self, wrapper: ParallelWrapper) -> float:
         if self.name == "accuracy" and self._threshold is None:
             return wrapper.evaluate(self._data, ["accuracy"])["accuracy"]
-        scores, labels = _gather(wrapper, self._data, _best_and_rest)
-        best, guesses, classes = scores[:, 0], scores[:, 1].long(), int(scores[0, 2])
+        top, labels = _gather(wrapper, self._data, _top_classes)
+        best, guesses, classes = top[:, 0], top[:, 1].long(), int(top[0, 2])
         if best.isnan().any():
             return math.nan
         if classes == 1:
@@ -87,7 +89,7 @@ class ClassificationScore(ScoreCalculator):
             raise ValueError(
                 f"threshold is for a model with one output, not {classes}. Leave it out."
             )
-        return measures.classification(self.name, guesses, labels, max(classes, 2), self._average)
+        return scores.classification(self.name, guesses, labels, max(classes, 2), self._average)
 
 
 class RegressionScore(ScoreCalculator):
@@ -98,11 +100,11 @@ class RegressionScore(ScoreCalculator):
 
     def __init__(self, data: Iterable[Any], metric: str = "mse") -> None:
         self._data = _checked(data)
-        self.name = checks.choice("metric", metric, list(measures.REGRESSION))
+        self.name = checks.choice("metric", metric, scores.REGRESSION)
         self.minimize = self.name not in ("r2", "pearson")
 
     def calculate_score(self, wrapper: ParallelWrapper) -> float:
-        return measures.regression(self.name, *_gather(wrapper, self._data, measures.columns_of))
+        return scores.regression(self.name, *_gather(wrapper, self._data, columns_of))
 
 
 class ROCScore(ScoreCalculator):
@@ -116,7 +118,7 @@ class ROCScore(ScoreCalculator):
 
     def calculate_score(self, wrapper: ParallelWrapper) -> float:
         # Asking `evaluate` by name would get an eval_step's own "auc", which is a mean of batches.
-        return roc.area(self.name, *_gather(wrapper, self._data, measures.rows_of))
+        return roc.area(self.name, *_gather(wrapper, self._data, rows_of))
 
 
 class FunctionScore(ScoreCalculator):
@@ -139,45 +141,36 @@ class FunctionScore(ScoreCalculator):
 class _Gatherer:
     """A metric with the TorchMetrics interface, which `evaluate` gives every batch's output."""
 
-    def __init__(self, reduce: Callable[[torch.Tensor, torch.Tensor], _Pair]) -> None:
+    def __init__(self, reduce: _Reduce) -> None:
         self._reduce = reduce
-        self._pairs: list[_Pair] = []
+        self._pairs: list[Pair] = []
 
     def reset(self) -> None:
         self._pairs = []
 
     def update(self, output: Any, target: Any) -> None:
-        if not isinstance(output, torch.Tensor) or not isinstance(target, torch.Tensor):
-            raise DataError(
-                f"The score compares two tensors, but the output is a {type(output).__name__} and "
-                f"the target a {type(target).__name__}. Give score_calculator a function."
-            )
-        self._pairs.append(self._reduce(output, target))
+        self._pairs.append(self._reduce(*check_tensors(output, target, _FIX), _FIX))
 
-    def compute(self) -> list[_Pair]:
+    def compute(self) -> list[Pair]:
         return self._pairs
 
 
-def _gather(
-    wrapper: ParallelWrapper, data: Any, reduce: Callable[[torch.Tensor, torch.Tensor], _Pair]
-) -> _Pair:
-    outputs, targets = zip(
-        *wrapper.evaluate(data, {"pairs": _Gatherer(reduce)})["pairs"], strict=True
-    )
+def _gather(wrapper: ParallelWrapper, data: Any, reduce: _Reduce) -> Pair:
+    pairs = wrapper.evaluate(data, {"pairs": _Gatherer(reduce)})["pairs"]
+    outputs, targets = zip(*pairs, strict=True)
     if not any(map(len, targets)):
         raise DataError("The data to be scored has no label that counts.")
     if len({each.shape[1] for each in outputs}) > 1:  # Sequences of several lengths.
-        outputs, targets = (
-            tuple(each.reshape(-1, 1) for each in part) for part in (outputs, targets)
-        )
+        outputs = tuple(each.reshape(-1, 1) for each in outputs)
+        targets = tuple(each.reshape(-1, 1) for each in targets)
     return torch.cat(outputs), torch.cat(targets)
 
 
-def _best_and_rest(output: torch.Tensor, target: torch.Tensor) -> _Pair:
+def _top_classes(output: torch.Tensor, target: torch.Tensor, fix: str) -> Pair:
     """Each row's highest score, its class and the number of classes, as whole rows may be huge."""
-    scores, labels = measures.rows_of(output, target)
-    best, guesses = scores.max(1)
-    columns = (best, guesses, torch.full_like(guesses, scores.shape[1]))
+    rows, labels = rows_of(output, target, fix)
+    best, guesses = rows.max(1)
+    columns = (best, guesses, torch.full_like(guesses, rows.shape[1]))
     return torch.stack([each.double() for each in columns], 1), labels
 
 

@@ -33,8 +33,7 @@ class ModelSaver(ABC):
         return self._load_into(model, "latest")
 
     def _load_into(self, model: nn.Module, name: str) -> nn.Module:
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"load_{name} takes the torch.nn.Module to load into, not {model!r}.")
+        checks.model(model, f"load_{name} takes the model to load into.")
         weights = self.load(name)
         if weights is None:
             when = "an epoch has been scored" if name == "best" else "save_last_model(True) is set"

@@ -10,8 +10,10 @@ from torch import nn
 from torch.nn import functional
 
 from paralleltrain.checks import describe
-from paralleltrain.errors import DataError
-from paralleltrain.metrics import roc
+from paralleltrain.metrics import roc, targets
+
+_FIX = "Pass a function f(output, target) as the metric."
+_CLASSES_SECOND = (functional.cross_entropy, nn.CrossEntropyLoss, functional.nll_loss, nn.NLLLoss)
 
 
 def scores_in(output: Any) -> Any:
@@ -22,48 +24,30 @@ def scores_in(output: Any) -> Any:
 
 
 def _accuracy(output: torch.Tensor, target: torch.Tensor, loss: Any) -> torch.Tensor:
-    cause = "their shapes do not fit"
-    if output.numel() == target.numel():
-        output = output.reshape(target.shape)
-        if _is(loss, functional.binary_cross_entropy, nn.BCELoss):
-            return (output > 0.5) == (target > 0.5)
-        if _is(loss, functional.binary_cross_entropy_with_logits, nn.BCEWithLogitsLoss):
-            return (output > 0) == (target > 0.5)
-        if output.dim() > 1 and output.shape[1] > 1:
-            return output.argmax(1) == target.argmax(1)
-        cause = (
-            "only torch's own binary cross-entropy, as the loss, tells logits from probabilities"
-        )
-    elif output.dim() > 1:
-        shape = output.shape
-        axes = {a for a in (1, len(shape) - 1) if shape[:a] + shape[a + 1 :] == target.shape}
-        if len(axes) == 2:
-            cause = "the classes could lie on its second axis or on its last"
-            if _is(loss, functional.cross_entropy, nn.CrossEntropyLoss) or _is(
-                loss, functional.nll_loss, nn.NLLLoss
-            ):
-                axes = {1}
-            elif loss is None:  # A model with its own loss follows Transformers.
-                axes -= {1}
-        if len(axes) == 1:
-            counted = target != getattr(loss, "ignore_index", roc.IGNORED_LABEL)
-            return (output.argmax(axes.pop()) == target)[counted]
-    raise DataError(
-        f"'accuracy' cannot compare the output, {describe(output)}, with the target, "
-        f"{describe(target)}: {cause}. Pass a function f(output, target) as the metric."
-    )
+    if output.numel() != target.numel():
+        tie = -1 if loss is None else None  # A model with its own loss follows Transformers.
+        if _is(loss, *_CLASSES_SECOND):
+            tie = 1
+        guesses = output.argmax(targets.class_axis(output, target, _FIX, tie))
+        return (guesses == target)[target != getattr(loss, "ignore_index", targets.IGNORED_LABEL)]
+    output = output.reshape(target.shape)
+    if _is(loss, functional.binary_cross_entropy, nn.BCELoss):
+        return (output > 0.5) == (target > 0.5)
+    if _is(loss, functional.binary_cross_entropy_with_logits, nn.BCEWithLogitsLoss):
+        return (output > 0) == (target > 0.5)
+    if output.dim() > 1 and output.shape[1] > 1:
+        return output.argmax(1) == target.argmax(1)
+    cause = "only torch's own binary cross-entropy, as the loss, tells logits from probabilities"
+    raise targets.unfit(output, target, cause, _FIX)
 
 
-def _is(loss: Any, function: Callable[..., Any], module: type) -> bool:
-    return loss is function or isinstance(loss, module)
+def _is(loss: Any, *kinds: Any) -> bool:
+    """Whether it is one of these functions, or an instance of one of these classes."""
+    return any(isinstance(loss, each) if isinstance(each, type) else loss is each for each in kinds)
 
 
 def _errors(output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-    if output.numel() != target.numel():
-        raise DataError(
-            f"The output, {describe(output)}, and the target, {describe(target)}, differ in size. "
-            "Pass a function f(output, target) as the metric."
-        )
+    output, target = targets.columns_of(output, target, _FIX)
     return output.double().flatten() - target.double().flatten()
 
 
@@ -77,24 +61,13 @@ NAMED_METRICS = (*_MEANS, *roc.METRICS)
 
 
 def measure(name: str, output: Any, target: Any, loss: Any) -> torch.Tensor:
-    fix = "Pass a function f(output, target) as the metric."
-    return _MEANS[name](*_tensors(name, output, target, fix), loss)
+    return _MEANS[name](*targets.check_tensors(scores_in(output), target, _FIX), loss)
 
 
 def rows_to_rank(name: str, output: Any, target: Any) -> list[torch.Tensor]:
     """A batch's scores and labels, for a metric that only the whole data set has."""
     fix = f"Pass an object with update, compute and reset, as in TorchMetrics, for {name!r}."
-    return list(roc.rows_of(*_tensors(name, output, target, fix), fix))
-
-
-def _tensors(name: str, output: Any, target: Any, fix: str) -> tuple[torch.Tensor, torch.Tensor]:
-    output = scores_in(output)
-    if not isinstance(output, torch.Tensor) or not isinstance(target, torch.Tensor):
-        raise DataError(
-            f"{name!r} compares two tensors, but the output is {describe(output)} and the target "
-            f"is {describe(target)}. {fix}"
-        )
-    return output, target
+    return list(targets.rows_of(*targets.check_tensors(scores_in(output), target, fix), fix))
 
 
 def is_stateful(metric: Any) -> bool:

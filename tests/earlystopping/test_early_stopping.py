@@ -15,7 +15,7 @@ from paralleltrain import CheckpointError, DataError, ParallelTrainError, Traini
 from paralleltrain import earlystopping as es
 from paralleltrain.checkpoint import checkpoint, files
 from paralleltrain.earlystopping import TerminationReason as Reason
-from paralleltrain.earlystopping import measures
+from paralleltrain.metrics.targets import rows_of
 from tests.support import oracle, resumable
 from tests.support.checkpoints import alone, saved
 from tests.support.early_stopping import configure, search
@@ -309,9 +309,9 @@ def test_calculators_score_the_model_through_the_workers(build):
 def test_the_forms_of_labels():
     scores, labels = torch.rand(2, 4, 3), torch.tensor([[0, 1, -100, 2], [1, 1, 0, -100]])
     for output in (scores, scores.transpose(1, 2)):
-        rows, kept = measures.rows_of(output, labels)
+        rows, kept = rows_of(output, labels, "")
         assert (rows.shape, kept.tolist()) == ((6, 3), [0, 1, 2, 1, 1, 0])
-    assert measures.rows_of(torch.rand(3, 3), torch.eye(3))[1].tolist() == [0, 1, 2]
+    assert rows_of(torch.rand(3, 3), torch.eye(3), "")[1].tolist() == [0, 1, 2]
     probabilities = Given(torch.tensor([0.2, 0.6, 0.8]), torch.tensor([0.0, 0.0, 1.0]))
     assert es.ClassificationScore([], "precision").calculate_score(probabilities) == 0.5
     assert es.ClassificationScore([], threshold=0.7).calculate_score(probabilities) == 1
@@ -322,7 +322,7 @@ def test_the_forms_of_labels():
         (torch.rand(2, 3), torch.zeros(5), "do not fit"),
     ]:
         with pytest.raises(DataError, match=message):
-            measures.rows_of(output, target)
+            rows_of(output, target, "")
 
 
 def test_a_function_scores_in_evaluation_mode_and_computed_weights_are_copied(build):
