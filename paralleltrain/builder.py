@@ -297,11 +297,3 @@ def launcher_rank() -> tuple[int, int]:
     """This process's rank and the number of ranks, as `cluster("auto")` would find them."""
     rank = discover("auto", os.environ)
     return (0, 1) if rank is None else (rank.number, rank.size)
-
-
-def __getattr__(name: str) -> Any:
-    if name != "Builder":
-        raise AttributeError(name)
-    from paralleltrain.wrapper import Builder
-
-    return Builder

@@ -19,6 +19,8 @@ def read_object(what: str, path: Path) -> dict[str, Any]:
 
 
 def parse_object(source: str, content: str) -> dict[str, Any]:
+    if not content.strip():
+        raise ValueError(f"{source} is empty. It must hold a JSON object.")
     try:
         found = json.loads(content, object_pairs_hook=_without_repeats)
     except RecursionError:

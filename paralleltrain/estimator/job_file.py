@@ -1,11 +1,15 @@
 """Ascend's job start file and rank table, or the environment variables in their place."""
 
+import logging
 import reprlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from paralleltrain.checks import suggestion
 from paralleltrain.estimator.documents import read_object, whole_number
+
+logger = logging.getLogger("paralleltrain")
 
 _MOST_RANKS = 65_536
 
@@ -38,6 +42,9 @@ def read_job_file(path: Path) -> JobStart:
     if not isinstance(info, dict):
         raise ValueError(f'{path}: device_info must be an object, such as {{"Index": 0}}.')
     names = ("rank_size", "rank_table_file", "local_checkpoint_dir")
+    for key in document.keys() - {*names, "device_info"}:  # Schedulers add keys of their own.
+        if hint := suggestion(key, (*names, "device_info"), cutoff=0.85):
+            logger.warning("%s has the key %r, which is ignored.%s", path, key, hint)
     fields = [("device_info.Index", info.get("Index")), *((n, document.get(n)) for n in names)]
     return _job(str(path), path.parent, *fields)
 

@@ -249,7 +249,7 @@ def test_a_wrong_job_file_is_refused(builder):
         (QUOTED.replace('"rank_id": "1"', '"rank_id": 5').encode(), None, "from 0 to 1"),
         (b'{"rank_size": 1, "rank_size": 2}', None, "twice"),
         (QUOTED.encode("utf-16"), None, "job.json is not UTF-8 text. Save it as UTF-8"),
-        (b"", None, "not valid JSON"),
+        (b"", None, "job.json is empty"),
         (b"// Mine\n{}", None, "at '// Mine'.*no comments"),
         (b"[" * 100_000, None, "nested too deeply"),
     ]:
@@ -263,3 +263,9 @@ def test_a_job_file_has_a_limit_and_must_agree_with_the_session(builder, tmp_pat
     os.truncate(tmp_path / "job.json", 1 << 32)
     with pytest.raises(ValueError, match="over 16 MiB"):
         est.Estimator(model_fn, tmp_path, est.RunConfig(job_start_file=tmp_path / "job.json"))
+
+
+def test_a_misspelt_key_in_a_job_file_gets_a_warning(builder, caplog):
+    builder({"rank_size": 1, "Local-Checkpoint-Dir": "earlier", "job_id": 7})
+    (warning,) = caplog.messages
+    assert "Did you mean local_checkpoint_dir?" in warning
