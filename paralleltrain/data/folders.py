@@ -11,7 +11,6 @@ from typing import Any
 
 from paralleltrain import checks
 from paralleltrain.checkpoint import files
-from paralleltrain.checks import check_batches
 from paralleltrain.data import minibatch
 from paralleltrain.errors import DataError
 
@@ -30,7 +29,7 @@ def save_minibatches(
         directory: Made if need be. It must hold no minibatches yet.
         format: "safetensors" or "npz".
     """
-    check_batches(data)
+    checks.check_batches(data)
     if isinstance(data, tuple) and any(hasattr(each, "shape") for each in data):
         raise TypeError("data takes batches, but this tuple looks like one. Pass [(x, y)].")
     folder = checks.folder("directory", directory)

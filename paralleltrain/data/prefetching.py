@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from paralleltrain import checks
-from paralleltrain.checks import check_batches
 from paralleltrain.errors import DataError, ParallelTrainError
 from paralleltrain.input.prefetcher import Prefetcher
 
@@ -27,7 +26,7 @@ class AsyncDataSetIterator:
     """
 
     def __init__(self, data: Iterable[Any], queue_size: int = 8) -> None:
-        check_batches(data)
+        checks.check_batches(data)
         self._data = data
         self._queue_size = checks.whole_number("queue_size", queue_size, 1)
         self._lock = threading.Lock()

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from paralleltrain import checks
 from paralleltrain.checkpoint import weights
 from paralleltrain.earlystopping.configuration import EarlyStoppingConfiguration
 from paralleltrain.earlystopping.result import (
@@ -32,11 +33,11 @@ class EarlyStoppingParallelTrainer:
         data: Iterable[Any],
         listener: EarlyStoppingListener | None = None,
     ) -> None:
-        self._config = _instance("config", config, EarlyStoppingConfiguration)
-        self._wrapper = _instance("wrapper", wrapper, ParallelWrapper)
+        self._config = checks.instance("config", config, EarlyStoppingConfiguration)
+        self._wrapper = checks.instance("wrapper", wrapper, ParallelWrapper)
         self._data = data
         listener = EarlyStoppingListener() if listener is None else listener
-        self._listener = _instance("listener", listener, EarlyStoppingListener)
+        self._listener = checks.instance("listener", listener, EarlyStoppingListener)
 
     def fit(
         self, *, resume: bool = False, validation: Iterable[Any] | None = None
@@ -90,12 +91,3 @@ class EarlyStoppingParallelTrainer:
             "training_seconds": history.training_seconds,
             "scoring_seconds": history.scoring_seconds,
         }
-
-
-def _instance(name: str, value: Any, kind: type) -> Any:
-    if not isinstance(value, kind):
-        hint = " Call its build() first." * hasattr(value, "build")
-        raise TypeError(
-            f"{name} takes an instance of {kind.__name__}, not {type(value).__name__}.{hint}"
-        )
-    return value

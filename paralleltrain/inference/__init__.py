@@ -1,6 +1,5 @@
 """Serve a model to many threads of one process."""
 
-from paralleltrain.inference.builder import InferenceMode
-from paralleltrain.inference.server import ParallelInference
+from paralleltrain.inference.server import InferenceMode, ParallelInference
 
 __all__ = ["InferenceMode", "ParallelInference"]

@@ -6,15 +6,15 @@ from paralleltrain.inference.forms import own_copy
 from paralleltrain.inference.replicas import Replica
 from paralleltrain.inference.requests import Request, join
 from paralleltrain.inference.splitting import Layout, NotSplittableError
-from paralleltrain.inference.trials import Evidence
+from paralleltrain.inference.trials import Coverage
 
 
 def answer_all(replica: Replica, requests: Sequence[Request]) -> None:
     """Give each request its result or its error."""
-    if len(requests) == 1 or replica.findings.refuses(requests[0].kind):
+    if len(requests) == 1 or replica.trials.refuses(requests[0].kind):
         for request in requests:
             _answer_alone(replica, request)
-    elif (layout := replica.findings.layout_for(requests)) is None:
+    elif (layout := replica.trials.layout_for(requests)) is None:
         _answer_on_trial(replica, requests)
     elif not _answer_joined(replica, requests, layout):
         # Halving finds a bad request in few passes, and also mends a batch too large for memory.
@@ -35,7 +35,7 @@ def _answer_joined(replica: Replica, requests: Sequence[Request], layout: Layout
     try:
         results = layout.split(replica.forward(*join(requests)), rows, first.device)
     except NotSplittableError as reason:
-        replica.findings.refuse(first.kind, str(reason))
+        replica.trials.refuse(first.kind, str(reason))
         return False
     except BaseException:  # Whoever caused it meets it again, alone.
         return False
@@ -49,7 +49,7 @@ def _answer_on_trial(replica: Replica, requests: Sequence[Request]) -> None:
     first, joined, failure = requests[0], None, None
     try:
         # These come first, as a model may change its inputs in place.
-        evidence = Evidence.of(requests)
+        coverage = Coverage.of(requests)
         joined = own_copy(replica.forward(*join(requests)), first.device)
     except BaseException as error:
         failure = f"it raises {error!r} when they are joined"
@@ -60,9 +60,9 @@ def _answer_on_trial(replica: Replica, requests: Sequence[Request]) -> None:
     if failure is None:
         alone = [request.result for request in requests]
         try:
-            return replica.findings.judge(requests, evidence, joined, alone)
+            return replica.trials.judge(requests, coverage, joined, alone)
         except NotSplittableError as reason:
             failure = str(reason)
         except Exception as error:
             failure = f"comparing its outputs raises {error!r}"
-    replica.findings.refuse(first.kind, failure)
+    replica.trials.refuse(first.kind, failure)

@@ -1,7 +1,7 @@
 """Taking nested inputs and outputs apart into their leaves, and putting them together again."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Hashable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -11,19 +11,24 @@ from torch.nn.utils.rnn import PackedSequence
 from paralleltrain.input.batches import parts_of, rebuild
 
 
-def flatten(value: Any, leaves: list[Any]) -> Any:
-    """Append the leaves of `value`, and return what is equal for values that nest alike."""
+def flatten(value: Any) -> tuple[list[Any], Hashable]:
+    """The leaves of `value`, and its form, which is equal for values that nest alike."""
+    leaves: list[Any] = []
+    return leaves, _collect(value, leaves)
+
+
+def _collect(value: Any, leaves: list[Any]) -> Hashable:
     if (parts := _parts(value)) is None:
         leaves.append(value)
         return None
-    return type(value), tuple([(key, flatten(part, leaves)) for key, part in parts.items()])
+    return type(value), tuple([(key, _collect(part, leaves)) for key, part in parts.items()])
 
 
-def refill(like: Any, leaves: Iterator[Any]) -> Any:
+def unflatten(like: Any, leaves: Iterator[Any]) -> Any:
     """New containers that nest as `like` does, holding the next of `leaves`."""
     if (parts := _parts(like)) is None:
         return next(leaves)
-    return rebuild(like, {key: refill(part, leaves) for key, part in parts.items()})
+    return rebuild(like, {key: unflatten(part, leaves) for key, part in parts.items()})
 
 
 def own_copy(output: Any, device: torch.device) -> Any:
@@ -39,9 +44,8 @@ def own_copy(output: Any, device: torch.device) -> Any:
 
     if isinstance(output, torch.Tensor):
         return copied(output)
-    leaves: list[Any] = []
-    flatten(output, leaves)
-    return refill(output, map(copied, leaves))
+    leaves, _ = flatten(output)
+    return unflatten(output, map(copied, leaves))
 
 
 def has_rows(leaf: Any) -> bool:
@@ -55,20 +59,13 @@ def has_rows(leaf: Any) -> bool:
 
 
 def _parts(value: Any) -> Mapping[Any, Any] | None:
+    """Stricter than `parts_of`, as two callers' answers must share nothing that can change."""
     if type(value) is torch.Tensor:
         return None
-    if isinstance(value, MutableMapping) and not _copies_its_store(value):
-        return None
-    if not _is_plain_dataclass(value):
+    is_custom_mapping = isinstance(value, MutableMapping) and not isinstance(value, dict)
+    if is_custom_mapping and not hasattr(value, "__copy__"):
+        return None  # Filling a shallow copy of it could change the original.
+    if not dataclasses.is_dataclass(value) or isinstance(value, type | Mapping):
         return parts_of(value)
     names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
     return {name: getattr(value, name) for name in (*names, *getattr(value, "__dict__", ()))}
-
-
-def _copies_its_store(mapping: MutableMapping[Any, Any]) -> bool:
-    """Otherwise, filling a shallow copy of it would change the original."""
-    return isinstance(mapping, dict) or hasattr(mapping, "__copy__")
-
-
-def _is_plain_dataclass(value: Any) -> bool:
-    return dataclasses.is_dataclass(value) and not isinstance(value, type | Mapping)

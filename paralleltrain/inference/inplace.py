@@ -3,9 +3,8 @@
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from paralleltrain.inference.errors import timed_out
 from paralleltrain.inference.replicas import Replicas
-from paralleltrain.inference.requests import Request
+from paralleltrain.inference.requests import Request, timed_out
 
 
 class InPlace:

@@ -9,8 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
 
-from paralleltrain.inference.errors import ClosedError
-from paralleltrain.inference.requests import Request
+from paralleltrain.inference.requests import ClosedError, Request
 
 
 class RequestQueue:
@@ -20,7 +19,7 @@ class RequestQueue:
         self._limit = limit
         self._lock = threading.Lock()
         self._waiting: deque[Request] = deque()
-        self._bell: SimpleQueue[None] = SimpleQueue()
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
         self._idle_workers = 0
         self._is_closed = False
 
@@ -30,7 +29,7 @@ class RequestQueue:
                 raise ClosedError
             self._waiting.append(request)
             if self._idle_workers:
-                self._bell.put(None)
+                self._wakeups.put(None)
                 self._idle_workers -= 1
 
     def withdraw(self, request: Request) -> str:
@@ -51,14 +50,14 @@ class RequestQueue:
                 if self._is_closed:
                     break
                 self._idle_workers += 1
-            self._bell.get()
-        self._bell.put(None)  # For the next worker.
+            self._wakeups.get()
+        self._wakeups.put(None)  # For the next worker.
         return []
 
     def stop(self) -> None:
         """Let workers end once the queue is empty. It takes no lock, for a finalizer's sake."""
         self._is_closed = True
-        self._bell.put(None)
+        self._wakeups.put(None)
 
     def close(self) -> None:
         """Stop, and refuse the requests that have no place yet."""

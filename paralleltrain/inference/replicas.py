@@ -9,10 +9,9 @@ import torch
 from torch import nn
 
 from paralleltrain import checks
-from paralleltrain.inference.errors import ClosedError
 from paralleltrain.inference.forms import own_copy
-from paralleltrain.inference.requests import Request
-from paralleltrain.inference.trials import Findings
+from paralleltrain.inference.requests import ClosedError, Request
+from paralleltrain.inference.trials import Trials
 from paralleltrain.input.batches import to_device
 from paralleltrain.serialization.copying import copy_model
 
@@ -25,7 +24,7 @@ class Replica(NamedTuple):
     model: nn.Module
     device: torch.device
     #: Shared by the replicas of one model, and dropped with them.
-    findings: Findings
+    trials: Trials
 
     def forward(self, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
         # Not inference_mode, whose tensors cannot be changed in place outside it.
@@ -61,9 +60,15 @@ class Replicas:
 
 
 def _replicate(model: nn.Module, devices: Sequence[torch.device]) -> list[Replica]:
-    _check_values(model)
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise ValueError(
+                f"{name} belongs to a lazy layer that has no shape yet. "
+                "Call the model on one batch first."
+            )
+    checks.has_values(model)
     replicas: list[Replica] = []
-    findings = Findings()
+    trials = Trials()
     with torch.inference_mode(False), torch.no_grad():
         for device in devices:
             # Each has its own modules and buffers, as a forward pass may write to them.
@@ -75,7 +80,7 @@ def _replicate(model: nn.Module, devices: Sequence[torch.device]) -> list[Replic
                 # An exported model has its mode built in, and refuses this.
                 with contextlib.suppress(NotImplementedError):
                     copied.eval()
-            replicas.append(Replica(copied, device, findings))
+            replicas.append(Replica(copied, device, trials))
     return replicas
 
 
@@ -87,13 +92,3 @@ def _copy(model: nn.Module, shared: list[nn.Parameter]) -> nn.Module:
             f"The model is served from a copy, and cannot be copied: {error}. Keep locks, files "
             "and the like outside it and its hooks' objects, or give their holder a __deepcopy__."
         ) from error
-
-
-def _check_values(model: nn.Module) -> None:
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if nn.parameter.is_lazy(tensor):
-            raise ValueError(
-                f"{name} belongs to a lazy layer that has no shape yet. "
-                "Call the model on one batch first."
-            )
-    checks.has_values(model)

@@ -1,4 +1,4 @@
-"""One call of `output`: its inputs, which others it may be joined with, and its answer."""
+"""One call of `output`: its inputs, which others it may be joined with, and its answer or error."""
 
 import enum
 from collections.abc import Hashable, Iterator, Sequence
@@ -10,12 +10,29 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from paralleltrain.inference.forms import flatten, has_rows, refill
+from paralleltrain.errors import ParallelTrainError
+from paralleltrain.inference.forms import flatten, has_rows, unflatten
 from paralleltrain.input.batches import is_numeric_array, tensor_of
 
 _CPU = torch.device("cpu")
 _IMMUTABLE = (type(None), int, str, bytes, enum.Enum, torch.dtype, torch.device)
 _NUMBERS = (float, complex, np.number, np.bool_)
+
+
+class ClosedError(ParallelTrainError):
+    def __str__(self) -> str:
+        return "This ParallelInference is closed. Build another to go on serving."
+
+
+class TimedOutError(ParallelTrainError, TimeoutError):
+    """A request waited for longer than `timeout`."""
+
+
+def timed_out(seconds: float, cause: str) -> TimedOutError:
+    return TimedOutError(
+        f"No answer within the timeout of {seconds:g} s: {cause}. Unless the model is stuck, "
+        "raise timeout, add workers or send fewer requests."
+    )
 
 
 class Request:
@@ -62,18 +79,17 @@ class Request:
             self.result = self.error = None
 
     def _examine(self) -> None:
-        leaves: list[Any] = []
-        form = flatten((self.inputs, self.named), leaves)
+        leaves, form = flatten((self.inputs, self.named))
         if any(isinstance(leaf, np.ndarray) for leaf in leaves):
             leaves = [_as_tensor(leaf) for leaf in leaves]
-            self.inputs, self.named = refill((self.inputs, self.named), iter(leaves))
+            self.inputs, self.named = unflatten((self.inputs, self.named), iter(leaves))
         self.tensors = [leaf for leaf in leaves if has_rows(leaf)]
         placed = (each.data if isinstance(each, PackedSequence) else each for each in leaves)
         self.device = next((each.device for each in placed if isinstance(each, Tensor)), _CPU)
         sizes = {tensor.shape[0] for tensor in self.tensors}
         self.rows = sizes.pop() if len(sizes) == 1 else 0
-        marks = tuple(map(_mark, leaves))
-        self.kind = (form, marks) if self.rows and None not in marks else None
+        signatures = tuple(map(_signature, leaves))
+        self.kind = (form, signatures) if self.rows and None not in signatures else None
 
 
 def join(requests: Sequence[Request]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -83,17 +99,16 @@ def join(requests: Sequence[Request]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         joined = [torch.cat(each) for each in zip(*[r.tensors for r in requests], strict=True)]
     if first.tensors is first.inputs:
         return tuple(joined), {}
-    leaves: list[Any] = []
-    flatten((first.inputs, first.named), leaves)
+    leaves, _ = flatten((first.inputs, first.named))
     filling = (joined.pop(0) if has_rows(leaf) else leaf for leaf in leaves)
-    return refill((first.inputs, first.named), filling)
+    return unflatten((first.inputs, first.named), filling)
 
 
 def _as_tensor(leaf: Any) -> Any:
     return tensor_of(leaf.copy()) if is_numeric_array(leaf) else leaf
 
 
-def _mark(leaf: Any) -> tuple[Any, ...] | None:
+def _signature(leaf: Any) -> tuple[Any, ...] | None:
     """What must agree for two leaves to be joined, or for one to stand for both."""
     if has_rows(leaf):
         return leaf.dtype, leaf.device, leaf.shape[1:]

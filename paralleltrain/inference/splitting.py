@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from paralleltrain.checks import describe
-from paralleltrain.inference.forms import flatten, has_rows, refill
+from paralleltrain.inference.forms import flatten, has_rows, unflatten
 
 # Its stub says that it returns None.
 _split_copies: Any = torch.split_with_sizes_copy
@@ -35,8 +35,8 @@ class Layout(NamedTuple):
 
     def split(self, output: Any, rows: list[int], device: torch.device) -> Sequence[Any]:
         """An output of its own for each request, sharing no memory with the others."""
-        leaves: list[Any] = []
-        if flatten(output, leaves) != self.form:
+        leaves, form = flatten(output)
+        if form != self.form:
             raise NotSplittableError("the form of its output varies")
         columns: list[Any] = []
         for leaf, cut in zip(leaves, self.cuts, strict=True):
@@ -49,15 +49,14 @@ class Layout(NamedTuple):
                 raise NotSplittableError("the shape of its output varies")
         if self.form is None:
             return list(columns[0])
-        return [refill(output, iter(own)) for own in zip(*columns, strict=True)]
+        return [unflatten(output, iter(own)) for own in zip(*columns, strict=True)]
 
 
 def find_layout(joined: Any, joined_rows: int, alone: Any, alone_rows: int) -> Layout:
     """The samples are on the axis that grew as they did. One output alone cannot tell which."""
-    large: list[Any] = []
-    small: list[Any] = []
-    form = flatten(joined, large)
-    if form != flatten(alone, small):
+    large, form = flatten(joined)
+    small, small_form = flatten(alone)
+    if form != small_form:
         raise NotSplittableError("the form of its output depends on the number of samples")
     if not large:
         raise NotSplittableError("its output is empty")
@@ -77,9 +76,8 @@ def find_layout(joined: Any, joined_rows: int, alone: Any, alone_rows: int) -> L
 
 def agree(first: Any, second: Any) -> bool:
     """Whether two outputs differ by no more than another order of summing would explain."""
-    ones: list[Any] = []
-    others: list[Any] = []
-    return flatten(first, ones) == flatten(second, others) and all(map(_close, ones, others))
+    (ones, form), (others, other_form) = flatten(first), flatten(second)
+    return form == other_form and all(map(_close, ones, others))
 
 
 def _close(one: Any, other: Any) -> bool:

@@ -9,11 +9,11 @@ import torch
 from paralleltrain.inference.requests import Request
 from paralleltrain.inference.splitting import Layout, NotSplittableError, agree, find_layout
 
-_log = logging.getLogger("paralleltrain")
+logger = logging.getLogger("paralleltrain")
 _MOST_KINDS = 4096
 
 
-class Evidence(NamedTuple):
+class Coverage(NamedTuple):
     """What a batch is able to show. A trial vouches only for batches that show little more."""
 
     requests: int
@@ -23,7 +23,7 @@ class Evidence(NamedTuple):
     is_varied: bool
 
     @classmethod
-    def of(cls, requests: Sequence[Request]) -> "Evidence":
+    def of(cls, requests: Sequence[Request]) -> "Coverage":
         return cls(len(requests), _has_single(requests), _is_varied(requests))
 
     def covers(self, requests: Sequence[Request]) -> bool:
@@ -34,11 +34,11 @@ class Evidence(NamedTuple):
         )
 
 
-class Findings:
+class Trials:
     """Workers share this without a lock: at worst, a race repeats a trial."""
 
     def __init__(self) -> None:
-        self._passed: dict[Hashable, tuple[Layout, Evidence]] = {}
+        self._passed: dict[Hashable, tuple[Layout, Coverage]] = {}
         self._refused: set[Hashable] = set()
         self._has_warned = False
 
@@ -51,7 +51,7 @@ class Findings:
         return passed[0] if passed and passed[1].covers(requests) else None
 
     def judge(
-        self, requests: Sequence[Request], evidence: Evidence, joined: Any, alone: Sequence[Any]
+        self, requests: Sequence[Request], coverage: Coverage, joined: Any, alone: Sequence[Any]
     ) -> None:
         """Record that this kind may be joined, or raise NotSplittableError."""
         first, rows = requests[0], [request.rows for request in requests]
@@ -59,10 +59,10 @@ class Findings:
         if not all(map(agree, alone, layout.split(joined, rows, first.device))):
             raise NotSplittableError("it answers them differently together than alone")
         if earlier := self._passed.get(first.kind):
-            evidence = Evidence._make(map(max, evidence, earlier[1]))
+            coverage = Coverage._make(map(max, coverage, earlier[1]))
         if len(self._passed) >= _MOST_KINDS:
             self._passed.clear()
-        self._passed[first.kind] = layout, evidence
+        self._passed[first.kind] = layout, coverage
 
     def refuse(self, kind: Hashable, reason: str) -> None:
         if len(self._refused) >= _MOST_KINDS:
@@ -71,7 +71,7 @@ class Findings:
         self._passed.pop(kind, None)
         if not self._has_warned:
             self._has_warned = True
-            _log.warning(
+            logger.warning(
                 "ParallelInference runs some requests to this model one at a time, because %s. To "
                 "have them joined, give inputs a first dimension of samples, and return only "
                 "tensors in which each sample has its own row (from a Transformers decoder, with "

@@ -9,12 +9,11 @@ from typing import Any
 import torch
 
 from paralleltrain.inference.batching import answer_all
-from paralleltrain.inference.errors import ClosedError, timed_out
 from paralleltrain.inference.queue import RequestQueue
 from paralleltrain.inference.replicas import Replicas
-from paralleltrain.inference.requests import Request
+from paralleltrain.inference.requests import ClosedError, Request, timed_out
 
-_log = logging.getLogger("paralleltrain")
+logger = logging.getLogger("paralleltrain")
 #: How long callers get to wake each other, before their worker wakes those who are left.
 _RELAY_SECONDS = 0.005
 #: How long a finalizer waits. A thread that is inside torch when Python exits aborts the process.
@@ -56,7 +55,7 @@ class Workers:
     def close(self) -> None:
         self._queue.close()
         if not self._join(self._timeout):
-            _log.warning(
+            logger.warning(
                 "ParallelInference is closed, but its model is still running after the timeout of "
                 "%g s. Its thread will end when the model returns.",
                 self._timeout,
@@ -89,7 +88,7 @@ class Workers:
 
     def _limit_for(self, request: Request) -> int:
         try:
-            return 1 if self._replicas.get(0).findings.refuses(request.kind) else self._batch_limit
+            return 1 if self._replicas.get(0).trials.refuses(request.kind) else self._batch_limit
         except ClosedError:
             return 1
 

@@ -178,17 +178,15 @@ def training_session(
             None gives one at the end, and 0 none.
         max_samples: The total for the trainer, restored samples included.
     """
-    given = {
-        "trainer": (trainer, Trainer),
-        "checkpoint_config": (checkpoint_config, CheckpointConfig),
-        "cv_config": (cv_config, CrossValidationConfig),
-        "test_config": (test_config, TestConfig),
-    }
-    for name, (value, kind) in given.items():
-        if not isinstance(value, kind) and (value is not None or kind is Trainer):
-            raise TypeError(f"{name} takes a session.{kind.__name__}, not {type(value).__name__}.")
+    for name, config, kind in (
+        ("checkpoint_config", checkpoint_config, CheckpointConfig),
+        ("cv_config", cv_config, CrossValidationConfig),
+        ("test_config", test_config, TestConfig),
+    ):
+        if config is not None:
+            checks.instance(name, config, kind)
     return TrainingSession(
-        trainer,
+        checks.instance("trainer", trainer, Trainer),
         as_source(mb_source, max_sweeps=1),
         as_schedule("mb_size", mb_size, SIZE),
         check_streams("model_inputs_to_streams", model_inputs_to_streams),

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, nn
 
+from paralleltrain.compat.partial_modules import children_of
 from paralleltrain.transfer.parts import Program, UnfrozenModel, find
 from paralleltrain.transfer.tracing import is_within, join, trace
 
@@ -82,7 +83,7 @@ class _Halves:
     """The graph of one mode, divided."""
 
     def __init__(self, graph: fx.Graph, layers: Collection[str]) -> None:
-        _outline_shapes(graph)
+        _detach_shape_queries(graph)
         *self._nodes, self._output = graph.nodes
         self.keys = _keys(self._nodes)
         self._inputs = [node for node in self._nodes if node.op == "placeholder"]
@@ -94,7 +95,7 @@ class _Halves:
         for node in self._nodes:
             sources = node.all_input_nodes
             if node.op in ("placeholder", "call_module") or (
-                from_samples.intersection(sources) and node.target is not _filled
+                from_samples.intersection(sources) and node.target is not _expand_carrier
             ):
                 from_samples.add(node)
                 if node.target in _NARROWING and self.frozen.issuperset(sources):
@@ -114,7 +115,7 @@ class _Halves:
         """The frozen nodes, without parameters of which they read only the shape or type."""
         for node in self.frozen:
             readers = self.frozen.intersection(node.users)
-            if node.op != "get_attr" or any(each.target is not _outline for each in readers):
+            if node.op != "get_attr" or any(each.target is not _shape_carrier for each in readers):
                 yield node
 
     def computed_with(self) -> set[fx.Node]:
@@ -154,26 +155,24 @@ def _ancestors(nodes: Iterable[fx.Node], stop_at: Collection[fx.Node] = ()) -> s
     return found
 
 
-def _outline_shapes(graph: fx.Graph) -> None:
+def _detach_shape_queries(graph: fx.Graph) -> None:
     """Put questions about shapes to empty stand-ins, which cost nothing if they cross the cut."""
     for node in filter(_asks_for_shape, list(graph.nodes)):
         with graph.inserting_before(node):
-            outline = graph.call_function(_outline, node.args[:1])
-            node.update_arg(0, graph.call_function(_filled, (outline,)))
+            carrier = graph.call_function(_shape_carrier, node.args[:1])
+            node.update_arg(0, graph.call_function(_expand_carrier, (carrier,)))
 
 
-def _outline(value: Any) -> Any:
+def _shape_carrier(value: Any) -> Any:
     return value.new_empty((*value.shape, 0)) if isinstance(value, torch.Tensor) else value
 
 
-def _filled(value: Any) -> Any:
-    return (
-        value.new_zeros(()).expand(value.shape[:-1]) if isinstance(value, torch.Tensor) else value
-    )
+def _expand_carrier(value: Any) -> Any:
+    return value.new_zeros(()).expand(value.shape[:-1]) if torch.is_tensor(value) else value
 
 
 #: Done before the cut where they can be, so that no more is stored than is used.
-_NARROWING = (operator.getitem, getattr, _outline)
+_NARROWING = (operator.getitem, getattr, _shape_carrier)
 
 
 def _asks_for_shape(node: fx.Node) -> bool:
@@ -194,11 +193,11 @@ def _parameters(model: nn.Module, nodes: Iterable[fx.Node]) -> set[nn.Parameter]
 
 
 def _wholly_frozen(module: nn.Module, path: str) -> Iterator[str]:
-    for name, child in module._modules.items():
-        trains = [] if child is None else [each.requires_grad for each in child.parameters()]
+    for name, child in children_of(module).items():
+        trains = [each.requires_grad for each in child.parameters()]
         if trains and not any(trains):
             yield join(path, name)
-        elif child is not None:
+        else:
             yield from _wholly_frozen(child, join(path, name))
 
 

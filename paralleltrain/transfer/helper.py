@@ -17,11 +17,13 @@ from paralleltrain import checks
 from paralleltrain.checks import describe
 from paralleltrain.diagnostics import summary
 from paralleltrain.errors import DataError, ParallelTrainError
-from paralleltrain.input.batches import is_numeric_array, map_leaves, parts_of
+from paralleltrain.input.batches import is_numeric_array, leaves_of, map_leaves
 from paralleltrain.results import FitResult
 from paralleltrain.transfer import cutting
 from paralleltrain.transfer.parts import copied, find
 from paralleltrain.wrapper import Builder, ParallelWrapper
+
+_TENSORS = torch.Tensor | PackedSequence
 
 
 class TransferLearningHelper:
@@ -37,8 +39,7 @@ class TransferLearningHelper:
     def __init__(
         self, model: nn.Module, *frozen_layer_names: str, inputs: Sequence[str] | None = None
     ) -> None:
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+        checks.model(model)
         if isinstance(model, torch.jit.ScriptModule):
             raise TypeError("A TorchScript model cannot be cut. Pass the module it was made from.")
         self._model = model
@@ -77,9 +78,7 @@ class TransferLearningHelper:
         if _is_one_input(batch):
             return self._features([batch])
         if isinstance(batch, Mapping):
-            if batch.keys() - {"labels"} != set(self._inputs) - {"labels"} or not all(
-                name in batch for name in self._inputs
-            ):
+            if not {*self._inputs} <= batch.keys() <= {*self._inputs, "labels"}:
                 raise self._other_inputs(describe(batch))
             features = self._features([batch[name] for name in self._inputs])
             return (features, batch["labels"]) if "labels" in batch else (features,)
@@ -258,20 +257,16 @@ def _as_tensor(leaf: Any) -> Any:
 
 
 def _moved(value: Any, device: Any) -> Any:
-    movable = torch.Tensor | PackedSequence
-    return map_leaves(lambda leaf: leaf.to(device) if isinstance(leaf, movable) else leaf, value)
+    return map_leaves(lambda leaf: leaf.to(device) if isinstance(leaf, _TENSORS) else leaf, value)
 
 
-def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor | PackedSequence):
-        yield value.data
-    for part in (parts_of(value) or {}).values():
-        yield from _tensors_in(part)
+def _tensors_in(value: Any) -> list[torch.Tensor]:
+    return [leaf.data for leaf in leaves_of(value) if isinstance(leaf, _TENSORS)]
 
 
 def _are_close(first: Any, second: Any) -> bool:
     """Loosely, as some kernels differ from run to run."""
-    ours, theirs = list(_tensors_in(first)), list(_tensors_in(second))
+    ours, theirs = _tensors_in(first), _tensors_in(second)
     return len(ours) == len(theirs) and all(
         (a.shape, a.dtype) == (b.shape, b.dtype) and torch.allclose(a, b, 1e-3, 1e-5, True)
         for a, b in zip(ours, theirs, strict=True)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, nn
 
+from paralleltrain.compat.partial_modules import children_of, set_child, share_tensors
 from paralleltrain.input.batches import map_leaves
 
 
@@ -116,20 +117,16 @@ def copied(leaf: Any) -> Any:
 def _adopt(holder: nn.Module, original: nn.Module, layers: set[str], tensors: set[str]) -> None:
     """Give `holder` the layers and tensors of `original` that are at these paths below it."""
     holder.training = original.training
-    holder._parameters.update({n: p for n, p in original._parameters.items() if n in tensors})
-    if tensors & original._buffers.keys():
-        # The dict itself, as `to` and training may replace a buffer instead of writing to it.
-        holder._buffers = original._buffers
-        holder._non_persistent_buffers_set = original._non_persistent_buffers_set
-    for name, child in original._modules.items():
+    share_tensors(holder, original, tensors)
+    for name, child in children_of(original).items():
         below = [
             {path.removeprefix(f"{name}.") for path in paths if path.startswith(f"{name}.")}
             for paths in (layers, tensors)
         ]
         if name in layers:
-            holder._modules[name] = child
-        elif child is not None and any(below):
-            holder._modules[name] = inner = nn.Module()
+            set_child(holder, name, child)
+        elif any(below):
+            set_child(holder, name, inner := nn.Module())
             _adopt(inner, child, *below)
 
 

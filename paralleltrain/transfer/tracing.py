@@ -8,7 +8,6 @@ attributes to the model, and patch `nn.Module` for every thread while it runs.
 import functools
 import pickle
 import random
-from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -16,9 +15,8 @@ import numpy as np
 import torch
 from torch import fx, nn
 
+from paralleltrain.compat.partial_modules import has_hooks, shallow_copy
 from paralleltrain.serialization.records import record_fields
-
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 def is_within(path: str, layers: Collection[str]) -> bool:
@@ -96,20 +94,13 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
 
     def shadow(self, module: nn.Module, path: str) -> nn.Module:
         """A copy whose tensors are proxies, and whose layers only note that they were called."""
-        shadow = object.__new__(type(module))
-        state = vars(shadow)
-        # Lists and dicts are copied, so that a forward that adds to one leaves no proxy behind.
-        state.update(
-            {n: v.copy() if type(v) in (list, dict) else v for n, v in vars(module).items()}
+        shadow = shallow_copy(
+            module,
+            lambda name, tensor: self._proxy_for(tensor, join(path, name)),
+            lambda name, child: self.shadow(child, join(path, name)),
         )
-        state.update(training=self._training, _compiled_call_impl=None)
-        state.update({name: OrderedDict() for name in _HOOKS})
-        for kind in ("_parameters", "_buffers"):
-            state[kind] = {n: self._stand_in(t, join(path, n)) for n, t in state[kind].items()}
-        state["_modules"] = {
-            name: None if child is None else self.shadow(child, join(path, name))
-            for name, child in module._modules.items()
-        }
+        state = vars(shadow)
+        state["training"] = self._training
         holds_cut = not path or any(layer.startswith(f"{path}.") for layer in self._layers)
         if holds_cut and not is_within(path, self._layers):
             _check_plain(module, path)
@@ -118,9 +109,7 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
             state["forward"] = lambda *a, **k: self.create_proxy("call_module", path, a, k)
         return shadow
 
-    def _stand_in(self, tensor: torch.Tensor | None, path: str) -> fx.Proxy | None:
-        if tensor is None:
-            return None
+    def _proxy_for(self, tensor: torch.Tensor, path: str) -> fx.Proxy:
         self._tensors[id(tensor)] = self.create_proxy("get_attr", path, (), {})
         return self._tensors[id(tensor)]
 
@@ -132,7 +121,7 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
 
 
 def _check_plain(module: nn.Module, path: str) -> None:
-    if "forward" in vars(module) or any(getattr(module, name) for name in _HOOKS):
+    if "forward" in vars(module) or has_hooks(module):
         raise ValueError(
             f"The cut runs through {repr(path) if path else 'the model itself'}, whose hooks or "
             "replaced forward would then run in neither part. Remove them, or move them to a layer "
