@@ -9,8 +9,7 @@ from torch.nn import functional
 
 from paralleltrain import earlystopping as es
 from paralleltrain import optim
-from paralleltrain.earlystopping import measures
-from paralleltrain.metrics import roc
+from paralleltrain.metrics import roc, scores
 
 OPTIMIZERS: dict[str, type[torch.optim.Optimizer]] = {
     "sgd": torch.optim.SGD,
@@ -36,7 +35,7 @@ LOSSES: dict[str, Callable[..., torch.Tensor]] = {
 #: Each takes the validation data.
 SCORES: dict[str, Callable[[Any], es.ScoreCalculator]] = {
     "loss": es.DataSetLoss,
-    **{name: partial(es.ClassificationScore, metric=name) for name in measures.CLASSIFICATION},
+    **{name: partial(es.ClassificationScore, metric=name) for name in scores.CLASSIFICATION},
     **{name: partial(es.ROCScore, metric=name) for name in roc.METRICS},
-    **{name: partial(es.RegressionScore, metric=name) for name in measures.REGRESSION},
+    **{name: partial(es.RegressionScore, metric=name) for name in scores.REGRESSION},
 }

@@ -25,7 +25,6 @@ from paralleltrain.earlystopping.result import (
 )
 from paralleltrain.earlystopping.savers import InMemoryModelSaver, LocalFileModelSaver, ModelSaver
 from paralleltrain.earlystopping.trainer import EarlyStoppingParallelTrainer
-from paralleltrain.metrics import scores as measures  # noqa: F401
 
 __all__ = [
     "BestScore",

@@ -9,6 +9,7 @@ from paralleltrain import checks
 from paralleltrain.errors import DivergedError
 from paralleltrain.estimator.arguments import METHODS, ModeKeys, listed
 from paralleltrain.listeners.base import Event, Listener
+from paralleltrain.listeners.output import means_of
 from paralleltrain.listeners.trigger import Trigger
 
 logger = logging.getLogger("paralleltrain")
@@ -277,7 +278,7 @@ class HookListener(Listener):
         context = self.context
         context.global_step, context._training_seconds = event.batches, event.training_seconds
         context._has_loss = event.max_loss is not None
-        self.after_run({"loss": event.loss, **event.metrics})
+        self.after_run(means_of(event))
         self._begin_next_run()
 
     def _begin_next_run(self) -> None:

@@ -7,6 +7,7 @@ import os
 import runpy
 import signal
 import socket
+import subprocess
 import sys
 from pathlib import Path
 
@@ -302,6 +303,23 @@ def test_listen_waits_for_min_workers(run, monkeypatch):
         address = f"127.0.0.1:{free.getsockname()[1]}"
     flags = f"--listen {address} --key-file key --min-workers 2 --workers 1 --timeout 0.5"
     assert "min_workers" in run(f"train {flags}", exits=1).err
+
+
+def test_a_worker_command_joins_the_training_and_ends_with_it(run, monkeypatch):
+    monkeypatch.setattr(driver, "Pool", Pool)
+    run("keygen key")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    command = f"-m paralleltrain worker {address} --key-file key --workers 1 --devices cpu"
+    variables = os.environ | {"PYTHONPATH": str(ROOT)}
+    with subprocess.Popen([sys.executable, *command.split()], env=variables) as host:
+        try:
+            flags = f"--listen {address} --key-file key --min-workers 2 --workers 1 --timeout 60"
+            run(f"train {flags} --checkpoints run")
+            assert host.wait(30) == 0
+        finally:
+            host.kill()
+    assert json.loads(run("inspect run --json").out)["workers"] == 2
 
 
 def test_flags_outrank_variables_which_outrank_the_file(folder):
