@@ -1,11 +1,10 @@
-"""What fits have done: one call's result, and a wrapper's running record."""
+"""What a call to `fit` returns."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from paralleltrain.diagnostics import plotting
-from paralleltrain.metrics.accumulator import MetricAccumulator
 
 _COUNTS = ("epoch", "samples", "batches", "seconds")
 
@@ -47,33 +46,3 @@ class FitResult:
                     label = "validation" if name.startswith("val_") else "training"
                     curves.setdefault(label, {})[int(epoch["epoch"])] = value
         return plotting.draw(panels, path)
-
-
-@dataclass
-class Record:
-    """Rounds, and whole epochs, so far."""
-
-    total: MetricAccumulator = field(default_factory=MetricAccumulator)
-    rounds: int = 0
-    history: list[dict[str, float]] = field(default_factory=list)
-    #: Those trained before the last `restart`.
-    earlier_batches: int = 0
-
-    def restart(self) -> None:
-        self.earlier_batches += self.total.batches
-        self.total, self.rounds, self.history = MetricAccumulator(), 0, []
-
-    def add_round(self, totals: MetricAccumulator) -> None:
-        self.total.add(totals)
-        self.rounds += bool(totals.batches)
-
-    def add_epoch(self, figures: dict[str, float]) -> None:
-        self.history.append({"epoch": len(self.history), **figures})
-
-    def state_dict(self) -> dict[str, Any]:
-        return {**vars(self), "total": vars(self.total)}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.total = MetricAccumulator(**state["total"])
-        self.rounds, self.history = state["rounds"], state["history"]
-        self.earlier_batches = state["earlier_batches"]

@@ -24,14 +24,13 @@ from paralleltrain.driver import broadcast
 from paralleltrain.driver.driver import Driver
 from paralleltrain.driver.fit import Fit, Limits, Request
 from paralleltrain.driver.plan import Plan, prepare
-from paralleltrain.driver.runs import Run
 from paralleltrain.errors import DataError, ParallelTrainError, WorkerError
 from paralleltrain.input.seeds import ambient_seed
-from paralleltrain.job.tasks import Evaluation, Prediction
+from paralleltrain.job.tasks import BatchPrediction, Evaluation, Prediction
 from paralleltrain.launch.cluster.roles import Role
 from paralleltrain.listeners.base import check_listeners
 from paralleltrain.results import FitResult
-from paralleltrain.state.attributes import ModuleAttributes
+from paralleltrain.state.train_state import TrainState
 
 _Result = TypeVar("_Result")
 
@@ -67,15 +66,12 @@ class ParallelWrapper:
     Builder = Builder
 
     _plan: Plan
-    _settings: Settings
-    _role: Role
-    _objects: broadcast.Objects
+    _state: TrainState
     _listeners: tuple[Any, ...]
     #: The Builder's, which `set_listeners` leaves in place.
     _checkpoints: tuple[Any, ...]
-    #: A rank that follows rank 0 has neither of these.
+    #: A rank that follows rank 0 has none.
     _driver: Driver
-    _run: Run
     _lock: threading.RLock
     _fit: Fit | None = None
     _in_call = False
@@ -91,40 +87,34 @@ class ParallelWrapper:
         cls, config: WrapperConfig, predecessor: ParallelWrapper | None = None
     ) -> ParallelWrapper:
         """A `predecessor` is closed, or hands over its workers. It must not be used again."""
-        plan, role, settings, scheduling = prepare(config)
         wrapper = cls.__new__(cls)
-        wrapper._plan, wrapper._settings = plan, settings
+        wrapper._plan, wrapper._state = plan, state = prepare(config)
         wrapper._listeners, wrapper._checkpoints = config.listeners, config.checkpoints
         wrapper._lock = threading.RLock()
-        wrapper._role, attributes = role, ModuleAttributes(plan.job)
-        wrapper._objects = broadcast.Objects(plan.job, plan.optimizer, scheduling, attributes)
-        if role.follower:
+        if plan.role.follower:
             if predecessor is not None:
                 predecessor.close()
             return wrapper
-        if predecessor is None:
-            wrapper._driver = Driver(plan, role.placement)
-        else:
-            wrapper._driver = predecessor._driver.replanned(plan, role.placement)
-        wrapper._run = Run(plan.job, plan.optimizer, scheduling, wrapper._driver, attributes)
-        if role.actors:
-            role.actors.start()
+        pool = predecessor._driver.hand_over(plan.role.placement) if predecessor else None
+        wrapper._driver = Driver(plan, state, pool)
+        if plan.role.actors:
+            plan.role.actors.start()
         return wrapper
 
     @property
     def model(self) -> nn.Module:
         """The model given to the Builder."""
-        return self._plan.job.model
+        return self._state.job.model
 
     @property
     def optimizer(self) -> Any:
         """The optimizer, or dict of them, with any factory called."""
-        return self._plan.optimizer
+        return self._state.optimizer
 
     @property
     def scheduler(self) -> Any:
         """The scheduler, or dict of them, with any factory called; None if there is none."""
-        return self._objects.scheduling.scheduler
+        return self._plan.scheduling.scheduler
 
     @property
     def listeners(self) -> tuple[Any, ...]:
@@ -134,7 +124,7 @@ class ParallelWrapper:
     @property
     def settings(self) -> Settings:
         """The Builder's plain settings, such as `averaging_frequency`, with their defaults."""
-        return self._settings
+        return self._plan.settings
 
     @property
     def placement(self) -> Placement:
@@ -217,13 +207,13 @@ class ParallelWrapper:
         Returns:
             `loss`, `samples`, and each metric.
         """
-        evaluation = Evaluation(metrics, self._plan.job)
-        if evaluation.compares_positions and self._plan.job.loss is None:
+        evaluation = Evaluation(metrics, self._state.job)
+        if evaluation.compares_positions and self._state.job.loss is None:
             advice.on_token_scores(self.model)
         try:
             return self._run_task("evaluate", data, evaluation)
         except WorkerError as error:
-            if error.traceback and self._plan.job.train_step and not self._plan.job.eval_step:
+            if error.traceback and self._state.job.train_step and not self._state.job.eval_step:
                 hint = "Evaluation does not use your train_step. It may need eval_step(f)."
                 error.args = (f"{error.args[0]}\n{hint}", *error.args[1:])
             raise
@@ -238,7 +228,7 @@ class ParallelWrapper:
 
     def predict_batches(self, data: Iterable[Any]) -> list[Any]:
         """Like `predict`, but a list with each batch's output as it is."""
-        return self._run_task("predict", data, _BatchPrediction())
+        return self._run_task("predict", data, BatchPrediction())
 
     def run_on_rank_zero(self, name: str, action: Callable[[], _Result]) -> _Result:
         """Call `action`, which may use this wrapper, on rank 0 alone. Every rank must call this.
@@ -276,10 +266,14 @@ class ParallelWrapper:
     def __reduce__(self) -> NoReturn:
         raise TypeError("a ParallelWrapper belongs to its own process; use its model instead")
 
+    @property
+    def _role(self) -> Role:
+        return self._plan.role
+
     def _close(self, at_once: bool) -> None:
         self._close_after_call = True
         self.stop_fit()
-        if not self._lock.acquire(timeout=self._settings.timeout):
+        if not self._lock.acquire(timeout=self.settings.timeout):
             raise ParallelTrainError(
                 "Another thread is still using this wrapper. It will close when that call ends."
             )
@@ -297,16 +291,12 @@ class ParallelWrapper:
             self._lock.release()
 
     def _seed(self) -> int:
-        return ambient_seed() if self._settings.seed is None else self._settings.seed
+        return ambient_seed() if self.settings.seed is None else self.settings.seed
 
     def _run_fit(self, request: Request) -> FitResult:
         with self._call(may_nest=False):
             self._fit = fit = Fit(
-                self,
-                self._run,
-                self._settings,
-                lambda: self._checkpoints + self._listeners,
-                request,
+                self, self._driver, lambda: self._checkpoints + self._listeners, request
             )
             try:
                 return fit.run()
@@ -339,8 +329,8 @@ class ParallelWrapper:
             call = broadcast.Call(name, self._calls_relayed, trains)
             try:
                 if self._role.follower:
-                    return broadcast.read(self._role.follower.next_news(), call, self._objects)
-                return broadcast.spread(action, call, self._objects, self._announce)
+                    return broadcast.receive(self._role.follower.next_news(), call, self._state)
+                return broadcast.run_and_send(action, call, self._state, self._announce)
             finally:
                 self._is_relaying = False
                 if self._close_after_call:
@@ -387,20 +377,15 @@ class ParallelWrapper:
             self._driver.begin_call()
             yield
         except WorkerError as error:
-            if self._settings.channels_last:
+            if self.settings.channels_last:
                 advice.on_failure_in_channels_last(str(error))
             raise
         finally:
             self._in_call = False
             if self._close_after_call:
                 self.close()
-            elif self._settings.workspace_mode is WorkspaceMode.NONE:
+            elif self.settings.workspace_mode is WorkspaceMode.NONE:
                 self._driver.free_memory()
-
-
-class _BatchPrediction(Prediction):
-    def result(self) -> list[Any]:
-        return self._outputs
 
 
 def _check_data(data: Any, validation: Any, limits: Limits) -> None:

@@ -9,17 +9,17 @@ from paralleltrain.state.model_state import (
     ATTRIBUTE,
     BUFFER,
     IRREGULAR,
-    LOCAL,
     OPTIMIZER,
     PARAMETER,
-    RULE,
+    REPLICA,
     SCALER,
     STAGED,
+    STRATEGY,
     TOUCHED,
     Key,
     ModelState,
 )
-from paralleltrain.state.per_worker import decode_notes, encode_notes
+from paralleltrain.state.strategy_state import decode_notes, encode_notes
 
 #: Nested dicts, whose first key is a kind of state.
 Named = dict[str, Any]
@@ -68,10 +68,10 @@ class Names:
         add((TOUCHED,), named.get("touched rows", {}))
         add((STAGED,), named.get("staged gradients", {}))
         add((AGREED, PARAMETER), named.get("agreed", {}))
-        add((RULE, LOCAL, PARAMETER), named.get("replica", {}))
+        add((STRATEGY, REPLICA, PARAMETER), named.get("replica", {}))
         for buffer, table in named.get("rule buffers", {}).items():
-            add((RULE, buffer, PARAMETER), table)
-        values |= {(RULE, t): encode_notes(v) for t, v in named.get("rule values", {}).items()}
+            add((STRATEGY, buffer, PARAMETER), table)
+        values |= {(STRATEGY, t): encode_notes(v) for t, v in named.get("rule values", {}).items()}
         values |= {(SCALER, int(n)): state for n, state in named.get("scalers", {}).items()}
         for number, positions in enumerate(self._positions):
             for name, state in named.get("optimizers", {}).get(str(number), {}).items():
@@ -91,11 +91,11 @@ class Names:
             return "scalers", str(key[1])
         if kind == AGREED:
             return "agreed", self._name(key)
-        if kind != RULE:
+        if kind != STRATEGY:
             return f"{kind}s", self._name(key)
         if not key[2:]:
             return "rule values", key[1]
-        return *(["replica"] if key[1] == LOCAL else ["rule buffers", key[1]]), self._name(key)
+        return *(["replica"] if key[1] == REPLICA else ["rule buffers", key[1]]), self._name(key)
 
     def _name(self, key: Key) -> str:
         return f"{self._paths[key[-2]]}.{key[-1]}"

@@ -1,5 +1,6 @@
-"""From the Builder's training mode and its parts to each worker's sync rule."""
+"""From the Builder's training mode and its parts to the workers' `Strategy`."""
 
+import copy
 import functools
 import logging
 from collections.abc import Callable
@@ -15,7 +16,10 @@ from paralleltrain.sync.rule import GradientRule, SyncRule
 from paralleltrain.sync.synchronous import Synchronous
 from paralleltrain.sync.thresholds import ResidualClipping, ThresholdAlgorithm
 from paralleltrain.sync.top_k import TopKAccumulator
-from paralleltrain.worker.spec import Syncing
+from paralleltrain.worker.strategies.averaging import Averaging
+from paralleltrain.worker.strategies.base import Strategy
+from paralleltrain.worker.strategies.joint_steps import JointSteps
+from paralleltrain.worker.strategies.rules import RuleStrategy
 
 logger = logging.getLogger("paralleltrain")
 
@@ -45,6 +49,8 @@ class Parts:
     residual_post_processor: ResidualClipping | None = None
     trainer_factory: TrainerContext | None = None
     outer_optimizer: BlockMomentum | OuterNesterov | None = None
+    #: Given to `training_mode` in place of a mode.
+    strategy: Strategy | None = None
 
 
 def check_part(name: str, value: Any) -> Any:
@@ -53,13 +59,13 @@ def check_part(name: str, value: Any) -> Any:
         return value
     if isinstance(value, type):
         raise TypeError(f"{name} takes {wanted}, not the class {value.__name__}.")
-    homes = (f" That goes to {n}()." for n, (k, _) in _PARTS.items() if isinstance(value, k))
-    raise TypeError(f"{name} takes {wanted}, not {type(value).__name__}.{next(homes, '')}")
+    hints = (f" That goes to {n}()." for n, (k, _) in _PARTS.items() if isinstance(value, k))
+    raise TypeError(f"{name} takes {wanted}, not {type(value).__name__}.{next(hints, '')}")
 
 
-def choose_syncing(
+def choose_strategy(
     settings: Settings, parts: Parts, workers: int, has_rivals: bool
-) -> Callable[[int], Syncing]:
+) -> Callable[[int], Strategy]:
     """For a group of any size. Raises ValueError for a part that the mode would leave unused.
 
     Args:
@@ -76,37 +82,43 @@ def choose_syncing(
             "The outer optimizer steps after every batch, which often diverges. "
             "Set averaging_frequency to 20 or more."
         )
-    syncing_for = functools.cache(functools.partial(_syncing, settings, parts))
-    for rule in syncing_for(workers).rules:
+    strategy_for = functools.cache(functools.partial(_strategy, settings, parts))
+    strategy = strategy_for(workers)
+    for rule in strategy.rules if isinstance(strategy, RuleStrategy) else ():
         _check_parties(rule, workers)
-        if settings.load_balancing and isinstance(rule, GradientRule):
-            raise ValueError(
-                f"load_balancing has no effect under {type(rule).__name__}, as all workers take "
-                "every step together. Leave one of them out."
-            )
-    return syncing_for
+    if settings.load_balancing and isinstance(strategy, JointSteps):
+        raise ValueError(
+            f"load_balancing has no effect under {strategy.name}, as all workers take every step "
+            "together. Leave one of them out."
+        )
+    return strategy_for
 
 
-def _syncing(settings: Settings, parts: Parts, workers: int) -> Syncing:
-    rules: list[SyncRule] = []
-    if settings.training_mode is not TrainingMode.AVERAGING:
-        rules = _created_rules(parts, workers)
-    elif parts.outer_optimizer is not None:
-        rules = [outer.rule_for(parts.outer_optimizer, workers) for _ in range(workers)]
-    averaged = not rules if settings.average_updaters is None else settings.average_updaters
-    chosen = parts.outer_optimizer or next(iter(rules), None)
-    return Syncing(
-        rules=rules,
-        name=Syncing.name if chosen is None else type(chosen).__name__,
-        private_optimizer=not averaged and workers > 1,
-        reset_momentum=getattr(parts.outer_optimizer, "reset_momentum", False),
-    )
+def _strategy(settings: Settings, parts: Parts, workers: int) -> Strategy:
+    strategy: Strategy
+    if parts.strategy is not None:
+        strategy = copy.copy(parts.strategy)
+    elif (outer_optimizer := parts.outer_optimizer) is not None:
+        rules = [outer.rule_for(outer_optimizer, workers) for _ in range(workers)]
+        reset_momentum = getattr(outer_optimizer, "reset_momentum", False)
+        strategy = RuleStrategy(rules, type(outer_optimizer).__name__, reset_momentum)
+    elif settings.training_mode is TrainingMode.AVERAGING:
+        strategy = Averaging()
+    else:
+        created = _created_rules(parts, workers)
+        kind = JointSteps if isinstance(created[0], GradientRule) else RuleStrategy
+        strategy = kind(created, type(created[0]).__name__)
+    if settings.average_updaters is not None:
+        strategy.private_optimizer = not settings.average_updaters
+    strategy.private_optimizer &= workers > 1
+    return strategy
 
 
 @functools.cache
-def warm_syncing(workers: int) -> Syncing:
-    # Optimizers that take the same steps need no averaging.
-    return Syncing([Synchronous()] * workers, private_optimizer=workers > 1)
+def warm_start_strategy(workers: int) -> Strategy:
+    strategy = JointSteps([Synchronous()] * workers, "warm start")
+    strategy.private_optimizer = workers > 1
+    return strategy
 
 
 def _check_mode(settings: Settings, parts: Parts) -> None:
@@ -122,7 +134,10 @@ def _check_mode(settings: Settings, parts: Parts) -> None:
             f"A trainer_factory of your own has no effect under {mode.name}. "
             "Add .training_mode(TrainingMode.CUSTOM)."
         )
-    if mode is TrainingMode.AVERAGING:
+    if parts.strategy is not None:
+        for name in (name for name in _PARTS if getattr(parts, name) is not None):
+            raise ValueError(f"{name} has no effect under {parts.strategy.name}. Leave it out.")
+    elif mode is TrainingMode.AVERAGING:
         for name, part in vars(parts).items():
             if part is not None and name != "outer_optimizer":
                 raise ValueError(

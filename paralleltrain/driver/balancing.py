@@ -21,12 +21,12 @@ class Assigner(Protocol):
         """Begin a round, which may hold some steps already."""
 
     def take(self, step: int) -> int:
-        """The slot for this step of the pass."""
+        """The rank for this step of the pass."""
 
     @property
     def is_round_whole(self) -> bool: ...
 
-    def note(self, slot: int, steps: int, seconds: float) -> None:
+    def note(self, rank: int, steps: int, seconds: float) -> None:
         """What a worker did in a round, and how long that took it without any waiting."""
 
 
@@ -51,7 +51,7 @@ class RoundRobin:
     def is_round_whole(self) -> bool:
         return self._taken >= self._length
 
-    def note(self, slot: int, steps: int, seconds: float) -> None:
+    def note(self, rank: int, steps: int, seconds: float) -> None:
         pass
 
 
@@ -72,8 +72,8 @@ class LoadBalancer:
 
     def begin(self, steps_taken: int) -> None:
         quotas = self._quotas()
-        starts = ([(n / quota, slot) for n in range(quota)] for slot, quota in enumerate(quotas))
-        order = [slot for _, slot in heapq.merge(*starts)]
+        starts = ([(n / quota, rank) for n in range(quota)] for rank, quota in enumerate(quotas))
+        order = [rank for _, rank in heapq.merge(*starts)]
         self._order = deque(order[min(steps_taken, len(order) - 1) :])
         self.most_ahead = len(order) * (2 + min(*self._rounds_noted, 6))
 
@@ -84,14 +84,14 @@ class LoadBalancer:
     def is_round_whole(self) -> bool:
         return not self._order
 
-    def note(self, slot: int, steps: int, seconds: float) -> None:
+    def note(self, rank: int, steps: int, seconds: float) -> None:
         if not steps or not 0 < seconds < math.inf:
             return
-        self._rounds_noted[slot] += 1
+        self._rounds_noted[rank] += 1
         # The first round pays for warming up, so the second replaces it.
-        is_early = self._rounds_noted[slot] <= 2
+        is_early = self._rounds_noted[rank] <= 2
         gain = 1 if is_early else 1 - (1 - _STEP_GAIN) ** steps
-        self._paces[slot] = gain * seconds / steps + (1 - gain) * self._paces[slot]
+        self._paces[rank] = gain * seconds / steps + (1 - gain) * self._paces[rank]
 
     def _quotas(self) -> list[int]:
         paces = self._paces if all(self._paces) else [1.0] * len(self._paces)

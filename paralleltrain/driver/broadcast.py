@@ -4,20 +4,18 @@ import builtins
 import contextlib
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from paralleltrain import errors
-from paralleltrain.checkpoint import weights
-from paralleltrain.config.optimizers import Scheduling
-from paralleltrain.driver.runs import completed
+from paralleltrain.checkpoint import train_state
+from paralleltrain.checkpoint.checkpoint import Checkpoint
 from paralleltrain.errors import ParallelTrainError, WorkerError
-from paralleltrain.job.job import Job
-from paralleltrain.optim.groups import optimizers_in
 from paralleltrain.serialization import tree, wire
-from paralleltrain.state.attributes import ModuleAttributes
+from paralleltrain.state.train_state import TrainState
 
 _SAME_CALLS = "Every rank must build the same objects, and make the same calls in the same order."
 
@@ -31,52 +29,6 @@ class Call:
     trains: bool
 
 
-@dataclass(frozen=True)
-class Objects:
-    """The driver's own, on one rank."""
-
-    job: Job
-    optimizer: Any
-    scheduling: Scheduling
-    attributes: ModuleAttributes
-
-    def capture(self) -> dict[str, Any]:
-        state = {
-            "modules": [dict(each.state_dict()) for each in self.job.modules()],
-            "steppers": [each.state_dict() for each in self._steppers()],
-            "kinds": self._kinds(),
-            "traits": self.attributes.state_dict(),
-        }
-        tensors: dict[str, torch.Tensor] = {}
-        return {"tree": tree.flatten(tree.without_objects(state), tensors), "tensors": tensors}
-
-    def restore(self, captured: Mapping[str, Any]) -> None:
-        state = tree.rebuild(captured["tree"], captured["tensors"])
-        modules = list(zip(self.job.modules(), state["modules"], strict=False))
-        found = [text for module, saved in modules for text in weights.differences(saved, module)]
-        if state["kinds"] != self._kinds():
-            found.append(f"it has {state['kinds']}, and this rank {self._kinds()}")
-        if found:
-            raise ParallelTrainError(
-                f"What rank 0 has trained does not fit this rank: {found[0]}. {_SAME_CALLS}"
-            )
-        for module, saved in modules:
-            weights.load_into(module, saved)
-        self.attributes.begin_fit()
-        self.attributes.load_state_dict(state["traits"])
-        for each, saved in zip(self._steppers(), state["steppers"], strict=True):
-            live = each.state_dict()
-            if isinstance(each, torch.optim.Optimizer):
-                live["state"] = {}
-            each.load_state_dict(completed(saved, live))
-
-    def _steppers(self) -> list[Any]:
-        return [*optimizers_in(self.optimizer), *self.scheduling.schedulers]
-
-    def _kinds(self) -> str:
-        return ", ".join(type(each).__name__ for each in (*self.job.modules(), *self._steppers()))
-
-
 def call_name(method: str, data: Any, **limits: float) -> str:
     given = [f"{name}={value}" for name, value in limits.items() if value != math.inf]
     with contextlib.suppress(TypeError, NotImplementedError):
@@ -84,8 +36,8 @@ def call_name(method: str, data: Any, **limits: float) -> str:
     return f"{method}({', '.join(given)})"
 
 
-def spread(
-    action: Callable[[], Any], call: Call, objects: Objects, announce: Callable[[bytes], None]
+def run_and_send(
+    action: Callable[[], Any], call: Call, state: TrainState, announce: Callable[[bytes], None]
 ) -> Any:
     """On rank 0: do `action`, and tell the others how that went."""
     try:
@@ -93,37 +45,65 @@ def spread(
     except Exception as error:
         # The others learn that something is wrong anyway, when this wrapper closes.
         with contextlib.suppress(ParallelTrainError):
-            announce(_write(call, objects, None, error))
+            announce(_write(call, state, None, error))
         raise
-    announce(_write(call, objects, result, None))
+    announce(_write(call, state, result, None))
     return result
 
 
-def _write(call: Call, objects: Objects, result: Any, failure: Exception | None) -> bytes:
+def _write(call: Call, state: TrainState, result: Any, failure: Exception | None) -> bytes:
     heading = {"name": call.name, "number": call.number}
     try:
-        state = objects.capture() if call.trains else None
+        trained = _capture(state) if call.trains else None
         described = None if failure is None else _describe(failure)
-        return wire.encode({**heading, "result": result, "failure": described, "state": state})
+        return wire.encode({**heading, "result": result, "failure": described, "state": trained})
     except (TypeError, ValueError, OverflowError) as error:
         unsent = ParallelTrainError(f"Rank 0 cannot pass on what {call.name} gave it. {error}")
         return wire.encode({**heading, "failure": _describe(failure or unsent), "state": None})
 
 
-def read(payload: bytes, call: Call, objects: Objects) -> Any:
-    """Load the state into `objects`, then return the result or raise the failure."""
-    news = wire.decode(payload)
-    if (news["name"], news["number"]) != (call.name, call.number):
+def receive(payload: bytes, call: Call, state: TrainState) -> Any:
+    """Load what was trained into `state`, and return the result or raise the failure."""
+    outcome = wire.decode(payload)
+    if (outcome["name"], outcome["number"]) != (call.name, call.number):
         raise ParallelTrainError(
             f"This rank has called {call.name} (its call {call.number}), but rank 0 "
-            f"{news['name']} (its call {news['number']}). {_SAME_CALLS} Remove any `if rank == 0:` "
-            "around one, and give each rank the whole data: the wrapper shares it out."
+            f"{outcome['name']} (its call {outcome['number']}). {_SAME_CALLS} Remove any "
+            "`if rank == 0:` around one, and give each rank the whole data: the wrapper shares it "
+            "out."
         )
-    if news["state"] is not None:
-        objects.restore(news["state"])
-    if news["failure"] is not None:
-        raise _rebuild(**news["failure"])
-    return news["result"]
+    if outcome["state"] is not None:
+        _restore(state, outcome["state"])
+    if outcome["failure"] is not None:
+        raise _rebuild(**outcome["failure"])
+    return outcome["result"]
+
+
+def _capture(state: TrainState) -> dict[str, Any]:
+    """The part of a checkpoint that is about the user's objects."""
+    objects = train_state.capture_objects(_with_plain_tables(state))
+    both = tree.without_objects([dict(state.job.model.state_dict()), objects])
+    tensors: dict[str, torch.Tensor] = {}
+    return {"tree": tree.flatten(both, tensors), "tensors": tensors}
+
+
+def _restore(state: TrainState, captured: Mapping[str, Any]) -> None:
+    model, objects = tree.rebuild(captured["tree"], captured["tensors"])
+    state, saved = _with_plain_tables(state), Checkpoint(Path(), model, objects, tables=[])
+    if found := train_state.differences(state, saved):
+        raise ParallelTrainError(
+            f"What rank 0 has trained does not fit this rank: {found[0]}. {_SAME_CALLS}"
+        )
+    state.attributes.begin_fit()
+    train_state.restore_objects(state, saved)
+
+
+def _with_plain_tables(state: TrainState) -> TrainState:
+    """A view of the same objects, in which placed tables are weights like any other."""
+    job, strategy = replace(state.job, table_placement=None), state.per_worker.strategy
+    view = TrainState(job, state.optimizer, state.schedulers, 1, strategy)
+    view.attributes = state.attributes
+    return view
 
 
 def _describe(error: Exception) -> dict[str, Any]:

@@ -1,19 +1,20 @@
-"""A fit's checkpoints: when they are due, and their writing in the background."""
+"""A fit's checkpoints: when they are due, their writing, and the listeners' part in them."""
 
+import collections
 import contextlib
 import logging
 import math
 import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 from paralleltrain.checkpoint import checkpoint
 from paralleltrain.checkpoint.directory import Directory
 from paralleltrain.errors import CheckpointError
-from paralleltrain.listeners.base import until_next_multiple
 from paralleltrain.listeners.checkpoints import CheckpointListener
-from paralleltrain.results import Record
+from paralleltrain.listeners.trigger import Trigger
+from paralleltrain.state.counters import Counters
+from paralleltrain.state.train_state import TrainState
 
 logger = logging.getLogger("paralleltrain")
 
@@ -23,51 +24,41 @@ _LEAST_WRITE_SECONDS = 600.0
 class _Series:
     """The checkpoints that one CheckpointListener asks for."""
 
-    def __init__(self, wishes: CheckpointListener, record: Record) -> None:
-        self.directory = Directory(wishes.directory, wishes.keep, wishes.keep_every)
-        self._wishes = wishes
-        self._record = record
+    def __init__(self, listener: CheckpointListener, counters: Counters) -> None:
+        self.directory = Directory(listener.directory, listener.keep, listener.keep_every)
+        self.trigger = Trigger(
+            batches=listener.every_batches,
+            samples=listener.every_samples,
+            epochs=listener.every_epochs,
+            seconds=listener.every_seconds,
+        )
+        self._counters = counters
         self.is_failing = False
         self.mark_saved()
 
     def mark_saved(self) -> None:
-        wishes, batches = self._wishes, self._record.total.batches
         self.is_behind = False
-        self.due_at_time = time.monotonic() + (wishes.every_seconds or math.inf)
-        self.due_at_batches = batches + until_next_multiple(batches, wishes.every_batches)
-        samples, epochs = self._record.total.samples, len(self._record.history)
-        self.due_at_samples = samples + until_next_multiple(samples, wishes.every_samples)
-        self._due_at_epochs = epochs + until_next_multiple(epochs, wishes.every_epochs)
+        self.trigger.restart(*self._counts())
 
     @property
     def is_due(self) -> bool:
-        return (
-            self._record.total.batches >= self.due_at_batches
-            or self._record.total.samples >= self.due_at_samples
-            or len(self._record.history) >= self._due_at_epochs
-            or time.monotonic() >= self.due_at_time
-        )
+        return self.trigger.is_due(*self._counts())
+
+    def _counts(self) -> tuple[int, int, int]:
+        total = self._counters.total
+        return total.batches, total.samples, len(self._counters.history)
 
 
 class Checkpointing:
-    """With no CheckpointListener, nothing is ever due.
-
-    Args:
-        newest_own: For each directory, the last checkpoint that this wrapper wrote or resumed.
-    """
+    """With no CheckpointListener, nothing is ever due."""
 
     def __init__(
-        self,
-        wishes: Sequence[CheckpointListener],
-        record: Record,
-        newest_own: dict[Path, int],
-        timeout: float,
+        self, listeners: Sequence[CheckpointListener], state: TrainState, timeout: float
     ) -> None:
-        if len({each.directory for each in wishes}) < len(wishes):
+        if len({each.directory for each in listeners}) < len(listeners):
             raise ValueError("Two sets of checkpoints share a directory. Give each its own.")
-        self._series = [_Series(each, record) for each in wishes]
-        self._record = record
-        self._newest_own = newest_own
+        self._series = [_Series(each, state.counters) for each in listeners]
+        self._counters, self._newest_own = state.counters, state.last_checkpoints
         self._timeout = max(timeout, _LEAST_WRITE_SECONDS)
         self._writer: threading.Thread | None = None
 
@@ -92,7 +83,7 @@ class Checkpointing:
         """Totals leave out earlier fits without checkpoints, such as a pre-training."""
         directories = [each.directory for each in self._series]
         if not any(each.newest or self._newest_own.get(each.path) == 0 for each in directories):
-            self._record.restart()
+            self._counters.restart()
             for each in self._series:
                 self._newest_own[each.directory.path] = 0
                 each.mark_saved()
@@ -103,7 +94,7 @@ class Checkpointing:
         if loaded is not None:
             restore(loaded)
             logger.info(
-                "Resumed from %s, after %d batches", loaded.path, self._record.total.batches
+                "Resumed from %s, after %d batches", loaded.path, self._counters.total.batches
             )
         for each in self._series:
             self._newest_own[each.directory.path] = each.directory.newest
@@ -114,15 +105,15 @@ class Checkpointing:
             each.is_behind = True
 
     def batches_until_due(self) -> float:
-        due = min((each.due_at_batches for each in self._series), default=math.inf)
-        return due - self._record.total.batches
+        due = min((each.trigger.due_at_batches for each in self._series), default=math.inf)
+        return due - self._counters.total.batches
 
     def samples_until_due(self) -> float:
-        due = min((each.due_at_samples for each in self._series), default=math.inf)
-        return due - self._record.total.samples
+        due = min((each.trigger.due_at_samples for each in self._series), default=math.inf)
+        return due - self._counters.total.samples
 
     def is_time_due(self) -> bool:
-        return any(time.monotonic() >= each.due_at_time for each in self._series)
+        return any(each.trigger.is_due() for each in self._series)
 
     def save_if_due(self, capture: Callable[[], checkpoint.Packed]) -> bool:
         """Whether one was. Training goes on, also if the writing fails."""
@@ -174,3 +165,29 @@ class Checkpointing:
                     f"Writing a checkpoint has taken more than {self._timeout:g} s. If the disk "
                     "can be that slow, raise timeout(seconds)."
                 )
+
+
+def listener_states(listeners: Sequence[Any]) -> dict[str, Any]:
+    return {name: each.state_dict() for name, each in _stateful(listeners).items()}
+
+
+def restore_listeners(listeners: Sequence[Any], states: Mapping[str, Any]) -> None:
+    own = _stateful(listeners)
+    for name, state in states.items():
+        if name in own:
+            own[name].load_state_dict(state)
+        else:
+            logger.warning(
+                "The checkpoint has state for the listener %s, which this fit lacks.", name
+            )
+
+
+def _stateful(listeners: Sequence[Any]) -> dict[str, Any]:
+    """The listeners that are checkpointed, by their class's name and their number within it."""
+    found, seen = {}, collections.Counter[str]()
+    for listener in listeners:
+        if all(callable(getattr(listener, n, None)) for n in ("state_dict", "load_state_dict")):
+            name = type(listener).__name__
+            seen[name] += 1
+            found[name if seen[name] == 1 else f"{name} {seen[name]}"] = listener
+    return found

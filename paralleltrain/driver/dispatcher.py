@@ -1,4 +1,4 @@
-"""Dispatching a pass's steps to the slots, no further ahead than the prefetch buffer."""
+"""Dispatching a pass's steps to the workers, no further ahead than the prefetch buffer."""
 
 import itertools
 import math
@@ -15,8 +15,8 @@ from paralleltrain.protocol.messages import Step
 from paralleltrain.serialization import pickling, wire
 
 # Batches ahead per worker, by default. Index lists are tiny, and more of them mean fewer messages.
-_DEFAULT_TICKETS = 256
-_DEFAULT_TICKETS_OF_LARGE_BATCHES = 64
+_DEFAULT_INDEX_LISTS = 256
+_DEFAULT_INDEX_LISTS_OF_LARGE_BATCHES = 64
 _LARGE_BATCH = 1024
 _DEFAULT_BATCHES = 8
 # Steps per worker in the first dispatch. Few, so that workers start at once; later ones grow.
@@ -31,7 +31,7 @@ class DispatchedStep(NamedTuple):
     position: int
     batches: list[Batch]
     #: One, or under full_batch all.
-    slots: Sequence[int]
+    ranks: Sequence[int]
     #: False if a limit has cut it short. Its rest then trains at the same learning rate.
     is_complete: bool
     samples: int
@@ -48,12 +48,12 @@ class Dispatcher:
         batches_per_step: int = 1,
         assigner: Assigner | None = None,
     ) -> None:
-        self._pool = pool
-        self._cursor = cursor
-        self.assigner = assigner or RoundRobin(pool.size)
+        self.pool = pool
+        self.cursor = cursor
+        self._assigner = assigner or RoundRobin(pool.size)
         #: The workers that share each step.
         self._sharers = pool.size if cursor.splitter else 1
-        self.batches_per_step = batches_per_step
+        self._batches_per_step = batches_per_step
         if prefetch is None:
             prefetch = pool.size // self._sharers * max(_default_prefetch(cursor), batches_per_step)
         #: In steps, each counted once for every worker that it goes to.
@@ -68,18 +68,18 @@ class Dispatcher:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._cursor.pause()
+        self.cursor.pause()
 
     def steps(
         self, max_batches: float = math.inf, max_samples: float = math.inf
     ) -> Iterator[DispatchedStep]:
         """The steps that can be dispatched now, having read no further ahead than the limits."""
-        room = (int(min(self._reach, self.assigner.most_ahead)) - self._ahead) // self._sharers
+        room = (int(min(self._reach, self._assigner.most_ahead)) - self._ahead) // self._sharers
         if room <= 0:
             return
-        cursor, size = self._cursor, self.batches_per_step
+        cursor, size = self.cursor, self._batches_per_step
         # Every batch has a sample, so no more batches are needed than samples are left.
-        cursor.read_ahead(int(min(room * size, max_batches, max_samples)), self._pool.wake)
+        cursor.read_ahead(int(min(room * size, max_batches, max_samples)), self.pool.wake)
         for _ in range(room):
             position = cursor.position
             batches = cursor.take(int(min(size - position % size, max_batches)), max_samples)
@@ -91,18 +91,18 @@ class Dispatcher:
             max_samples -= samples
             is_complete = cursor.position % size == 0 or cursor.finished
             first = position // size * self._sharers
-            slots = list(map(self.assigner.take, range(first, first + self._sharers)))
-            yield DispatchedStep(position, batches, slots, is_complete, samples)
+            ranks = list(map(self._assigner.take, range(first, first + self._sharers)))
+            yield DispatchedStep(position, batches, ranks, is_complete, samples)
 
     def post(self, step: DispatchedStep, settings: Sequence[Any] = (), timed: bool = False) -> None:
-        """`settings` has what each of its slots must change first."""
+        """`settings` has what each of its ranks must change first."""
         contents: list[Any] = [each.content for each in step.batches]
         if self._packs_index_lists:
             contents = list(map(packed, contents))
-        seed = self._cursor.seed_at(step.position)
-        for slot, own in itertools.zip_longest(step.slots, settings):
-            part = (slot, self._sharers) if self._cursor.splitter else None
-            self._pool.post(slot, Step(step.position, seed, contents, own, timed, part))
+        seed = self.cursor.seed_at(step.position)
+        for rank, own in itertools.zip_longest(step.ranks, settings):
+            part = (rank, self._sharers) if self.cursor.splitter else None
+            self.pool.post(rank, Step(step.position, seed, contents, own, timed, part))
 
     def note_done(self, steps: int) -> None:
         self._ahead -= steps
@@ -110,7 +110,7 @@ class Dispatcher:
 
     def collect_in_order(self, add: Callable[[Any], None]) -> None:
         """Dispatch the rest of the pass to a task. Batches with no result go back to the cursor."""
-        cursor = self._cursor
+        cursor = self.cursor
         waiting: deque[Batch] = deque()
         #: By position and rank. A worker that had no part of a batch has an empty list.
         arrived: dict[int, dict[int, list[bytes]]] = defaultdict(dict)
@@ -121,7 +121,7 @@ class Dispatcher:
                     self.post(step)
                 if cursor.finished and not waiting:
                     return
-                for rank, (_, steps, results) in self._pool.exchange():
+                for rank, (_, steps, results) in self.pool.exchange():
                     self.note_done(steps)
                     for position, result in results:
                         arrived[position][rank] = result
@@ -135,11 +135,11 @@ class Dispatcher:
 
     def first_batch(self) -> Any:
         """The next batch as a worker would load it, left in the buffer; None if there is none."""
-        cursor = self._cursor
+        cursor = self.cursor
         while not (batches := cursor.take(1)) and not cursor.finished:
-            cursor.read_ahead(1, self._pool.wake)
+            cursor.read_ahead(1, self.pool.wake)
             self._check_stall()
-            self._pool.exchange()
+            self.pool.exchange()
         cursor.give_back(batches)
         if not batches:
             return None
@@ -149,8 +149,8 @@ class Dispatcher:
         return Fetcher(cursor.data.dataset, cursor.data.collate_fn)(content)
 
     def _check_stall(self) -> None:
-        timeout = self._pool.placement.timeout_seconds
-        if self._cursor.reading_seconds > timeout:
+        timeout = self.pool.placement.timeout_seconds
+        if self.cursor.reading_seconds > timeout:
             raise DataError(
                 f"The data timed out: it gave no batch for more than {timeout:g} s. "
                 "If one batch can take that long, raise timeout(seconds)."
@@ -162,4 +162,4 @@ def _default_prefetch(cursor: Cursor) -> int:
         return _DEFAULT_BATCHES
     size = getattr(cursor.data.batch_sampler, "batch_size", None)
     is_large = not isinstance(size, int) or size >= _LARGE_BATCH
-    return _DEFAULT_TICKETS_OF_LARGE_BATCHES if is_large else _DEFAULT_TICKETS
+    return _DEFAULT_INDEX_LISTS_OF_LARGE_BATCHES if is_large else _DEFAULT_INDEX_LISTS

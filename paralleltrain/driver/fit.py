@@ -4,17 +4,16 @@ import contextlib
 import copy
 import logging
 import math
+import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from paralleltrain.checkpoint import checkpoint
-from paralleltrain.config.settings import Settings
+from paralleltrain.checkpoint import checkpoint, train_state, weights
 from paralleltrain.diagnostics import advice
-from paralleltrain.driver.checkpointing import Checkpointing
-from paralleltrain.driver.driver import no_batches
-from paralleltrain.driver.runs import Run, check_storable
+from paralleltrain.driver.checkpointing import Checkpointing, listener_states, restore_listeners
+from paralleltrain.driver.driver import Driver, no_batches
 from paralleltrain.driver.segment import SegmentPlan
 from paralleltrain.errors import DataError, ParallelTrainError, ServerError, WorkerError
 from paralleltrain.input.cursor import Cursor
@@ -22,9 +21,11 @@ from paralleltrain.listeners.base import Event, RoundHooks, hooks_named
 from paralleltrain.listeners.checkpoints import CheckpointListener
 from paralleltrain.listeners.progress import Progress
 from paralleltrain.metrics.accumulator import CACHE_HIT_RATE, MetricAccumulator
-from paralleltrain.profiler.timed import profiler_among
-from paralleltrain.results import FitResult, Record
-from paralleltrain.system.signals import SaveOnSignal
+from paralleltrain.profiler.timed import recording_among
+from paralleltrain.results import FitResult
+from paralleltrain.serialization import tree
+from paralleltrain.state.counters import Counters
+from paralleltrain.system.signals import DeferredSignals
 
 logger = logging.getLogger("paralleltrain")
 
@@ -51,35 +52,27 @@ class Request:
 
 class Fit:
     def __init__(
-        self,
-        wrapper: Any,
-        run: Run,
-        settings: Settings,
-        listeners: Callable[[], Sequence[Any]],
-        request: Request,
+        self, wrapper: Any, driver: Driver, listeners: Callable[[], Sequence[Any]], request: Request
     ) -> None:
-        self._wrapper = wrapper
-        self._run = run
-        self._driver = run.driver
-        self._settings = settings
+        self._wrapper, self._driver, self._state = wrapper, driver, driver.state
+        self._settings, self._scheduling = driver.plan.settings, driver.plan.scheduling
         self._listeners = listeners
-        self._request = request
-        self._limits = request.limits
-        self.seed = request.seed
+        self._request, self._limits, self.seed = request, request.limits, request.seed
         has_validation = request.validation is not None
-        self._validation_metrics = run.scheduling.validation_metrics(run.job, has_validation)
-        self._progress = Progress() if settings.progress else None
-        wishes = [each for each in listeners() if isinstance(each, CheckpointListener)]
-        self._profiler = profiler_among(listeners())
-        if self._profiler and self._profiler._is_a_trial:
-            wishes = []
-        if request.resume and not wishes:
+        self._metrics = self._scheduling.validation_metrics(self._state.job, has_validation)
+        self._progress = Progress() if self._settings.progress else None
+        saving = [each for each in listeners() if isinstance(each, CheckpointListener)]
+        self._recording = recording_among(listeners())
+        if self._recording and self._recording.is_trial:
+            saving = []
+        if request.resume and not saving:
             raise ValueError("resume=True needs checkpoints. Add .checkpoints(directory).")
-        self._checkpoints = Checkpointing(wishes, run.record, run.newest_own, settings.timeout)
-        self._signal = SaveOnSignal()
-        self._own = Record()
-        #: What limits and events count.
-        self._counted = run.record if request.resume else self._own
+        self._checkpoints = Checkpointing(saving, self._state, self._settings.timeout)
+        # With checkpoints, these save one first, and then end the fit.
+        self._signal = DeferredSignals(signal.SIGINT, signal.SIGTERM)
+        #: This call's, and those that limits and events count.
+        self._own = Counters()
+        self._counted = self._state.counters if request.resume else self._own
         self._latest = MetricAccumulator()
         self._epoch = 0
         self._stop_requested = False
@@ -92,26 +85,27 @@ class Fit:
 
     def run(self) -> FitResult:
         began = time.perf_counter()
-        self._run.attributes.begin_fit()
+        self._state.attributes.begin_fit()
         with contextlib.ExitStack() as stack:
             if self._checkpoints:
-                check_storable(self._listeners())
+                # Now, so that the first checkpoint is not the first to find what cannot be stored.
+                tree.flatten(listener_states(self._listeners()), {}, "listeners")
                 stack.enter_context(self._signal)
                 stack.enter_context(self._checkpoints.holding_directories(self._request.resume))
             if self._request.resume:
                 self._checkpoints.resume(self._restore)
                 self._epoch = len(self._counted.history)
-            if self._profiler:
+            if self._recording:
                 turns = 1 if self._settings.full_batch else len(self._driver.worker_pids)
                 steps = turns * self._settings.averaging_frequency
-                self._profiler._check_skip(steps * self._settings.accumulate)
-                self._driver.begin_profile(self._profiler._operators, self._profiler._sync_gpu)
+                self._recording.check_skip(steps * self._settings.accumulate)
+                self._driver.begin_profile(self._recording.operators, self._recording.sync_gpu)
             self._notify("on_fit_start", self._listeners(), {})
             self._run_epochs()
             if self._checkpoints.save_last(self._capture) and self._signal.received is None:
                 self._notify("on_checkpoint", self._listeners(), self._latest.means())
-        if self._profiler:
-            self._profiler._add_operators(self._driver.end_profile())
+        if self._recording:
+            self._recording.operator_tables = self._driver.end_profile()
         self._notify("on_fit_end", self._listeners(), self._latest.means())
         own, history = self._own, copy.deepcopy(self._counted.history)
         return FitResult(
@@ -127,12 +121,24 @@ class Fit:
         )
 
     def _restore(self, saved: checkpoint.Checkpoint) -> None:
-        self._run.restore(self._request.data, saved, self._listeners())
+        weights.refuse(saved.path, train_state.differences(self._state, saved))
+        restore_listeners(self._listeners(), saved.state["listeners"])
+        built = _starting_rates(self._state.optimizers)
+        self._driver.restore(self._request.data, saved)
+        rates = _starting_rates(self._state.optimizers)
+        if rates != built and not self._scheduling.moves_rates_freely:
+            logger.warning(
+                "The checkpoint's learning rate, %s, replaces your %s. To change it, do so in a "
+                "listener's on_fit_start.",
+                rates,
+                built,
+            )
         if self._settings.seed is None:
             self.seed = saved.state["seed"]
 
     def _capture(self, cursor: Cursor | None = None) -> checkpoint.Packed:
-        return self._run.capture(self._request.data, cursor, self.seed, self._listeners())
+        extras = {"seed": self.seed, "listeners": listener_states(self._listeners())}
+        return train_state.pack(self._state, self._request.data, cursor, extras)
 
     def _save_if_due(self) -> None:
         if self._checkpoints.save_if_due(self._capture):
@@ -197,30 +203,31 @@ class Fit:
         whole = cursor.trained
         counts = {"samples": whole.samples, "batches": whole.batches, "seconds": whole.seconds}
         self._own.add_epoch({"epoch": number, **figures, **counts})
-        self._run.record.add_epoch({**figures, **counts})
+        self._state.counters.add_epoch({**figures, **counts})
         self._checkpoints.note_progress()
-        self._run.scheduling.end_epoch(figures)
-        if len(self._run.record.history) == 1:
-            advice.on_step_schedulers(self._run.scheduling.per_step)
+        self._scheduling.end_epoch(figures)
+        if len(self._state.counters.history) == 1:
+            advice.on_step_schedulers(self._scheduling.per_step)
         if self._notify("on_epoch_end", self._listeners(), figures):
             self._driver.forget_dataset()
         return True
 
     def _train_pass(self, cursor: Cursor, number: int, trained: MetricAccumulator) -> None:
-        driver = self._driver
+        state = self._state
         # A lost worker ends any segment early, a flush too, and gives batches back to the cursor.
-        while (has_more := not cursor.finished and not self._is_over()) or driver.needs_flush:
-            if has_more and not driver.must_flush:
+        while (has_more := not cursor.finished and not self._is_over()) or state.needs_flush:
+            # What an earlier group held back must be folded in before a new one adds to it.
+            if has_more and not (state.needs_flush and state.per_worker.is_regrouped):
                 self._save_if_due()
                 if not self._should_stop():
                     self._train_segment(cursor, number, trained)
                 continue
-            self._train_segment(cursor, number, trained, flushing=True)
+            self._train_segment(cursor, number, trained, is_flush=True)
             if has_more:
-                driver.forget_open_rounds()
+                state.forget_open_rounds()
 
     def _train_segment(
-        self, cursor: Cursor, epoch: int, trained: MetricAccumulator, flushing: bool = False
+        self, cursor: Cursor, epoch: int, trained: MetricAccumulator, is_flush: bool = False
     ) -> None:
         counted = self._counted.total
         hooks = RoundHooks(self._listeners(), counted)
@@ -228,16 +235,14 @@ class Fit:
 
         def on_round(totals: MetricAccumulator) -> None:
             self._own.add_round(totals)
-            self._run.record.add_round(totals)
             trained.add(totals)
-            cursor.trained.add(totals)
             if totals.batches:
                 self._epoch, self._latest, last[:] = epoch, trained, [totals]
                 self._report(totals, trained)
                 for listener in hooks.at_once(counted, totals):
                     listener.on_round_end(self._event(totals.means(), totals))
 
-        orders = SegmentPlan(
+        plan = SegmentPlan(
             max_batches=self._limits.batches - counted.batches,
             max_samples=self._limits.samples - counted.samples,
             should_stop=self._should_stop,
@@ -246,43 +251,39 @@ class Fit:
             pause_after_samples=min(
                 hooks.pause_after_samples, self._checkpoints.samples_until_due()
             ),
-            samples_before=self._run.record.total.samples,
+            samples_before=self._state.counters.total.samples,
             should_pause=self._checkpoints.is_time_due,
             is_checkpointed=bool(self._checkpoints),
-            flushing=flushing,
+            is_flush=is_flush,
         )
-        if self._profiler:
-            timed = self._profiler._window(self._own.total.batches)
-            orders = replace(orders, timed=timed, on_timings=self._profiler._add)
-        self._train(cursor, orders)
+        if self._recording:
+            timed = self._recording.window(self._own.total.batches)
+            plan = replace(plan, timed=timed, on_timings=self._recording.add)
+        self._train(cursor, plan)
         for totals in last:
             due = hooks.after_pause(counted, totals)
             self._notify("on_round_end", due, totals.means(), totals)
 
-    def _train(self, cursor: Cursor, orders: SegmentPlan) -> None:
+    def _train(self, cursor: Cursor, plan: SegmentPlan) -> None:
         self._checkpoints.note_progress()
         self.workers_busy = True
         try:
-            try:
-                self._driver.train(cursor, orders)
-            finally:
-                self.workers_busy = False
-                unreported = self._driver.take_unreported()
-                self._run.record.total.add(unreported)
-                cursor.trained.add(unreported)
+            self._driver.train(cursor, plan)
         except ParallelTrainError as error:
             # A signal to the whole job also ends its loader processes.
             if self._signal.received is None or isinstance(error, ServerError):
                 raise
             logger.warning("While stopping: %s", error)
             self._checkpoints.save_last(lambda: self._capture(cursor))
-            raise self._signal.ending() from error
+            self._signal.check()
+        finally:
+            self.workers_busy = False
 
     def _validate(self) -> dict[str, float]:
         if self._request.validation is None:
             return {}
         try:
-            scores = self._wrapper.evaluate(self._request.validation, self._validation_metrics)
+            scores = self._wrapper.evaluate(self._request.validation, self._metrics)
         except DataError as error:
             raise DataError(f"In validation: {error}") from error.__cause__
         except WorkerError as error:
@@ -313,7 +314,7 @@ class Fit:
             rounds=counted.rounds,
             batches=counted.total.batches,
             samples=counted.total.samples,
-            total_batches=self._run.record.earlier_batches + self._run.record.total.batches,
+            total_batches=self._state.counters.all_batches,
             loss=figures.get("loss", math.nan),
             max_loss=round.max_loss if round and round.max_loss != -math.inf else None,
             metrics={name: value for name, value in figures.items() if name != "loss"},
@@ -340,3 +341,9 @@ class Fit:
         if self._progress:
             speed = trained.samples / max(trained.seconds, 1e-9)
             self._progress.update(trained.batches, speed, trained.means())
+
+
+def _starting_rates(optimizers: Sequence[Any]) -> str:
+    groups = (group for each in optimizers for group in each.param_groups)
+    rates = (group.get("initial_lr", group.get("lr")) for group in groups)
+    return ", ".join(f"{float(each):g}" for each in rates if each is not None)

@@ -22,7 +22,6 @@ class InFlightRounds:
         self._sealed: deque[_Round] = deque()
         #: The last committed round. Rounds are numbered from 1.
         self.committed = 0
-        self.committed_batches = 0
 
     def dispatch(self, batches: list[Batch]) -> None:
         self._open += batches
@@ -33,13 +32,13 @@ class InFlightRounds:
         self._open = []
         return self.committed + len(self._sealed)
 
-    def note(self, slot: int, number: int, totals: MetricAccumulator) -> None:
+    def note(self, rank: int, number: int, totals: MetricAccumulator) -> None:
         """Note a worker's part in a round."""
-        self._sealed[number - self.committed - 1].reports[slot] = totals
+        self._sealed[number - self.committed - 1].reports[rank] = totals
 
-    def report(self, slot: int, number: int, totals: MetricAccumulator) -> MetricAccumulator | None:
+    def report(self, rank: int, number: int, totals: MetricAccumulator) -> MetricAccumulator | None:
         """Like `note`, but the last one commits the round, and gets its total."""
-        self.note(slot, number, totals)
+        self.note(rank, number, totals)
         if len(self._sealed[number - self.committed - 1].reports) < self._workers:
             return None
         return self._commit_next()
@@ -58,7 +57,6 @@ class InFlightRounds:
     def _commit_next(self) -> MetricAccumulator:
         round, total = self._sealed.popleft(), MetricAccumulator()
         self.committed += 1
-        self.committed_batches += len(round.batches)
         for rank in sorted(round.reports):
             total.add(round.reports[rank])
         if len(round.reports) < self._workers:

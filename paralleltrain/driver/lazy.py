@@ -84,7 +84,7 @@ def _leaving_no_trace(job: Job, optimizers: Sequence[Optimizer]) -> Iterator[Non
             if isinstance(module, nn.modules.lazy.LazyModuleMixin):
                 undo.enter_context(module.register_forward_pre_hook(before_forward))
         for optimizer in optimizers:
-            undo.enter_context(_not_stepping(optimizer))
+            undo.enter_context(steps.step_replaced(optimizer, _no_step))
         for parameter, _ in gradients:
             parameter.grad = None
         try:
@@ -101,13 +101,5 @@ def _leaving_no_trace(job: Job, optimizers: Sequence[Optimizer]) -> Iterator[Non
                 parameter.grad = gradient
 
 
-@contextlib.contextmanager
-def _not_stepping(optimizer: Optimizer) -> Iterator[None]:
-    own = vars(optimizer).get("step")  # A scheduler installs one.
-    vars(optimizer)["step"] = lambda closure=None, **_: closure and closure()
-    try:
-        yield
-    finally:
-        del vars(optimizer)["step"]
-        if own is not None:
-            vars(optimizer)["step"] = own
+def _no_step(_: Optimizer, closure: Any = None, **__: Any) -> Any:
+    return closure and closure()

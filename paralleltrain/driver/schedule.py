@@ -13,12 +13,12 @@ from paralleltrain.state.hyperparameters import (
     step_scheduler,
     write_settings,
 )
-from paralleltrain.state.values import snapshot
+from paralleltrain.state.values import copy_of
 
-_STEPS_BETWEEN_MARKS = 1024
+_STEPS_BETWEEN_SAVES = 1024
 
 
-class _Mark(NamedTuple):
+class _Saved(NamedTuple):
     steps: int
     states: list[Any]
     settings: dict[Setting, Any]
@@ -42,7 +42,7 @@ class Schedule:
         self._schedulers = schedulers
         self._known: list[dict[Setting, Any]] = []
         self._current: dict[Setting, Any] = {}
-        self._marks: deque[_Mark] = deque()
+        self._saved: deque[_Saved] = deque()
         #: In steps of the schedulers.
         self._dispatched = 0
         self._committed = 0
@@ -58,7 +58,7 @@ class Schedule:
     def begin(self) -> None:
         self._dispatched = self._committed = self._batches_dispatched = self._batches_committed = 0
         self._ends.clear()
-        self._marks.clear()
+        self._saved.clear()
         self._current = read_settings(self._optimizers)
 
     def prepare(self, samples_before: int, samples: int) -> None:
@@ -69,19 +69,19 @@ class Schedule:
                 self._current = settings
 
     def dispatch(
-        self, slots: Sequence[int], batches: int, is_complete: bool
+        self, ranks: Sequence[int], batches: int, is_complete: bool
     ) -> list[dict[Setting, Any] | None]:
-        """What each of `slots` must change for the next step of the data."""
+        """What each of `ranks` must change for the next step of the data."""
         current, changed = self._current, []
-        for slot in slots:
-            known, self._known[slot] = self._known[slot], current
+        for rank in ranks:
+            known, self._known[rank] = self._known[rank], current
             changed.append(None if current is known else changes(known, current))
         self._batches_dispatched += batches
         if self._schedulers and is_complete:
             self._ends.append(self._batches_dispatched)
-            if self._dispatched % _STEPS_BETWEEN_MARKS == 0:
-                states = [snapshot(scheduler.state_dict()) for scheduler in self._schedulers]
-                self._marks.append(_Mark(self._dispatched, states, current))
+            if self._dispatched % _STEPS_BETWEEN_SAVES == 0:
+                states = [copy_of(scheduler.state_dict()) for scheduler in self._schedulers]
+                self._saved.append(_Saved(self._dispatched, states, current))
             self._dispatched += 1
             self._step()
             self._current = read_settings(self._optimizers)
@@ -92,8 +92,8 @@ class Schedule:
         while self._ends and self._ends[0] <= self._batches_committed:
             self._ends.popleft()
             self._committed += 1
-        while len(self._marks) > 1 and self._marks[1].steps <= self._committed:
-            self._marks.popleft()
+        while len(self._saved) > 1 and self._saved[1].steps <= self._committed:
+            self._saved.popleft()
 
     def rewind(self) -> None:
         """Leave the schedulers where a plain loop over the committed steps would have."""
@@ -102,11 +102,11 @@ class Schedule:
             self._known = [{} for _ in self._known]
         if self._dispatched <= self._committed:
             return
-        mark = self._marks[0]
-        for scheduler, state in zip(self._schedulers, mark.states, strict=True):
-            scheduler.load_state_dict(snapshot(state))
-        write_settings(self._optimizers, mark.settings)
-        for _ in range(self._committed - mark.steps):
+        saved = self._saved[0]
+        for scheduler, state in zip(self._schedulers, saved.states, strict=True):
+            scheduler.load_state_dict(copy_of(state))
+        write_settings(self._optimizers, saved.settings)
+        for _ in range(self._committed - saved.steps):
             self._step()
         self._dispatched = self._committed
 

@@ -1,4 +1,4 @@
-"""What the user asked to have trained, and the checks that it can be."""
+"""What the user asked to have trained."""
 
 import contextlib
 import itertools
@@ -74,14 +74,14 @@ class Job:
         try:
             yield
         except Exception as error:
-            watchlist = {
+            candidates = {
                 f"model.{f'{path}.' if path else ''}{name}": value
                 for path, module in self.model.named_modules()
                 for name, value in vars(module).items()
                 if name != "_modules"
             }
-            watchlist |= {each.name: getattr(self, each.name) for each in fields(self)} | others
-            culprit = next((n for n, value in watchlist.items() if not _pickles(value)), "model")
+            candidates |= {each.name: getattr(self, each.name) for each in fields(self)} | others
+            culprit = next((n for n, value in candidates.items() if not _pickles(value)), "model")
             raise NotPicklableError(
                 f"{culprit} cannot be pickled, so it cannot be sent to the workers ({error}). "
                 "Remove what it holds or refers to, such as a lock, an open file or a generator, "

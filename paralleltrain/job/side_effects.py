@@ -35,7 +35,7 @@ class Watchlist(NamedTuple):
 
 
 class SideEffectWatcher:
-    """Watches the suspects on one worker."""
+    """Checks the watchlist on one worker."""
 
     def __init__(self, watchlist: Watchlist, job: Job) -> None:
         self._warnings = list(_differences(watchlist.values))

@@ -3,7 +3,8 @@
 import contextlib
 import inspect
 import math
-from collections.abc import Mapping
+import types
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, is_dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
+from torch.optim import Optimizer
 
 from paralleltrain.checks import describe
 from paralleltrain.errors import DataError
@@ -214,3 +216,16 @@ def _wrong_form(batch: Any, step: str) -> DataError:
         f"Change what the data yields (one batch alone is [(inputs, target)]), or set {step}(f) "
         "to handle this form."
     )
+
+
+@contextlib.contextmanager
+def step_replaced(optimizer: Optimizer, step: Callable[..., Any]) -> Iterator[None]:
+    """Make `step` this optimizer's method for a while."""
+    own = vars(optimizer).get("step")  # A scheduler installs one.
+    vars(optimizer)["step"] = types.MethodType(step, optimizer)
+    try:
+        yield
+    finally:
+        del vars(optimizer)["step"]
+        if own is not None:
+            vars(optimizer)["step"] = own

@@ -183,3 +183,8 @@ class Prediction:
 
     def result(self) -> Any:
         return join_outputs(self._outputs, self._samples)
+
+
+class BatchPrediction(Prediction):
+    def result(self) -> list[Any]:
+        return self._outputs

@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from paralleltrain import checks
@@ -14,6 +15,37 @@ from paralleltrain.profiler.report import SORTED_KEYS, Profile
 logger = logging.getLogger("paralleltrain")
 
 _MOST_BATCHES_WITH_OPERATORS = 10_000
+
+
+@dataclass
+class Recording:
+    """A Profiler as the driver sees it: what the workers are to time, and what they report."""
+
+    #: The numbers of the fit's batches that are timed.
+    batches: range
+    operators: bool
+    sync_gpu: bool
+    #: The fit is run only to be timed, and is not part of a checkpointed run.
+    is_trial: bool = False
+    #: By worker.
+    timings: dict[int, list[Timings]] = field(default_factory=dict)
+    operator_tables: list[Operators] = field(default_factory=list)
+
+    def check_skip(self, round_batches: int) -> None:
+        if 0 < self.batches.start < round_batches:
+            logger.warning(
+                "The first round, which also compiles, has %d batches, and the profiler skips only "
+                "%d. Raise first_batches_to_skip and max_batch_num.",
+                round_batches,
+                self.batches.start,
+            )
+
+    def window(self, trained: int) -> range:
+        """The timed batches, numbered from the end of the `trained` ones."""
+        return range(self.batches.start - trained, self.batches.stop - trained)
+
+    def add(self, worker: int, timings: Timings) -> None:
+        self.timings.setdefault(worker, []).append(timings)
 
 
 class Profiler(Listener):
@@ -41,63 +73,45 @@ class Profiler(Listener):
         unit: str = "samples",
         sync_gpu: bool = True,
     ) -> None:
-        self._first = checks.whole_number("first_batches_to_skip", first_batches_to_skip, 0)
-        self._stop = checks.count_or_none("max_batch_num", max_batch_num) or sys.maxsize
-        self._operators = checks.flag("operators", operators)
+        first = checks.whole_number("first_batches_to_skip", first_batches_to_skip, 0)
+        stop = checks.count_or_none("max_batch_num", max_batch_num) or sys.maxsize
+        self.recording = Recording(
+            range(first, stop),
+            checks.flag("operators", operators),
+            checks.flag("sync_gpu", sync_gpu),
+        )
         self._sorted_key = sorted_key
         if sorted_key is not None:
-            self._sorted_key = checks.choice("sorted_key", sorted_key, list(SORTED_KEYS))
-        self._sync_gpu = checks.flag("sync_gpu", sync_gpu)
+            self._sorted_key = checks.choice("sorted_key", sorted_key, SORTED_KEYS)
         self._unit = checks.text("unit", unit)
-        if self._first >= self._stop:
+        if first >= stop:
             raise ValueError(
-                f"max_batch_num ({self._stop}) includes the first_batches_to_skip ({self._first}), "
+                f"max_batch_num ({stop}) includes the first_batches_to_skip ({first}), "
                 "and leaves none to time. Raise it, or skip fewer."
             )
-        if operators and self._stop - self._first > _MOST_BATCHES_WITH_OPERATORS:
+        if operators and stop - first > _MOST_BATCHES_WITH_OPERATORS:
             raise ValueError(
                 f"Operators are recorded for at most {_MOST_BATCHES_WITH_OPERATORS:,} batches, as "
                 "each call takes memory. Lower max_batch_num, or pass operators=False."
             )
-        self._timings: dict[int, list[Timings]] = {}
-        self._recorded: list[Operators] = []
-        #: The fit is run only to be timed, and is not part of a checkpointed run.
-        self._is_a_trial = False
 
     @property
     def result(self) -> Profile:
         """What was measured in the last fit."""
-        if not any(each.batches for own in self._timings.values() for each in own):
+        timings, skipped = self.recording.timings, self.recording.batches.start
+        if not any(each.batches for own in timings.values() for each in own):
             raise ParallelTrainError(
-                f"No batch was timed, as no fit has gone beyond the {self._first} to skip. "
+                f"No batch was timed, as no fit has gone beyond the {skipped} to skip. "
                 "Train for longer with this listener, or lower first_batches_to_skip."
             )
-        return Profile(self._timings, self._recorded, self._sorted_key, self._unit)
+        return Profile(timings, self.recording.operator_tables, self._sorted_key, self._unit)
 
     def on_fit_start(self, event: Event) -> None:
-        self._timings, self._recorded = {}, []
-
-    def _check_skip(self, round_batches: int) -> None:
-        if 0 < self._first < round_batches:
-            logger.warning(
-                "The first round, which also compiles, has %d batches, and the profiler skips only "
-                "%d. Raise first_batches_to_skip and max_batch_num.",
-                round_batches,
-                self._first,
-            )
-
-    def _add_operators(self, recorded: list[Operators]) -> None:
-        self._recorded = recorded
-
-    def _window(self, trained: int) -> range:
-        return range(self._first - trained, self._stop - trained)
-
-    def _add(self, slot: int, timings: Timings) -> None:
-        self._timings.setdefault(slot, []).append(timings)
+        self.recording.timings, self.recording.operator_tables = {}, []
 
 
-def profiler_among(listeners: Sequence[Any]) -> Profiler | None:
-    found = [each for each in listeners if isinstance(each, Profiler)]
+def recording_among(listeners: Sequence[Any]) -> Recording | None:
+    found = [each.recording for each in listeners if isinstance(each, Profiler)]
     if len(found) > 1:
         raise ValueError("A fit can have only one Profiler. Remove the others.")
     return found[0] if found else None
@@ -112,7 +126,7 @@ def profile(
     """
     most = checks.whole_number("max_batch_num", max_batch_num, 1)
     profiler, own = Profiler(max_batch_num=most, **options), wrapper.listeners
-    profiler._is_a_trial = True
+    profiler.recording.is_trial = True
     wrapper.set_listeners(*own, profiler)
     try:
         wrapper.fit(data, epochs=None, max_batches=most)

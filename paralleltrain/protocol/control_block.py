@@ -62,9 +62,9 @@ class WorkerStatus:
         """The half of the snapshot store that this worker did not fill last."""
         return 1 - self._cells[self._start + _OWN_SHARE_STAGED] % 2
 
-    def commit(self, mark: SnapshotId, for_all: bool) -> None:
+    def commit(self, snapshot: SnapshotId, for_all: bool) -> None:
         """Record that this worker has staged its share, and whether it has seen that all have."""
-        cell = 2 * mark.round + mark.half
+        cell = 2 * snapshot.round + snapshot.half
         self._cells[self._start + _OWN_SHARE_STAGED] = cell
         if for_all:
             self._cells[self._start + _ALL_SHARES_STAGED] = cell

@@ -47,7 +47,7 @@ class Launch(NamedTuple):
     preload: list[str]
 
 
-def endpoint(folder: str, name: object = "caller") -> str:
+def endpoint(folder: str, name: object = "driver") -> str:
     return f"ipc://{folder}/{name}"
 
 
@@ -85,6 +85,17 @@ class LoadTraining(NamedTuple):
     ref: ObjectRef
     tables: Access | None
     slow_imports: list[str]
+    is_checkpointed: bool
+
+
+class CheckReplica(NamedTuple):
+    """Answered with whether the replica can take an update."""
+
+
+class UpdateReplica(NamedTuple):
+    runtime_env: RuntimeEnv
+    ref: ObjectRef
+    is_checkpointed: bool
 
 
 class LoadDataset(NamedTuple):
@@ -108,8 +119,8 @@ class Step(NamedTuple):
 
 class EndRound(NamedTuple):
     number: int
-    #: A round without batches, in which the sync rule gives up what it has held back.
-    flushing: bool = False
+    #: A round without batches, in which the strategy gives up what it has held back.
+    is_flush: bool = False
     #: An unbroken run would not end this round: keep the state from before it, for EndSegment.
     is_early: bool = False
 
@@ -140,11 +151,11 @@ class EndSegment(NamedTuple):
 class SegmentResult(NamedTuple):
     """A worker's answer to EndSegment."""
 
-    #: Whether a frozen tensor has changed.
-    thawed: bool
-    #: What has changed of the hyperparameters (told by worker 0 only), and of the loose state.
+    #: A tensor that was taken to be constant has changed, and the workers must agree on it.
+    needs_round: bool
+    #: What has changed of the hyperparameters (told by worker 0 only), and of the local state.
     settings: dict[Any, Any]
-    loose: dict[Any, Any]
+    local_state: dict[Any, Any]
     #: An encoded OpenRound, if a round has ended early.
     open_round: bytes | None
     timings: list[Any] | None
@@ -199,8 +210,7 @@ READY, LEFT = "ready", "left"
 PROGRESS = "progress"
 #: [round number, the worker's entries]
 MANIFEST = "manifest"
-#: [what the command has to tell]; answers JoinGroup, Listen, Connect, EndSegment, EndProfile,
-#: EndTask and Unload
+#: [what the command has to tell], for every command that is said to be answered
 DONE = "done"
 #: [the number of the host that it cannot reach]
 CUT_OFF = "cut off"

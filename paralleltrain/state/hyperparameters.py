@@ -7,7 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from paralleltrain.errors import ParallelTrainError
-from paralleltrain.state.values import same_value, snapshot
+from paralleltrain.state.values import copy_of, same_value
 
 #: (optimizer number, group number, name)
 Setting = tuple[int, int, str]
@@ -17,7 +17,7 @@ _CONSTANTS = frozenset((float, int, bool, str, type(None)))
 
 def read_settings(optimizers: Sequence[Optimizer]) -> dict[Setting, Any]:
     return {
-        (number, position, name): value if _is_constant(value) else snapshot(value)
+        (number, position, name): value if is_constant(value) else copy_of(value)
         for number, optimizer in enumerate(optimizers)
         for position, group in enumerate(optimizer.param_groups)
         for name, value in group.items()
@@ -25,7 +25,7 @@ def read_settings(optimizers: Sequence[Optimizer]) -> dict[Setting, Any]:
     }
 
 
-def _is_constant(value: Any) -> bool:
+def is_constant(value: Any) -> bool:
     kind = type(value)
     return kind in _CONSTANTS or (kind is tuple and _CONSTANTS.issuperset(map(type, value)))
 
@@ -39,7 +39,7 @@ def write_settings(optimizers: Sequence[Optimizer], settings: Mapping[Setting, A
         elif isinstance(current, torch.Tensor) and isinstance(value, torch.Tensor):
             group[name] = value.to(current.device, copy=True)
         else:
-            group[name] = snapshot(value)
+            group[name] = copy_of(value)
 
 
 def changes(before: Mapping[Any, Any], after: Mapping[Any, Any]) -> dict[Any, Any]:

@@ -1,6 +1,6 @@
 """The state that training changes, addressed alike in the driver's objects and in a replica."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,21 +9,27 @@ from torch.optim import Optimizer
 
 from paralleltrain.compat.huggingface import HOOKS_INSTALLED
 from paralleltrain.input.batches import map_leaves
+from paralleltrain.job.job import Job
 from paralleltrain.optim.groups import parameters_in
 from paralleltrain.serialization.wire import is_dense
-from paralleltrain.state.values import NUMBERS, same_value, snapshot
+from paralleltrain.state.values import NUMBERS, copy_of, same_value
 
 #: (PARAMETER or BUFFER, module number, name), or (OPTIMIZER, its number, parameter number, name).
 Key = tuple[Any, ...]
 PARAMETER, BUFFER, OPTIMIZER = "parameter", "buffer", "optimizer"
-#: Keys of a sync rule's state begin with RULE; `RuleBuffers` has their forms.
-RULE, LOCAL, AGREED = "rule", "", "agreed"
-#: Loose state: (ATTRIBUTE, module number, name, or "" for its extra state), (SCALER, its number),
+#: A strategy's state: (STRATEGY, a buffer's name or REPLICA, *a weight's key), (STRATEGY, a dtype's
+#: name) for encoded small values, and in an open round also (AGREED, *a weight's key).
+STRATEGY, REPLICA, AGREED = "strategy", "", "agreed"
+#: Local state: (ATTRIBUTE, module number, name, or "" for its extra state), (SCALER, its number),
 #: and (IRREGULAR, optimizer number, parameter number or the optimizer's own key).
-LOOSE = ATTRIBUTE, SCALER, IRREGULAR = "attribute", "scaler", "irregular"
+LOCAL = ATTRIBUTE, SCALER, IRREGULAR = "attribute", "scaler", "irregular"
 #: In an open round, with a table's module number and name: the ids that have changed in a
 #: replicated one, and the gradients that wait for a placed one.
 TOUCHED, STAGED = "touched row", "staged gradient"
+
+
+def only(values: Mapping[Key, Any], *kinds: str) -> dict[Key, Any]:
+    return {key: value for key, value in values.items() if key[0] in kinds}
 
 
 def plain_attributes(module: nn.Module) -> dict[str, Any]:
@@ -36,17 +42,16 @@ class ModelState:
 
     def __init__(
         self,
-        roots: Sequence[nn.Module],
+        job: Job,
         optimizers: Sequence[Optimizer],
         scalers: Sequence[Any],
         device: torch.device,
-        placed: Iterable[torch.Tensor] = (),
     ) -> None:
-        self.modules = list(nn.ModuleList(roots).modules())[1:]
+        self.modules = list(nn.ModuleList(job.modules()).modules())[1:]
         self.optimizers = optimizers
         self.scalers = scalers
         self._device = device
-        self._placed = list(placed)
+        self._placed = list(job.placed_tables().values())
 
     def scan(self, with_placed: bool = False) -> dict[Key, Any]:
         """Every dense tensor, and every number in an optimizer's state, as it is now.
@@ -70,6 +75,9 @@ class ModelState:
                     if id(owner) not in placed or getattr(value, "ndim", 0) != 2:
                         found[OPTIMIZER, number, position, name] = value
         return found
+
+    def optimizer_state(self) -> dict[Key, Any]:
+        return only(self.scan(), OPTIMIZER)
 
     def weights(self) -> dict[Key, torch.Tensor]:
         """The parameters that an optimizer trains. A moving average of them is not among these."""
@@ -114,7 +122,7 @@ class ModelState:
         on_host = key[3] == "step" and not (group.get("fused") or group.get("capturable"))
         return torch.device("cpu") if on_host else parameter.device
 
-    def loose(self) -> dict[Key, Any]:
+    def local_state(self) -> dict[Key, Any]:
         """What `scan` leaves out: plain values on modules, loss scales, irregular state."""
         found: dict[Key, Any] = {
             (ATTRIBUTE, number, name): value
@@ -124,7 +132,7 @@ class ModelState:
         }
         for number, module in enumerate(self.modules):
             if type(module).get_extra_state is not nn.Module.get_extra_state:
-                found[ATTRIBUTE, number, ""] = snapshot(module.get_extra_state())
+                found[ATTRIBUTE, number, ""] = copy_of(module.get_extra_state())
         found |= {(SCALER, number): each.state_dict() for number, each in enumerate(self.scalers)}
         return found | self.irregular_state()
 
@@ -140,7 +148,7 @@ class ModelState:
             found |= {(IRREGULAR, number, k): v for k, v in states.items() if isinstance(k, str)}
         return found
 
-    def set_loose(self, values: Mapping[Key, Any]) -> None:
+    def set_local_state(self, values: Mapping[Key, Any]) -> None:
         def move(leaf: Any) -> Any:
             return leaf.to(self._device) if isinstance(leaf, torch.Tensor) else leaf
 

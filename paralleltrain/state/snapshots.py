@@ -50,29 +50,29 @@ class SnapshotStore:
 
     def read(
         self,
-        mark: SnapshotId,
-        slot: int = 0,
+        snapshot: SnapshotId,
+        rank: int = 0,
         owners: Container[str] = (PARAMETER, BUFFER, OPTIMIZER),
     ) -> Iterator[tuple[Key, Any]]:
-        """One slot's state as of the last committed round. The tensors are views."""
-        layout = self._layouts[self._first_round(mark.round)]
+        """One worker's state as of the last committed round. The tensors are views."""
+        layout = self._layouts[self._first_round(snapshot.round)]
         for bucket in (each for each in layout.buckets if each.owner in owners):
             if bucket not in self._mappings:
                 self._mappings[bucket] = bucket.map_stage(self._file.fd, self._workers)
             private = bucket.kind is Kind.PRIVATE
-            flat_buffer = self._mappings[bucket][mark.half, slot if private else 0]
+            flat_buffer = self._mappings[bucket][snapshot.half, rank if private else 0]
             for entry, offset in placed(bucket.entries):
-                if not private or slot in layout.holders.get(entry.key, (slot,)):
+                if not private or rank in layout.holders.get(entry.key, (rank,)):
                     view = entry.view(flat_buffer, offset)
                     yield entry.key, view.item() if entry.is_number else view
 
-    def private_extents(self, mark: SnapshotId, slot: int) -> list[tuple[int, int]]:
-        """Where in the shared file a slot has staged what is its own, as (offset, size)."""
-        buckets = self._layouts[self._first_round(mark.round)].buckets
+    def private_extents(self, snapshot: SnapshotId, rank: int) -> list[tuple[int, int]]:
+        """Where in the shared file a worker has staged what is its own, as (offset, size)."""
+        buckets = self._layouts[self._first_round(snapshot.round)].buckets
         private = (
             (s.stage, flat_buffer_size(s.entries)) for s in buckets if s.kind is Kind.PRIVATE
         )
-        row = mark.half * self._workers + slot
+        row = snapshot.half * self._workers + rank
         return [(block.offset + row * size, size) for block, size in private]
 
     def retire_before(self, round_number: int) -> None:

@@ -29,10 +29,10 @@ def same_value(first: Any, second: Any) -> bool:
     return bool(equal.all() if hasattr(equal, "all") else equal)
 
 
-def snapshot(value: Any) -> Any:
+def copy_of(value: Any) -> Any:
     """A copy of tensors and plain containers. Other objects are taken to be constant."""
     if isinstance(value, torch.Tensor):
         return value.detach().clone()
     if type(value) is dict:
-        return {key: snapshot(part) for key, part in value.items()}
-    return type(value)(map(snapshot, value)) if type(value) in (list, tuple) else value
+        return {key: copy_of(part) for key, part in value.items()}
+    return type(value)(map(copy_of, value)) if type(value) in (list, tuple) else value

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM during a fit that takes checkpoints: it saves first, and then ends."""
+"""Holding Ctrl-C and SIGTERM back until they can do no harm."""
 
 import os
 import signal
@@ -6,7 +6,7 @@ import threading
 import time
 from typing import Any
 
-_DEFAULTS: dict[signal.Signals, Any] = {
+_DEFAULTS: dict[int, Any] = {
     signal.SIGINT: signal.default_int_handler,
     signal.SIGTERM: signal.SIG_DFL,
 }
@@ -14,21 +14,25 @@ _DEFAULTS: dict[signal.Signals, Any] = {
 _PATIENCE_SECONDS = 1.0
 
 
-class SaveOnSignal:
-    """Inside this context a signal only sets `received`, and takes effect on leaving.
+class DeferredSignals:
+    """Inside this context a signal only sets `received`. It takes effect in `check`, or on leaving.
 
-    A second one takes effect at once. A handler that the user has installed is left alone.
+    A second one takes effect at once, so that stuck code can be ended. A handler that is already
+    installed, by the user or by an outer context, is left alone.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *numbers: int) -> None:
+        self._numbers = numbers
         self._pid = os.getpid()
-        self._installed: list[signal.Signals] = []
+        self._installed: list[int] = []
         self._received_at = 0.0
         self.received: int | None = None
+        #: Set this to hold a second signal back too.
+        self.is_critical = False
 
-    def __enter__(self) -> "SaveOnSignal":
+    def __enter__(self) -> "DeferredSignals":
         if threading.current_thread() is threading.main_thread():
-            self._installed = [n for n, usual in _DEFAULTS.items() if signal.getsignal(n) is usual]
+            self._installed = [n for n in self._numbers if signal.getsignal(n) is _DEFAULTS[n]]
         for number in self._installed:
             signal.signal(number, self._note)
         return self
@@ -37,22 +41,23 @@ class SaveOnSignal:
         for number in self._installed:
             if signal.getsignal(number) == self._note:
                 signal.signal(number, _DEFAULTS[number])
-        if kind is None and self.received is not None:
-            raise self.ending()
+        if kind is None:
+            self.check()
 
-    def ending(self) -> BaseException:
-        """What the signal that was received would have raised."""
-        return _ending_for(self.received or signal.SIGINT)
+    def check(self) -> None:
+        """Raise what the signal would have, if there has been one."""
+        if self.received is not None:
+            self._raise(self.received)
 
     def _note(self, number: int, _: Any) -> None:
         # A forked child, such as a DataLoader's, has this handler too.
         if os.getpid() != self._pid:
-            raise _ending_for(number)
+            self._raise(number)
         if self.received is None:
             self.received, self._received_at = number, time.monotonic()
-        elif time.monotonic() - self._received_at > _PATIENCE_SECONDS:
-            raise _ending_for(number)
+        elif not self.is_critical and time.monotonic() - self._received_at > _PATIENCE_SECONDS:
+            self._raise(number)
 
-
-def _ending_for(number: int) -> BaseException:
-    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+    def _raise(self, number: int) -> None:
+        self.is_critical = True  # Whoever cleans up after it must not be interrupted.
+        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)

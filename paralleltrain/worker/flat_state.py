@@ -1,7 +1,7 @@
 """A worker's copy of the trained state, laid out in flat buffers."""
 
 import itertools
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,11 +9,21 @@ import torch
 from torch import nn
 
 from paralleltrain.serialization.wire import tensor_bytes
+from paralleltrain.state.frozen import FrozenTensors
 from paralleltrain.state.layout import Bucket, Entry, Layout, RowEntry, as_tensor, placed
-from paralleltrain.state.model_state import BUFFER, OPTIMIZER, PARAMETER, RULE, Key, ModelState
+from paralleltrain.state.model_state import (
+    BUFFER,
+    OPTIMIZER,
+    PARAMETER,
+    STRATEGY,
+    Key,
+    ModelState,
+    only,
+)
 from paralleltrain.sync.flat_buffers import FlatBuffer, Kind, Span
 from paralleltrain.transport.peers import synchronize
-from paralleltrain.worker.frozen import FrozenTensors
+from paralleltrain.worker.embeddings.tables import Tables
+from paralleltrain.worker.strategies.base import Strategy
 from paralleltrain.worker.workspace import Memory, Workspace
 
 
@@ -52,24 +62,25 @@ class FlatState:
         state: ModelState,
         aliased: Iterable[torch.Tensor],
         workspace: Workspace,
-        ruled: Container[Key],
-        private_optimizer: bool,
-        table_of: Callable[[Entry], Key | None],
+        strategy: Strategy,
+        tables: Tables,
     ) -> None:
-        self._table_of = table_of
-        self._ruled = ruled
-        self._private_optimizer = private_optimizer
+        self._table_of = tables.table_of
+        owned = strategy.context.dense_weights if strategy.owns_weights else {}
+        self._owned = {key: Entry.of(key, weight) for key, weight in owned.items()}
+        self._private_optimizer = strategy.private_optimizer
         self._state = state
         self._workspace = workspace
         self._aliased = {id(tensor): tensor for tensor in aliased}
         self._found = self._previous = state.scan()
         self._frozen = FrozenTensors(self._found)
+        self._frozen_at_first = len(self._frozen)
         self._bound: list[_Bound] = []
         self._bindings: list[_Binding] = []
-        self._loose: list[_Binding] = []
+        self._copied: list[_Binding] = []
         self._discrete: list[_Binding] = []
         #: By half, while their spans cannot change.
-        self._steady_flat_buffers: dict[int, list[FlatBuffer]] = {}
+        self._steady_flat_buffers: dict[int, tuple[list[FlatBuffer], list[FlatBuffer]]] = {}
         self.is_on_device = False
         self._holders: dict[Key, tuple[int, ...]] = {}
         self._outdated = True
@@ -81,21 +92,21 @@ class FlatState:
         for key, value in self._found.items():
             if key in self._frozen:
                 continue
-            if Entry.of(key, value).kind(private_optimizer=False) is Kind.DISCRETE:
+            if _is_discrete(key, value):
                 self._agreed[key] = _bytes_of(value)
             if not self._can_reside(key, value):
                 continue
             if not value.is_cpu and value.untyped_storage().nbytes() > value.nbytes:
                 self._aliased[id(value)] = value  # As cuDNN wants a recurrent layer's weights.
-            elif value.is_cpu and not table_of(Entry.of(key, value)):
-                # Out of the object, whose written pages would stay with this worker for good.
+            elif value.is_cpu and not self._table_of(Entry.of(key, value)):
+                # Out of the object store, whose written pages would stay with this worker for good.
                 value.data = value.data.clone()
 
     def audit(self) -> bool:
         """Read the frozen tensors for unannounced writes, and return whether there were any."""
-        thawed = self._frozen.thaw_changed(self._state.scan(), thorough=True)
-        self._outdated |= thawed
-        return thawed
+        changed = self._frozen.unfreeze_changed(self._state.scan(), thorough=True)
+        self._outdated |= changed
+        return changed
 
     def unfrozen(self) -> tuple[dict[Key, Any], list[Key]]:
         """The state that training may have changed, and the discrete tensors that it has."""
@@ -110,27 +121,33 @@ class FlatState:
         ]
         return values, changed
 
-    def take_up(self, values: Mapping[Key, Any], changed: Container[Key]) -> None:
-        """Before the first step, become what `unfrozen` returned."""
+    def are_frozen_unchanged(self) -> bool:
+        self.audit()
+        return len(self._frozen) == self._frozen_at_first
+
+    def overwrite(self, values: Mapping[Key, Any], has_optimizer_state: bool) -> None:
+        """Between rounds, take these as agreed values, in place. Other keys are passed over."""
         current = self._state.scan()
-        for key in current.keys() - values.keys():
-            if key[0] == OPTIMIZER:
+        if has_optimizer_state:
+            for key in only(current, OPTIMIZER).keys() - values.keys():
                 self._state.remove(key)
-        for key, value in values.items():
-            if key[0] in (PARAMETER, BUFFER, OPTIMIZER):
-                self._state.write(key, current.get(key), value)
-        self._agreed = {
-            key: _bytes_of(values[key])
-            for key in self._agreed
-            if key in values and key not in changed
-        }
+                self._agreed.pop(key, None)
+        for key, value in only(values, PARAMETER, BUFFER, OPTIMIZER).items():
+            self._state.write(key, current.get(key), value)
+            if key not in self._frozen and _is_discrete(key, value):
+                self._agreed[key] = _bytes_of(value)
+
+    def mark_changed(self, keys: Iterable[Key]) -> None:
+        """Count these discrete tensors as changed in this round."""
+        for key in keys:
+            self._agreed.pop(key, None)
 
     def needs_layout(self) -> bool:
         """Look at the state again, and return whether something has come, gone or changed shape."""
         found = self._found = self._state.scan()
-        outdated = self._frozen.thaw_changed(found, thorough=False)
+        outdated = self._frozen.unfreeze_changed(found, thorough=False)
         outdated |= len(found) != len(self._bindings) + len(self._frozen)
-        self._loose = []
+        self._copied = []
         for binding in self._bindings:
             value = found.get(binding.entry.key)
             if binding.resident is not None:
@@ -138,12 +155,12 @@ class FlatState:
                     continue
                 self._evict(binding, value)
             outdated |= not binding.entry.fits(value)
-            self._loose.append(binding)
+            self._copied.append(binding)
         self._outdated |= outdated
         return self._outdated
 
-    def manifest(self, rule_entries: Iterable[Entry]) -> list[Any]:
-        entries = [*itertools.starmap(Entry.of, self._found.items()), *rule_entries]
+    def manifest(self, strategy_state: Mapping[Key, torch.Tensor]) -> list[Any]:
+        entries = itertools.starmap(Entry.of, {**self._found, **strategy_state}.items())
         return [
             [each.to_wire(), int(self._kind(each)), each.key in self._frozen] for each in entries
         ]
@@ -151,10 +168,16 @@ class FlatState:
     def adopt(self, layout: Layout) -> None:
         """Bind the state to a new layout, and make room for what only other workers have."""
         self._workspace.use(layout.buckets)
+        owned = (each for b in layout.buckets if b.kind is Kind.RULED for each in b.entries)
+        if {each.key: each for each in owned} != self._owned:
+            raise ValueError(
+                "A step removed a trained parameter, or changed its shape, dtype or layout, which "
+                "only plain averaging can follow. Make the change in a listener or between fits."
+            )
         self._holders = dict(layout.holders)
         self._bound, self.parameter_flat_buffers = [], []
         for bucket, memory in self._workspace.memory.items():
-            if bucket.owner == RULE:
+            if bucket.owner == STRATEGY:
                 continue
             if bucket.owner == PARAMETER and bucket.kind not in (Kind.DISCRETE, Kind.ROWS):
                 flat = as_tensor(memory.values).view(bucket.entries[0].dtype)
@@ -162,7 +185,7 @@ class FlatState:
             bindings = []
             for entry, offset in placed(bucket.entries):
                 binding = _Binding(entry, offset, entry.view(memory.values, offset))
-                self._frozen.thaw(entry.key)
+                self._frozen.unfreeze(entry.key)
                 if entry.key in self._holders:
                     self._agreed.pop(entry.key, None)
                 if not self._holds(entry.key):
@@ -172,7 +195,7 @@ class FlatState:
                 bindings.append(binding)
             self._bound.append(_Bound(bucket, memory, bindings))
         self._found = self._state.scan()
-        self._loose = self._bindings = [b for each in self._bound for b in each.bindings]
+        self._copied = self._bindings = [b for each in self._bound for b in each.bindings]
         self._discrete = [
             b for each in self._bound if each.bucket.kind is Kind.DISCRETE for b in each.bindings
         ]
@@ -184,7 +207,7 @@ class FlatState:
 
     def collect(self) -> None:
         """Bring into the flat buffers whatever does not live there."""
-        for binding in self._loose:
+        for binding in self._copied:
             value = self._found[binding.entry.key]
             if binding.entry.is_number:
                 binding.view.fill_(value)
@@ -194,28 +217,25 @@ class FlatState:
             if value.device == binding.view.device and self._can_reside(binding.entry.key, value):
                 value.data = binding.view
                 binding.resident, binding.address = value, binding.view.data_ptr()
-        self._loose = [binding for binding in self._loose if binding.resident is None]
+        self._copied = [binding for binding in self._copied if binding.resident is None]
         if self._workspace.device is not None:
             synchronize([self._workspace.device])
 
-    def flat_buffers(self, half: int) -> list[FlatBuffer]:
-        """All state that is not private, to be staged in that half."""
+    def flat_buffers(self, half: int) -> tuple[list[FlatBuffer], list[FlatBuffer]]:
+        """The strategy's own weights, and all other shared state, to be staged in that half."""
         if half in self._steady_flat_buffers:
             return self._steady_flat_buffers[half]
-        flat_buffers = []
+        owned: list[FlatBuffer] = []
+        others: list[FlatBuffer] = []
         for each in self._bound:
             kind, (values, rows, stage) = each.bucket.kind, each.memory
             if kind not in (Kind.PRIVATE, Kind.ROWS):
                 dtype = each.bucket.entries[0].dtype
-                flat_buffers.append(
-                    FlatBuffer(kind, dtype, values, rows, stage[half, 0], self._spans(each))
-                )
+                made = FlatBuffer(kind, dtype, values, rows, stage[half, 0], self._spans(each))
+                (owned if kind is Kind.RULED else others).append(made)
         if not self._holders and not self._discrete:
-            self._steady_flat_buffers[half] = flat_buffers
-        return flat_buffers
-
-    def ruled_entries(self) -> set[tuple[Entry, ...]]:
-        return {each.bucket.entries for each in self._bound if each.bucket.kind is Kind.RULED}
+            self._steady_flat_buffers[half] = owned, others
+        return owned, others
 
     def stage_private(self, half: int) -> None:
         for bucket, memory, bindings in self._bound:
@@ -228,18 +248,14 @@ class FlatState:
             for each in (each for each in bindings if self._table_of(each.entry) is None):
                 each.entry.view(stage, each.offset).copy_(each.view)
 
-    def rule_stage(self, half: int) -> dict[Key, torch.Tensor]:
-        """Where this worker stages its rule's state."""
-        return {
-            entry.key: entry.view(memory.stage[half, self._workspace.rank], offset)
-            for bucket, memory in self._workspace.memory.items()
-            if bucket.owner == RULE
-            for entry, offset in placed(bucket.entries)
-        }
+    def stage_strategy(self, state: Mapping[Key, torch.Tensor], half: int) -> None:
+        for bucket, memory in self._workspace.memory.items():
+            for entry, offset in placed(bucket.entries) if bucket.owner == STRATEGY else ():
+                entry.view(memory.stage[half, self._workspace.rank], offset).copy_(state[entry.key])
 
     def publish(self) -> None:
         """Give the agreed values to whatever does not live in the flat buffers."""
-        for binding in self._loose:
+        for binding in self._copied:
             key = binding.entry.key
             if self._private_optimizer and key[0] == OPTIMIZER:
                 continue
@@ -287,9 +303,9 @@ class FlatState:
         return spans
 
     def _kind(self, entry: Entry) -> Kind:
-        if entry.key[0] == RULE:
+        if entry.key[0] == STRATEGY:
             return Kind.PRIVATE
-        kind = Kind.RULED if entry.key in self._ruled else entry.kind(self._private_optimizer)
+        kind = Kind.RULED if entry.key in self._owned else entry.kind(self._private_optimizer)
         return Kind.ROWS if kind is Kind.CONTINUOUS and self._table_of(entry) else kind
 
     def _holds(self, key: Key) -> bool:
@@ -320,6 +336,10 @@ class FlatState:
 
 def _is_at(tensor: torch.Tensor, binding: _Binding) -> bool:
     return tensor.data_ptr() == binding.address and tensor.shape == binding.entry.shape
+
+
+def _is_discrete(key: Key, value: Any) -> bool:
+    return Entry.of(key, value).kind(private_optimizer=False) is Kind.DISCRETE
 
 
 def _bytes_of(value: Any) -> bytes:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 import zmq
 
-from paralleltrain.diagnostics.timing import Phase, PhaseTimer
+from paralleltrain.diagnostics.timing import PhaseTimer
 from paralleltrain.embeddings.access import Access, Store
 from paralleltrain.errors import DataError, NotFiniteError
 from paralleltrain.input.indices import Fetcher
@@ -69,7 +69,7 @@ class Worker:
         self._peers = Peers(launch, self._context, self._wait_for_peers)
         self._workspace: Workspace | None = None
         #: It has dropped out of an exchange, and skips its commands up to LeaveGroup.
-        self._is_stranded = False
+        self._is_cut_off = False
         self._own_path = launch.search_path if launch.store != launch.file else None
         self._has_kernels = False
         self._replica: Replica | None = None
@@ -85,7 +85,7 @@ class Worker:
             self._start()
             on_connected()
             self._connection.send(messages.READY)
-            self._obey()
+            self._run_commands()
         except BaseException as error:
             summary = "".join(traceback.format_exception_only(error)).strip()
             causes = {DataError: messages.BAD_DATA, NotFiniteError: messages.DIVERGED}
@@ -104,11 +104,13 @@ class Worker:
             self._peers.leave()
             self._context.destroy()
 
-    def _obey(self) -> None:
+    def _run_commands(self) -> None:
         handlers: dict[type, Callable[[Any], None]] = {
             messages.Step: self._step,
             messages.EndRound: self._end_round,
-            messages.EndSegment: self._settle,
+            messages.EndSegment: self._end_segment,
+            messages.CheckReplica: self._check_replica,
+            messages.UpdateReplica: self._update_replica,
             messages.LoadTraining: self._load_training,
             messages.LoadDataset: self._load_dataset,
             messages.BeginProfile: self._begin_profile,
@@ -123,15 +125,14 @@ class Worker:
         }
         while type(command := self._connection.next_command()) is not messages.Exit:
             self._status.beat()
-            if (self._status.is_disbanded or self._is_stranded) and type(
-                command
-            ) is not messages.LeaveGroup:
+            is_skipping = self._status.is_disbanded or self._is_cut_off
+            if is_skipping and type(command) is not messages.LeaveGroup:
                 continue
             try:
                 handlers[type(command)](command)
             except (_Disbanded, CutOff) as ending:
                 self._inputs = self._status.position = None
-                self._is_stranded = True
+                self._is_cut_off = True
                 if isinstance(ending, CutOff):
                     self._connection.send(messages.CUT_OFF, ending.peer)
         if self._device.type != "cpu":
@@ -187,8 +188,8 @@ class Worker:
     def _leave(self, _: messages.LeaveGroup) -> None:
         if self._replica is not None:
             with contextlib.suppress(_Disbanded, CutOff):
-                self._replica.finish_transfer()
-        self._task, self._is_stranded = None, False
+                self._replica.synchronize()
+        self._task, self._is_cut_off = None, False
         self._drop_training()
         self._peers.leave()
         self._connection.send(messages.LEFT)
@@ -223,23 +224,31 @@ class Worker:
             self._replica = self._new_replica(command)
 
     def _new_replica(self, command: messages.LoadTraining) -> Replica:
-        assert self._peers.collective is not None
         assert self._workspace is not None
-        assignment, aliased = command.ref.open(self._launch.store)
-        # A cluster may signal every process of the job, and the driver needs this one to save.
-        outlives = assignment.is_checkpointed
-        signal.signal(signal.SIGTERM, (lambda *_: None) if outlives else signal.SIG_DFL)
+        spec, aliased = command.ref.open(self._launch.store)
+        _survive_sigterm(command.is_checkpointed)
         return Replica(
-            assignment,
+            spec,
             aliased,
+            self._open_store("training", command.tables),
             self._device,
             self._workspace,
-            self._peers.collective,
             self._connection,
             self._status,
             self._timer,
-            self._open_store("training", command.tables),
         )
+
+    def _check_replica(self, _: messages.CheckReplica) -> None:
+        with self._status.loading():
+            is_reusable = self._replica is not None and self._replica.is_reusable()
+        self._connection.send(messages.DONE, is_reusable)
+
+    def _update_replica(self, command: messages.UpdateReplica) -> None:
+        assert self._replica is not None
+        with self._status.loading():
+            command.runtime_env.apply(self._own_path)
+            _survive_sigterm(command.is_checkpointed)
+            self._replica.update(self._open(command.ref))
 
     def _load_for_good(self, modules: list[str]) -> None:
         """As at the start, the collector has nothing to find among imports and numba's tables."""
@@ -280,7 +289,7 @@ class Worker:
                 # Encoded now, as a model may reuse its output's memory for the next batch.
                 results = [wire.encode(task(job, batch, samples)) for batch, samples in inputs]
             self._connection.add_result(step.position, results)
-        elif self._replica is not None and not self._replica.stopped:
+        elif self._replica is not None and not self._replica.rounds.stopped:
             self._timer.begin_step(step.timed)
             if step.settings:
                 self._replica.apply_settings(step.settings)
@@ -289,15 +298,12 @@ class Worker:
         self._inputs = self._status.position = None
 
     def _end_round(self, command: messages.EndRound) -> None:
-        if self._replica is not None and not self._replica.stopped:
-            self._timer.switch(Phase.EXCHANGE)
-            self._replica.end_round(*command)
-            self._timer.switch(Phase.DATA)
+        if self._replica is not None and not self._replica.rounds.stopped:
+            self._replica.end_round(command)
 
-    def _settle(self, command: messages.EndSegment) -> None:
-        self._connection.send(
-            messages.DONE, self._replica and list(self._replica.settle(command.audit))
-        )
+    def _end_segment(self, command: messages.EndSegment) -> None:
+        result = self._replica and list(self._replica.end_segment(command.audit))
+        self._connection.send(messages.DONE, result)
 
     def _begin_profile(self, command: messages.BeginProfile) -> None:
         with self._loading():
@@ -339,3 +345,8 @@ class Worker:
         with contextlib.suppress(AttributeError, OSError):  # Only glibc has it.
             ctypes.CDLL(None).malloc_trim(0)
         self._connection.send(messages.DONE, None)
+
+
+def _survive_sigterm(survives: bool) -> None:
+    # A cluster may signal every process of the job, and the driver needs this one to save.
+    signal.signal(signal.SIGTERM, (lambda *_: None) if survives else signal.SIG_DFL)

@@ -1,50 +1,34 @@
-"""What the driver gives a worker to train, and what it may get back to go on from."""
+"""What the driver gives workers to train."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from paralleltrain.job.job import Job
 from paralleltrain.job.side_effects import Watchlist
 from paralleltrain.optim.groups import optimizers_in
+from paralleltrain.state.hyperparameters import Setting
 from paralleltrain.state.model_state import Key
 from paralleltrain.state.per_worker import OpenRound
-from paralleltrain.sync.rule import GradientRule, SyncRule
 from paralleltrain.sync.stepping import is_torchs_own
-
-
-@dataclass(frozen=True)
-class Syncing:
-    """How replicas stay in step."""
-
-    #: Each slot's rule for the trained parameters. Without rules they are averaged, like the rest.
-    rules: Sequence[SyncRule] = ()
-    private_optimizer: bool = False
-    #: Zero SGD's momentum at each round's end.
-    reset_momentum: bool = False
-    #: What checkpoints call it.
-    name: str = "averaging"
+from paralleltrain.worker.strategies.base import Strategy
 
 
 @dataclass(frozen=True)
 class TrainingSpec:
-    """All that a worker needs in order to train."""
+    """All that a worker needs in order to build its replica."""
 
     job: Job
     optimizer: Any
-    syncing: Syncing
+    strategy: Strategy
     lr_factor: float
-    #: Each slot's own optimizer state, where it differs from the driver's.
-    slot_states: list[dict[Key, Any]] | None
-    rule_states: list[dict[Key, torch.Tensor]]
-    #: Those that the job holds, and each slot's own loose state.
+    #: Those that the job holds.
     scalers: Sequence[Any]
-    loose_states: list[dict[Key, Any]]
-    #: Where each slot goes on from, in place of all the above.
+    #: By rank, what `PerWorkerState` has, and whether that replaces the optimizer's state.
+    worker_states: list[dict[Key, Any]]
+    has_own_optimizers: bool
+    #: Where each worker goes on from, in place of all the above.
     open_rounds: list[OpenRound] | None
-    is_checkpointed: bool
     #: The wrapper has trained nothing yet.
     is_first: bool
     watchlist: Watchlist
@@ -54,7 +38,25 @@ class TrainingSpec:
         """What the first step would import, taking so long that it might count as silence."""
         is_bare = (
             self.job.train_step is None
-            and not any(isinstance(rule, GradientRule) for rule in self.syncing.rules)
+            and not self.strategy.calls_optimizer
             and all(map(is_torchs_own, optimizers_in(self.optimizer)))
         )
         return [] if is_bare else ["torch._dynamo"]
+
+
+@dataclass(frozen=True)
+class ReplicaUpdate:
+    """What makes a replica that has kept its structure equal to one that is built anew."""
+
+    strategy: Strategy
+    #: The parameters and buffers that the user has changed.
+    tensors: dict[Key, Any]
+    #: Each of these is None if the workers' own is still right.
+    optimizer_state: dict[Key, Any] | None
+    strategy_states: list[dict[Key, Any]] | None
+    #: The user's, and by rank what differs from that.
+    local_state: dict[Key, Any]
+    local_states: list[dict[Key, Any]]
+    settings: dict[Setting, Any]
+    #: Each module's `training` flag.
+    modes: list[bool]

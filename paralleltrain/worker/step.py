@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -19,16 +20,14 @@ from paralleltrain.optim.groups import optimizers_in, parameters_in
 from paralleltrain.serialization.tensors import count_not_finite
 from paralleltrain.sync.stepping import Stepper
 from paralleltrain.worker.inputs import StepInputs
+from paralleltrain.worker.strategies.base import Strategy
 
-_BeforeStep = Callable[[Optimizer], None]
 
-
-class BuiltInStep:
-    """The step of a plain loop.
+class TrainingStep(ABC):
+    """Runs the user's model on a step's batches, and calls the strategy's hooks.
 
     Args:
-        announce: Is told the step's weight, before any optimizer steps.
-        before_step: Is given each optimizer that is about to step, with its gradients clipped.
+        before_update: Is given each optimizer that is about to step, with its gradients clipped.
     """
 
     warnings: Sequence[str] = ()
@@ -37,34 +36,69 @@ class BuiltInStep:
         self,
         job: Job,
         optimizer: Any,
+        strategy: Strategy,
         device: torch.device,
         timer: PhaseTimer,
-        announce: Callable[[float], None],
-        before_step: _BeforeStep | None = None,
+        before_update: Callable[[Optimizer], None] = lambda _: None,
     ) -> None:
         self._job = job
-        self._update = _Update(job, optimizers_in(optimizer), before_step)
-        self._autocast = autocast(job.precision, device)
-        self._statistics = _RunningStatistics(job.modules() if job.scaler else ())
+        self._optimizer = optimizer
+        self._optimizers = optimizers_in(optimizer)
+        self._strategy = strategy
         self._timer = timer
-        self._announce = announce
+        self._before_update = before_update
+        self._places = {id(each): place for place, each in enumerate(job.model.parameters())}
+        self._prepare(device)
+
+    @abstractmethod
+    def _prepare(self, device: torch.device) -> None: ...
+
+    @abstractmethod
+    def __call__(self, inputs: StepInputs, totals: MetricAccumulator) -> float:
+        """Train on the batches, and return the weight that the step has in the replicas' mean."""
 
     @property
     def saw_all_finite(self) -> bool:
         """Whether the last step has already checked every weight."""
-        return all(each.saw_all_finite for each in self._update.steppers)
+        return False
+
+    def close(self) -> None:  # noqa: B027
+        """Leave the optimizers as they were."""
+
+    def _in_order(self, *optimizers: Optimizer) -> list[torch.Tensor]:
+        """In the model's order, in which a plain loop sums their norm and so rounds it."""
+        held, last = {id(each): each for each in parameters_in(*optimizers)}, len(self._places)
+        return [held[key] for key in sorted(held, key=lambda key: self._places.get(key, last))]
+
+
+class BuiltInStep(TrainingStep):
+    """The step of a plain loop.
+
+    A GradScaler takes it for one optimizer, so that an overflow skips the steps of them all.
+    """
+
+    def _prepare(self, device: torch.device) -> None:
+        job = self._job
+        self._autocast = autocast(job.precision, device)
+        self._statistics = _RunningStatistics(job.modules() if job.scaler else ())
+        self._steppers = list(map(Stepper, self._optimizers))
+        self._parameters = self._in_order(*self._optimizers)
+        self.param_groups = [{"params": self._parameters}]
+
+    @property
+    def saw_all_finite(self) -> bool:
+        return all(each.saw_all_finite for each in self._steppers)
 
     def __call__(self, inputs: StepInputs, totals: MetricAccumulator) -> float:
-        """Train on the batches, and return the weight that the step has in the replicas' mean."""
         job, timer, scaler = self._job, self._timer, self._job.scaler
         weights = [steps.weight_of(job, batch, samples) for batch, samples in inputs]
         total = sum(weights)
         timer.count_step(inputs.counted_batches, total)
         if not total:
             return 0.0
-        self._announce(total)
+        self._strategy.before_step(total)
         timer.switch(Phase.FORWARD)
-        for stepper in self._update.steppers:
+        for stepper in self._steppers:
             stepper.zero_grad()
         self._statistics.remember()
         for (batch, _), weight in zip(inputs, weights, strict=True):
@@ -72,13 +106,23 @@ class BuiltInStep:
                 self._add_gradients(batch, weight, weight / total, totals)
         timer.switch(Phase.OPTIMIZER)
         if scaler is None:
-            self._update.step()
+            self.step()
             return total
-        has_stepped = scaler.step(self._update)  # type: ignore[arg-type]
+        has_stepped = scaler.step(self)  # type: ignore[arg-type]
         scaler.update()
         if not has_stepped:
             self._statistics.undo_overflow()
         return total if has_stepped else 0.0
+
+    def step(self) -> bool:
+        for optimizer in self._optimizers:
+            self._strategy.after_backward(optimizer)
+        if self._job.max_grad_norm is not None:
+            _clip(self._parameters, self._job.max_grad_norm)
+        for optimizer, stepper in zip(self._optimizers, self._steppers, strict=True):
+            self._before_update(optimizer)
+            self._strategy.optimizer_step(optimizer, stepper.step, None)
+        return True
 
     def _add_gradients(
         self, batch: Any, weight: float, share: float, totals: MetricAccumulator
@@ -95,45 +139,30 @@ class BuiltInStep:
         (loss if job.scaler is None else job.scaler.scale(loss)).backward()
 
 
-class UsersStep:
-    """A train_step. It runs under autocast, and each `optimizer.step()` in it clips first."""
+class UsersStep(TrainingStep):
+    """A train_step. It runs under autocast, and its optimizers' `step` methods are wrapped."""
 
-    saw_all_finite = False
-
-    def __init__(
-        self,
-        job: Job,
-        optimizer: Any,
-        device: torch.device,
-        timer: PhaseTimer,
-        announce: Callable[[float], None],
-        before_step: _BeforeStep | None = None,
-    ) -> None:
-        assert job.train_step is not None
-        self._job = job
-        self._step = job.train_step
-        self._optimizer = optimizer
-        self._optimizers = optimizers_in(optimizer)
+    def _prepare(self, device: torch.device) -> None:
+        assert self._job.train_step is not None
+        self._step = self._job.train_step
         # A cached copy of a weight would be stale after a step's first update.
-        self._autocast = autocast(job.precision, device, cache=False)
-        self._timer = timer
-        self._announce = announce
+        self._autocast = autocast(self._job.precision, device, cache=False)
         self._is_first = True
-        self.warnings: Sequence[str] = ()
-        places = _places_in(job.model)
+        self._unwrap = contextlib.ExitStack()
         for each in self._optimizers:
-            if before_step is not None:
-                _precede_step(each, functools.partial(before_step, each))
-            if job.max_grad_norm is not None:
-                _precede_step(each, functools.partial(_clip_own, places, each, job.max_grad_norm))
-            if job.precision != "fp32":
-                vars(each)["step"] = outside_autocast(each.step, device)
+            step = self._with_hooks(each)
+            if self._job.precision != "fp32":
+                step = outside_autocast(step, device)
+            self._unwrap.enter_context(steps.step_replaced(each, step))
+
+    def close(self) -> None:
+        self._unwrap.close()
 
     def __call__(self, inputs: StepInputs, totals: MetricAccumulator) -> float:
         job, timer = self._job, self._timer
         ((batch, samples),) = inputs
         weight = steps.weight_of(job, batch, samples)
-        self._announce(weight)
+        self._strategy.before_step(weight)
         timer.switch(Phase.FORWARD)
         timed = timer.inside_users_step(self._optimizers) if timer.is_on else None
         with timed or contextlib.nullcontext(), self._autocast():
@@ -154,28 +183,35 @@ class UsersStep:
             ]
         return result
 
+    def _with_hooks(self, optimizer: Optimizer) -> Callable[..., Any]:
+        own_step = optimizer.step
 
-class _Update:
-    """All optimizers as one, so that they clip by one norm and an overflow skips them all."""
+        def followed(closure: Callable[[], Any]) -> Any:
+            loss = closure()
+            self._take_gradients(optimizer)
+            return loss
 
-    def __init__(
-        self, job: Job, optimizers: Sequence[Optimizer], before_step: _BeforeStep | None
-    ) -> None:
-        self._optimizers, self._before_step = optimizers, before_step
-        self._parameters = _in_order(_places_in(job.model), *optimizers)
-        self.steppers = list(map(Stepper, optimizers))
-        self._max_norm = job.max_grad_norm
-        #: Where a GradScaler looks for gradients.
-        self.param_groups = [{"params": self._parameters}]
+        @functools.wraps(type(optimizer).step)
+        def step(_: Optimizer, *arguments: Any, closure: Any = None, **options: Any) -> Any:
+            if arguments and (arguments[0] is None or callable(arguments[0])):
+                closure, arguments = arguments[0], arguments[1:]
+            if closure is None:
+                self._take_gradients(optimizer)
+            return self._strategy.optimizer_step(
+                optimizer,
+                lambda *given: own_step(*given, *arguments, **options),
+                closure and functools.partial(followed, closure),
+            )
 
-    def step(self) -> bool:
-        if self._max_norm is not None:
-            _clip(self._parameters, self._max_norm)
-        for optimizer, stepper in zip(self._optimizers, self.steppers, strict=True):
-            if self._before_step is not None:
-                self._before_step(optimizer)
-            stepper.step()
-        return True
+        return step
+
+    def _take_gradients(self, optimizer: Optimizer) -> None:
+        self._strategy.after_backward(optimizer)
+        if (max_norm := self._job.max_grad_norm) is not None:
+            # A GradScaler leaves it to a fused optimizer to divide by the scale.
+            scale = getattr(optimizer, "grad_scale", None)
+            _clip(self._in_order(optimizer), max_norm * (1 if scale is None else float(scale)))
+        self._before_update(optimizer)
 
 
 class _RunningStatistics:
@@ -196,30 +232,6 @@ class _RunningStatistics:
             torch._foreach_copy_(self._live, self._kept)
 
 
-def _precede_step(optimizer: Optimizer, action: Callable[[], None]) -> None:
-    """Have `action` run whenever the gradients for a step are there."""
-    step = optimizer.step
-
-    def followed(closure: Callable[[], Any]) -> Any:
-        loss = closure()
-        action()
-        return loss
-
-    def act_and_step(closure: Callable[[], Any] | None = None, **options: Any) -> Any:
-        if closure is not None:
-            return step(functools.partial(followed, closure), **options)
-        action()
-        return step(**options)
-
-    vars(optimizer)["step"] = act_and_step
-
-
-def _clip_own(places: Mapping[int, int], optimizer: Optimizer, max_norm: float) -> None:
-    # A GradScaler leaves it to a fused optimizer to divide by the scale.
-    scale = getattr(optimizer, "grad_scale", None)
-    _clip(_in_order(places, optimizer), max_norm * (1 if scale is None else float(scale)))
-
-
 def _clip(parameters: Sequence[torch.Tensor], max_norm: float) -> None:
     """`clip_grad_norm_`, which itself refuses sparse gradients."""
     gradients = []
@@ -232,13 +244,3 @@ def _clip(parameters: Sequence[torch.Tensor], max_norm: float) -> None:
     if gradients:
         factor = (max_norm / (nn.utils.get_total_norm(gradients) + 1e-6)).clamp(max=1.0)
         torch._foreach_mul_(gradients, factor)
-
-
-def _places_in(model: nn.Module) -> dict[int, int]:
-    return {id(each): place for place, each in enumerate(model.parameters())}
-
-
-def _in_order(places: Mapping[int, int], *optimizers: Optimizer) -> list[torch.Tensor]:
-    """In the model's order, in which a plain loop sums their norm. Another changes its last bit."""
-    held = {id(each): each for each in parameters_in(*optimizers)}
-    return [held[key] for key in sorted(held, key=lambda key: places.get(key, len(places)))]

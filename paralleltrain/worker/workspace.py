@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from paralleltrain.state.layout import Bucket, flat_buffer_size
-from paralleltrain.state.model_state import RULE
+from paralleltrain.state.model_state import STRATEGY
 from paralleltrain.sync.flat_buffers import Kind
 from paralleltrain.system.shared_memory import map_block
 from paralleltrain.transport.collective import Collective
@@ -35,14 +35,14 @@ class Workspace:
         self.workers = collective.size
         self.device = device
         self._fd = fd
-        self._collective = collective
-        self._rule_device: torch.device | None = None
+        self.collective = collective
+        self._owned_device: torch.device | None = None
         self.memory: dict[Bucket, Memory] = {}
 
-    def place_ruled(self, device: torch.device | None) -> None:
-        """Say where the sync rule wants its parameters."""
-        if device != self._rule_device:
-            self._rule_device = device
+    def place_owned(self, device: torch.device | None) -> None:
+        """Say where the strategy wants the weights that it owns."""
+        if device != self._owned_device:
+            self._owned_device = device
             self.memory = {s: each for s, each in self.memory.items() if s.kind is not Kind.RULED}
 
     def use(self, buckets: Iterable[Bucket]) -> None:
@@ -52,11 +52,11 @@ class Workspace:
     def _map(self, bucket: Bucket) -> Memory:
         size = flat_buffer_size(bucket.entries)
         stage = bucket.map_stage(self._fd, self.workers)
-        if bucket.owner == RULE:  # The rule has its own memory.
+        if bucket.owner == STRATEGY:  # The strategy has its own memory.
             return Memory(np.empty(0, np.uint8), None, stage)
         if bucket.replicas is None:
             devices = {
-                Kind.RULED: self._rule_device,
+                Kind.RULED: self._owned_device,
                 Kind.PRIVATE: self.device,
                 Kind.ROWS: self.device,
             }
@@ -65,8 +65,8 @@ class Workspace:
                 return Memory(np.zeros(size, np.uint8), None, stage)  # NumPy asks for huge pages.
             values = torch.zeros(size, dtype=torch.uint8, device=device or "cpu")
             return Memory(values if device else values.numpy(), None, stage)
-        local = on_this_host(self._collective)
+        local = on_this_host(self.collective)
         rows: Any = map_block(self._fd, bucket.replicas)[: local.size * size].reshape(-1, size)
-        if self.device and bucket.kind is Kind.CONTINUOUS and local is self._collective:
+        if self.device and bucket.kind is Kind.CONTINUOUS and local is self.collective:
             rows = share_rows(rows, self.device, local) or rows
         return Memory(rows[local.rank], rows, stage)

@@ -19,6 +19,7 @@ from paralleltrain.protocol.messages import Step
 from paralleltrain.system import resources
 from paralleltrain.worker.inputs import StepInputs
 from paralleltrain.worker.step import BuiltInStep, UsersStep
+from paralleltrain.worker.strategies.averaging import Averaging
 from tests.support.helpers import adam, assert_identical, loader, network, samples
 
 INPUTS, TARGETS = samples(4)
@@ -109,7 +110,7 @@ def test_what_a_step_says_about_wrong_forms(functions, batch, message):
     model = network()
     job, timer = Job(model, **functions), PhaseTimer(torch.device("cpu"))
     kind = UsersStep if job.train_step else BuiltInStep
-    step = kind(job, adam(model), torch.device("cpu"), timer, lambda weight: None)
+    step = kind(job, adam(model), Averaging(), torch.device("cpu"), timer)
     inputs = StepInputs(Step(0, 0, [pickle.dumps(batch)], None, False, None))
     inputs.load(None, torch.device("cpu"), None)
     with pytest.raises((TypeError, ValueError), match=message):

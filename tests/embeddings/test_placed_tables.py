@@ -313,7 +313,7 @@ class FailsLate:
         self.marker, self.kills = marker, kills
 
     def __call__(self, model, batch, optimizer):
-        from paralleltrain.worker.replica import Replica
+        from paralleltrain.worker.rounds import Rounds
 
         def fail(*_):
             if self.kills:
@@ -322,7 +322,7 @@ class FailsLate:
 
         if len(batch[1]) == 3 and not self.marker.exists():
             self.marker.touch()
-            Replica._exchange = fail
+            Rounds._exchange = fail
         return rec.step(model, batch, optimizer)
 
 

@@ -13,16 +13,16 @@ import torch
 from torch import nn
 
 from paralleltrain import DataError, DivergedError, ParallelTrainError
-from paralleltrain.config.optimizers import Scheduling
 from paralleltrain.config.settings import Settings
 from paralleltrain.driver import broadcast
 from paralleltrain.job.job import Job
 from paralleltrain.launch.cluster import discovery, rendezvous
 from paralleltrain.launch.cluster.discovery import discover
 from paralleltrain.launch.cluster.shares import share_of
-from paralleltrain.state.attributes import ModuleAttributes
+from paralleltrain.state.train_state import TrainState
 from paralleltrain.state.values import same_value
 from paralleltrain.transport.addresses import Address
+from paralleltrain.worker.strategies.averaging import Averaging
 from tests.support import ROOT
 
 TORCHRUN = {
@@ -153,9 +153,7 @@ def test_notes_are_their_owners_alone(tmp_path):
 
 def objects(width=2):
     job = Job(nn.Linear(2, width))
-    return broadcast.Objects(
-        job, torch.optim.SGD(job.model.parameters()), Scheduling(), ModuleAttributes(job)
-    )
+    return TrainState(job, torch.optim.SGD(job.model.parameters()), (), 1, Averaging())
 
 
 class OwnError(OSError):
@@ -176,18 +174,18 @@ def test_rank_0s_failure_is_raised_on_the_others(raised, kind, message):
 
     call, sent = broadcast.Call("fit", 1, True), []
     with pytest.raises(kind):
-        broadcast.spread(fail, call, objects(), sent.append)
+        broadcast.run_and_send(fail, call, objects(), sent.append)
     with pytest.raises(kind, match=message):
-        broadcast.read(sent[0], call, objects())
+        broadcast.receive(sent[0], call, objects())
 
 
 def test_ranks_that_differ_are_told():
     call, sent = broadcast.Call("fit", 1, True), []
-    broadcast.spread(lambda: None, call, objects(), sent.append)
+    broadcast.run_and_send(lambda: None, call, objects(), sent.append)
     with pytest.raises(ParallelTrainError, match="does not fit this rank: weight"):
-        broadcast.read(sent[0], call, objects(width=3))
+        broadcast.receive(sent[0], call, objects(width=3))
     with pytest.raises(ParallelTrainError, match=r"has called predict .*but rank 0 fit"):
-        broadcast.read(sent[0], broadcast.Call("predict", 1, False), objects())
+        broadcast.receive(sent[0], broadcast.Call("predict", 1, False), objects())
     names = [
         broadcast.call_name("fit", data, epochs=2, samples=math.inf) for data in ([0], iter([0]))
     ]

@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from paralleltrain.protocol import control_block
 from paralleltrain.sync import kernels
-from paralleltrain.worker import connection, flat_state, loop, replica
-from paralleltrain.worker.strategies import rules
+from paralleltrain.worker import connection, flat_state, loop, replica, rounds
+from paralleltrain.worker.strategies import averaging
 from tests.support.helpers import adam, listener
 from tests.support.oracle import cross_entropy_step
 
@@ -39,11 +39,11 @@ PHASES = {
     "collecting": (flat_state.FlatState, "collect"),
     "asking for a layout": (connection.DriverConnection, "request_layout"),
     "reducing": (kernels, "mean_in_place"),
-    "exchanging": (replica.Replica, "_exchange"),
-    "staging": (rules.Sharing, "stage"),
+    "exchanging": (rounds.Rounds, "_exchange"),
+    "staging": (averaging.Averaging, "snapshot"),
     "committing": (control_block.WorkerStatus, "commit"),
     "publishing": (flat_state.FlatState, "publish"),
-    "settling": (replica.Replica, "settle"),
+    "settling": (replica.Replica, "end_segment"),
     "leaving": (loop.Worker, "_drop_training"),
     "joining": (loop.Worker, "_meet"),
 }

@@ -25,6 +25,7 @@ from paralleltrain.sync import row_kernels
 from paralleltrain.sync.group import Group
 from paralleltrain.transport.collective import Collective
 from paralleltrain.worker.embeddings.cache import Cache
+from paralleltrain.worker.embeddings.tables import Tables
 
 
 def bind_tables(
@@ -54,8 +55,11 @@ class _Trained:
     settings: dict[str, Any] | None = None
 
 
-class PlacedTables:
+class PlacedTables(Tables):
     """A table takes one step in each round, on the weighted mean of all its steps' gradients."""
+
+    # A table's steps can be taken back by one round only.
+    needs_every_snapshot = True
 
     def __init__(
         self,
@@ -85,14 +89,13 @@ class PlacedTables:
                 for name in [name for name, each in state.items() if isinstance(each, TableProxy)]:
                     del state[name]
 
-    def follow(self, state: ModelState, reopened: Mapping[Key, Any]) -> None:
-        """Find the tables' optimizers, and go on from what `open_round` returned, if anything."""
+    def follow(self, state: ModelState, saved: Mapping[Key, Any]) -> None:
         for number, (spec, weight) in enumerate(zip(self._specs, self._weights, strict=True)):
             if spec.update is not None:
                 key = staged_key(state, weight)
                 ((optimizer, group),) = groups_holding(weight, state.optimizers)
                 table = self._trained[number] = _Trained(spec, key, weight, optimizer, group)
-                if kept := reopened.get(key):
+                if kept := saved.get(key):
                     table.staged, table.settings = list(kept["steps"]), kept["settings"]
 
     def _after_hooks(self, optimizer: Optimizer, *_: Any) -> None:

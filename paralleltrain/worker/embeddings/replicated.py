@@ -10,13 +10,14 @@ from paralleltrain.embeddings.ids import followed_tables, is_table
 from paralleltrain.embeddings.pieces import row_checksums
 from paralleltrain.job.job import Job
 from paralleltrain.state.layout import Entry, RowEntry
-from paralleltrain.state.model_state import AGREED, OPTIMIZER, RULE, TOUCHED, Key, ModelState
+from paralleltrain.state.model_state import AGREED, OPTIMIZER, STRATEGY, TOUCHED, Key, ModelState
 from paralleltrain.sync import row_kernels
 from paralleltrain.sync.flat_buffers import Contribution, shares_of
 from paralleltrain.sync.group import Group
 from paralleltrain.sync.rows import Rows, average_rows
 from paralleltrain.transport.collective import Collective
 from paralleltrain.transport.tiered import on_this_host
+from paralleltrain.worker.embeddings.tables import Tables
 
 _NO_IDS = torch.empty(0, dtype=torch.int64)
 
@@ -27,11 +28,14 @@ class _Table:
     def __init__(self, weight: torch.Tensor, states: Sequence[Mapping[Any, Any]]) -> None:
         self.weight = weight
         self._states = states
+        self.restart()
+        weight.register_hook(self.note_gradient)
+
+    def restart(self) -> None:
         self._changed: list[torch.Tensor] | None = []
-        self._checksums: torch.Tensor | None = row_checksums(weight)
+        self._checksums: torch.Tensor | None = row_checksums(self.weight)
         #: For each half of the snapshot store, the rows that it lacks.
         self.unstaged: list[list[torch.Tensor] | None] = [None, None]
-        weight.register_hook(self.note_gradient)
 
     def note_gradient(self, gradient: torch.Tensor) -> None:
         self.note(sparse_parts(gradient)[0][0] if gradient.is_sparse else None)
@@ -76,26 +80,22 @@ class _Table:
         self.unstaged = [None if is_whole or e is None else [*e, ids] for e in self.unstaged]
 
 
-class ReplicatedTables:
-    """Each round calls `changed_rows`, then `average`, and `stage` if it is staged.
-
-    Args:
-        rule_state: A table that the sync rule has state for, from a checkpoint, stays with it.
-    """
-
-    def __init__(
-        self, job: Job, state: ModelState, rule_state: Mapping[Key, Any], collective: Collective
-    ) -> None:
+class ReplicatedTables(Tables):
+    def __init__(self, job: Job, collective: Collective) -> None:
+        self._job = job
         self._collective = collective
         self._by_touchers = job.row_averaging == "touched"
         self._tables: dict[Key, _Table] = {}
         #: By the beginning of an optimizer state's key.
         self._owners: dict[Key, Key] = {}
         self._own: list[torch.Tensor | None] = []
-        ruled = {key[-3:] for key in rule_state if key[0] in (RULE, AGREED)}
-        followed = {id(each) for each in followed_tables(job.named_roots(), state.optimizers)}
+
+    def follow(self, state: ModelState, saved: Mapping[Key, Any]) -> None:
+        # A table that the strategy has state for, from a checkpoint, stays with it.
+        owned = {key[-3:] for key in saved if key[0] in (STRATEGY, AGREED)}
+        followed = set(map(id, followed_tables(self._job.named_roots(), state.optimizers)))
         for key, weight in state.weights().items():
-            if id(weight) in followed and key not in ruled:
+            if id(weight) in followed and key not in owned:
                 self._follow(key, weight, state)
 
     def _follow(self, key: Key, weight: torch.Tensor, state: ModelState) -> None:
@@ -111,8 +111,12 @@ class ReplicatedTables:
     def __contains__(self, key: Key) -> bool:
         return key in self._tables
 
-    def __len__(self) -> int:
-        return len(self._tables)
+    def hook_owners(self) -> list[Any]:
+        return list(self._tables.values())
+
+    def restart(self) -> None:
+        for table in self._tables.values():
+            table.restart()
 
     def table_of(self, entry: Entry) -> Key | None:
         key = entry.key if entry.key in self._tables else self._owners.get(entry.key[:3])
@@ -121,7 +125,7 @@ class ReplicatedTables:
     def audit(self) -> bool:
         return sum(each.audit() for each in self._tables.values()) > 0
 
-    def note_joint_gradient(self, key: Key, gradient: torch.Tensor) -> None:
+    def note_gradient(self, key: Key, gradient: torch.Tensor) -> None:
         if key in self._tables:
             self._tables[key].note_gradient(gradient)
 
@@ -133,7 +137,6 @@ class ReplicatedTables:
             table.take_up(values.get((TOUCHED, *key[1:])))
 
     def changed_rows(self) -> list[torch.Tensor]:
-        """End the round's changes, and return the weights that they touched."""
         self._own = [each.changed() for each in self._tables.values()]
         pairs = zip(self._tables.values(), self._own, strict=True)
         return [_taken(table.weight.detach(), ids) for table, ids in pairs]
@@ -143,6 +146,8 @@ class ReplicatedTables:
             table.unstaged = [None, None]
 
     def average(self, entries: Sequence[RowEntry], contributions: Sequence[Contribution]) -> None:
+        if not self._tables:
+            return
         group = Group(self._collective, 0)
         shared = [each for each in entries if not each.is_private]
         offers = dict(
@@ -187,7 +192,6 @@ class ReplicatedTables:
         return union, touched
 
     def stage(self, entries: Sequence[RowEntry], half: int) -> None:
-        """This worker's share of the agreed rows, and all of its private ones."""
         local = on_this_host(self._collective)
         for key, table in self._tables.items():
             lacking, table.unstaged[half] = table.unstaged[half], []

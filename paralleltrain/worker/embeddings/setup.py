@@ -1,7 +1,6 @@
 """A worker's way to its tables. The rest is imported late, as its kernels are slow to load."""
 
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
 
 import torch
 
@@ -10,14 +9,10 @@ from paralleltrain.embeddings.ids import check_ids_on_lookup, tables_in
 from paralleltrain.job.job import Job
 from paralleltrain.optim.groups import optimizers_in
 from paralleltrain.protocol.messages import Launch
-from paralleltrain.state.model_state import Key, ModelState
 from paralleltrain.transport.collective import Collective
+from paralleltrain.worker.embeddings.tables import Tables
 from paralleltrain.worker.peers import Peers
 from paralleltrain.worker.spec import TrainingSpec
-
-if TYPE_CHECKING:
-    from paralleltrain.worker.embeddings.placed import PlacedTables
-    from paralleltrain.worker.embeddings.replicated import ReplicatedTables
 
 
 def open_store(access: Access, launch: Launch, peers: Peers, on_wait: Callable[[], None]) -> Store:
@@ -31,25 +26,23 @@ def open_store(access: Access, launch: Launch, peers: Peers, on_wait: Callable[[
 
 
 def placed_tables(
-    assignment: TrainingSpec, store: Store | None, collective: Collective, device: torch.device
-) -> "PlacedTables | None":
+    spec: TrainingSpec, store: Store | None, collective: Collective, device: torch.device
+) -> Tables | None:
     if store is None:
         return None
     from paralleltrain.worker.embeddings.placed import PlacedTables
 
-    optimizers = optimizers_in(assignment.optimizer)
-    return PlacedTables(assignment.job, optimizers, store, collective, device, assignment.is_first)
+    optimizers = optimizers_in(spec.optimizer)
+    return PlacedTables(spec.job, optimizers, store, collective, device, spec.is_first)
 
 
-def replicated_tables(
-    job: Job, state: ModelState, rule_state: Mapping[Key, Any], collective: Collective
-) -> "ReplicatedTables | None":
+def replicated_tables(job: Job, collective: Collective) -> Tables:
     if job.table_placement or not tables_in(job.named_roots()):
-        return None
+        return Tables()
     from paralleltrain.worker.embeddings.replicated import ReplicatedTables
 
     check_ids_on_lookup(job.named_roots())
-    return ReplicatedTables(job, state, rule_state, collective)
+    return ReplicatedTables(job, collective)
 
 
 def prepare_lookups(job: Job, store: Store | None, device: torch.device) -> None:

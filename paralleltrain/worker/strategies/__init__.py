@@ -1,1 +1,4 @@
-"""How replicas stay in step: one file for each way. Runs in workers."""
+"""How replicas stay in step: `base.py` has the interface, and each other file one strategy.
+
+The driver builds a strategy and reads its attributes. Each worker gets a copy, and calls its hooks.
+"""

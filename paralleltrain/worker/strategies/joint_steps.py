@@ -1,20 +1,20 @@
-"""Joint optimizer steps, for rules that combine gradients."""
+"""A `GradientRule` combines the workers' gradients, and all take the same optimizer step."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
 
-from paralleltrain.diagnostics.timing import Phase, PhaseTimer, TimedCollective
+from paralleltrain.diagnostics.timing import Phase, TimedCollective
 from paralleltrain.optim.groups import parameters_in
 from paralleltrain.state.hyperparameters import changes, read_settings, write_settings
 from paralleltrain.state.model_state import Key
-from paralleltrain.sync.flat_buffers import Contribution, shares_of
-from paralleltrain.sync.group import Group
-from paralleltrain.transport.collective import Collective
-from paralleltrain.worker.finite import FiniteCheck
+from paralleltrain.sync.flat_buffers import Contribution, FlatBuffer, shares_of
+from paralleltrain.sync.group import Group, broadcast, is_same_everywhere
+from paralleltrain.sync.rule import GradientRule
+from paralleltrain.worker.strategies.base import Context, RoundEnd
+from paralleltrain.worker.strategies.rules import RuleStrategy
 
 _NONE, _DENSE, _SPARSE = range(3)
 
@@ -30,63 +30,70 @@ class _Offer(NamedTuple):
     settings: dict[Any, Any]
 
 
-class JointSteps:
+class JointSteps(RuleStrategy):
     """Makes every `optimizer.step()` one that all workers take, with the same gradients.
 
     Workers need not step equally often. One that has no batch, skips a step or waits to step
     another optimizer takes the others' step too, and adds nothing to it.
     """
 
-    def __init__(
-        self,
-        optimizers: Sequence[Optimizer],
-        weights: Mapping[Key, torch.Tensor],
-        combine: Callable[[Mapping[Key, torch.Tensor], Group], None],
-        finite: FiniteCheck,
-        collective: Collective,
-        timer: PhaseTimer,
-    ) -> None:
-        self._optimizers = optimizers
-        self._combine = combine
-        self._finite = finite
-        self._collective = TimedCollective(collective, timer, Phase.EXCHANGE)
-        self._meeting = Group(TimedCollective(collective, timer, Phase.WAITING), 0)
-        self._timer = timer
-        self._updates = [each.step for each in optimizers]
+    calls_optimizer = True
+
+    def setup(self, context: Context, state: Mapping[Key, torch.Tensor]) -> None:
+        super().setup(context, state)
+        self._meeting = Group(TimedCollective(context.collective, context.timer, Phase.WAITING), 0)
+        # Taken before a train_step's optimizers are wrapped to call `optimizer_step`.
+        self._updates = [each.step for each in context.optimizers]
         self._weights = []
-        for number, optimizer in enumerate(optimizers):
+        for optimizer in context.optimizers:
             held = set(map(id, parameters_in(optimizer)))
-            self._weights.append({key: each for key, each in weights.items() if id(each) in held})
-            vars(optimizer)["step"] = partial(self._step, number)
-        self._joined = [0] * collective.size
-        #: Is told each gradient that the workers have agreed on.
-        self.on_gradient: Callable[[Key, torch.Tensor], None] | None = None
-        #: What the batch that is being trained counts for.
-        self.weight = 0.0
+            self._weights.append(
+                {k: each for k, each in context.weights.items() if id(each) in held}
+            )
+        self._step_weight = 0.0
+        #: For each worker, the steps of this round that it took without a batch of its own.
+        self._joined = [0] * context.collective.size
 
-    def finish_round(self) -> int | None:
-        """Take the others' steps, until all have reached the round's end.
+    def before_step(self, weight: float) -> None:
+        self._step_weight = weight
 
-        A worker that only joined a step did not run the code around it, such as clipping the
-        weights. If any did, this returns the one that did so least, for all to follow.
-        """
-        while self._take_turn(None) is not None:
-            pass
-        joined, self._joined = self._joined, [0] * self._collective.size
-        return joined.index(min(joined)) if any(joined) else None
-
-    def _step(self, number: int, closure: Any = None) -> None:
+    def optimizer_step(
+        self, optimizer: Optimizer, step: Callable[..., Any], closure: Callable[[], Any] | None
+    ) -> None:
         if closure is not None:
             raise TypeError(
                 "optimizer.step(closure) cannot be used while gradients are combined, as in a warm "
                 "start or with OneBitAccumulator. Call backward, and then optimizer.step()."
             )
+        number = self.context.optimizers.index(optimizer)
         weights = self._weights[number]
-        self._finite.check_gradients(weights)
+        self.context.finite.check_gradients(weights)
         forms = bytes(_form(each.grad) for each in weights.values())
-        offer = _Offer(number, self.weight, forms, self._settings(number))
+        offer = _Offer(number, self._step_weight, forms, self._settings(number))
         while self._take_turn(offer) != number:
             pass
+
+    def join(self) -> bool:
+        while self._take_turn(None) is not None:
+            pass
+        return any(self._joined)
+
+    def end_round(self, round: RoundEnd) -> None:
+        # A worker that only joined a step did not run the code around it, such as clipping the
+        # weights. So all take the weights of the one that did so least.
+        if any(self._joined):
+            self._follow(round.owned, leader=self._joined.index(min(self._joined)))
+            self._joined = [0] * len(self._joined)
+        super().end_round(round)
+
+    def _follow(self, flat_buffers: Sequence[FlatBuffer], leader: int) -> None:
+        group = Group(self._collective, 0)
+        for flat_buffer in flat_buffers:
+            buffers = self._by_dtype[flat_buffer.dtype]
+            local = buffers.replica(flat_buffer)
+            if not is_same_everywhere(local, group):
+                broadcast(local, leader, group)
+                buffers.write_back(flat_buffer, local)
 
     def _take_turn(self, own: _Offer | None) -> int | None:
         """Step the first optimizer that any worker offers, and return its number."""
@@ -100,15 +107,16 @@ class JointSteps:
         weights = self._weights[number]
         set_aside = []
         if self._collective.rank not in offers:  # Placed tables' too, which are not in `weights`.
-            set_aside = [(each, each.grad) for each in parameters_in(self._optimizers[number])]
+            set_aside = [
+                (each, each.grad) for each in parameters_in(self.context.optimizers[number])
+            ]
             for each, _ in set_aside:
                 each.grad = None
         with torch.no_grad():
             self._agree_on_gradients(weights, offers)
-        if self.on_gradient is not None:
-            for key, weight in weights.items():
-                if weight.grad is not None:
-                    self.on_gradient(key, weight.grad)
+        for key, weight in weights.items():
+            if weight.grad is not None:
+                self.context.note_gradient(key, weight.grad)
         self._update(number, offers[min(offers)].settings)
         for weight, gradient in set_aside:
             weight.grad = gradient
@@ -136,18 +144,36 @@ class JointSteps:
             first, *others = (each for each in group.all_gather(own) if each is not None)
             weight.grad = sum(others, first).coalesce().to(weight.device)
 
+    def _combine(self, gradients: Mapping[Key, torch.Tensor], group: Group) -> None:
+        """Have the rule combine these dense gradients, in place."""
+        assert isinstance(self._rule, GradientRule)
+        for dtype, buffers in self._by_dtype.items():
+            given = {key: each for key, each in gradients.items() if each.dtype == dtype}
+            if not given:
+                continue
+            wide = [buffers.widened(key, each) for key, each in given.items()]
+            states = [{n: _real(part) for n, part in buffers.buffers_of(k).items()} for k in given]
+            self._call(self._rule.combine, list(map(_real, wide)), states, group)
+            for gradient, combined in zip(given.values(), wide, strict=True):
+                if combined is not gradient:
+                    gradient.copy_(combined)
+
     def _update(self, number: int, settings: Mapping[Any, Any]) -> None:
         # A schedule gives each worker the rate of its own batch, but one step has one rate.
-        optimizer, own = [self._optimizers[number]], self._settings(number)
+        optimizer, own = [self.context.optimizers[number]], self._settings(number)
         borrowed = changes(own, settings)
         write_settings(optimizer, borrowed)
-        with self._timer.during(Phase.OPTIMIZER):
+        with self.context.timer.during(Phase.OPTIMIZER):
             self._updates[number]()
         write_settings(optimizer, {key: own[key] for key in borrowed if key in own})
 
     def _settings(self, number: int) -> dict[Any, Any]:
-        settings = read_settings([self._optimizers[number]])
+        settings = read_settings([self.context.optimizers[number]])
         return {key: value for key, value in settings.items() if _is_numeric(value)}
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 def _form(gradient: torch.Tensor | None) -> int:

@@ -1,6 +1,6 @@
-"""The flat tensors that a sync rule works on, and their way to and from the snapshot store."""
+"""The flat tensors that a sync rule works on."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,8 @@ import torch
 from paralleltrain.serialization import wire
 from paralleltrain.serialization.tensors import count_not_finite
 from paralleltrain.state.layout import Entry, as_tensor, flat_buffer_size, placed
-from paralleltrain.state.model_state import AGREED, LOCAL, RULE, Key
-from paralleltrain.state.per_worker import decode_notes, encode_notes
+from paralleltrain.state.model_state import AGREED, REPLICA, STRATEGY, Key
+from paralleltrain.state.strategy_state import decode_notes, encode_notes
 from paralleltrain.sync.flat_buffers import FlatBuffer
 from paralleltrain.sync.rule import SyncRule
 
@@ -18,10 +18,8 @@ from paralleltrain.sync.rule import SyncRule
 class RuleBuffers:
     """The trained parameters of one dtype, with their agreed values and the rule's state.
 
-    On the snapshot store the state is cut up by parameter, so that it outlasts a change in which
-    parameters are trained. `(RULE, name, *parameter's key)` is a part of a buffer, or of the
-    replica if `name` is LOCAL; `(RULE, dtype's name)` holds all other values, encoded. An
-    open round also has `(AGREED, *parameter's key)`.
+    `state_dict` cuts them up by parameter, so that the state outlasts a change in which parameters
+    are trained.
     """
 
     def __init__(
@@ -33,15 +31,16 @@ class RuleBuffers:
     ) -> None:
         self._device = device
         self._rule_name = type(rule).__name__
-        self.entries = tuple(Entry.of(key, each) for key, each in parameters.items())
-        self._dtype = self.entries[0].dtype
+        self._parameters = parameters
+        self._entries = tuple(Entry.of(key, each) for key, each in parameters.items())
+        self._dtype = self._entries[0].dtype
         # Sixteen bits would round most of what a rule does away.
         self._wide = torch.promote_types(self._dtype, torch.float32)
         self._places = {
             entry.key: (entry, offset // self._dtype.itemsize)
-            for entry, offset in placed(self.entries)
+            for entry, offset in placed(self._entries)
         }
-        self._notes_key = (RULE, wire.dtype_name(self._dtype))
+        self._notes_key = (STRATEGY, wire.dtype_name(self._dtype))
         self.agreed = self._zeros()
         self._buffers = {name: self._zeros() for name in rule.buffers}
         self.state: dict[str, Any] = dict(self._buffers)
@@ -49,8 +48,8 @@ class RuleBuffers:
             self.state |= decode_notes(notes)
         for key, parameter in parameters.items():
             self._part(self.agreed, key).copy_(saved.get((AGREED, *key), parameter.detach()))
-            for name, target in {LOCAL: parameter.detach(), **self.buffers_of(key)}.items():
-                if (value := saved.get((RULE, name, *key))) is not None:
+            for name, target in {REPLICA: parameter.detach(), **self.buffers_of(key)}.items():
+                if (value := saved.get((STRATEGY, name, *key))) is not None:
                     target.copy_(value)
 
     def buffers_of(self, key: Key) -> dict[str, torch.Tensor]:
@@ -78,30 +77,25 @@ class RuleBuffers:
             self._as_numbers(flat_buffer.values).copy_(local)
             self.agreed.copy_(self.agreed.to(self._dtype.to_real()))
 
-    def stage_agreed(self, flat_buffer: FlatBuffer, rank: int, workers: int) -> None:
-        share = self.agreed.tensor_split(workers)[rank]
-        if count_not_finite(share):
+    def checked_agreed(self, rank: int, workers: int) -> torch.Tensor:
+        """The agreed values as the parameters' kind of number. Each worker checks its share."""
+        if count_not_finite(self.agreed.tensor_split(workers)[rank]):
             raise FloatingPointError(f"{self._rule_name} made weights that are not finite.")
-        self._as_numbers(flat_buffer.staged).tensor_split(workers)[rank].copy_(share)
+        return self.agreed.view(self._wide)
 
-    def private_state(self, local: torch.Tensor) -> Iterator[tuple[Key, torch.Tensor]]:
-        for name, flat in {LOCAL: local, **self._buffers}.items():
-            for key in self._places:
-                yield (RULE, name, *key), self._part(flat, key)
-        yield self._notes_key, self._notes()
-
-    def state_beside_replica(self) -> dict[Key, torch.Tensor]:
-        state = {key: value for key, value in self.private_state(self.agreed) if key[1] != LOCAL}
+    def state_dict(self) -> dict[Key, torch.Tensor]:
+        state = {
+            (STRATEGY, REPLICA, *key): each.detach().to(self._wide)
+            for key, each in self._parameters.items()
+        }
+        for name, flat in self._buffers.items():
+            state |= {(STRATEGY, name, *key): self._part(flat, key) for key in self._places}
+        small = {name: value for name, value in self.state.items() if name not in self._buffers}
+        state[self._notes_key] = encode_notes(small)
         return state | {(AGREED, *key): self._part(self.agreed, key) for key in self._places}
 
-    def private_entries(self) -> list[Entry]:
-        return [Entry.of(key, value) for key, value in self.private_state(self.agreed)]
-
-    def _notes(self) -> torch.Tensor:
-        return encode_notes({k: value for k, value in self.state.items() if k not in self._buffers})
-
     def _zeros(self) -> torch.Tensor:
-        count = flat_buffer_size(self.entries) // self._dtype.itemsize
+        count = flat_buffer_size(self._entries) // self._dtype.itemsize
         return torch.zeros(count, dtype=self._wide, device=self._device).view(self._wide.to_real())
 
     def _as_numbers(self, data: np.ndarray | torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Running a sync rule on a worker."""
+"""A `SyncRule`, the user's or one of ours, keeps the weights in step. All else is averaged."""
 
 import concurrent.futures
 import contextlib
@@ -8,23 +8,14 @@ from typing import Any
 
 import torch
 
-from paralleltrain.diagnostics.timing import Phase, PhaseTimer, TimedCollective
-from paralleltrain.metrics.accumulator import MetricAccumulator
-from paralleltrain.protocol.control_block import WorkerStatus
-from paralleltrain.state.layout import Entry
+from paralleltrain.diagnostics.timing import Phase, TimedCollective
 from paralleltrain.state.model_state import Key
 from paralleltrain.sync.flat_buffers import FlatBuffer
-from paralleltrain.sync.group import (
-    Group,
-    broadcast,
-    checksum,
-    confirm_calls_match,
-    is_same_everywhere,
-)
-from paralleltrain.sync.rule import GradientRule, OverlappingRule, Round, SyncRule
-from paralleltrain.transport.collective import Collective
+from paralleltrain.sync.group import Group, checksum, confirm_calls_match, is_same_everywhere
+from paralleltrain.sync.rule import OverlappingRule, Round, SyncRule
 from paralleltrain.transport.tiered import on_this_host
-from paralleltrain.worker.flat_state import FlatState
+from paralleltrain.worker.strategies.averaging import Averaging
+from paralleltrain.worker.strategies.base import Context, RoundEnd
 from paralleltrain.worker.strategies.rule_buffers import RuleBuffers
 
 logger = logging.getLogger("paralleltrain")
@@ -32,158 +23,124 @@ logger = logging.getLogger("paralleltrain")
 _WAIT_SECONDS = 0.1
 
 
-class Sharing:
-    """Gives the rule its rounds, and keeps its state."""
+class RuleStrategy(Averaging):
+    """Gives the rule its rounds, and keeps its state.
 
-    def __init__(
-        self,
-        rule: SyncRule,
-        weights: Mapping[Key, torch.Tensor],
-        saved: Mapping[Key, torch.Tensor],
-        collective: Collective,
-        status: WorkerStatus,
-        timer: PhaseTimer,
-        device: torch.device | None,
-    ) -> None:
-        self._rule = rule
-        self._collective = TimedCollective(collective, timer, Phase.EXCHANGE)
-        self._on_host = on_this_host(collective)
-        self._timer = timer
-        self._status = status
-        self._is_users = not type(rule).__module__.startswith("paralleltrain.")
-        #: Where the rule works, if not on the host, where users' rules are promised their tensors.
-        self.device = None if self._is_users else device
+    Args:
+        rules: One for each worker.
+        reset_momentum: Zero SGD's momentum at each round's end.
+    """
+
+    owns_weights = private_optimizer = needs_flush = True
+
+    def __init__(self, rules: Sequence[SyncRule], name: str, reset_momentum: bool = False) -> None:
+        self.rules = rules
+        self.buffers = rules[0].buffers
+        self._name = name
+        self._reset_momentum = reset_momentum
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    def regroup(
+        self, states: Sequence[dict[str, torch.Tensor]], workers: int
+    ) -> list[dict[str, torch.Tensor]]:
+        return self.rules[0].regroup(states, workers)
+
+    def setup(self, context: Context, state: Mapping[Key, torch.Tensor]) -> None:
+        super().setup(context, state)
+        self._rule = self.rules[context.collective.rank]
+        self._collective = TimedCollective(context.collective, context.timer, Phase.EXCHANGE)
+        self._is_users = not type(self._rule).__module__.startswith("paralleltrain.")
+        # Users' rules are promised tensors on the CPU.
+        self.device = None if self._is_users else context.device
         by_dtype: dict[torch.dtype, dict[Key, torch.Tensor]] = {}
-        for key, weight in weights.items():
+        for key, weight in context.dense_weights.items():
             by_dtype.setdefault(weight.dtype, {})[key] = weight
-        self._ruled = {
-            dtype: RuleBuffers(members, rule, saved, self.device or torch.device("cpu"))
+        self._by_dtype = {
+            dtype: RuleBuffers(members, self._rule, state, self.device or torch.device("cpu"))
             for dtype, members in by_dtype.items()
         }
         self._first_checksums = {
-            dtype: checksum(ruled.agreed)
-            for dtype, ruled in self._ruled.items()
-            if self._is_users and collective.rank == 0
+            dtype: checksum(each.agreed)
+            for dtype, each in self._by_dtype.items()
+            if self._is_users and context.collective.rank == 0
         }
         self._called: set[str] = set()
         self._transfer: concurrent.futures.Future[None] | None = None
 
-    def private_entries(self) -> list[Entry]:
-        return [entry for ruled in self._ruled.values() for entry in ruled.private_entries()]
+    def state_dict(self) -> dict[Key, torch.Tensor]:
+        return {k: v for each in self._by_dtype.values() for k, v in each.state_dict().items()}
 
-    def state_beside_replica(self) -> dict[Key, torch.Tensor]:
-        self.finish_transfer()
-        return {
-            k: v for each in self._ruled.values() for k, v in each.state_beside_replica().items()
-        }
+    def before_exchange(self) -> None:
+        for optimizer in self.context.optimizers if self._reset_momentum else ():
+            for state in optimizer.state.values():
+                if isinstance(state, dict) and state.get("momentum_buffer") is not None:
+                    state["momentum_buffer"].zero_()
 
-    def check_layout(self, replica: FlatState) -> None:
-        if replica.ruled_entries() != {ruled.entries for ruled in self._ruled.values()}:
-            raise ValueError(
-                "A step removed a trained parameter, or changed its shape, dtype or layout, which "
-                "only plain averaging can follow. Make the change in a listener or between fits."
-            )
-
-    def combine(self, gradients: Mapping[Key, torch.Tensor], group: Group) -> None:
-        """Have the rule combine these dense gradients, in place."""
-        assert isinstance(self._rule, GradientRule)
-        for dtype, ruled in self._ruled.items():
-            given = {key: each for key, each in gradients.items() if each.dtype == dtype}
-            if not given:
-                continue
-            wide = [ruled.widened(key, each) for key, each in given.items()]
-            states = [
-                {name: _real(part) for name, part in ruled.buffers_of(key).items()} for key in given
-            ]
-            self._call(self._rule.combine, list(map(_real, wide)), states, group)
-            for gradient, combined in zip(given.values(), wide, strict=True):
-                if combined is not gradient:
-                    gradient.copy_(combined)
-
-    def exchange(
-        self,
-        flat_buffers: Sequence[FlatBuffer],
-        share: float,
-        flushing: bool,
-        totals: MetricAccumulator,
-    ) -> None:
-        group = Group(self._collective, share)
-        if self._transfer is None:  # One that was under way went with an earlier load.
+    def end_round(self, round: RoundEnd) -> None:
+        super().end_round(round)
+        if not round.is_flush and not any(each.steps for each in round.contributions):
+            return
+        if self._transfer is None:  # One that was under way went with an earlier `setup`.
             self._transfer_all()
-        for flat_buffer in flat_buffers:
-            ruled = self._ruled[flat_buffer.dtype]
-            local = ruled.replica(flat_buffer)
-            round = Round(group=group, local=local, agreed=ruled.agreed, state=ruled.state)
-            self._call(self._rule.flush if flushing else self._rule.exchange, round)
-            if round.local is not local or round.agreed is not ruled.agreed:
-                raise TypeError(
-                    "The rule replaced round.local or round.agreed. Change it in place."
-                )
-            ruled.write_back(flat_buffer, local)
-            totals.note_sharing(round.density, round.threshold, len(local))
-            if flushing:
-                self._check_agreed(
-                    ruled.agreed, local, self._first_checksums.pop(flat_buffer.dtype, None)
-                )
+        for flat_buffer in round.owned:
+            self._apply_rule(flat_buffer, round)
 
-    def follow(self, flat_buffers: Sequence[FlatBuffer], leader: int) -> None:
-        """Give every worker the leader's replica."""
-        group = Group(self._collective, 0)
-        for flat_buffer in flat_buffers:
-            ruled = self._ruled[flat_buffer.dtype]
-            local = ruled.replica(flat_buffer)
-            if not is_same_everywhere(local, group):
-                broadcast(local, leader, group)
-                ruled.write_back(flat_buffer, local)
+    def agreed_weights(self, round: RoundEnd) -> list[torch.Tensor]:
+        host = on_this_host(round.collective)
+        return [self._by_dtype[b.dtype].checked_agreed(host.rank, host.size) for b in round.owned]
 
-    def _check_agreed(self, agreed: torch.Tensor, local: torch.Tensor, first: int | None) -> None:
-        name = type(self._rule).__name__
-        if not is_same_everywhere(agreed, Group(self._collective, 0)):
-            raise ValueError(
-                f"Under {name}, round.agreed differs between workers. "
-                "Each must add the same values to it, in the same order."
-            )
-        if first is not None and checksum(agreed) == first != checksum(local):
-            logger.warning("%s has not changed round.agreed, so your model is not trained.", name)
-
-    def begin_transfer(self) -> None:
-        """The collective belongs to the rule from now until `finish_transfer`."""
-        if isinstance(self._rule, OverlappingRule):
+    def after_exchange(self, round: RoundEnd) -> None:
+        if isinstance(self._rule, OverlappingRule) and not round.is_flush:
             executor = concurrent.futures.ThreadPoolExecutor(1)
             self._transfer = executor.submit(self._transfer_all)
             executor.shutdown(wait=False)
 
-    def finish_transfer(self) -> None:
+    def synchronize(self) -> None:
         if self._transfer is not None:
             while concurrent.futures.wait([self._transfer], _WAIT_SECONDS).not_done:
-                self._status.beat()
+                self.context.status.beat()
             self._transfer.result()
 
-    def stage(self, flat_buffers: Sequence[FlatBuffer], replica: FlatState, half: int) -> None:
-        places = replica.rule_stage(half)
-        for flat_buffer in flat_buffers:
-            ruled = self._ruled[flat_buffer.dtype]
-            ruled.stage_agreed(flat_buffer, self._on_host.rank, self._on_host.size)
-            for key, value in ruled.private_state(ruled.replica(flat_buffer)):
-                places[key].copy_(value)
+    def _apply_rule(self, flat_buffer: FlatBuffer, round: RoundEnd) -> None:
+        buffers = self._by_dtype[flat_buffer.dtype]
+        local, group = buffers.replica(flat_buffer), Group(self._collective, round.share)
+        given = Round(group=group, local=local, agreed=buffers.agreed, state=buffers.state)
+        self._call(self._rule.flush if round.is_flush else self._rule.exchange, given)
+        if given.local is not local or given.agreed is not buffers.agreed:
+            raise TypeError("The rule replaced round.local or round.agreed. Change it in place.")
+        buffers.write_back(flat_buffer, local)
+        round.metrics.note_sharing(given.density, given.threshold, len(local))
+        if round.is_flush:
+            self._check_agreed(given, self._first_checksums.pop(flat_buffer.dtype, None))
+
+    def _check_agreed(self, flushed: Round, first_checksum: int | None) -> None:
+        name, agreed = type(self._rule).__name__, flushed.agreed
+        if not is_same_everywhere(agreed, flushed.group):
+            raise ValueError(
+                f"Under {name}, round.agreed differs between workers. "
+                "Each must add the same values to it, in the same order."
+            )
+        if first_checksum is None:
+            return
+        if checksum(agreed) == first_checksum != checksum(flushed.local):
+            logger.warning("%s has not changed round.agreed, so your model is not trained.", name)
 
     def _transfer_all(self) -> None:
         if isinstance(self._rule, OverlappingRule):
             group = Group(self._collective, 1 / self._collective.size)
-            for ruled in self._ruled.values():
-                self._rule.transfer(ruled.state, group)
+            for each in self._by_dtype.values():
+                self._rule.transfer(each.state, group)
 
     def _call(self, method: Callable[..., None], *arguments: Any) -> None:
         # The first call may compile kernels.
         is_first = method.__name__ not in self._called
         self._called.add(method.__name__)
-        loading = self._status.loading() if is_first else contextlib.nullcontext()
-        with loading, self._timer.during(Phase.ENCODING):
+        loading = self.context.status.loading() if is_first else contextlib.nullcontext()
+        with loading, self.context.timer.during(Phase.ENCODING):
             method(*arguments)
         # The library's own rules are spared this wait.
         if self._is_users:
             confirm_calls_match(self._collective)
-
-
-def _real(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor

@@ -1,0 +1,231 @@
+"""A `TrainState`, to and from what a checkpoint holds. The names in quotes are the format's."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from paralleltrain.checkpoint import checkpoint, weights
+from paralleltrain.checkpoint.checkpoint import Checkpoint
+from paralleltrain.checkpoint.naming import Names
+from paralleltrain.checkpoint.tables import load_tables, tables_to_save, with_forms, without_tables
+from paralleltrain.errors import CheckpointError
+from paralleltrain.input import positions
+from paralleltrain.input.cursor import Cursor
+from paralleltrain.input.positions import DataPosition
+from paralleltrain.metrics.accumulator import MetricAccumulator
+from paralleltrain.serialization import tree
+from paralleltrain.state.hyperparameters import read_settings, write_settings
+from paralleltrain.state.model_state import (
+    BUFFER,
+    IRREGULAR,
+    LOCAL,
+    OPTIMIZER,
+    SCALER,
+    STRATEGY,
+    Key,
+    ModelState,
+    only,
+)
+from paralleltrain.state.per_worker import OpenRound
+from paralleltrain.state.train_state import TrainState
+
+
+def pack(
+    state: TrainState, data: Any, cursor: Cursor | None, extras: Mapping[str, Any]
+) -> checkpoint.Packed:
+    """All of it, with the position of `cursor`, or else in `data`. The workers must be idle."""
+    stored = capture_objects(state)
+    names, workers = Names(state.job, state.model_state), state.per_worker.get()
+    workers[0] = only(workers[0], STRATEGY)  # The user's objects hold the rest.
+    stored["training"] |= {
+        "workers": [names.of(each) for each in workers],
+        "private optimizers": state.per_worker.has_optimizers,
+        "open round": [_name_open_round(each, names) for each in state.open_rounds or ()],
+        "batches": state.counters.all_batches,
+        "needs flush": state.needs_flush,
+    }
+    position = _position(state, data, cursor or state.passes.find(data))
+    stored |= {"record": state.counters.state_dict(), "data": position, **extras}
+    try:
+        tables = tables_to_save(state.job, state.optimizers)
+        return checkpoint.pack(without_tables(state.job, "model"), stored, tables)
+    except tree.NotStorableError as error:
+        raise CheckpointError(f"No checkpoint can be taken: {error}") from None
+
+
+def restore(
+    state: TrainState,
+    saved: Checkpoint,
+    data: Any,
+    open_pass: Callable[[DataPosition], Cursor],
+) -> None:
+    """Go back to what `pack` returned, which must have no `differences`."""
+    restore_objects(state, saved)
+    state.counters.load_state_dict(saved.state["record"])
+    training, names = saved.state["training"], Names(state.job, state.model_state)
+    workers = [names.keyed(each) for each in training["workers"]]
+    if training["private optimizers"]:
+        workers[0] |= only(names.keyed(training["common"]), OPTIMIZER)
+    is_placed_alike = bool(saved.tables) == bool(state.job.placed_tables())
+    if not is_placed_alike:
+        workers = _with_tables_as_now(workers, state.model_state)
+    state.per_worker.set(workers, training["private optimizers"])
+    state.needs_flush = training["needs flush"]
+    if training["open round"] and is_placed_alike and not state.per_worker.is_regrouped:
+        state.reopen([_key_open_round(each, names) for each in training["open round"]])
+    _restore_position(state, saved.state["data"], data, open_pass)
+
+
+def capture_objects(state: TrainState) -> dict[str, Any]:
+    """The user's objects, but for the model's weights and placed tables. Nothing is copied."""
+    state.rebind()
+    job, model_state = state.job, state.model_state
+    names = Names(job, model_state)
+    common = {
+        k: value for k, value in model_state.scan().items() if _is_beyond_weights(k, model_state)
+    }
+    local = tree.without_objects(only(model_state.local_state(), SCALER, IRREGULAR))
+    settings = tree.without_objects(read_settings(state.optimizers))
+    return {
+        "traits": state.attributes.state_dict(),
+        "scheduler types": _scheduler_types(state),
+        "schedulers": [tree.without_objects(each.state_dict()) for each in state.schedulers],
+        "training": {
+            **_set_up(state, names),
+            "loss": [without_tables(job, "loss") for _ in job.modules()[1:]],
+            "hyperparameters": [[*key, value] for key, value in settings.items()],
+            "common": names.of(common | local),
+        },
+    }
+
+
+def differences(state: TrainState, saved: Checkpoint) -> list[str]:
+    """Why it cannot be restored, if it cannot."""
+    state.rebind()
+    job, training = state.job, saved.state["training"]
+    found = weights.differences(with_forms(saved.model, saved.tables, "model"), job.model)
+    losses, of_loss = job.modules()[1:], with_forms(_loss_of(training), saved.tables, "loss")
+    for loss in losses:
+        found += [f"in the loss, {text}" for text in weights.differences(of_loss, loss)]
+    if of_loss and not losses:
+        found.append("the loss had weights, and now has none")
+    now = _set_up(state, Names(job, state.model_state))
+    for name in ("optimizers", "rule"):
+        if training[name] != now[name]:
+            found.append(f"the {name.rstrip('s')} was {training[name]}, and is now {now[name]}")
+    if not found and training["groups"] != now["groups"]:
+        found.append(_group_difference(training["groups"], now["groups"]))
+    if (types := saved.state["scheduler types"]) != _scheduler_types(state):
+        found.append(f"the scheduler was {types}, and is now {_scheduler_types(state)}")
+    return found
+
+
+def restore_objects(state: TrainState, saved: Checkpoint) -> None:
+    job, model_state, training = state.job, state.model_state, saved.state["training"]
+    for scheduler, each in zip(state.schedulers, saved.state["schedulers"], strict=True):
+        scheduler.load_state_dict(_completed(each, scheduler.state_dict()))
+    state.attributes.load_state_dict(saved.state["traits"])
+    weights.load_into(job.model, saved.model)
+    for loss in job.modules()[1:]:
+        weights.load_into(loss, _loss_of(training))
+    row_states = load_tables(job, state.optimizers, saved.tables)
+    write_settings(state.optimizers, {tuple(key): v for *key, v in training["hyperparameters"]})
+    for optimizer in state.optimizers:
+        optimizer.state.clear()
+    common, current = Names(job, model_state).keyed(training["common"]), model_state.scan()
+    for key, value in only(common, BUFFER, OPTIMIZER).items():
+        model_state.write(key, current.get(key), value)
+    for optimizer, weight, name, value in row_states:
+        optimizer.state[weight][name] = value
+    model_state.set_local_state(only(common, *LOCAL))
+    state.rebind()
+
+
+def _position(state: TrainState, data: Any, cursor: Cursor | None) -> dict[str, Any]:
+    return {
+        "passes begun": state.passes_begun,
+        "tasks begun": state.tasks_begun,
+        "order": cursor.order_state if cursor else positions.order_state(data),
+        "pass": cursor.bookmark().stored() if cursor else None,
+        "trained": vars(cursor.trained) if cursor else None,
+    }
+
+
+def _restore_position(
+    state: TrainState,
+    saved: Mapping[str, Any],
+    data: Any,
+    open_pass: Callable[[DataPosition], Cursor],
+) -> None:
+    state.passes_begun, state.tasks_begun = saved["passes begun"], saved["tasks begun"]
+    start = DataPosition.from_stored(saved["pass"]) if saved["pass"] else None
+    cursor = state.passes.find(data)
+    # A stream's buffered batches cannot be read again.
+    if cursor is not None and not (cursor.is_one_shot or cursor.bookmark() == start):
+        state.passes.discard(cursor)
+        cursor = None
+    if cursor is None:
+        positions.set_order_state(data, saved["order"])
+    if start is not None:
+        (cursor or open_pass(start)).trained = MetricAccumulator(**saved["trained"])
+
+
+def _with_tables_as_now(
+    states: Sequence[dict[Key, Any]], state: ModelState
+) -> list[dict[Key, Any]]:
+    """Workers have their own state for the rows of replicated tables, but not of placed ones."""
+    replicated = state.scan()
+    placed = state.scan(with_placed=True).keys() - replicated.keys()
+    added = {k: v for k, v in replicated.items() if k[0] == OPTIMIZER and k not in states[0]}
+    return [added | {key: v for key, v in own.items() if key not in placed} for own in states]
+
+
+def _set_up(state: TrainState, names: Names) -> dict[str, Any]:
+    strategy = state.per_worker.strategy
+    buffers = f" (keeping {', '.join(strategy.buffers)})" if strategy.buffers else ""
+    return {
+        "optimizers": " and ".join(type(each).__name__ for each in state.optimizers),
+        "groups": names.groups,
+        "rule": strategy.name + buffers,
+    }
+
+
+def _scheduler_types(state: TrainState) -> str:
+    return " and ".join(type(each).__name__ for each in state.schedulers) or "none"
+
+
+def _completed(saved: Any, live: Any) -> Any:
+    """What was stored, with the live scheduler's values for what could not be."""
+    if type(saved) is dict and type(live) is dict:
+        return live | {key: _completed(value, live.get(key)) for key, value in saved.items()}
+    if type(saved) is list and type(live) is list and len(saved) == len(live):
+        return list(map(_completed, saved, live))
+    return saved
+
+
+def _is_beyond_weights(key: Key, state: ModelState) -> bool:
+    if key[0] == BUFFER:
+        return key[2] in state.modules[key[1]]._non_persistent_buffers_set
+    return key[0] == OPTIMIZER
+
+
+def _loss_of(saved: Mapping[str, Any]) -> Mapping[str, Any]:
+    return saved["loss"][0] if saved["loss"] else {}
+
+
+def _group_difference(saved: Sequence[Any], own: Sequence[Any]) -> str:
+    def sizes(optimizers: Sequence[Any]) -> list[int]:
+        return [len(group) for groups in optimizers for group in groups]
+
+    if sizes(saved) == sizes(own):
+        return "the optimizer's groups hold other parameters, or the same in another order"
+    return f"the optimizer's groups held {sizes(saved)} parameters, and now hold {sizes(own)}"
+
+
+def _name_open_round(own: OpenRound, names: Names) -> dict[str, Any]:
+    changed = names.of(dict.fromkeys(own.changed, True))
+    return {**own._asdict(), "values": names.of(own.values), "changed": changed}
+
+
+def _key_open_round(saved: Mapping[str, Any], names: Names) -> OpenRound:
+    values, changed = names.keyed(saved["values"]), list(names.keyed(saved["changed"]))
+    return OpenRound(saved["steps"], saved["weight"], values, changed)

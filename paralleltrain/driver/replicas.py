@@ -1,0 +1,176 @@
+"""Keeping the workers' replicas up to date with the `TrainState`."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from paralleltrain.compat.openmp import on_one_thread
+from paralleltrain.config.job_checks import check_finite, check_model, check_optimizers
+from paralleltrain.driver.embeddings.manager import TableManager
+from paralleltrain.launch.pool import Pool
+from paralleltrain.protocol import messages
+from paralleltrain.protocol.runtime_env import RuntimeEnv
+from paralleltrain.serialization import pickling
+from paralleltrain.state.frozen import is_frozen
+from paralleltrain.state.hyperparameters import is_constant, read_settings
+from paralleltrain.state.layout import SnapshotId
+from paralleltrain.state.model_state import BUFFER, OPTIMIZER, PARAMETER, STRATEGY, Key, only
+from paralleltrain.state.per_worker import OpenRound
+from paralleltrain.state.snapshots import SnapshotStore
+from paralleltrain.state.structure import structure_digest
+from paralleltrain.state.train_state import TrainState
+from paralleltrain.state.values import same_value
+from paralleltrain.worker.spec import ReplicaUpdate, TrainingSpec
+from paralleltrain.worker.strategies.base import Strategy
+
+
+class _Built(NamedTuple):
+    """What the replicas were built from."""
+
+    strategy: Strategy
+    digest: bytes | None
+    watched_values: dict[Any, Any]
+
+
+class Replicas:
+    """Sends only the values that the user has changed, or else has the replicas built anew."""
+
+    def __init__(
+        self, state: TrainState, pool: Pool, store: SnapshotStore, tables: TableManager
+    ) -> None:
+        self._state, self._pool, self._store, self._tables = state, pool, store, tables
+        self._built: _Built | None = None
+        #: The user may have changed something since the last segment.
+        self.is_stale = True
+        #: The last round that they trained since they were last sent anything.
+        self.snapshot: SnapshotId | None = None
+
+    def forget(self) -> None:
+        """They must be built anew."""
+        self._built, self.snapshot, self.is_stale = None, None, True
+
+    def are_current(self, strategy: Strategy) -> bool:
+        """Whether they are up to date, and use this strategy."""
+        return not self.is_stale and self._built is not None and self._built.strategy is strategy
+
+    def load(self, strategy: Strategy, lr_factor: float, is_checkpointed: bool) -> list[OpenRound]:
+        """Bring them up to date, and return the open rounds that they go on from, if any."""
+        state = self._state
+        check_model(state.job)
+        check_optimizers(state.job, state.optimizer)
+        if strategy.owns_weights:
+            check_finite(state.job, state.optimizer)
+        state.rebind()
+        reopened = state.take_reopened()
+        now = _Built(strategy, self._digest(), state.watchlist.values)
+        if not reopened and now == self._built and (update := self._update(now)):
+            ref = self._pool.objects.put("changes", *pickling.dump_shared(update))
+            command = messages.UpdateReplica(RuntimeEnv.capture(), ref, is_checkpointed)
+            self._pool.post_to_all(command)
+        else:
+            self._build(strategy, lr_factor, reopened, is_checkpointed)
+        self._built, self.snapshot, self.is_stale = now, None, False
+        return reopened or []
+
+    @contextlib.contextmanager
+    def noticing_changes(self) -> Iterator[None]:
+        """Around user code that runs between segments: what it changes reaches the workers."""
+        self.is_stale |= self.snapshot is None
+        before = None if self.is_stale else self._fingerprint()
+        yield
+        if self.is_stale or not self._pool.is_open:
+            return
+        if self._fingerprint() != before or self._changed_keys() or self._tables.has_stale_copies():
+            self.is_stale, self._state.open_rounds = True, None
+
+    def _build(
+        self,
+        strategy: Strategy,
+        lr_factor: float,
+        reopened: list[OpenRound] | None,
+        is_checkpointed: bool,
+    ) -> None:
+        state, job, tables = self._state, self._state.job, self._tables
+        if reopened:
+            tables.reopen(state.model_state, [each.values for each in reopened])
+        tables.refresh(self._pool)
+        spec = TrainingSpec(
+            job=job,
+            optimizer=state.optimizer,
+            strategy=strategy,
+            lr_factor=lr_factor,
+            scalers=state.model_state.scalers,
+            worker_states=state.per_worker.get(),
+            has_own_optimizers=state.per_worker.has_optimizers,
+            open_rounds=reopened,
+            is_first=not state.counters.all_batches,
+            watchlist=state.watchlist,
+        )
+        state.modules_needed += spec.slow_imports
+        with job.naming_what_fails_to_pickle(optimizer=state.optimizer):
+            packed = pickling.dump_shared(spec, tables.stand_ins())
+        ref = self._pool.objects.put("model", *packed, job.frozen_addresses())
+        access, environment = tables.access(is_for_training=True), RuntimeEnv.capture()
+        self._pool.post_to_all(
+            messages.LoadTraining(environment, ref, access, spec.slow_imports, is_checkpointed)
+        )
+
+    def _update(self, built: _Built) -> ReplicaUpdate | None:
+        """None if the replicas cannot take one."""
+        if built.digest is None or self.snapshot is None:
+            return None
+        if not all(self._pool.call_all(messages.CheckReplica())):
+            return None
+        model_state, per_worker = self._state.model_state, self._state.per_worker
+        current, changed = model_state.scan(), self._changed_keys()
+        tensors = {key: current[key] for key in changed if key[0] != OPTIMIZER}
+        strategy_states = None
+        if built.strategy.owns_weights and only(tensors, PARAMETER):
+            # Each worker's weights may differ from the agreed ones, and then move by as much.
+            tensors |= model_state.weights()
+            strategy_states = [only(each, STRATEGY) for each in per_worker.get()]
+        is_optimizer_changed = any(key[0] == OPTIMIZER for key in changed)
+        settings = read_settings(self._state.optimizers)
+        return ReplicaUpdate(
+            strategy=built.strategy,
+            tensors={key: each.detach() for key, each in tensors.items()},
+            optimizer_state=only(current, OPTIMIZER) if is_optimizer_changed else None,
+            strategy_states=strategy_states,
+            local_state=model_state.local_state(),
+            local_states=per_worker.local(),
+            settings={key: value for key, value in settings.items() if is_constant(value)},
+            modes=[module.training for module in model_state.modules],
+        )
+
+    def _changed_keys(self) -> set[Key]:
+        """What differs from the last snapshot. Frozen tensors are in none."""
+        assert self.snapshot is not None
+        current, committed = self._state.model_state.scan(), dict(self._store.read(self.snapshot))
+        keys = committed.keys() | only(current, OPTIMIZER).keys()
+        with on_one_thread():
+            return {key for key in keys if not same_value(current.get(key), committed.get(key))}
+
+    def _digest(self) -> bytes | None:
+        state = self._state
+        if state.job.table_placement:  # Their lookups are bound to a store that each call opens.
+            return None
+        tracked = {
+            id(each): (
+                key,
+                each.data_ptr(),
+                each.shape,
+                each.stride(),
+                each.dtype,
+                each.requires_grad,
+            )
+            for key, each in only(state.model_state.scan(), PARAMETER, BUFFER).items()
+            if not is_frozen(key, each)
+        }
+        return structure_digest(state.job, state.model_state, tracked)
+
+    def _fingerprint(self) -> bytes:
+        """Quicker than a digest, as it reads no tensor. Steps carry the hyperparameters."""
+        job, optimizers = self._state.job, self._state.optimizers
+        groups = [[group["params"] for group in each.param_groups] for each in optimizers]
+        with job.naming_what_fails_to_pickle():
+            return pickling.fingerprint((job, groups, [each.state for each in optimizers]))

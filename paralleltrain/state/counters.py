@@ -1,0 +1,38 @@
+"""How far training has come."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from paralleltrain.metrics.accumulator import MetricAccumulator
+
+
+@dataclass
+class Counters:
+    """Rounds, and whole epochs, so far. Checkpoints hold these fields by name."""
+
+    total: MetricAccumulator = field(default_factory=MetricAccumulator)
+    rounds: int = 0
+    history: list[dict[str, float]] = field(default_factory=list)
+    #: Those trained before the last `restart`.
+    earlier_batches: int = 0
+
+    @property
+    def all_batches(self) -> int:
+        return self.earlier_batches + self.total.batches
+
+    def restart(self) -> None:
+        self.earlier_batches = self.all_batches
+        self.total, self.rounds, self.history = MetricAccumulator(), 0, []
+
+    def add_round(self, totals: MetricAccumulator) -> None:
+        self.total.add(totals)
+        self.rounds += bool(totals.batches)
+
+    def add_epoch(self, figures: dict[str, float]) -> None:
+        self.history.append({"epoch": len(self.history), **figures})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**vars(self), "total": vars(self.total)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, total=MetricAccumulator(**state["total"]))

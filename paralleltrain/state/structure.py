@@ -1,0 +1,70 @@
+"""A digest of all that a job can reach, but for the values that training is known to change.
+
+While it stays the same in the driver and on every worker, replicas need only those values.
+"""
+
+import hashlib
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import nn
+
+from paralleltrain.job.job import Job
+from paralleltrain.serialization.pickling import _SharingPickler as SharingPickler
+from paralleltrain.state.hyperparameters import is_constant
+from paralleltrain.state.model_state import ModelState, plain_attributes
+
+
+def structure_digest(
+    job: Job, state: ModelState, tracked: Mapping[int, Any], ignored: Iterable[Any] = ()
+) -> bytes | None:
+    """None if something cannot be pickled, such as what a step has left on a worker's model.
+
+    Args:
+        tracked: By their ids, the tensors whose values do not count, and what does.
+        ignored: Objects that do not count at all.
+    """
+    pickler = _StructurePickler(state, tracked, ignored)
+    try:
+        stream = pickler.dumps((job, state.optimizers, state.irregular_state()))
+    except Exception:
+        return None
+    return hashlib.sha256(stream + repr(pickler.checksums).encode()).digest()
+
+
+class _StructurePickler(SharingPickler):
+    def __init__(
+        self, state: ModelState, tracked: Mapping[int, Any], ignored: Iterable[Any]
+    ) -> None:
+        self.checksums: list[int] = []
+        super().__init__(self._note, {key: (tuple, (form,)) for key, form in tracked.items()})
+        self._ignored = set(map(id, (*ignored, *state.scalers)))
+        self._owners = set(map(id, (*state.modules, *state.optimizers)))
+
+    def reducer_override(self, value: Any) -> Any:
+        if id(value) in self._ignored:
+            return tuple, ()
+        reduced = super().reducer_override(value)
+        if id(value) not in self._owners:
+            return reduced
+        parts = list(value.__reduce_ex__(5) if reduced is NotImplemented else reduced)
+        if len(parts) > 2 and type(parts[2]) is dict:
+            parts[2] = _without_tracked_values(value, parts[2])
+        return tuple(parts)
+
+    def _note(self, buffer: Any) -> bool:
+        self.checksums.append(zlib.crc32(buffer.raw()))
+        return False
+
+
+def _without_tracked_values(owner: Any, state: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(owner, nn.Module):
+        return state | dict.fromkeys(plain_attributes(owner))
+    groups = [
+        {name: None if is_constant(value) else value for name, value in group.items()}
+        for group in owner.param_groups
+    ]
+    # Schedulers set `_opt_called`.
+    own = {n: value for n, value in state.items() if n not in ("state", "step", "_opt_called")}
+    return own | {"param_groups": groups}

@@ -1,0 +1,159 @@
+"""The interface between a worker's replica and the way in which replicas stay in step."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from paralleltrain.diagnostics.timing import PhaseTimer
+from paralleltrain.metrics.accumulator import MetricAccumulator
+from paralleltrain.protocol.control_block import WorkerStatus
+from paralleltrain.state.layout import as_tensor
+from paralleltrain.state.model_state import Key
+from paralleltrain.sync.flat_buffers import Contribution, FlatBuffer, shares_of
+from paralleltrain.sync.group import Group
+from paralleltrain.transport.collective import Collective
+from paralleltrain.worker.finite import FiniteCheck
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a strategy works with on its worker."""
+
+    optimizers: Sequence[Optimizer]
+    #: The parameters that those train, and of them the ones that `owns_weights` is about: all but
+    #: sparse embedding tables, which are exchanged row by row.
+    weights: Mapping[Key, torch.Tensor]
+    dense_weights: Mapping[Key, torch.Tensor]
+    collective: Collective
+    #: Where flat buffers lie if they can; None for the host.
+    device: torch.device | None
+    status: WorkerStatus
+    timer: PhaseTimer
+    finite: FiniteCheck
+    #: Must be told of a gradient that did not come from this worker's own backward pass.
+    note_gradient: Callable[[Key, torch.Tensor], None]
+
+
+@dataclass(slots=True)
+class RoundEnd:
+    """The end of a round, which every worker reaches, even one that has had no batch."""
+
+    collective: Collective
+    #: What each worker has trained in the round, by rank.
+    contributions: Sequence[Contribution]
+    #: The flat buffers of the weights, if the strategy `owns_weights`, and of all other state.
+    owned: Sequence[FlatBuffer]
+    others: Sequence[FlatBuffer]
+    #: The half of the snapshot store that the buffers' `staged` arrays lie in.
+    half: int
+    #: The round has no batches, and only serves to share what has been held back.
+    is_flush: bool
+    metrics: MetricAccumulator
+
+    @property
+    def weights(self) -> list[torch.Tensor]:
+        """`owned` as one flat tensor for each dtype. Change them in place."""
+        return [as_tensor(each.values).view(each.dtype) for each in self.owned]
+
+    @property
+    def share(self) -> float:
+        """This worker's part of what all have trained in the round."""
+        return shares_of(self.contributions, range(self.collective.size))[self.collective.rank]
+
+    @property
+    def group(self) -> Group:
+        return Group(self.collective, self.share)
+
+
+class Strategy(ABC):
+    """How replicas stay in step. To write one, start from `Averaging`.
+
+    A step calls `before_step`, and then `after_backward` and `optimizer_step` for each optimizer.
+    Workers need not take equally many steps in a round, so these hooks can talk to other workers
+    only if `join` makes up for that, as in `JointSteps`.
+
+    At a round's end every worker calls `join`, `before_exchange`, `end_round`, perhaps `snapshot`,
+    and `after_exchange`.
+    """
+
+    #: The strategy keeps the trained weights in step itself, and gets them apart from other state.
+    owns_weights = False
+    #: Optimizer state stays with each worker, and is not among the flat buffers of a round.
+    private_optimizer = False
+    #: It holds updates back, and so needs a last round, with `is_flush`, to end an epoch or a fit.
+    needs_flush = False
+    #: The names of the tensors that each worker keeps for each weight; see `state_dict`.
+    buffers: Sequence[str] = ()
+    #: It calls `optimizer.step` itself, whose first call has slow imports.
+    calls_optimizer = False
+
+    context: Context
+    #: Where the owned weights' flat buffers lie; None for the host.
+    device: torch.device | None = None
+
+    @property
+    def name(self) -> str:
+        """A checkpoint can be resumed only under a strategy of the same name."""
+        return type(self).__name__
+
+    def regroup(
+        self, states: Sequence[dict[str, torch.Tensor]], workers: int
+    ) -> list[dict[str, torch.Tensor]]:
+        """In the driver: from each worker's `buffers` for one weight, those of a new group."""
+        return [states[rank % len(states)] for rank in range(workers)]
+
+    def setup(self, context: Context, state: Mapping[Key, torch.Tensor]) -> None:
+        """Begin on a worker. `state` is empty, or an earlier `state_dict`: copy what you keep."""
+        self.context = context
+
+    def state_dict(self) -> dict[Key, torch.Tensor]:
+        """This worker's own state, which survives deaths and goes into checkpoints.
+
+        Each of the `buffers` goes under the key `(STRATEGY, its name, *the weight's key)`.
+        """
+        return {}
+
+    def before_step(self, weight: float) -> None:  # noqa: B027
+        """`weight` is what the step's batches count for, usually their number of samples."""
+
+    def after_backward(self, optimizer: Optimizer) -> None:  # noqa: B027
+        """The gradients for this optimizer's step are complete, and not yet clipped."""
+
+    def optimizer_step(
+        self, optimizer: Optimizer, step: Callable[..., Any], closure: Callable[[], Any] | None
+    ) -> Any:
+        """`step` takes the optimizer's step. Only a `train_step` may pass a closure."""
+        return step() if closure is None else step(closure)
+
+    def join(self) -> bool:
+        """Serve workers that are still stepping, and return whether any had to be served."""
+        return False
+
+    def before_exchange(self) -> None:  # noqa: B027
+        """The last moment to change the model or the optimizers other than through flat buffers."""
+
+    @abstractmethod
+    def end_round(self, round: RoundEnd) -> None:
+        """Bring the flat buffers into step."""
+
+    @abstractmethod
+    def snapshot(self, round: RoundEnd) -> None:
+        """Write this worker's share of the agreed values to the buffers' `staged` arrays.
+
+        The driver's model and a recovery get these. They are costly, so most rounds leave this out.
+        """
+
+    @property
+    def snapshots_in_exchange(self) -> bool:
+        """Whether `end_round` does that for buffers on the host, and then waits for all workers."""
+        return False
+
+    def after_exchange(self, round: RoundEnd) -> None:  # noqa: B027
+        """Work may now begin in the background, and use the collective until `synchronize`."""
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for the work in the background."""
