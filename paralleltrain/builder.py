@@ -23,6 +23,7 @@ from paralleltrain.listeners.base import check_listeners
 from paralleltrain.listeners.checkpoints import CheckpointListener
 from paralleltrain.transport import keys
 from paralleltrain.transport.addresses import Address
+from paralleltrain.worker.strategies.base import Strategy
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -149,9 +150,12 @@ class ConfigBuilder:
         """Average a table's row over "all" workers (the default), or those that "touched" it."""
         return self._set("row_averaging", over)
 
-    def training_mode(self, mode: TrainingMode) -> Self:
+    def training_mode(self, mode: TrainingMode | Strategy) -> Self:
         """How the replicas stay in step. Default: TrainingMode.AVERAGING."""
-        return self._set("training_mode", mode)
+        parts = {name: part for name, part in self._config.parts.items() if name != "strategy"}
+        if isinstance(mode, Strategy):  # A way of stepping that is no mode yet.
+            parts["strategy"], mode = mode, TrainingMode.CUSTOM
+        return self._set("training_mode", mode)._update(parts=parts)
 
     def gradients_accumulator(self, accumulator: SyncRule) -> Self:
         """The rule by which updates are shared. Default: `sync.TopKAccumulator()`."""

@@ -104,7 +104,9 @@ def test_a_strategys_state_is_checkpointed_under_its_name(build, tmp_path):
     build(first, training_mode=HeavyBall(), seed=1, checkpoints=tmp_path).fit(data, max_batches=3)
     with pytest.raises(CheckpointError, match=r"was HeavyBall \(keeping velocity\)"):
         build(resumed, seed=1, checkpoints=tmp_path).fit(data, 2, resume=True)
-    build(resumed, training_mode=HeavyBall(), seed=1, checkpoints=tmp_path).fit(data, 2, resume=True)
+    build(resumed, training_mode=HeavyBall(), seed=1, checkpoints=tmp_path).fit(
+        data, 2, resume=True
+    )
     assert_identical(resumed.state_dict(), unbroken.state_dict())
 
 
