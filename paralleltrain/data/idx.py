@@ -28,7 +28,7 @@ def read_idx(path: str | os.PathLike[str]) -> torch.Tensor:
         DataError: The file is missing or damaged, or unpacks to more than 4 GiB.
     """
     path = checks.file("path", path)
-    with reading.blaming(path, "an IDX file"), path.open("rb") as file:
+    with reading.as_data_error(path, "an IDX file"), path.open("rb") as file:
         stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == _GZIP_MAGIC else file
         zeros, code, dimensions = struct.unpack(">HBB", _read(stream, 4))
         if zeros or code not in _TYPES:

@@ -63,7 +63,7 @@ def write(path: Path, batch: Any) -> None:
 
 
 def read(path: Path) -> Any:
-    with reading.blaming(path, f"a minibatch in the {format_of(path)} format"):
+    with reading.as_data_error(path, f"a minibatch in the {format_of(path)} format"):
         reading.check_size(path, path.stat().st_size)
         entries, header = _read_npz(path) if format_of(path) == "npz" else _read_safetensors(path)
         if header is None:

@@ -19,7 +19,7 @@ def check_size(path: Path, size_bytes: int) -> None:
 
 
 @contextlib.contextmanager
-def blaming(path: Path, kind: str) -> Iterator[None]:
+def as_data_error(path: Path, kind: str) -> Iterator[None]:
     """Around reading a file. Decoders of damaged input raise errors of almost any type."""
     try:
         yield

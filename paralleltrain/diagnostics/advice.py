@@ -41,7 +41,7 @@ def on_loader(loader: Any, call: str) -> None:
     sampler: Any = getattr(loader.batch_sampler, "sampler", loader.sampler)
     if isinstance(sampler, torch_data.DistributedSampler) and sampler.num_replicas > 1:
         logger.warning(
-            "The DistributedSampler gives %s only 1/%d of the data. Remove it: the wrapper deals "
+            "The DistributedSampler gives %s only 1/%d of the data. Remove it: the wrapper gives "
             "the batches to its workers itself.",
             call,
             sampler.num_replicas,

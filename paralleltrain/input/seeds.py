@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-_PATIENCE_SECONDS = 2.0
+_WAIT_SECONDS = 2.0
 
 
 def derive_seed(*parts: object) -> int:
@@ -18,8 +18,8 @@ def derive_seed(*parts: object) -> int:
 
 def ambient_seed() -> int:
     """A seed that `torch.manual_seed` decides, found without drawing from the generator."""
-    with PrivateRandom.turn:
-        PrivateRandom.hand_back()
+    with PrivateRandom.changed:
+        PrivateRandom.wait_for_holder()
         twin = torch.Generator()
         twin.set_state(torch.get_rng_state())
     return int(torch.randint(2**62, (), generator=twin, device="cpu"))
@@ -37,21 +37,21 @@ class PrivateRandom:
     """Inside this context the global generators follow a sequence of their own.
 
     Samplers and iterables draw from the global generators, in the driver's process. This keeps
-    their draws repeatable, and the driver's generators as they were.
+    their draws repeatable, and the user's generators as they were.
     """
 
-    turn: ClassVar[threading.Condition] = threading.Condition()
+    changed: ClassVar[threading.Condition] = threading.Condition()
     _holder: ClassVar["PrivateRandom | None"] = None
 
     def __init__(self, seed: int) -> None:
         self._seed = seed
         self._own: tuple[Any, ...] | None = None
-        self._drivers: tuple[Any, ...] = ()
+        self._outer: tuple[Any, ...] = ()
 
     def __enter__(self) -> None:
-        with self.turn:
-            self.hand_back()
-            self._drivers = _get_state()
+        with self.changed:
+            self.wait_for_holder()
+            self._outer = _get_state()
             PrivateRandom._holder = self
             if self._own is None:
                 seed_generators(self._seed)
@@ -62,19 +62,19 @@ class PrivateRandom:
         self.leave()
 
     def leave(self) -> None:
-        """Put the driver's generators back, even if a read is still going on in another thread."""
-        with self.turn:
+        """Put the user's generators back, even if a read is still going on in another thread."""
+        with self.changed:
             if PrivateRandom._holder is self:
                 self._own = _get_state()
-                _set_state(self._drivers)
+                _set_state(self._outer)
                 PrivateRandom._holder = None
-                self.turn.notify_all()
+                self.changed.notify_all()
 
     @classmethod
-    def hand_back(cls) -> None:
+    def wait_for_holder(cls) -> None:
         """Wait briefly for the holder to leave, then evict it: a stuck reader blocks no one."""
-        with cls.turn:
-            cls.turn.wait_for(lambda: cls._holder is None, _PATIENCE_SECONDS)
+        with cls.changed:
+            cls.changed.wait_for(lambda: cls._holder is None, _WAIT_SECONDS)
             if cls._holder is not None:
                 cls._holder.leave()
 

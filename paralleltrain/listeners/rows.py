@@ -120,8 +120,10 @@ class CSVListener(_RowWriter):
         header, *body = lines or [_FIRST_COLUMNS]
         names = map(str.strip, header)
         self._columns = [n.lower() if n.lower() in _FIRST_COLUMNS else n for n in names]
-        if not {*_FIRST_COLUMNS} <= {*self._columns} or len({*self._columns}) < len(self._columns):
-            raise self._refusal("its first line is not this listener's header")
+        if missing := [name for name in _FIRST_COLUMNS if name not in self._columns]:
+            raise self._refusal(f"its first line must be the header, and lacks {missing[0]!r}")
+        if len(set(self._columns)) < len(self._columns):
+            raise self._refusal("two of its columns have the same name, or none")
         if any(len(cells) > len(self._columns) for cells in body):
             raise self._refusal("a row has more cells than the header")
         return [dict(zip(self._columns, cells, strict=False)) for cells in body]

@@ -77,12 +77,12 @@ class Profile:
         sorted_key: str | None,
         unit: str,
     ) -> None:
-        self._timings = {slot: list(timings[slot]) for slot in sorted(timings)}
+        self._timings = {worker: list(timings[worker]) for worker in sorted(timings)}
         self._unit = unit
         every = [each for own in self._timings.values() for each in own]
         self.phases = {
-            slot: {p.name.lower(): sum(each.seconds[p] for each in own) for p in Phase}
-            for slot, own in self._timings.items()
+            worker: {p.name.lower(): sum(each.seconds[p] for each in own) for p in Phase}
+            for worker, own in self._timings.items()
         }
         self.batches = sum(each.batches for each in every)
         self.seconds = max(sum(own.values()) for own in self.phases.values())
@@ -93,15 +93,15 @@ class Profile:
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the phases as a Chrome trace, with a lane for each worker."""
         lanes = {
-            slot: [span for each in own for span in each.spans]
-            for slot, own in self._timings.items()
+            worker: [span for each in own for span in each.spans]
+            for worker, own in self._timings.items()
         }
         zero = min(start for spans in lanes.values() for _, start, _ in spans)
         events: list[dict[str, Any]] = []
-        for slot, spans in lanes.items():
-            lane = {"pid": 0, "tid": slot}
+        for worker, spans in lanes.items():
+            lane = {"pid": 0, "tid": worker}
             events.append(
-                {"name": "thread_name", "ph": "M", "args": {"name": f"worker {slot}"}} | lane
+                {"name": "thread_name", "ph": "M", "args": {"name": f"worker {worker}"}} | lane
             )
             for phase, start, stop in spans:
                 times = {"ts": 1e6 * (start - zero), "dur": 1e6 * (stop - start)}
@@ -112,8 +112,8 @@ class Profile:
 
     def __repr__(self) -> str:
         rows = [
-            [f"worker {slot}", *(f"{1000 * seconds:,.1f}" for seconds in own.values())]
-            for slot, own in self.phases.items()
+            [f"worker {worker}", *(f"{1000 * seconds:,.1f}" for seconds in own.values())]
+            for worker, own in self.phases.items()
         ]
         parts = [
             f"{self.batches:,} batches in {self.seconds:.3g} s: {self.rate:,.0f} {self._unit}/s",

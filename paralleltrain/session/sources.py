@@ -167,7 +167,7 @@ class _Indices(Sweeps):
 
     @property
     def batch_size(self) -> int:
-        """The wrapper deals small batches further ahead."""
+        """The wrapper sends small batches further ahead."""
         return self._next_size(0)
 
     def __iter__(self) -> Iterator[list[int]]:

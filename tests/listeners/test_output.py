@@ -141,10 +141,12 @@ def test_a_saved_log_is_added_to_and_a_foreign_file_left_alone(build, tmp_path, 
     wrapper.fit(loader(8))
     assert [int(row["total_batches"]) for row in read(path)] == [2, 4]
 
-    for content in (b"name;age\nx;3\n", b"\xff\xfe\x00"):
+    foreign = "lacks 'version'" if kind is listeners.CSVListener else "line 1 is not a JSON object"
+    for content, cause in ((b"name;age\nx;3\n", foreign), (b"\xff\xfe\x00", "Save it as UTF-8")):
         path.write_bytes(content)
-        with pytest.raises(ParallelTrainError, match="The file is unchanged"):
+        with pytest.raises(ParallelTrainError, match="The file is unchanged") as caught:
             wrapper.fit(loader(8))
+        assert cause in str(caught.value)
         assert path.read_bytes() == content
 
 
