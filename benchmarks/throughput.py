@@ -26,15 +26,15 @@ def run(
     results: Results = {}
     for task in names:
         short = Run(task, source, contenders.workers, steps=workloads.AVERAGING_FREQUENCY)
-        runs = dict.fromkeys((OURS, loops.LIMIT), _sized(contenders, loops.LIMIT, short, seconds))
-        runs |= {name: _sized(contenders, name, short, seconds * _PEERS_SHARE) for name in peers}
-        trials = {name: partial(_rate, contenders, name, each) for name, each in runs.items()}
+        runs = dict.fromkeys((OURS, loops.LIMIT), sized(contenders, loops.LIMIT, short, seconds))
+        runs |= {name: sized(contenders, name, short, seconds * _PEERS_SHARE) for name in peers}
+        trials = {name: partial(rate, contenders, name, each) for name, each in runs.items()}
         results[task] = report.interleave(trials, repeats)
         print(table(task, results[task]), end="\n\n", flush=True)
     return results
 
 
-def _sized(contenders: Contenders, name: str, run: Run, seconds: float) -> Run:
+def sized(contenders: Contenders, name: str, run: Run, seconds: float) -> Run:
     """A run of whole rounds that takes the contender about so long."""
     for wanted in () if run.source.quick else (seconds / 10, seconds):
         rounds = run.steps / run.period * wanted / contenders.train(name, run).seconds
@@ -42,7 +42,7 @@ def _sized(contenders: Contenders, name: str, run: Run, seconds: float) -> Run:
     return run
 
 
-def _rate(contenders: Contenders, name: str, run: Run, _: int) -> float:
+def rate(contenders: Contenders, name: str, run: Run, _: int) -> float:
     return run.steps * run.samples_per_step / contenders.train(name, run).seconds
 
 

@@ -185,7 +185,14 @@ def build(model: Callable[[], nn.Module] = network, **options: Any) -> ParallelW
     """Each option names a method of the Builder. A tuple is its arguments."""
     torch.manual_seed(0)
     builder = ParallelWrapper.Builder(model()).devices(["cpu"]).threads_per_worker(1)
-    defaults = {"optimizer": adam, "loss": nn.functional.cross_entropy, "workers": 2}
+    defaults = {
+        "optimizer": adam,
+        "loss": nn.functional.cross_entropy,
+        "workers": 2,
+        # Named, as revisions may differ in their default mode.
+        "training_mode": TrainingMode.AVERAGING,
+        "averaging_frequency": 1,
+    }
     for name, value in (defaults | options).items():
         if value is not None:
             getattr(builder, name)(*value if isinstance(value, tuple) else (value,))
