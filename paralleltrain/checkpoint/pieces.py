@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from paralleltrain.checkpoint import files
-from paralleltrain.serialization import wire
+from paralleltrain.serialization.tensors import dtype_name, named_dtype
 
 _PIECE_BYTES = 1 << 26
 
@@ -35,7 +35,7 @@ def write(folder: Path, stem: str, tensor: torch.Tensor) -> dict[str, Any]:
         path = folder / f"{stem}-{number:05}.safetensors"
         files.write_tensors(path, {"rows": rows.contiguous()})
         digests[path.name] = files.sha256(path)
-    shape, dtype = list(tensor.shape), wire.dtype_name(tensor.dtype)
+    shape, dtype = list(tensor.shape), dtype_name(tensor.dtype)
     return {"shape": shape, "dtype": dtype, "files": digests}
 
 
@@ -44,5 +44,5 @@ def find(folder: Path, listing: Mapping[str, Any]) -> Pieces:
     paths = [folder / Path(name).name for name in names]
     for path, name in zip(paths, names, strict=True):
         files.verify(path, listing["files"][name])
-    dtype = wire.named_dtype(listing["dtype"])
+    dtype = named_dtype(listing["dtype"])
     return Pieces(paths, torch.empty(listing["shape"], dtype=dtype, device="meta"))

@@ -12,7 +12,7 @@ from torch import nn
 from paralleltrain.checkpoint import files
 from paralleltrain.errors import CheckpointError
 from paralleltrain.serialization import tree
-from paralleltrain.serialization.wire import dtype_name
+from paralleltrain.serialization.tensors import dtype_name
 
 VERSION = 1
 _METADATA_KEY = "paralleltrain"

@@ -13,7 +13,7 @@ from paralleltrain.checkpoint.checkpoint import Checkpoint
 from paralleltrain.checkpoint.models import checkpoint_at, read_weights
 from paralleltrain.cli import printing
 from paralleltrain.diagnostics import tables
-from paralleltrain.serialization.wire import dtype_name
+from paralleltrain.serialization.tensors import dtype_name
 
 
 def inspect(arguments: argparse.Namespace) -> None:

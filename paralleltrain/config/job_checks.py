@@ -10,8 +10,7 @@ from paralleltrain.embeddings.ids import tables_in
 from paralleltrain.job.job import Job
 from paralleltrain.optim.groups import optimizers_in, parameters_in
 from paralleltrain.serialization import pickling
-from paralleltrain.serialization.tensors import count_not_finite
-from paralleltrain.serialization.wire import is_dense
+from paralleltrain.serialization.tensors import count_not_finite, is_dense
 from paralleltrain.system.resources import require_memory
 
 # What a worker holds after importing torch and taking a step, less the code that workers share.

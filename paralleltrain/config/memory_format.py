@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from paralleltrain.serialization.wire import is_dense
+from paralleltrain.serialization.tensors import is_dense
 
 
 def to_channels_last(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:

@@ -15,7 +15,8 @@ from paralleltrain.checkpoint import files
 from paralleltrain.data import reading
 from paralleltrain.errors import DataError
 from paralleltrain.input.batches import parts_of
-from paralleltrain.serialization import tree, wire
+from paralleltrain.serialization import tree
+from paralleltrain.serialization.tensors import dtype_name, named_dtype, tensor_bytes
 
 VERSION = 1
 FORMATS = ("safetensors", "npz")
@@ -43,7 +44,7 @@ def write(path: Path, batch: Any) -> None:
         {
             "version": VERSION,
             "batch": structure,
-            "tensors": [[name, wire.dtype_name(each.dtype)] for name, each in tensors.items()],
+            "tensors": [[name, dtype_name(each.dtype)] for name, each in tensors.items()],
             "crc32": _checksum(structure, tensors.values()),
         }
     )
@@ -71,7 +72,7 @@ def read(path: Path) -> Any:
         content = json.loads(header)
         files.check_version(path, content["version"], VERSION)
         tensors = _EachOnce(
-            (name, torch.as_tensor(entries[str(number)], device="cpu").view(wire.named_dtype(kind)))
+            (name, torch.as_tensor(entries[str(number)], device="cpu").view(named_dtype(kind)))
             for number, (name, kind) in enumerate(content["tensors"])
         )
         if _checksum(content["batch"], tensors.values()) != content["crc32"]:
@@ -106,7 +107,7 @@ def _plain(value: Any) -> Any:
 def _checksum(structure: Any, tensors: Iterable[torch.Tensor]) -> int:
     checksum = zlib.crc32(json.dumps(structure).encode())
     for tensor in tensors:
-        checksum = zlib.crc32(wire.tensor_bytes(tensor).data, checksum)
+        checksum = zlib.crc32(tensor_bytes(tensor).data, checksum)
     return checksum
 
 

@@ -114,5 +114,5 @@ class ServerLaunch(NamedTuple):
     #: Inherited descriptors: a pipe that ends with the starter, the socket that listens, and a
     #: pipe that holds the secret, which a command line would show to all.
     lifeline: int
-    door: int
+    listener: int
     secret: int

@@ -1,10 +1,9 @@
 """The connections to the parameter servers, and what is said over them.
 
-A request is `[kind, *fields]` in the wire format, and its answer `[outcome, value]`. Each travels
-as one ZeroMQ message, in pieces. A server answers each connection in order.
+A request is a message of `transport.messaging`, and its answer `[outcome, value]`. A server answers
+each connection in order.
 """
 
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ import zmq
 
 from paralleltrain.errors import NotEnoughMemoryError, NotFiniteError, ServerError
 from paralleltrain.serialization import wire
-from paralleltrain.transport import curve
+from paralleltrain.transport import curve, messaging
 from paralleltrain.transport.addresses import Address
 from paralleltrain.transport.zeromq import open_socket
 
@@ -27,7 +26,7 @@ WRITE = "write"
 BEGIN = "begin"
 #: [the last committed round]; undoes any later one
 SETTLE = "settle"
-#: [table]; answered with the ids and parts of some rows that have changed since they were told
+#: [table]; answered with the ids and parts of some rows that have changed and are not yet reported
 CHANGES = "changes"
 # From workers. Ids are the shard's own.
 #: [table, ids, how many parts]
@@ -35,20 +34,9 @@ PULL = "pull"
 #: [session, round, rank, workers, [[table, ids, gradient, settings], ...]]; answered once applied
 PUSH = "push"
 
-DONE, DIVERGED, NO_MEMORY = "done", "diverged", "no memory"
-
-_WAIT_MS = 100
-_ENDINGS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
-
-
-def frames_of(message: Any) -> list[memoryview]:
-    data = memoryview(wire.encode(message))
-    return [data[at : at + curve.PIECE_BYTES] for at in range(0, len(data), curve.PIECE_BYTES)]
-
-
-def message_in(frames: Sequence[zmq.Frame]) -> Any:
-    buffers = [each.buffer for each in frames]
-    return wire.decode(buffers[0] if len(buffers) == 1 else b"".join(buffers))
+#: The outcome of a request that has succeeded. That of any other is the name of one of the ERRORS.
+DONE = "done"
+ERRORS = {kind.__name__: kind for kind in (NotFiniteError, NotEnoughMemoryError)}
 
 
 class ServerClient:
@@ -65,22 +53,22 @@ class ServerClient:
         #: In both directions.
         self.bytes_sent = 0
         self._context = zmq.Context()
-        self._lines = [self._connect(each, secret) for each in addresses]
+        self._connections = [self._connect(each, secret) for each in addresses]
 
     def _connect(self, address: str | Address, secret: bytes) -> tuple[zmq.Socket, zmq.Socket]:
         if isinstance(address, str):
             socket, endpoint = open_socket(self._context, zmq.DEALER), f"ipc://{address}"
         else:
-            socket, endpoint = curve.client(self._context, secret, address), f"tcp://{address}"
+            socket, endpoint = curve.client(self._context, secret, address), address.endpoint
         # A server's port is open before it has started. A second connection would lose answers.
         socket.immediate, socket.handshake_ivl, socket.reconnect_ivl = False, 0, -1
-        monitor = socket.get_monitor_socket(_ENDINGS)
+        monitor = socket.get_monitor_socket(messaging.ENDINGS)
         monitor.linger = 0
         socket.connect(endpoint)
         return socket, monitor
 
     def __len__(self) -> int:
-        return len(self._lines)
+        return len(self._connections)
 
     def ask_all(self, *request: Any) -> list[Any]:
         return self.ask({server: list(request) for server in range(len(self))})
@@ -88,33 +76,29 @@ class ServerClient:
     def ask(self, requests: Mapping[int, list[Any]]) -> list[Any]:
         """The answers, in the order of the requests."""
         for server, request in requests.items():
-            frames = frames_of(request)
+            frames = messaging.split(wire.encode(request))
             self.bytes_sent += sum(map(len, frames))
             try:
-                self._lines[server][0].send_multipart(frames, zmq.DONTWAIT)
+                self._connections[server][0].send_multipart(frames, zmq.DONTWAIT)
             except zmq.Again:
                 raise ServerError(server, "has closed its connection") from None
         return [self._answer(server) for server in requests]
 
     def _answer(self, server: int) -> Any:
-        socket, monitor = self._lines[server]
-        silent_seconds = 0.0
-        while True:
-            began = time.monotonic()
-            if socket.poll(_WAIT_MS):
-                break
+        socket, monitor = self._connections[server]
+        clock, silent_seconds = messaging.SilenceClock(), 0.0
+        while not socket.poll(messaging.WAIT_MS):
             self._on_wait()
-            # Time for which this process was itself suspended is not held against the server.
-            silent_seconds += min(time.monotonic() - began, 1.0)
+            silent_seconds += clock.tick()
             if monitor.poll(0):
                 raise ServerError(server, "has closed its connection")
             if silent_seconds > self.timeout_seconds:
                 raise ServerError(server, f"was silent for more than {self.timeout_seconds:g} s")
         frames = socket.recv_multipart(copy=False)
         self.bytes_sent += sum(map(len, frames))
-        outcome, value = message_in(frames)
+        outcome, value = wire.decode(messaging.join(frames))
         if outcome != DONE:
-            raise (NotFiniteError if outcome == DIVERGED else NotEnoughMemoryError)(str(value))
+            raise ERRORS[outcome](str(value))
         return value
 
     def close(self) -> None:

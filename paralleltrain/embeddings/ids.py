@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from paralleltrain.errors import DataError
 from paralleltrain.optim.updates import update_name
-from paralleltrain.serialization.wire import is_dense
+from paralleltrain.serialization.tensors import is_dense
 
 _TORCHS_FORWARDS = (nn.Embedding.forward, nn.EmbeddingBag.forward)
 

@@ -12,8 +12,8 @@ import zmq
 from paralleltrain.embeddings import client
 from paralleltrain.embeddings.access import ServerLaunch
 from paralleltrain.embeddings.shard import Shard
-from paralleltrain.errors import NotEnoughMemoryError, NotFiniteError
-from paralleltrain.transport import curve
+from paralleltrain.serialization import wire
+from paralleltrain.transport import curve, messaging
 from paralleltrain.transport.addresses import Address
 from paralleltrain.transport.zeromq import open_socket
 
@@ -27,11 +27,13 @@ class Server:
         self._authenticator = None
         if isinstance(launch.address, str):
             self._socket = open_socket(context, zmq.ROUTER)
-            self._socket.use_fd = launch.door
+            self._socket.use_fd = launch.listener
             self._socket.bind(f"ipc://{launch.address}")
         else:
             secret, address = os.read(launch.secret, 4096), Address(*launch.address)
-            self._socket, self._authenticator = curve.server(context, secret, address, launch.door)
+            self._socket, self._authenticator = curve.server(
+                context, secret, address, launch.listener
+            )
         self._shard = Shard()
         self._session: int | None = None
         #: By rank, who has pushed what for the open round.
@@ -40,16 +42,16 @@ class Server:
     def serve(self) -> None:
         gc.freeze()
         gc.enable()
-        poller = zmq.Poller()
-        poller.register(self._socket, zmq.POLLIN)
-        if self._authenticator is not None:
-            poller.register(self._authenticator.socket, zmq.POLLIN)
+        authenticator = self._authenticator
+        poller = messaging.poller_for(self._socket)
+        if authenticator is not None:
+            poller.register(authenticator.socket, zmq.POLLIN)
         while True:
-            if self._authenticator is not None and self._socket not in dict(poller.poll()):
-                self._authenticator.answer()
+            if authenticator is not None and self._socket not in dict(poller.poll()):
+                authenticator.answer()
                 continue
             sender, *frames = self._socket.recv_multipart(copy=False)
-            self._handle(sender.bytes, *client.message_in(frames))
+            self._handle(sender.bytes, *wire.decode(messaging.join(frames)))
 
     def _handle(self, sender: bytes, kind: str, *fields: Any) -> None:
         shard = self._shard
@@ -81,12 +83,10 @@ class Server:
 
     def _answer(self, senders: list[bytes], action: Any, *arguments: Any) -> None:
         try:
-            answer = [client.DONE, action(*arguments)]
-        except NotFiniteError as error:
-            answer = [client.DIVERGED, str(error)]
-        except NotEnoughMemoryError as error:
-            answer = [client.NO_MEMORY, str(error)]
-        frames = client.frames_of(answer)
+            answer = messaging.pack(client.DONE, action(*arguments))
+        except tuple(client.ERRORS.values()) as error:
+            answer = messaging.pack(type(error).__name__, str(error))
+        frames = messaging.split(answer)
         for sender in senders:
             with contextlib.suppress(zmq.ZMQError):  # It has died.
                 self._socket.send_multipart([sender, *frames], zmq.DONTWAIT)

@@ -9,7 +9,7 @@ import torch
 from paralleltrain.embeddings.access import SHORTAGE_ADVICE, Spec, sizes_in_words
 from paralleltrain.embeddings.merging import merged
 from paralleltrain.embeddings.pieces import rows_per_piece
-from paralleltrain.serialization import wire
+from paralleltrain.serialization.tensors import named_dtype
 from paralleltrain.sync import row_kernels
 from paralleltrain.system.resources import require_memory
 
@@ -32,7 +32,7 @@ class Shard:
 
     def create(self, *tables: Sequence[Any]) -> None:
         self._parts, self._undo = [], (0, [])
-        specs = [Spec(n, rows, width, wire.named_dtype(t), u) for n, rows, width, t, u in tables]
+        specs = [Spec(n, rows, width, named_dtype(t), u) for n, rows, width, t, u in tables]
         size = sum(each.parts * each.part_bytes for each in specs)
         require_memory(size, f"A server's shard of {sizes_in_words(specs)}", SHORTAGE_ADVICE)
         self._specs, self._untold = specs, [np.zeros(each.rows, bool) for each in specs]

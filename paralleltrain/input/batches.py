@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from paralleltrain.errors import DataError
 from paralleltrain.serialization.records import record_attributes, record_fields
-from paralleltrain.serialization.wire import is_dense
+from paralleltrain.serialization.tensors import is_dense
 
 ARRAYS = (torch.Tensor, np.ndarray)
 

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from paralleltrain.compat.dataloader import drop_workers, has_started_workers
 from paralleltrain.input.batches import leaves_of
 from paralleltrain.input.seeds import PrivateRandom
-from paralleltrain.serialization.wire import is_dense, tensor_bytes
+from paralleltrain.serialization.tensors import is_dense, tensor_bytes
 
 _OWNERS = ("", "sampler", "batch_sampler", "batch_sampler.sampler", "dataset")
 #: A class may name more of its own in `_pass_counters`.

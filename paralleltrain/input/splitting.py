@@ -11,7 +11,7 @@ from paralleltrain.checks import describe
 from paralleltrain.errors import DataError
 from paralleltrain.input.batches import ARRAYS, has_offsets, leaves_of, parts_of, rebuild
 from paralleltrain.serialization.records import record_fields
-from paralleltrain.serialization.wire import is_dense
+from paralleltrain.serialization.tensors import is_dense
 
 _FORMS = "True, False, None, or tuples, lists and dicts of those that are shaped like the batch"
 

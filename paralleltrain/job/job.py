@@ -14,7 +14,7 @@ from paralleltrain.embeddings.placements import TablePlacement
 from paralleltrain.errors import NotPicklableError
 from paralleltrain.input.splitting import Splitter
 from paralleltrain.serialization import pickling
-from paralleltrain.serialization.wire import is_dense
+from paralleltrain.serialization.tensors import is_dense
 
 
 @dataclass(frozen=True)

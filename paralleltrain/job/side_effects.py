@@ -13,8 +13,7 @@ from torch import nn
 
 from paralleltrain.job.job import Job
 from paralleltrain.serialization.pickling import Contents
-from paralleltrain.serialization.tensors import quick_checksum
-from paralleltrain.serialization.wire import is_dense
+from paralleltrain.serialization.tensors import is_dense, quick_checksum
 
 _PLAIN = (bool, int, float, str)
 

@@ -20,20 +20,20 @@ from paralleltrain.launch.host import READY, LocalHost, Member, WorkerDeath
 from paralleltrain.launch.servers import start_server
 from paralleltrain.protocol import host_messages
 from paralleltrain.protocol.runtime_env import search_path
+from paralleltrain.serialization import wire
 from paralleltrain.system.shared_memory import Block, SharedFile
-from paralleltrain.transport import curve
+from paralleltrain.transport import curve, messaging
 from paralleltrain.transport.addresses import Address
+from paralleltrain.transport.messaging import BUSY_WAIT_MS, WAIT_MS
 
 logger = logging.getLogger("paralleltrain")
 
-_WAIT_MS, _BUSY_WAIT_MS = 100, 2
-_LAST_WORD_SECONDS = 1.0
+_LEAVE_SECONDS = 1.0
 _RETRY_SECONDS, _LEAST_TRY_SECONDS, _ALIVE_SECONDS = 0.5, 4.0, 0.2
 # ZeroMQ ends a handshake after 30 s, which is how long an idle driver leaves one waiting.
 _LONG_HANDSHAKE_SECONDS = 20.0
 _IDLE = "it does not answer, and admits hosts only during fit, evaluate and predict"
 _MOST_PIECES_AT_ONCE, _MOST_FAILED_STARTS = 64, 3
-_ENDINGS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
 _REJECTIONS = (
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
@@ -50,7 +50,7 @@ class Agent:
 
     Args:
         wait_seconds: For how long to try to be admitted, at first and after a lost connection.
-        on_news: Gets what the driver announces, on the thread of `run`.
+        on_announcement: Gets what the driver announces, on the thread of `run`.
     """
 
     def __init__(
@@ -60,10 +60,10 @@ class Agent:
         placement: Placement,
         *,
         wait_seconds: float,
-        on_news: Callable[[bytes], None] | None = None,
+        on_announcement: Callable[[bytes], None] = lambda _: None,
     ) -> None:
         self.address, self.secret, self.placement = address, secret, placement
-        self.on_news = on_news or (lambda _: None)
+        self.on_announcement = on_announcement
         self._wait_seconds = wait_seconds
         self._leaving = threading.Event()
 
@@ -83,7 +83,7 @@ class Agent:
             except _Disconnected as error:
                 reason = str(error)
             if session is not None and session.was_admitted:
-                logger.warning("Parted from the driver at %s: %s.", self.address, reason)
+                logger.warning("Lost the driver at %s: %s.", self.address, reason)
                 deadline = time.monotonic() + self._wait_seconds
             if time.monotonic() >= deadline:
                 raise ParallelTrainError(
@@ -108,28 +108,19 @@ class _Session:
         context = zmq.Context()
         resources.callback(context.destroy)
         socket = self._socket = curve.client(context, agent.secret, address)
-        self._monitor = socket.get_monitor_socket(_ENDINGS | _REJECTIONS)
+        self._monitor = socket.get_monitor_socket(messaging.ENDINGS | _REJECTIONS)
         self._monitor.linger = 0
-        curve.connect(socket, address)
-        self._poller = zmq.Poller()
-        for each in (socket, self._monitor):
-            self._poller.register(each, zmq.POLLIN)
-        self._inbox = curve.Inbox()
-        self._outbox = curve.Outbox(lambda piece: socket.send(piece, zmq.DONTWAIT))
+        socket.connect(address.endpoint)
+        self._poller = messaging.poller_for(socket, self._monitor)
+        self._inbox, self._outbox = messaging.Inbox(), messaging.Outbox(socket)
         self._host: LocalHost | None = None
         self._servers = resources.enter_context(contextlib.ExitStack())
         #: Since a worker last got ready.
         self._failed_starts = 0
         self._began = self._said_alive_at = time.monotonic()
-        own = (agent.placement.workers, "cpu" in agent.placement.devices)
-        self._tell(
-            host_messages.HELLO,
-            host_messages.versions(),
-            platform.node(),
-            interface,
-            address.host,
-            *own,
-        )
+        names = platform.node(), interface, address.host
+        workers = agent.placement.workers, "cpu" in agent.placement.devices
+        self._tell(host_messages.HELLO, host_messages.versions(), *names, *workers)
 
     @property
     def was_admitted(self) -> bool:
@@ -138,32 +129,27 @@ class _Session:
     def serve(self, leaving: threading.Event, deadline: float) -> None:
         while not leaving.is_set():
             self._outbox.flush()
-            self._poller.poll(_BUSY_WAIT_MS if self._outbox and self._host else _WAIT_MS)
-            if self._hear_driver():
+            self._poller.poll(BUSY_WAIT_MS if self._outbox and self._host else WAIT_MS)
+            if self._read_from_driver():
                 logger.info("The driver has closed.")
                 break
             if self._host is not None:
-                self._hear_workers(self._host)
+                self._relay_from_workers(self._host)
             elif time.monotonic() > max(deadline, self._began + _LEAST_TRY_SECONDS):
                 raise _Disconnected(_IDLE)
         if self._host is not None:
-            self._take_leave()
+            self._say_leaving()
 
-    def _take_leave(self) -> None:
+    def _say_leaving(self) -> None:
         """Wait for any answer, as closing at once could make the driver miss this."""
         with contextlib.suppress(zmq.Again):
-            self._socket.send(
-                curve.interruption(host_messages.pack(host_messages.LEAVING)), zmq.DONTWAIT
-            )
-        deadline = time.monotonic() + _LAST_WORD_SECONDS
+            self._socket.send(messaging.interruption(host_messages.LEAVING), zmq.DONTWAIT)
+        deadline, answer = time.monotonic() + _LEAVE_SECONDS, host_messages.START_AGAIN.encode()
         while time.monotonic() < deadline and not self._monitor.poll(0):
-            if (
-                self._socket.poll(10)
-                and host_messages.START_AGAIN.encode() in self._socket.recv()[:20]
-            ):
+            if self._socket.poll(10) and answer in self._socket.recv()[:20]:
                 return
 
-    def _hear_driver(self) -> bool:
+    def _read_from_driver(self) -> bool:
         """Whether it has said goodbye."""
         # Looked at first, so that the messages from before the end are read before it counts.
         has_ended = self._monitor.poll(0)
@@ -176,10 +162,10 @@ class _Session:
                 self._said_alive_at = time.monotonic()
                 self._tell(host_messages.ALIVE)
             if (message := self._inbox.add(self._socket.recv())) is not None:
-                kind, *fields = host_messages.unpack(message)
+                kind, *fields = wire.decode(message)
                 if kind == host_messages.GOODBYE:
                     return True
-                self._obey(kind, *fields)
+                self._handle(kind, *fields)
         return False
 
     def _cause(self, event: int) -> str:
@@ -189,7 +175,7 @@ class _Session:
             return "the handshake failed. Check that both have the same key file"
         return "the connection has dropped" if self._host else "nothing is listening there"
 
-    def _obey(self, kind: str, *fields: Any) -> None:
+    def _handle(self, kind: str, *fields: Any) -> None:
         if kind == host_messages.REFUSED:
             raise ParallelTrainError(f"The driver refused this host: {fields[0]}")
         if kind == host_messages.START_AGAIN:
@@ -213,16 +199,16 @@ class _Session:
         elif kind == host_messages.READ:
             self._tell(host_messages.ANSWER, os.pread(mirror.fd, fields[1], fields[0]))
         elif kind == host_messages.COMMITTED:
-            self._tell(host_messages.ANSWER, host.control_block.committed(fields[0]))
+            self._tell(host_messages.ANSWER, list(host.control_block.committed(fields[0])))
         elif kind == host_messages.SERVERS:
             self._tell(host_messages.ANSWER, self._start_servers(*fields))
-        elif kind == host_messages.NEWS:
-            self._agent.on_news(fields[0])
+        elif kind == host_messages.ANNOUNCE:
+            self._agent.on_announcement(fields[0])
             self._tell(host_messages.ANSWER, None)
 
     def _start_servers(self, count: int, interface: str, secret: bytes) -> list[int]:
         self._servers.close()
-        addresses = [start_server(interface, secret, self._servers).address for _ in range(count)]
+        addresses = [start_server(interface, secret, self._servers)[0] for _ in range(count)]
         logger.info("Starting %d parameter server(s).", count)
         return [each.port for each in addresses if isinstance(each, Address)]
 
@@ -235,7 +221,7 @@ class _Session:
             )
             self._tell(host_messages.NOTICE, problem)
             self._outbox.flush()
-            self._take_leave()
+            self._say_leaving()
             raise ParallelTrainError(problem)
         if differing := sources.differing(digests, path):
             problem = (
@@ -256,19 +242,19 @@ class _Session:
         self._poller.register(self._host.socket, zmq.POLLIN)
         logger.info("Admitted by %s. Starting %d worker(s).", self._agent.address, own.workers)
 
-    def _hear_workers(self, host: LocalHost) -> None:
+    def _relay_from_workers(self, host: LocalHost) -> None:
         for event in host.events():
             if not isinstance(event, WorkerDeath):
                 self._failed_starts *= event.data != READY
                 self._tell(host_messages.REPLY, *event.sender[1:], event.data)
                 continue
-            account = f"The worker with pid {event.pid} {event.fate}.{event.advice}"
-            self._failed_starts += not host.workers_by_slot[event.member.slot].ready
+            message = f"The worker with pid {event.pid} {event.cause}.{event.advice}"
+            self._failed_starts += not host.workers[event.member.slot].ready
             if self._failed_starts > _MOST_FAILED_STARTS * host.placement.workers:
-                raise ParallelTrainError(account)
-            logger.warning("%s Replacing it.", account)
+                raise ParallelTrainError(message)
+            logger.warning("%s Replacing it.", message)
             self._tell(host_messages.LOST, *event.member[1:], *event[1:])
             host.replace(event.member.slot)
 
     def _tell(self, kind: str, *fields: Any) -> None:
-        self._outbox.add([host_messages.pack(kind, *fields)])
+        self._outbox.add([messaging.pack(kind, *fields)])

@@ -53,7 +53,7 @@ def main() -> None:
     # Collecting takes a sixth of the imports' time, and finds nothing. Worker turns it on again.
     gc.disable()
 
-    if "door" in launch:
+    if "listener" in launch:
         from paralleltrain.embeddings.access import ServerLaunch
         from paralleltrain.embeddings.server import Server
 

@@ -3,7 +3,7 @@
 import logging
 
 from paralleltrain.errors import DataError, DivergedError, WorkerError
-from paralleltrain.launch.slots import SEE_OUTPUT
+from paralleltrain.launch.processes import SEE_OUTPUT
 from paralleltrain.protocol import messages
 
 logger = logging.getLogger("paralleltrain")
@@ -21,18 +21,20 @@ class FailureBudget:
     def __len__(self) -> int:
         return len(self._positions)
 
-    def add(self, rank: int, fate: str, position: int | None = None, advice: str = "") -> None:
+    def add(
+        self, rank: int, what_happened: str, position: int | None = None, advice: str = ""
+    ) -> None:
         """Raises WorkerError for one too many."""
-        account = f"{fate}{_at(position)}.{advice}"
+        message = f"{what_happened}{_at(position)}.{advice}"
         if len(self) < self._most:
             self._positions.append(position)
-            logger.warning("%s Going on from the last completed round.", account)
+            logger.warning("%s Going on from the last completed round.", message)
             return
         if position is not None and (earlier := self._positions.count(position)):
-            account += f" Batch {position} has now ended {earlier + 1} workers: check its data."
+            message += f" Batch {position} has now ended {earlier + 1} workers: check its data."
         elif advice != SEE_OUTPUT:
-            account += f" That is one more than max_worker_failures, which is {self._most}."
-        raise WorkerError(account, rank)
+            message += f" That is one more than max_worker_failures, which is {self._most}."
+        raise WorkerError(message, rank)
 
 
 def reported_failure(

@@ -1,4 +1,4 @@
-"""The driver's door for other hosts, and its stand-in for each that has come through it."""
+"""The driver's side of remote hosts: the socket that admits them, and a proxy for each."""
 
 import contextlib
 import logging
@@ -15,8 +15,10 @@ from paralleltrain.launch import sources
 from paralleltrain.launch.host import READY, Member, Reply, WorkerDeath
 from paralleltrain.protocol import host_messages
 from paralleltrain.protocol.runtime_env import search_path
+from paralleltrain.serialization import wire
 from paralleltrain.system.shared_memory import Block, SharedFile
-from paralleltrain.transport import curve
+from paralleltrain.transport import curve, messaging
+from paralleltrain.transport.messaging import interruption
 
 logger = logging.getLogger("paralleltrain")
 
@@ -27,21 +29,24 @@ _GOODBYE_SECONDS = 3.0
 _MOST_PIECES_AT_ONCE = 256
 
 
-class Departure(NamedTuple):
+class HostLost(NamedTuple):
     host: "RemoteHost"
     #: None if it left of its own accord.
-    fate: str | None
+    cause: str | None
 
 
 class RemoteHost:
     """Offers what a pool needs of a LocalHost. Its agent keeps a mirror of the shared file."""
 
-    def __init__(self, outbox: curve.Outbox, file: SharedFile, hello: Sequence[Any]) -> None:
-        name, interface, dialled, workers, has_cpu_workers = hello
+    def __init__(
+        self, socket: zmq.Socket, identity: bytes, file: SharedFile, hello: Sequence[Any]
+    ) -> None:
+        name, interface, driver_address, workers, has_cpu_workers = hello
         self.name = f"{ascii(name)[1:-1][:100]} ({ascii(interface)[1:-1][:50]})"
-        self.interface, self.dialled = str(interface), str(dialled)
+        self.interface, self.driver_address = str(interface), str(driver_address)
         self.workers, self.has_cpu_workers = int(workers), bool(has_cpu_workers)
-        self.outbox, self.inbox = outbox, curve.Inbox()
+        self.identity, self.inbox = identity, messaging.Inbox()
+        self.outbox = messaging.Outbox(socket, identity)
         self.silent_seconds = 0.0
         self.is_gone = False
         self._file = file
@@ -61,7 +66,7 @@ class RemoteHost:
         return bool(self._awaited) and not self.is_gone
 
     def tell(self, kind: str, *fields: Any) -> None:
-        self.outbox.add([host_messages.pack(kind, *fields)])
+        self.outbox.add([messaging.pack(kind, *fields)])
 
     def ask(self, on_answer: Callable[[Any], object], kind: str, *fields: Any) -> None:
         self._awaited.append(on_answer)
@@ -90,7 +95,7 @@ class RemoteHost:
                 if has_content:
                     self.outbox.add(host_messages.writes(self._file.fd, *block))
 
-    def hear(self, kind: str, *fields: Any) -> Reply | WorkerDeath | None:
+    def receive(self, kind: str, *fields: Any) -> Reply | WorkerDeath | None:
         if kind == host_messages.ANSWER:
             self._awaited.popleft()(*fields)
         if kind == host_messages.NOTICE:
@@ -100,8 +105,10 @@ class RemoteHost:
         member = Member(self, int(fields[0]), int(fields[1]))
         if kind == host_messages.LOST:
             self._ready.pop(member.slot, None)
-            pid, fate, advice, position = fields[2:]
-            return WorkerDeath(member, int(pid), str(fate), str(advice), position and int(position))
+            pid, cause, advice, position = fields[2:]
+            return WorkerDeath(
+                member, int(pid), str(cause), str(advice), position and int(position)
+            )
         if kind != host_messages.REPLY or not isinstance(fields[2], bytes):
             raise ValueError("a message is of no known kind")
         if fields[2] == READY:
@@ -121,10 +128,10 @@ class Gateway:
     ) -> None:
         self._placement, self._file = placement, file
         self._hosts: dict[bytes, RemoteHost] = {}
-        self._watched_at = time.monotonic()
+        self._clock = messaging.SilenceClock(_PING_SECONDS)
         #: What a host's workers import, and the blocks that it is sent, before they may join.
         self.preload: Sequence[str] = ()
-        self.provisions: Callable[[], list[Block]] = list
+        self.initial_blocks: Callable[[], list[Block]] = list
         #: Hosts that are not told goodbye try to come back.
         self.says_goodbye = True
         context = zmq.Context()
@@ -156,7 +163,7 @@ class Gateway:
                 host.silent_seconds = float("inf")
         return any(host.outbox for host in self.hosts)
 
-    def events(self) -> Iterator[Reply | WorkerDeath | Departure]:
+    def events(self) -> Iterator[Reply | WorkerDeath | HostLost]:
         self._authenticator.answer()
         for _ in range(_MOST_PIECES_AT_ONCE):
             if not self._socket.poll(0):
@@ -164,10 +171,8 @@ class Gateway:
             identity, piece, *_ = self._socket.recv_multipart()
             if event := self._receive(identity, piece):
                 yield event
-        now = time.monotonic()
-        if now - self._watched_at < _PING_SECONDS:
+        if not (elapsed := self._clock.tick()):
             return
-        elapsed, self._watched_at = min(now - self._watched_at, 1.0), now
         timeout = self._placement.timeout_seconds
         limit = max(min(timeout, _LONGEST_SILENCE_SECONDS), _SHORTEST_SILENCE_SECONDS)
         for host in self.hosts:
@@ -179,72 +184,64 @@ class Gateway:
             elif not host.outbox:
                 host.tell(host_messages.PING)
 
-    def drop(self, host: RemoteHost, fate: str | None, refusal: str | None = None) -> Departure:
+    def drop(self, host: RemoteHost, cause: str | None, refusal: str | None = None) -> HostLost:
         """It may come back as a new host, unless it is given a `refusal`."""
-        for identity in [each for each, known in self._hosts.items() if known is host]:
-            self._hosts.pop(identity).is_gone = True
+        if self._hosts.pop(host.identity, None):
+            host.is_gone = True
             if refusal:
-                self._tell(identity, host_messages.REFUSED, refusal)
-            else:
-                reason = (
-                    f"it has found that this host {fate}"
-                    if fate
-                    else "its call has raised, and it will want new workers for the next"
+                self._interrupt(host.identity, host_messages.REFUSED, refusal)
+            elif cause:
+                self._interrupt(
+                    host.identity, host_messages.START_AGAIN, f"it has found that this host {cause}"
                 )
-                self._tell(identity, host_messages.START_AGAIN, reason)
-        return Departure(host, fate)
+            else:
+                reason = "its call has raised, and it will want new workers for the next"
+                self._interrupt(host.identity, host_messages.START_AGAIN, reason)
+        return HostLost(host, cause)
 
-    def _receive(self, identity: bytes, piece: bytes) -> Reply | WorkerDeath | Departure | None:
+    def _receive(self, identity: bytes, piece: bytes) -> Reply | WorkerDeath | HostLost | None:
         host = self._hosts.get(identity)
         try:
-            message = (host.inbox if host else curve.Inbox()).add(piece)
-            kind, *fields = (
-                [host_messages.ALIVE] if message is None else host_messages.unpack(message)
-            )
+            message = (host.inbox if host else messaging.Inbox()).add(piece)
+            kind, *fields = [host_messages.ALIVE] if message is None else wire.decode(message)
             if host is None:
                 self._greet(identity, kind, fields)
                 return None
             host.silent_seconds = 0.0
-            return (
-                self.drop(host, None) if kind == host_messages.LEAVING else host.hear(kind, *fields)
-            )
+            if kind == host_messages.LEAVING:
+                return self.drop(host, None)
+            return host.receive(kind, *fields)
         except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
             return self.drop(host, f"sent garbage ({error})") if host else None
 
     def _greet(self, identity: bytes, kind: Any, fields: Sequence[Any]) -> None:
         if kind != host_messages.HELLO:
-            return self._tell(identity, host_messages.START_AGAIN, "it has given this host up")
+            return self._interrupt(identity, host_messages.START_AGAIN, "it has given this host up")
         if found := host_messages.mismatches(fields[0]):
             reason = f"{'; '.join(found)}. Install the same on both."
             logger.warning("A host was refused: %s", reason)
-            return self._tell(identity, host_messages.REFUSED, reason)
-        host = self._hosts[identity] = RemoteHost(self._outbox(identity), self._file, fields[1:])
+            return self._interrupt(identity, host_messages.REFUSED, reason)
+        host = self._hosts[identity] = RemoteHost(self._socket, identity, self._file, fields[1:])
         placement, modules = self._placement, (self.preload, search_path(), sources.own_digests())
         host.tell(host_messages.WELCOME, placement.transport, placement.timeout_seconds, *modules)
-        host.mirror(self.provisions(), ())
+        host.mirror(self.initial_blocks(), ())
         logger.info("Host %s is starting %d worker(s)", host.name, host.workers)
 
-    def _outbox(self, identity: bytes) -> curve.Outbox:
-        socket = self._socket
-        return curve.Outbox(lambda piece: socket.send_multipart([identity, piece], zmq.DONTWAIT))
-
-    def _tell(self, identity: bytes, kind: str, *fields: Any) -> None:
-        """A last word, which may be lost. Any other message that is half sent is cut off."""
+    def _interrupt(self, identity: bytes, kind: str, *fields: Any) -> None:
+        """A final message, which may be lost. Any other message that is half sent is cut off."""
         with contextlib.suppress(zmq.ZMQError):
-            self._socket.send_multipart(
-                [identity, curve.interruption(host_messages.pack(kind, *fields))], zmq.DONTWAIT
-            )
+            self._socket.send_multipart([identity, interruption(kind, *fields)], zmq.DONTWAIT)
 
     def _close(self) -> None:
         unanswered = set(self._hosts if self.says_goodbye else ())
         for identity in unanswered:
-            self._tell(identity, host_messages.GOODBYE)
+            self._interrupt(identity, host_messages.GOODBYE)
         # Closing at once would make the other side drop what it has not read yet.
         deadline = time.monotonic() + _GOODBYE_SECONDS
-        farewell = curve.interruption(host_messages.pack(host_messages.LEAVING))
+        leaving = interruption(host_messages.LEAVING)
         while unanswered and time.monotonic() < deadline:
             if self._socket.poll(50):
                 identity, piece, *_ = self._socket.recv_multipart()
-                unanswered -= {identity} if piece == farewell else set()
+                unanswered -= {identity} if piece == leaving else set()
         self._socket.close()
         self._authenticator.socket.close()

@@ -3,30 +3,27 @@
 import contextlib
 import itertools
 import os
-import pickle
-import shutil
-import time
+import select
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import zmq
 
 from paralleltrain.config.placement import Placement
-from paralleltrain.errors import ParallelTrainError
 from paralleltrain.launch import processes
-from paralleltrain.launch.slots import WATCH_SECONDS, WorkerProcess
+from paralleltrain.launch.processes import WATCH_SECONDS, WorkerProcess, pipe, socket_folder
 from paralleltrain.protocol import messages
 from paralleltrain.protocol.control_block import ControlBlock, control_block_bytes
 from paralleltrain.protocol.runtime_env import search_path
-from paralleltrain.serialization import wire
 from paralleltrain.system.resources import usable_cores
 from paralleltrain.system.shared_memory import SharedFile
+from paralleltrain.transport import messaging
 from paralleltrain.transport.shm import mailbox_bytes
 from paralleltrain.transport.zeromq import open_socket, routing_id
 
 _SPIN_SECONDS = 0.002
 _READABLE = int(zmq.POLLIN)
-READY = wire.encode([messages.READY])
+READY = messaging.pack(messages.READY)
 
 
 class Member(NamedTuple):
@@ -46,7 +43,7 @@ class Reply(NamedTuple):
 class WorkerDeath(NamedTuple):
     member: Member
     pid: int
-    fate: str
+    cause: str
     advice: str
     #: Of the batch that it was busy with.
     position: int | None
@@ -72,19 +69,19 @@ class LocalHost:
         self.placement = placement
         #: What a worker that joins later imports first, so as to hold no one up.
         self.preload = preload
-        self.workers_by_slot: dict[int, WorkerProcess] = {}
+        self.workers: dict[int, WorkerProcess] = {}
         self._identities = itertools.count()
-        self._watched_at = time.monotonic()
+        self._clock = messaging.SilenceClock(WATCH_SECONDS)
         self._mirror = mirror
-        with _naming_shortages(placement.workers):
+        with processes.starting(placement.workers, "worker"):
             self._start(resources)
 
     def _start(self, resources: contextlib.ExitStack) -> None:
         slots = self.placement.workers
         self.file = resources.enter_context(contextlib.closing(SharedFile()))
-        self._control_block_block = self.file.allocate(control_block_bytes(slots))
+        self._control_memory = self.file.allocate(control_block_bytes(slots))
         self._mailboxes = self.file.allocate(mailbox_bytes(slots))
-        self.control_block = ControlBlock(self.file.fd, self._control_block_block, slots)
+        self.control_block = ControlBlock(self.file.fd, self._control_memory, slots)
         resources.callback(self.control_block.close)
         self._doorbells = [pipe(resources) for _ in range(slots) if self.placement.shared_memory]
         context = zmq.Context()
@@ -93,19 +90,20 @@ class LocalHost:
         resources.callback(self.socket.close)
         self._group_folder = resources.enter_context(contextlib.ExitStack())
         folder = None if self._mirror else self._listen(resources)
-        resources.callback(_dismiss, self.workers_by_slot)
+        resources.callback(self._close_workers)
         for slot in range(slots):
             self._launch(slot, folder)
 
     def _listen(self, resources: contextlib.ExitStack) -> str:
-        folder = _socket_folder(resources)
+        folder = socket_folder(resources)
         resources.enter_context(self.socket.bind(messages.endpoint(folder)))
         return folder
 
-    def _launch(self, slot: int, founders_folder: str | None) -> None:
+    def _launch(self, slot: int, group_folder: str | None) -> None:
+        """The first workers form a group in that folder. Later ones wait to be told."""
         placement, identity = self.placement, next(self._identities)
         has_own_cores = placement.workers * placement.threads <= usable_cores()
-        store, founders = (self._mirror or self.file).fd, range(placement.workers)
+        store, slots = (self._mirror or self.file).fd, range(placement.workers)
         with contextlib.ExitStack() as resources:
             lifeline, _ = pipe(resources)
             launch = messages.Launch(
@@ -117,47 +115,40 @@ class LocalHost:
                 threads=placement.threads,
                 transport=placement.transport,
                 search_path=search_path(),
-                folder=founders_folder or self._listen(resources),
+                folder=group_folder or self._listen(resources),
                 lifeline=lifeline,
                 file=self.file.fd,
                 store=store,
-                control_block=self._control_block_block,
+                control_block=self._control_memory,
                 mailboxes=self._mailboxes,
                 doorbells=self._doorbells,
                 spin_seconds=_SPIN_SECONDS if has_own_cores else 0.0,
-                endpoints=_endpoints(founders_folder, founders) if founders_folder else [],
+                endpoints=_endpoints(group_folder, slots) if group_folder else [],
                 preload=list(self.preload),
             )
             bells = [fd for doorbell in self._doorbells for fd in doorbell]
             process = processes.start_worker(launch, {lifeline, self.file.fd, store, *bells})
             if launch.device != "cpu":
                 resources.callback(processes.remove_handle_counters, process)
-            resources.callback(processes.kill_workers, [process])
+            resources.callback(processes.kill, [process])
             status, held = self.control_block.statuses[slot], resources.pop_all()
-        self.workers_by_slot[slot] = WorkerProcess(
-            slot, identity, process, status, held, not founders_folder
-        )
+        self.workers[slot] = WorkerProcess(slot, identity, process, status, held, not group_folder)
 
     @property
     def members(self) -> list[Member]:
-        return [
-            Member(self, slot, self.workers_by_slot[slot].identity)
-            for slot in sorted(self.workers_by_slot)
-        ]
+        return [Member(self, slot, each.identity) for slot, each in self.workers.items()]
 
     @property
     def ready(self) -> list[Member]:
-        return [each for each in self.members if self.workers_by_slot[each.slot].ready]
+        return [each for each in self.members if self.workers[each.slot].ready]
 
     @property
-    def is_founding(self) -> bool:
-        return any(
-            not (each.ready or each.is_replacement) for each in self.workers_by_slot.values()
-        )
+    def is_starting(self) -> bool:
+        return any(not (each.ready or each.is_replacement) for each in self.workers.values())
 
     def send(self, member: Member, commands: bytes) -> bool:
         """False if the worker is still starting."""
-        worker = self.workers_by_slot[member.slot]
+        worker = self.workers[member.slot]
         if worker.identity == member.identity and worker.ready:
             self.socket.send(routing_id(member.identity), zmq.SNDMORE)
             # Copied, since copy=False makes pyzmq start a thread that it never ends.
@@ -168,23 +159,18 @@ class LocalHost:
         """What has arrived, READY included, and then who is dead or silent. Never waits."""
         while int(self.socket.getsockopt(zmq.EVENTS)) & _READABLE:
             identity, data = int(self.socket.recv()), self.socket.recv()
-            for worker in [o for o in self.workers_by_slot.values() if o.identity == identity]:
+            for worker in [o for o in self.workers.values() if o.identity == identity]:
                 worker.ready |= data == READY
                 yield Reply(Member(self, worker.slot, identity), data)
-        now = time.monotonic()
-        if now - self._watched_at < WATCH_SECONDS:
-            return
-        # Time for which this process was itself suspended or busy is not held against a worker.
-        elapsed, self._watched_at = min(now - self._watched_at, 1.0), now
-        for member in self.members:
-            worker = self.workers_by_slot[member.slot]
-            if fate := worker.fate(elapsed, self.placement.timeout_seconds):
-                yield WorkerDeath(member, worker.process.pid, *fate, worker.status.position)
+        if elapsed := self._clock.tick():
+            for member, worker in zip(self.members, list(self.workers.values()), strict=True):
+                if failure := worker.fate(elapsed, self.placement.timeout_seconds):
+                    yield WorkerDeath(member, worker.process.pid, *failure, worker.status.position)
 
     def replace(self, slot: int) -> None:
-        self.workers_by_slot[slot].resources.close()
+        self.workers[slot].resources.close()
         self.control_block.vacate(slot)
-        with _naming_shortages(1):
+        with processes.starting(1, "worker"):
             self._launch(slot, None)
 
     def disband(self) -> None:
@@ -193,48 +179,29 @@ class LocalHost:
     def begin_group(self, members: Sequence[Member]) -> None:
         """Have these workers meet. None of this host's may be in an earlier group."""
         for bell, _ in self._doorbells:
-            processes.drain(bell)
+            _drain(bell)
         self.control_block.begin_group()
         self._group_folder.close()
-        folder, slots = _socket_folder(self._group_folder), [each.slot for each in members]
+        folder, slots = socket_folder(self._group_folder), [each.slot for each in members]
+        command = messages.dump([messages.JoinGroup(slots, folder, _endpoints(folder, slots))])
         for member in members:
-            self.send(
-                member, pickle.dumps([messages.JoinGroup(slots, folder, _endpoints(folder, slots))])
-            )
+            self.send(member, command)
 
     def kill(self) -> None:
-        processes.kill_workers(each.process for each in self.workers_by_slot.values())
+        processes.kill(each.process for each in self.workers.values())
+
+    def _close_workers(self) -> None:
+        self.kill()
+        for each in self.workers.values():
+            each.resources.close()
 
 
-def pipe(resources: contextlib.ExitStack) -> tuple[int, int]:
-    ends = os.pipe()
-    for end in ends:
-        resources.callback(os.close, end)
-    return ends
-
-
-@contextlib.contextmanager
-def _naming_shortages(workers: int) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, zmq.ZMQError) as error:
-        raise ParallelTrainError(
-            f"Could not start {workers} worker(s): {error}. If a limit on open files or "
-            "processes is the cause, raise it with ulimit, or use fewer workers."
-        ) from error
-
-
-def _socket_folder(resources: contextlib.ExitStack) -> str:
-    folder = processes.make_socket_folder()
-    resources.callback(shutil.rmtree, folder, ignore_errors=True)
-    return folder
+def _drain(bell: int) -> None:
+    poller = select.poll()
+    poller.register(bell, select.POLLIN)
+    while poller.poll(0):
+        os.read(bell, 4096)
 
 
 def _endpoints(folder: str, slots: Sequence[int]) -> list[str]:
     return [messages.endpoint(folder, slot) for slot in slots]
-
-
-def _dismiss(workers_by_slot: dict[int, WorkerProcess]) -> None:
-    processes.kill_workers(each.process for each in workers_by_slot.values())
-    for each in workers_by_slot.values():
-        each.resources.close()

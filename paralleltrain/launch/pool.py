@@ -6,29 +6,25 @@ import itertools
 import logging
 import os
 import time
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
-
-import zmq
 
 from paralleltrain.config.placement import Placement
 from paralleltrain.launch import processes
 from paralleltrain.launch.failures import FailureBudget, WorkerLostError, reported_failure
-from paralleltrain.launch.gateway import Departure, Gateway, RemoteHost
-from paralleltrain.launch.host import LocalHost, Member, Reply, WorkerDeath, pipe
-from paralleltrain.launch.slots import START_SECONDS, WATCH_SECONDS
+from paralleltrain.launch.gateway import Gateway, HostLost, RemoteHost
+from paralleltrain.launch.host import LocalHost, Member, Reply, WorkerDeath
+from paralleltrain.launch.processes import START_SECONDS
 from paralleltrain.protocol import host_messages, messages
 from paralleltrain.protocol.object_store import ObjectStore
 from paralleltrain.serialization import wire
 from paralleltrain.state.layout import SnapshotId
-from paralleltrain.transport import keys
+from paralleltrain.transport import keys, messaging
 from paralleltrain.transport.addresses import Address
 
 logger = logging.getLogger("paralleltrain")
 
 _EXIT_SECONDS = 3.0
-_BUSY_WAIT_MS = 2
 _MOST_READ_BYTES = 1 << 26
 
 
@@ -45,11 +41,10 @@ class Pool:
         self._replies: list[tuple[int, list[Any]]] = []
         self._failures = FailureBudget(0)
         self._is_disbanded = self._is_connecting = False
-        self._remote_marks: list[SnapshotId] = []
+        self._remote_commits: list[SnapshotId] = []
         #: The position of the batch at which a worker raised an exception, if one did.
         self.failed_position: int | None = None
-        resources = contextlib.ExitStack()
-        self._finalizer = weakref.finalize(self, release_if_own, resources, os.getpid())
+        resources, self._finalizer = processes.owned_by(self)
         try:
             self._start(resources)
         except BaseException:
@@ -64,16 +59,14 @@ class Pool:
         self.file, self.control_block = self._local.file, self._local.control_block
         self.objects = ObjectStore(self.file)
         resources.callback(self.objects.unmap)
-        self._wake_read, self._wake_write = pipe(resources)
+        self._wake_read, self._wake_write = processes.pipe(resources)
         os.set_blocking(self._wake_write, False)
         self._gateway, sockets = None, [self._local.socket, self._wake_read]
         if (listening := self.placement.listening) is not None:
             self._gateway = Gateway(listening, self.placement, self.file, resources)
-            self._gateway.provisions = self.objects.blocks
+            self._gateway.initial_blocks = self.objects.blocks
             sockets += self._gateway.sockets
-        self._poller = zmq.Poller()
-        for socket in sockets:
-            self._poller.register(socket, zmq.POLLIN)
+        self._poller = messaging.poller_for(*sockets)
 
     @property
     def is_open(self) -> bool:
@@ -94,7 +87,7 @@ class Pool:
     @property
     def pids(self) -> list[int]:
         """This host's, by slot, replacements included."""
-        return [self._local.workers_by_slot[each.slot].process.pid for each in self._local.members]
+        return [each.process.pid for each in self._local.workers.values()]
 
     @property
     def interface(self) -> str | None:
@@ -104,13 +97,13 @@ class Pool:
     @property
     def committed(self) -> SnapshotId:
         slots = [each.slot for each in self.members if each.host is self._local]
-        return min([self.control_block.committed(slots), *self._remote_marks])
+        return min([self.control_block.committed(slots), *self._remote_commits])
 
     @property
     def has_newcomers(self) -> bool:
         if self._gateway is None and self.size == self.placement.workers:
             return False
-        return not self._local.is_founding and not set(self._ready()) <= set(self.members)
+        return not self._local.is_starting and not set(self._ready()) <= set(self.members)
 
     @property
     def is_short(self) -> bool:
@@ -119,18 +112,16 @@ class Pool:
         return len(self.hosts[self._local]) < self.placement.workers or self.size < least
 
     def has_lost_a_worker(self) -> bool:
-        return any(
-            processes.has_ended(each.process) for each in self._local.workers_by_slot.values()
-        )
+        return any(processes.has_ended(each.process) for each in self._local.workers.values())
 
     def expect(self, failures: FailureBudget, preload: list[str]) -> None:
-        """Where to count deaths, and what newcomers import before they hold anyone up."""
+        """Where to count deaths, and what new workers import before they hold anyone up."""
         self._failures, self._local.preload = failures, preload
         if self._gateway is not None:
             self._gateway.preload = preload
 
     def wait_until_ready(self) -> None:
-        while self._local.is_founding:
+        while self._local.is_starting:
             self._listen()
 
     def post(self, rank: int, command: Any) -> None:
@@ -175,9 +166,9 @@ class Pool:
             if host is self._local or not host.is_gone or not any(extents_of(rank))
         ]
 
-    def announce(self, news: bytes) -> None:
+    def announce(self, data: bytes) -> None:
         for host in self._remote_hosts:
-            host.ask(lambda _: None, host_messages.NEWS, news)
+            host.ask(lambda _: None, host_messages.ANNOUNCE, data)
 
     def wait_for_hosts(self) -> None:
         while any(host.owes_answers for host in self._remote_hosts):
@@ -186,7 +177,7 @@ class Pool:
     def disband(self, on_wait: Callable[[], None] = lambda: None) -> list[tuple[int, list[Any]]]:
         """Have the living members drop their work, and return their last replies.
 
-        Afterwards no process writes to a stage or a control block.
+        Afterwards no process writes to a snapshot or a control block.
         """
         if not self._is_disbanded:
             self._is_disbanded = True
@@ -198,9 +189,8 @@ class Pool:
                 self._listen()
             for host, members in self.hosts.items():
                 if host is not self._local:
-                    host.ask(
-                        self._note_mark, host_messages.COMMITTED, [each.slot for each in members]
-                    )
+                    slots = [each.slot for each in members]
+                    host.ask(self._note_commit, host_messages.COMMITTED, slots)
             self.wait_for_hosts()
         replies, self._replies = self._replies, []
         return replies
@@ -210,7 +200,7 @@ class Pool:
         self._wait_for_enough(whole)
         self.members = self._ready()
         self._outboxes = {each: [] for each in self.members}
-        self._is_disbanded, self._remote_marks = False, []
+        self._is_disbanded, self._remote_commits = False, []
         for host, members in self.hosts.items():
             host.begin_group(members)
         self._answers(self.size)
@@ -232,16 +222,13 @@ class Pool:
     def close(self) -> None:
         """Let idle members exit by themselves, kill the rest, and free everything."""
         try:
-            if self.is_open and not self._local.is_founding:
-                self.post_to_all(messages.Exit())
-                self._outboxes = {
-                    m: box for m, box in self._outboxes.items() if m.host is self._local
-                }
-                self._flush()
+            if self.is_open and not self._local.is_starting:
+                members = [each for each in self._outboxes if each.host is self._local]
+                for member in members:
+                    commands = [*self._outboxes[member], messages.Exit()]
+                    self._local.send(member, messages.dump(commands))
                 deadline = time.monotonic() + _EXIT_SECONDS
-                for process in (
-                    self._local.workers_by_slot[m.slot].process for m in self._outboxes
-                ):
+                for process in (self._local.workers[each.slot].process for each in members):
                     while not processes.has_ended(process) and time.monotonic() < deadline:
                         time.sleep(0.01)
         finally:
@@ -260,11 +247,8 @@ class Pool:
             self._listen()
         if (listening := self.placement.listening) is None:
             return
-        least, limit, began = (
-            listening.least(whole),
-            self.placement.timeout_seconds,
-            time.monotonic(),
-        )
+        least, limit = listening.least(whole), self.placement.timeout_seconds
+        deadline = time.monotonic() + limit
         if len(self._ready()) < least:
             level = logging.WARNING if least > listening.expected or not whole else logging.INFO
             text = "Waiting at %s, for up to %g s, until there are %d workers."
@@ -272,9 +256,8 @@ class Pool:
         while (count := len(self._ready())) < least or not self._local.ready:
             # Workers that are starting have a deadline of their own.
             coming = self.placement.workers + sum(each.workers for each in self._remote_hosts)
-            if count < least and time.monotonic() > began + limit + START_SECONDS * (
-                coming >= least
-            ):
+            extra = START_SECONDS if coming >= least else 0
+            if count < least and time.monotonic() > deadline + extra:
                 raise listening.shortage(count, least, limit)
             self._listen()
 
@@ -286,11 +269,10 @@ class Pool:
             self._outboxes[members[0]].append(messages.Listen(secret, interface))
         addresses = list(map(Address, interfaces, self._answers(len(hosts))))
         sizes = list(map(len, hosts.values()))
-        on_gpus = self.placement.flat_buffers_on_device and not any(
-            h.has_cpu_workers for h in remote
-        )
+        has_cpu_workers = any(host.has_cpu_workers for host in remote)
+        on_gpus = self.placement.flat_buffers_on_device and not has_cpu_workers
         for number, (host, members) in enumerate(hosts.items()):
-            first = addresses[0]._replace(host=host.dialled) if number else addresses[0]
+            first = addresses[0]._replace(host=host.driver_address) if number else addresses[0]
             for member in members:
                 command = messages.Connect(sizes, number, [first, *addresses[1:]], on_gpus)
                 self._outboxes[member].append(command)
@@ -311,8 +293,8 @@ class Pool:
             raise ValueError("its state has the wrong length")
         self.file.write(offset, memoryview(data))
 
-    def _note_mark(self, mark: Sequence[int]) -> None:
-        self._remote_marks.append(SnapshotId(*map(int, mark)))
+    def _note_commit(self, snapshot: Sequence[int]) -> None:
+        self._remote_commits.append(SnapshotId(*map(int, snapshot)))
 
     def _flush(self) -> bool:
         """Whether some of it is still waiting for a slow connection."""
@@ -324,7 +306,7 @@ class Pool:
         return self._gateway is not None and self._gateway.flush()
 
     def _listen(self) -> None:
-        wait_ms = _BUSY_WAIT_MS if self._flush() else int(WATCH_SECONDS * 1000)
+        wait_ms = messaging.BUSY_WAIT_MS if self._flush() else messaging.WAIT_MS
         if self._wake_read in dict(self._poller.poll(wait_ms)):
             os.read(self._wake_read, 4096)
         living = len(self._outboxes)
@@ -333,9 +315,9 @@ class Pool:
             if isinstance(event, Reply):
                 self._receive(event.sender, event.data)
             elif isinstance(event, WorkerDeath):
-                self._lose(event)
+                self._remove_worker(event)
             else:
-                self._see_off(event)
+                self._remove_host(event)
         if len(self._outboxes) < living and not self._is_disbanded:
             raise WorkerLostError
 
@@ -345,7 +327,7 @@ class Pool:
         except ValueError as error:
             if self._gateway is None or sender.host is self._local:
                 raise
-            return self._see_off(self._gateway.drop(sender.host, f"sent garbage ({error})"))
+            return self._remove_host(self._gateway.drop(sender.host, f"sent garbage ({error})"))
         if reply[0] == messages.FAILED and (sender in self._outboxes or sender.host is self._local):
             self.failed_position = reply[-1]
             raise reported_failure(*self._name(sender), *reply[1:])
@@ -354,7 +336,7 @@ class Pool:
         if reply[0] == messages.LEFT:
             del self._outboxes[sender]
         elif reply[0] == messages.CUT_OFF:
-            self._part(sender.host, list(self.hosts)[reply[1]])
+            self._drop_unreachable(sender.host, list(self.hosts)[reply[1]])
         else:
             self._replies.append((self.members.index(sender), reply))
 
@@ -364,42 +346,36 @@ class Pool:
         rank = self.members.index(member)
         return rank, f"Worker {rank} on {member.host.name}"
 
-    def _lose(self, loss: WorkerDeath) -> None:
+    def _remove_worker(self, loss: WorkerDeath) -> None:
         member, is_local = loss.member, loss.member.host is self._local
         if is_local or member in self.members:
             rank, name = self._name(member)
             # The first group cannot form without all its members, and would fail alike again.
-            failures = FailureBudget(0) if self._local.is_founding else self._failures
-            failures.add(rank, f"{name} (pid {loss.pid}) {loss.fate}", loss.position, loss.advice)
+            failures = FailureBudget(0) if self._local.is_starting else self._failures
+            failures.add(rank, f"{name} (pid {loss.pid}) {loss.cause}", loss.position, loss.advice)
         self._outboxes.pop(member, None)
         if is_local:
             self._local.replace(member.slot)
 
-    def _part(self, *hosts: Any) -> None:
+    def _drop_unreachable(self, *hosts: Any) -> None:
         """Of two hosts that cannot reach each other, the later to come must go."""
         assert self._gateway is not None
         other, later = sorted(hosts, key=list(self.hosts).index)
         if self._is_disbanded or len(self._outboxes) < self.size:
             return
-        fate = f"and {other.name or 'the driver'} cannot reach each other"
+        cause = f"and {other.name or 'the driver'} cannot reach each other"
         if not self._is_connecting:
-            return self._see_off(self._gateway.drop(later, fate))
-        refusal = f"{later.name} {fate}. Hosts connect directly, on any free port: open those."
+            return self._remove_host(self._gateway.drop(later, cause))
+        refusal = f"{later.name} {cause}. Hosts connect directly, on any free port: open those."
         logger.warning("A host was refused: %s", refusal)
-        self._see_off(self._gateway.drop(later, None, refusal))
+        self._remove_host(self._gateway.drop(later, None, refusal))
 
-    def _see_off(self, departure: Departure) -> None:
-        host, fate = departure
+    def _remove_host(self, loss: HostLost) -> None:
+        host, cause = loss
         members = self.hosts.get(host, [])
         for member in members:
             self._outboxes.pop(member, None)
-        if members and fate is not None:
-            self._failures.add(self.members.index(members[0]), f"Host {host.name} {fate}")
+        if members and cause is not None:
+            self._failures.add(self.members.index(members[0]), f"Host {host.name} {cause}")
         else:
-            logger.info("Host %s %s", host.name, fate or "has left")
-
-
-def release_if_own(resources: contextlib.ExitStack, owner: int) -> None:
-    # A fork of the driver has a copy of the pool, but the workers are not its own.
-    if os.getpid() == owner:
-        resources.close()
+            logger.info("Host %s %s", host.name, cause or "has left")

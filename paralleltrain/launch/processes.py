@@ -1,16 +1,27 @@
-"""Starting and ending the operating system's processes for workers."""
+"""Starting, watching and ending child processes: workers and parameter servers."""
 
 import contextlib
 import glob
 import json
 import os
-import select
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
+
+import zmq
+
+from paralleltrain.errors import ParallelTrainError
+from paralleltrain.protocol.control_block import WorkerStatus
+
+WATCH_SECONDS = 0.1
+START_SECONDS = 300.0
+SEE_OUTPUT = " See its output on standard error."
 
 _BOOTSTRAP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "bootstrap.py")
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -32,10 +43,42 @@ def worker_environment(threads: int) -> dict[str, str]:
     return {**defaults, **os.environ, **dict.fromkeys(_THREAD_VARIABLES, str(threads))}
 
 
-def make_socket_folder() -> str:
+def owned_by(owner: object) -> tuple[contextlib.ExitStack, weakref.finalize]:
+    """Resources that end with `owner` or with this process, and a call that ends them sooner."""
+    resources, pid = contextlib.ExitStack(), os.getpid()
+
+    def release() -> None:
+        if os.getpid() == pid:  # A fork has a copy of the owner, but the children are not its own.
+            resources.close()
+
+    return resources, weakref.finalize(owner, release)
+
+
+def socket_folder(resources: contextlib.ExitStack) -> str:
     """A folder that only this user can enter."""
     too_long = len(os.fsencode(tempfile.gettempdir())) > _LONGEST_FOLDER
-    return tempfile.mkdtemp(prefix="paralleltrain-", dir="/tmp" if too_long else None)
+    folder = tempfile.mkdtemp(prefix="paralleltrain-", dir="/tmp" if too_long else None)
+    resources.callback(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+def pipe(resources: contextlib.ExitStack) -> tuple[int, int]:
+    ends = os.pipe()
+    for end in ends:
+        resources.callback(os.close, end)
+    return ends
+
+
+@contextlib.contextmanager
+def starting(count: int, kind: str) -> Iterator[None]:
+    """Explains the errors that a lack of descriptors or processes causes."""
+    try:
+        yield
+    except (OSError, zmq.ZMQError) as error:
+        raise ParallelTrainError(
+            f"Could not start {count} {kind}(s): {error}. If a limit on open files or "
+            f"processes is the cause, raise it with ulimit, or use fewer {kind}s."
+        ) from error
 
 
 def start_worker(launch: Any, inherited: Iterable[int]) -> subprocess.Popen[bytes]:
@@ -59,20 +102,13 @@ def has_ended(process: subprocess.Popen[bytes]) -> bool:
     return process.returncode is not None
 
 
-def kill_workers(processes: Iterable[subprocess.Popen[bytes]]) -> None:
+def kill(processes: Iterable[subprocess.Popen[bytes]]) -> None:
     living = [process for process in processes if process.returncode is None]
     for process in living:
         _kill_group(process)
     for process in living:
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(_KILL_SECONDS)
-
-
-def drain(pipe: int) -> None:
-    poller = select.poll()
-    poller.register(pipe, select.POLLIN)
-    while poller.poll(0):
-        os.read(pipe, 4096)
 
 
 def remove_handle_counters(process: subprocess.Popen[bytes]) -> None:
@@ -82,8 +118,11 @@ def remove_handle_counters(process: subprocess.Popen[bytes]) -> None:
             os.unlink(path)
 
 
-def cause_of_death(code: int) -> str:
-    if code >= 0:
+def cause_of_death(process: subprocess.Popen[bytes]) -> str | None:
+    """None while it lives."""
+    if not has_ended(process):
+        return None
+    if (code := process.returncode) >= 0:
         return f"exited with code {code}"
     name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
     return f"was killed by {name}"
@@ -92,3 +131,39 @@ def cause_of_death(code: int) -> str:
 def _kill_group(process: subprocess.Popen[bytes]) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
+
+
+@dataclass
+class WorkerProcess:
+    """The process that fills a slot."""
+
+    slot: int
+    #: Its name on the driver's socket, which no other process of the pool has had.
+    identity: int
+    process: subprocess.Popen[bytes]
+    status: WorkerStatus
+    #: Closing this ends the process, and frees what only it used.
+    resources: contextlib.ExitStack
+    is_replacement: bool
+    ready: bool = False
+    #: None while it starts, so that getting ready counts as a sign of life.
+    _beats: int | None = None
+    _silent_seconds: float = 0.0
+
+    def fate(self, elapsed: float, timeout: float) -> tuple[str, str] | None:
+        """Why it has failed and what to do about that, unless it is alive and working."""
+        if cause := cause_of_death(self.process):
+            if self.ready:
+                is_killed = self.process.returncode == -signal.SIGKILL
+                return cause, " That also happens when memory runs out." * is_killed
+            return f"{cause} while starting", SEE_OUTPUT
+        if not self.ready or self.status.is_loading:
+            timeout = max(timeout, START_SECONDS)
+        beats = self.status.beats if self.ready else None
+        self._silent_seconds = self._silent_seconds + elapsed if beats == self._beats else 0.0
+        self._beats = beats
+        # An idle worker beats only every so often, which a tiny timeout must allow for.
+        if self._silent_seconds <= timeout + 2 * WATCH_SECONDS:
+            return None
+        advice = " If one step can take that long, raise timeout(seconds)."
+        return f"timed out: it was silent for more than {timeout:g} s", advice

@@ -1,7 +1,7 @@
-"""What the driver and a remote host's agent say to each other, once CURVE has let them.
+"""What the driver and a remote host's agent say to each other, once CURVE has authenticated them.
 
-A message is a plain msgpack list, `[kind, *fields]`, sent in pieces by `transport.curve`. HELLO
-and REFUSED never change their first fields, so that any two versions can name their mismatch.
+`transport.messaging` frames them. HELLO and REFUSED hold only msgpack's own types, and never change
+their first fields, so that any two versions can name their mismatch.
 """
 
 import os
@@ -10,22 +10,21 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import msgpack
 import torch
 
-from paralleltrain.transport.curve import PIECE_BYTES
+from paralleltrain.transport.messaging import PIECE_BYTES, pack
 from paralleltrain.version import __version__
 
-VERSION = 4
+VERSION = 5
 
 # From the agent.
 #: [versions, its name, its address, the driver's as it dialled that, workers, any on a CPU?]
 HELLO = "hello"
 #: [slot, identity, the worker's reply]
 REPLY = "reply"
-#: [slot, identity, pid, fate, advice, the batch's position or None]
+#: [slot, identity, pid, cause, advice, the batch's position or None]
 LOST = "lost"
-#: [value]; for COMMITTED, READ, NEWS and SERVERS, in their order
+#: [value]; for COMMITTED, READ, ANNOUNCE and SERVERS, in their order
 ANSWER = "answer"
 #: [text for the driver's log]
 NOTICE = "notice"
@@ -50,17 +49,9 @@ COMMITTED = "committed"
 #: [how many, interface, their secret]; they replace any earlier ones. Answered with their ports
 SERVERS = "servers"
 #: [bytes]
-NEWS = "news"
+ANNOUNCE = "announce"
 #: []
 PING, DISBAND, GOODBYE = "ping", "disband", "goodbye"
-
-
-def pack(kind: str, *fields: Any) -> bytes:
-    return msgpack.packb([kind, *fields])
-
-
-def unpack(message: bytearray) -> list[Any]:
-    return msgpack.unpackb(message)
 
 
 def versions() -> dict[str, str]:

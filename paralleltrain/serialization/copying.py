@@ -37,7 +37,7 @@ class _ComputedTensors(TorchFunctionMode):
 
 
 class _Closures:
-    """Twins, in deepcopy's memo, of the functions that close over a part of the model.
+    """Copies, in deepcopy's memo, of the functions that close over a part of the model.
 
     deepcopy shares functions. A hook that mentions `self`, or a compiled `forward`, would go on
     reading and writing the original.
@@ -55,17 +55,17 @@ class _Closures:
                 self._visit(each)
 
     def fill(self) -> None:
-        """Point the twins at the copy, once that exists."""
-        for function, twin in self._unfilled:
-            for cell, new in zip(function.__closure__ or (), twin.__closure__ or (), strict=True):
+        """Point the copied functions at the copied model, once that exists."""
+        for function, copied in self._unfilled:
+            for cell, new in zip(function.__closure__ or (), copied.__closure__ or (), strict=True):
                 if new is not cell:
                     new.cell_contents = self._moved(cell.cell_contents)
-            twin.__defaults__ = tuple(map(self._moved, function.__defaults__ or ())) or None
-            twin.__kwdefaults__ = self._moved_values(function.__kwdefaults__ or {})
-            vars(twin).update(self._moved_values(vars(function)))
+            copied.__defaults__ = tuple(map(self._moved, function.__defaults__ or ())) or None
+            copied.__kwdefaults__ = self._moved_values(function.__kwdefaults__ or {})
+            vars(copied).update(self._moved_values(vars(function)))
 
     def _visit(self, value: Any) -> bool:
-        """Whether `value` leads to the model. If so, each function on the way gets a twin."""
+        """Whether `value` leads to the model. If so, each function on the way is copied."""
         if isinstance(value, types.MethodType):
             return self._visit(value.__self__)
         if isinstance(value, functools.partial):
@@ -82,9 +82,9 @@ class _Closures:
                 own = (
                     types.CellType() if new else c for c, new in zip(cells, leading, strict=True)
                 )
-                twin = types.FunctionType(value.__code__, value.__globals__, closure=tuple(own))
-                self._leads_to_model[id(value)], self._memo[id(value)] = True, twin
-                self._unfilled.append((value, twin))
+                copied = types.FunctionType(value.__code__, value.__globals__, closure=tuple(own))
+                self._leads_to_model[id(value)], self._memo[id(value)] = True, copied
+                self._unfilled.append((value, copied))
         return self._leads_to_model.get(id(value), False)
 
     def _visit_all(self, values: Iterable[Any]) -> bool:

@@ -11,7 +11,8 @@ import threading
 import types
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import cloudpickle
 import numpy as np
@@ -21,7 +22,7 @@ from torch import nn
 from paralleltrain.compat import huggingface
 from paralleltrain.compat.compiled import reduce_compiled
 from paralleltrain.compat.tensor_internals import gradient_hooks, write_count
-from paralleltrain.serialization.wire import (
+from paralleltrain.serialization.tensors import (
     dense_strides,
     is_dense,
     tensor_bytes,
@@ -35,12 +36,12 @@ _by_value_lock = threading.RLock()
 
 
 def dump_shared(
-    value: Any, stand_ins: Mapping[int, tuple[Any, ...]] | None = None
+    value: Any, substitutes: Mapping[int, tuple[Any, ...]] | None = None
 ) -> tuple[bytes, list[memoryview]]:
     """A pickle, and the large buffers that belong to it, uncopied.
 
     Args:
-        stand_ins: By a tensor's id, the function and arguments that make what takes its place.
+        substitutes: By a tensor's id, the function and arguments that make what takes its place.
     """
     buffers: list[memoryview] = []
 
@@ -50,7 +51,7 @@ def dump_shared(
             buffers.append(raw)
         return raw.nbytes < SHARED_BUFFER_BYTES
 
-    pickler = _SharingPickler(keep_inside, stand_ins or {})
+    pickler = SharingPickler(keep_inside, substitutes or {})
     return pickler.dumps((value, pickler.aliases)), buffers
 
 
@@ -87,38 +88,38 @@ def fingerprint(value: Any) -> bytes:
     return _FingerprintPickler().dumps(value)
 
 
-def types_within(value: Any) -> set[type]:
-    """Check that `value` pickles, copying nothing large, and return the classes that it holds."""
-    pickler = _FingerprintPickler()
-    pickler.dumps(value)
-    return pickler.types
-
-
-class Contents(NamedTuple):
+@dataclass
+class Contents:
     """What would travel with a value."""
 
+    types: set[type] = field(default_factory=set)
     #: In a repeatable order.
-    scalers: list[torch.amp.GradScaler]
+    scalers: list[torch.amp.GradScaler] = field(default_factory=list)
     #: Those that a worker must import.
-    modules: list[str]
+    modules: list[str] = field(default_factory=list)
     #: Outer ones first.
-    networks: list[nn.Module]
+    networks: list[nn.Module] = field(default_factory=list)
     #: Classes and functions.
-    code: list[Any]
+    code: list[Any] = field(default_factory=list)
 
 
 def contents_of(value: Any) -> Contents:
+    """This also checks that `value` pickles, and copies nothing large."""
     pickler = _FingerprintPickler()
     pickler.dumps(value)
     by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
-    modules = [
+    pickler.contents.modules = sorted(
         name
         for name in pickler.modules
         if name in sys.modules
         and not any(name == each or name.startswith(f"{each}.") for each in by_value)
         and _is_importable(name.partition(".")[0], tuple(sys.path))
-    ]
-    return Contents(pickler.scalers, sorted(modules), pickler.networks, pickler.code)
+    )
+    return pickler.contents
+
+
+def types_within(value: Any) -> set[type]:
+    return contents_of(value).types
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -238,12 +239,12 @@ class _Aliases:
         return list, ([view for views in self.views.values() if len(views) > 1 for view in views],)
 
 
-class _SharingPickler(_Pickler):
+class SharingPickler(_Pickler):
     def __init__(
-        self, buffer_callback: Callable[[Any], bool], stand_ins: Mapping[int, tuple[Any, ...]]
+        self, buffer_callback: Callable[[Any], bool], substitutes: Mapping[int, tuple[Any, ...]]
     ) -> None:
         super().__init__(buffer_callback)
-        self._stand_ins = stand_ins
+        self._substitutes = substitutes
         self._storages: dict[tuple[Any, ...], _Storage] = {}
         self.aliases = _Aliases()
 
@@ -255,7 +256,7 @@ class _SharingPickler(_Pickler):
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         hooks = gradient_hooks(tensor)
         state = (vars(tensor), *hooks) if vars(tensor) or any(hooks) else None
-        making = self._stand_ins.get(id(tensor)) or self._as_view(tensor)
+        making = self._substitutes.get(id(tensor)) or self._as_view(tensor)
         return *making, state, None, None, _set_tensor_state
 
     def _as_view(self, tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -286,24 +287,21 @@ class _CopyingPickler(_Pickler):
 class _FingerprintPickler(_Pickler):
     def __init__(self) -> None:
         super().__init__(lambda buffer: buffer.raw().nbytes < SHARED_BUFFER_BYTES)
-        self.types: set[type] = set()
-        self.scalers: list[torch.amp.GradScaler] = []
+        self.contents = Contents()
         self.modules: set[str] = set()
-        self.networks: list[nn.Module] = []
-        self.code: list[Any] = []
 
     def reducer_override(self, value: Any) -> Any:
-        self.types.add(type(value))
+        self.contents.types.add(type(value))
         if isinstance(value, types.ModuleType):
             self.modules.add(value.__name__)
         elif isinstance(value, type | types.FunctionType):
-            self.code.append(value)
+            self.contents.code.append(value)
             if "<" not in value.__qualname__:
                 self.modules.add(value.__module__)
         elif isinstance(value, nn.Module):
-            self.networks.append(value)
+            self.contents.networks.append(value)
         elif isinstance(value, torch.amp.GradScaler):
-            self.scalers.append(value)
+            self.contents.scalers.append(value)
         return super().reducer_override(value)
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:

@@ -50,8 +50,8 @@ def restore_record(module: Any, name: Any, is_tuple: Any, fields: Any) -> Any:
 
 def _fill_dataclass(record: Any, base: Any, declared: Any, given: dict[str, Any]) -> Any:
     kind = type(record)
-    stand_in: Any = SimpleNamespace(__dataclass_fields__=declared)
-    declared = {field.name: field for field in dataclasses.fields(stand_in)}
+    holder: Any = SimpleNamespace(__dataclass_fields__=declared)
+    declared = {field.name: field for field in dataclasses.fields(holder)}
     values = {n: f.default for n, f in declared.items() if f.default is not dataclasses.MISSING}
     values |= given
     is_whole = all(name in values or not field.init for name, field in declared.items())

@@ -1,10 +1,68 @@
-"""A tensor's bytes, and cheap looks at its values."""
+"""What every format needs of a tensor: its dtype and bytes, and cheap looks at its values."""
 
 import cmath
+import ctypes
+from types import SimpleNamespace
+from typing import Any
 
+import numpy as np
 import torch
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+# Not `getattr(torch, name)`, which imports submodules on demand.
+_DTYPES = {name: value for name, value in vars(torch).items() if type(value) is torch.dtype}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def named_dtype(name: str) -> torch.dtype:
+    if name not in _DTYPES:
+        raise ValueError(f"{name!r:.100} is not a dtype.")
+    return _DTYPES[name]
+
+
+def is_dense(value: Any) -> bool:
+    """Whether it is a tensor of ordinary numbers in ordinary memory."""
+    return (
+        isinstance(value, torch.Tensor)
+        and value.layout is torch.strided
+        and not (value.is_quantized or value.is_nested or value.is_meta)
+    )
+
+
+def dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Strides without gaps that keep the tensor's memory format."""
+    # Even the stride of a dimension of size 1 matters: it tells convolutions the format.
+    if tensor.is_contiguous():
+        return tensor.stride()
+    return torch.empty_like(tensor, device="meta").stride()
+
+
+def tensor_bytes(tensor: torch.Tensor) -> np.ndarray:
+    """A dense tensor's bytes in row-major order; a view, if it is contiguous and on the CPU."""
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    if not flat.numel():
+        return np.empty(0, np.uint8)
+    # Not `numpy()`, which would mark the driver's storage as never again resizable.
+    memory = {
+        "version": 3,
+        "typestr": "|u1",
+        "shape": (flat.nbytes,),
+        "data": (flat.data_ptr(), False),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=memory, owner=flat))
+
+
+def tensor_from_bytes(data: Any, dtype: torch.dtype, shape: Any) -> torch.Tensor:
+    """A new tensor, aligned and resizable like any other."""
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    if type(data) is bytes and len(data) == tensor.nbytes:  # The quicker way takes nothing else.
+        ctypes.memmove(tensor.data_ptr(), data, len(data))
+    else:
+        tensor_bytes(tensor).data[:] = data
+    return tensor
 
 
 def count_not_finite(tensor: torch.Tensor) -> int:

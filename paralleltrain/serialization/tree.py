@@ -14,7 +14,14 @@ import numpy as np
 import torch
 
 from paralleltrain.compat.tensor_internals import sparse_parts
-from paralleltrain.serialization import wire
+from paralleltrain.serialization.tensors import (
+    dense_strides,
+    dtype_name,
+    is_dense,
+    named_dtype,
+    tensor_bytes,
+    tensor_from_bytes,
+)
 
 _SAFETENSORS_TYPES = (
     *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
@@ -36,7 +43,7 @@ class NotStorableError(TypeError):
 
 def is_plain_tensor(value: Any) -> bool:
     """Whether safetensors holds it as it is."""
-    return wire.is_dense(value) and value.dtype in _SAFETENSORS_TYPES
+    return is_dense(value) and value.dtype in _SAFETENSORS_TYPES
 
 
 def packed_copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -60,7 +67,7 @@ def flatten(value: Any, tensors: dict[str, torch.Tensor], path: str = "") -> Any
         return name
 
     def stored_bytes(data: Any) -> str:
-        return stored(wire.tensor_from_bytes(data, torch.uint8, (len(data),)))
+        return stored(tensor_from_bytes(data, torch.uint8, (len(data),)))
 
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
         kind = "array" if isinstance(value, np.ndarray) else "scalar"
@@ -74,11 +81,11 @@ def flatten(value: Any, tensors: dict[str, torch.Tensor], path: str = "") -> Any
         return {"$": "bytes", "name": stored_bytes(value)}
     if is_plain_tensor(value):
         # Kernels may round differently on another memory format.
-        layout = {} if value.is_contiguous() else {"stride": list(wire.dense_strides(value))}
+        layout = {} if value.is_contiguous() else {"stride": list(dense_strides(value))}
         return {"$": "tensor", "name": stored(value), **layout}
-    if wire.is_dense(value):
-        form = {"dtype": wire.dtype_name(value.dtype), "shape": list(value.shape)}
-        return {"$": "raw tensor", "name": stored_bytes(wire.tensor_bytes(value).data), **form}
+    if is_dense(value):
+        form = {"dtype": dtype_name(value.dtype), "shape": list(value.shape)}
+        return {"$": "raw tensor", "name": stored_bytes(tensor_bytes(value).data), **form}
     if isinstance(value, torch.Tensor) and value.is_sparse:
         parts = items([*sparse_parts(value), list(value.shape)])
         return {"$": "sparse tensor", "items": parts}
@@ -136,7 +143,7 @@ def without_objects(value: Any) -> Any:
     for key, item in value.items():
         pruned = without_objects(item)
         with contextlib.suppress(NotStorableError):
-            if not wire.is_dense(pruned):
+            if not is_dense(pruned):
                 flatten(pruned, {})
             kept[key] = pruned
     return kept
@@ -148,10 +155,10 @@ def _rebuild_stored(kind: str, node: Mapping[str, Any], tensor: torch.Tensor) ->
             return packed_copy(tensor)
         empty = torch.empty_strided(tensor.shape, node["stride"], dtype=tensor.dtype, device="cpu")
         return empty.copy_(tensor)
-    data = wire.tensor_bytes(tensor).tobytes()
+    data = tensor_bytes(tensor).tobytes()
     if kind == "bytes":
         return data
     if kind == "raw tensor":
-        return wire.tensor_from_bytes(data, wire.named_dtype(node["dtype"]), node["shape"])
+        return tensor_from_bytes(data, named_dtype(node["dtype"]), node["shape"])
     array = np.frombuffer(data, node["dtype"]).reshape(node["shape"]).copy()
     return array if kind == "array" else array[()]

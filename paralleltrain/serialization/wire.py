@@ -1,4 +1,4 @@
-"""The format of what workers send: msgpack, extended with tensors and Python's containers.
+"""The format of messages between processes: msgpack, extended with tensors and Python's containers.
 
 Decoding trusts no byte. It unpickles nothing, imports nothing, and calls no method of a class that
 a message names. An extension's body is msgpack itself:
@@ -14,13 +14,11 @@ A dataclass's fields include those with `init=False`, and attributes set by `__p
 """
 
 import contextlib
-import ctypes
 import functools
 import math
 import re
 import sys
 from collections.abc import Mapping
-from types import SimpleNamespace
 from typing import Any
 
 import msgpack
@@ -32,6 +30,13 @@ from paralleltrain.serialization.records import (
     record_attributes,
     record_fields,
     restore_record,
+)
+from paralleltrain.serialization.tensors import (
+    dtype_name,
+    is_dense,
+    named_dtype,
+    tensor_bytes,
+    tensor_from_bytes,
 )
 
 _DENSE, _SPARSE, _ARRAY, _TUPLE, _RECORD, _SET = range(1, 7)
@@ -47,9 +52,6 @@ _MAX_DIMENSIONS = 64
 # The bytes that an empty array would have without its dimensions of size 0.
 _MAX_EMPTY_BYTES = 1 << 40
 
-# Not `getattr(torch, name)`, which imports submodules on demand.
-_DTYPES = {name: value for name, value in vars(torch).items() if type(value) is torch.dtype}
-_QUANTIZED = {dtype for name, dtype in _DTYPES.items() if name.startswith("q")}
 # NumPy's own parser takes far more, and divides by zero on some of it.
 _ARRAY_DTYPE = re.compile(r"[<>|]([biufcSUV][1-9]\d{0,9}|[mM]8(\[([1-9]\d{0,9})?[a-zA-Z]+\])?)")
 _TRUTH = bytes([0] + [1] * 255)
@@ -58,55 +60,6 @@ _KEY_TYPES = (str, int, bytes, float, bool, type(None), torch.Tensor)
 
 class WireError(ValueError):
     """The bytes are not a message of this format, or exceed its limits."""
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def named_dtype(name: str) -> torch.dtype:
-    if name not in _DTYPES:
-        raise ValueError(f"{name!r} is not a dtype.")
-    return _DTYPES[name]
-
-
-def is_dense(value: Any) -> bool:
-    """Whether it is a tensor of ordinary numbers in ordinary memory."""
-    return (
-        isinstance(value, torch.Tensor)
-        and value.layout is torch.strided
-        and not (value.is_quantized or value.is_nested or value.is_meta)
-    )
-
-
-def dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
-    """Strides without gaps that keep the tensor's memory format."""
-    # Even the stride of a dimension of size 1 matters: it tells convolutions the format.
-    if tensor.is_contiguous():
-        return tensor.stride()
-    return torch.empty_like(tensor, device="meta").stride()
-
-
-def tensor_bytes(tensor: torch.Tensor) -> np.ndarray:
-    """A dense tensor's bytes in row-major order; a view, if it is contiguous and on the CPU."""
-    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    if not flat.numel():
-        return np.empty(0, np.uint8)
-    # Not `numpy()`, which would mark the driver's storage as never again resizable.
-    memory = {
-        "version": 3,
-        "typestr": "|u1",
-        "shape": (flat.nbytes,),
-        "data": (flat.data_ptr(), False),
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=memory, owner=flat))
-
-
-def tensor_from_bytes(data: Any, dtype: torch.dtype, shape: Any) -> torch.Tensor:
-    """A new tensor, aligned and resizable like any other."""
-    tensor = torch.empty(shape, dtype=dtype, device="cpu")
-    tensor_bytes(tensor).data[:] = data
-    return tensor
 
 
 def encode(value: Any) -> bytes:
@@ -259,15 +212,12 @@ def _check_bytes(data: Any, shape: Any, itemsize: int) -> None:
 
 
 def _restore_dense(name: Any, shape: Any, data: Any) -> torch.Tensor:
-    _require(type(name) is str and name in _DTYPES, "an unknown dtype")
-    dtype = _DTYPES[name]
-    _require(dtype not in _QUANTIZED, "a quantized tensor")
+    _require(type(name) is str and not name.startswith("q"), "an unknown or quantized dtype")
+    dtype = named_dtype(name)
     _check_bytes(data, shape, dtype.itemsize)
     if dtype is torch.bool:  # Kernels count on a bool being 0 or 1.
         data = data.translate(_TRUTH)
-    tensor = torch.empty(shape, dtype=dtype, device="cpu")
-    ctypes.memmove(tensor.data_ptr(), data, len(data))
-    return tensor
+    return tensor_from_bytes(data, dtype, shape)
 
 
 def _restore_sparse(indices: Any, values: Any, shape: Any) -> torch.Tensor:

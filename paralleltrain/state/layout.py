@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from paralleltrain.serialization.wire import dense_strides, dtype_name, named_dtype
+from paralleltrain.serialization.tensors import dense_strides, dtype_name, named_dtype
 from paralleltrain.state.model_state import OPTIMIZER, Key
 from paralleltrain.state.values import NUMBERS
 from paralleltrain.sync.flat_buffers import Kind

@@ -11,7 +11,7 @@ from paralleltrain.compat.huggingface import HOOKS_INSTALLED
 from paralleltrain.input.batches import map_leaves
 from paralleltrain.job.job import Job
 from paralleltrain.optim.groups import parameters_in
-from paralleltrain.serialization.wire import is_dense
+from paralleltrain.serialization.tensors import is_dense
 from paralleltrain.state.values import NUMBERS, copy_of, same_value
 
 #: (PARAMETER or BUFFER, module number, name), or (OPTIMIZER, its number, parameter number, name).

@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from paralleltrain.job.job import Job
-from paralleltrain.serialization.pickling import _SharingPickler as SharingPickler
+from paralleltrain.serialization.pickling import SharingPickler
 from paralleltrain.state.hyperparameters import is_constant
 from paralleltrain.state.model_state import ModelState, plain_attributes
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from paralleltrain.serialization import wire
+from paralleltrain.serialization.tensors import tensor_bytes, tensor_from_bytes
 from paralleltrain.transport.collective import Collective
 
 # Each payload ends with the kind of call that sent it.
@@ -63,7 +64,7 @@ def broadcast(tensor: torch.Tensor, root: int, group: Group) -> None:
 
 
 def checksum(tensor: torch.Tensor) -> int:
-    return zlib.crc32(wire.tensor_bytes(tensor).data)
+    return zlib.crc32(tensor_bytes(tensor).data)
 
 
 def is_same_everywhere(tensor: torch.Tensor, group: Group) -> bool:
@@ -85,10 +86,10 @@ def _bodies(payloads: Sequence[bytes], call: bytes) -> list[memoryview]:
 
 
 def _for_reduction(stripe: torch.Tensor) -> bytes:
-    return b"".join([wire.tensor_bytes(stripe).data, _REDUCE])
+    return b"".join([tensor_bytes(stripe).data, _REDUCE])
 
 
 def _like(stripe: torch.Tensor, data: memoryview) -> torch.Tensor:
     if len(data) != stripe.nbytes:
         raise ValueError("all_reduce needs a tensor of the same size and dtype on every worker.")
-    return wire.tensor_from_bytes(data, stripe.dtype, stripe.shape)
+    return tensor_from_bytes(data, stripe.dtype, stripe.shape)

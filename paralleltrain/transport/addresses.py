@@ -34,5 +34,9 @@ class Address(NamedTuple):
             probe.connect(self)
             return probe.getsockname()[0]
 
+    @property
+    def endpoint(self) -> str:
+        return f"tcp://{self}"
+
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"

@@ -12,6 +12,8 @@ Rows = np.ndarray | Sequence[np.ndarray]
 #: to `out`, of length `stop - start`, and back to every row. Each column is reduced on its own,
 #: so the bits do not depend on how a transport slices the work.
 Combine = Callable[[Rows, int, int, np.ndarray], None]
+#: Flat arrays, for each peer's rank.
+Parts = Mapping[int, Sequence[np.ndarray]]
 
 # Shares begin on a cache line, so that no two workers write to the same one.
 _SHARE_ALIGNMENT = 32
@@ -43,7 +45,7 @@ class Collective(ABC):
     meanwhile. The owner bounds the wait, by raising from `on_wait` or by ending the process.
     """
 
-    shares_memory: bool
+    shares_memory = False
 
     def __init__(self, rank: int, size: int, on_wait: Callable[[], None]) -> None:
         self.rank = rank
@@ -71,28 +73,33 @@ class Collective(ABC):
     def close(self) -> None:  # noqa: B027
         """Let go of the peers."""
 
-    def broadcast(self, payload: bytes, root: int) -> bytes:
-        """Worker `root`'s payload."""
-        return self.all_gather(payload if self.rank == root else b"")[root]
-
 
 class MessageCollective(Collective):
     """A collective without shared memory: it reduces by a reduce-scatter, then an all-gather."""
 
-    shares_memory = False
-
     def all_gather(self, payload: bytes) -> list[bytes]:
         return self.all_to_all([payload] * self.size)
 
-    def _combine(
-        self, reductions: Sequence[Reduction], received: Mapping[int, Sequence[np.ndarray]]
-    ) -> None:
-        """Reduce this worker's shares with those from each peer, which get the result too."""
+    def all_reduce(self, reductions: Sequence[Reduction]) -> None:
+        shares = {
+            rank: [each.values[slice(*each.share(rank, self.size))] for each in reductions]
+            for rank in range(self.size)
+        }
+        own = shares.pop(self.rank)
+        received = {
+            peer: [np.require(each, requirements=["ALIGNED", "WRITEABLE"]) for each in parts]
+            for peer, parts in self._swap(shares, dict.fromkeys(shares, own)).items()
+        }
         for index, reduction in enumerate(reductions):
             start, stop = reduction.share(self.rank, self.size)
             rows = [received[peer][index] for peer in self._peers]
-            rows.insert(self.rank, reduction.values[start:stop])
+            rows.insert(self.rank, own[index])
             reduction.combine(rows, 0, stop - start, reduction.staged[start:stop])
+        # Not the values themselves, which training may change while they are on their way.
+        for peer, results in self._swap(received, shares).items():
+            for share, result in zip(shares[peer], results, strict=True):
+                share[:] = result
 
-    def _shares(self, reductions: Sequence[Reduction], rank: int) -> list[np.ndarray]:
-        return [each.values[slice(*each.share(rank, self.size))] for each in reductions]
+    @abstractmethod
+    def _swap(self, outgoing: Parts, likes: Parts) -> Parts:
+        """Send each peer its arrays, and return its own, of the dtypes and lengths of `likes`."""

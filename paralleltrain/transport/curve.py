@@ -1,21 +1,15 @@
 """ZeroMQ over TCP. Every such socket is made here, encrypted and closed to all but one key."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-
 import zmq
 from zmq.utils import z85
 
 from paralleltrain.transport import keys
 from paralleltrain.transport.addresses import Address
+from paralleltrain.transport.messaging import PIECE_BYTES
 
-#: Longer messages travel in pieces. A peer that announces a longer frame is disconnected.
-PIECE_BYTES = 1 << 20
-MOST_MESSAGE_BYTES = 1 << 32
 #: After so long without an acknowledgement, the kernel gives a connection up.
 DEAD_LINK_SECONDS = 15
 _ZAP = "inproc://zeromq.zap.01"
-_MORE, _LAST, _INSTEAD = b"+", b".", b"!"
 _PIECES_IN_FLIGHT = 16
 
 
@@ -47,7 +41,7 @@ def server(
     socket.curve_server = socket.router_mandatory = True
     socket.zap_domain, socket.use_fd = b"paralleltrain", listening_fd
     try:
-        socket.bind(f"tcp://{address}")
+        socket.bind(address.endpoint)
     except zmq.ZMQError:
         socket.close()
         authenticator.socket.close()
@@ -56,19 +50,15 @@ def server(
 
 
 def client(context: zmq.Context, secret: bytes, address: Address) -> zmq.Socket:
-    """A DEALER to `connect`. It is writable only while connected, and connects only once.
+    """A DEALER for that address, still to be connected. It is writable only while connected.
 
-    Connecting again would hide that messages have been lost.
+    It connects only once, as connecting again would hide that messages have been lost.
     """
     socket = _socket(context, zmq.DEALER, address)
     socket.curve_publickey, socket.curve_secretkey = keys.pair_for(secret, "client")
     socket.curve_serverkey = keys.pair_for(secret, "server").public
     socket.immediate, socket.reconnect_ivl, socket.connect_timeout = True, -1, 3500
     return socket
-
-
-def connect(socket: zmq.Socket, address: Address) -> None:
-    socket.connect(f"tcp://{address}")
 
 
 def _socket(context: zmq.Context, kind: int, address: Address) -> zmq.Socket:
@@ -80,63 +70,3 @@ def _socket(context: zmq.Context, kind: int, address: Address) -> zmq.Socket:
     socket.tcp_keepalive, socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl = 1, 3, 3
     socket.tcp_keepalive_cnt, socket.tcp_maxrt = 4, DEAD_LINK_SECONDS * 1000
     return socket
-
-
-class Outbox:
-    """Messages on their way out in pieces, no faster than the connection takes them."""
-
-    def __init__(self, send: Callable[[bytes], object]) -> None:
-        self._send = send
-        self._waiting: deque[Iterator[bytes]] = deque()
-        self._refused: bytes | None = None
-
-    def __bool__(self) -> bool:
-        return bool(self._waiting) or self._refused is not None
-
-    def add(self, messages: Iterable[bytes]) -> None:
-        """They are read only as their turn comes."""
-        self._waiting.append(piece for message in messages for piece in _pieces(message))
-
-    def flush(self) -> None:
-        """Send what goes without waiting. `send` raises zmq.Again when nothing more does."""
-        while self:
-            piece, self._refused = self._refused or next(self._waiting[0], None), None
-            if piece is None:
-                self._waiting.popleft()
-                continue
-            try:
-                self._send(piece)
-            except zmq.Again:
-                self._refused = piece
-                return
-
-
-class Inbox:
-    """Puts one peer's pieces together again."""
-
-    def __init__(self) -> None:
-        self._message = bytearray()
-
-    def add(self, piece: bytes) -> bytearray | None:
-        """The message, if this completes one. Raises ValueError for what no Outbox sends."""
-        if piece[:1] not in (_MORE, _LAST, _INSTEAD) or len(self._message) > MOST_MESSAGE_BYTES:
-            raise ValueError("a message is malformed, or longer than 4 GiB")
-        if piece[:1] == _INSTEAD:
-            self._message.clear()
-        self._message += memoryview(piece)[1:]
-        if piece[:1] == _MORE:
-            return None
-        message, self._message = self._message, bytearray()
-        return message
-
-
-def interruption(message: bytes) -> bytes:
-    """A short message in one piece, which takes the place of any that is half sent."""
-    return _INSTEAD + message
-
-
-def _pieces(message: bytes) -> Iterator[bytes]:
-    view = memoryview(message)
-    for start in range(0, max(len(view), 1), PIECE_BYTES):
-        stop = start + PIECE_BYTES
-        yield (_MORE if stop < len(view) else _LAST) + view[start:stop]

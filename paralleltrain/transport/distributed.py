@@ -9,7 +9,7 @@ import os
 import struct
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent import futures
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -19,10 +19,7 @@ import torch
 import torch.distributed as dist
 
 from paralleltrain.compat.process_groups import abortable_nccl, gloo_on_loopback
-from paralleltrain.transport.collective import MessageCollective, Reduction
-
-#: Flat arrays, for each peer's rank.
-Parts = Mapping[int, Sequence[np.ndarray]]
+from paralleltrain.transport.collective import MessageCollective, Parts
 
 _WAIT_SECONDS = 0.1
 #: How long the owner has to notice a peer's death, before the collective reports it.
@@ -34,6 +31,8 @@ _CONNECT_SECONDS = (0.25, 0.5, 1.0, 2.0)
 _STORE_POLL_SECONDS = 0.005
 _SPIN_SECONDS = 0.005
 _UNUSED_TAG = 1
+# It makes a message even of no parts, so that every call is a barrier.
+_EXTRA_BYTE = np.zeros(1, np.uint8)
 
 # A payload's length, that of its sender's longest, and its first bytes. Most need no second trip.
 _INLINE_BYTES = 240
@@ -78,33 +77,18 @@ class TorchCollective(MessageCollective):
 
     def all_to_all(self, payloads: Sequence[bytes]) -> list[bytes]:
         longest = max((len(payloads[peer]) for peer in self._peers), default=0)
-        heads = {peer: np.empty(_HEAD.size, np.uint8) for peer in self._peers}
-        self._swap(
-            {p: [_array(_HEAD.pack(len(payloads[p]), longest, payloads[p]))] for p in heads},
-            {peer: [head] for peer, head in heads.items()},
-        )
-        received, tails = list(payloads), {}
-        for peer, head in heads.items():
+        heads = {peer: [_head(payloads[peer], longest)] for peer in self._peers}
+        received, likes = list(payloads), {}
+        for peer, (head,) in self._swap(heads, heads).items():
             length, its_longest, start = _HEAD.unpack(head.data)
             received[peer] = start[:length]
-            tails[peer] = np.empty(max(length - _INLINE_BYTES, 0), np.uint8)
+            likes[peer] = [np.empty(max(length - _INLINE_BYTES, 0), np.uint8)]
             longest = max(longest, its_longest)
         if longest > _INLINE_BYTES:
-            self._swap(
-                {peer: [_array(payloads[peer])[_INLINE_BYTES:]] for peer in tails},
-                {peer: [tail] for peer, tail in tails.items()},
-            )
-            for peer, tail in tails.items():
+            tails = {peer: [_array(payloads[peer])[_INLINE_BYTES:]] for peer in self._peers}
+            for peer, (tail,) in self._swap(tails, likes).items():
                 received[peer] += tail.data
         return received
-
-    def all_reduce(self, reductions: Sequence[Reduction]) -> None:
-        shares = {peer: self._shares(reductions, peer) for peer in self._peers}
-        own = self._shares(reductions, self.rank)
-        received = {peer: [np.empty_like(each) for each in own] for peer in self._peers}
-        self._swap(shares, received)
-        self._combine(reductions, received)
-        self._swap(received, shares)
 
     def close(self) -> None:
         if self._group is not None:
@@ -179,40 +163,34 @@ class TorchCollective(MessageCollective):
             sent, arrived = torch.zeros(2, self.size, device=self._device)
             self._group.alltoall_base(arrived, sent, [], [], _FOREVER).wait()
 
-    def _swap(self, outgoing: Parts, incoming: Parts) -> None:
+    def _swap(self, outgoing: Parts, likes: Parts) -> Parts:
         if not self._peers:
-            return
+            return {}
         # Buffers of its own, so that an abandoned call cannot touch the caller's arrays later.
-        sent_sizes, arrived_sizes = self._sizes(outgoing), self._sizes(incoming)
+        sent_sizes, arrived_sizes = self._sizes(outgoing), self._sizes(likes)
         sent = torch.empty(sum(sent_sizes), dtype=torch.uint8, device="cpu")
         arrived = torch.empty(sum(arrived_sizes), dtype=torch.uint8, device=self._device)
-        for part, place in self._places(outgoing, sent.numpy()):
-            place[:] = part
+        parts = [part for peer in self._peers for part in (*outgoing[peer], _EXTRA_BYTE)]
+        np.concatenate([part.view(np.uint8) for part in parts], out=sent.numpy())
         self._work = self._group.alltoall_base(
             arrived, sent.to(self._device), arrived_sizes, sent_sizes, _FOREVER
         )
         self.bytes_sent += len(sent)
         self._finish_work()
-        for part, place in self._places(incoming, arrived.cpu().numpy()):
-            part[:] = place
+        unread = arrived.cpu().numpy()
+        received: dict[int, list[np.ndarray]] = {peer: [] for peer in self._peers}
+        for peer in self._peers:
+            for like in likes[peer]:
+                received[peer].append(unread[: like.nbytes].view(like.dtype))
+                unread = unread[like.nbytes :]
+            unread = unread[_EXTRA_BYTE.nbytes :]
+        return received
 
     def _sizes(self, parts: Parts) -> list[int]:
-        # One more byte makes a message even of no parts, so that every call is a barrier.
         return [
-            0 if rank == self.rank else 1 + sum(part.nbytes for part in parts[rank])
+            0 if rank == self.rank else sum(part.nbytes for part in (*parts[rank], _EXTRA_BYTE))
             for rank in range(self.size)
         ]
-
-    def _places(self, parts: Parts, buffer: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Each part's bytes, and where they lie in the buffer."""
-        places, start = [], 0
-        for peer in self._peers:
-            buffer[start] = 0
-            start += 1
-            for part in parts[peer]:
-                places.append((part.view(np.uint8), buffer[start : start + part.nbytes]))
-                start += part.nbytes
-        return places
 
     def _finish_work(self) -> None:
         while not self._completes_soon():
@@ -250,3 +228,7 @@ class TorchCollective(MessageCollective):
 
 def _array(data: bytes) -> np.ndarray:
     return np.frombuffer(data, np.uint8)
+
+
+def _head(payload: bytes, longest: int) -> np.ndarray:
+    return _array(_HEAD.pack(len(payload), longest, payload))

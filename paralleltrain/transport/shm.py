@@ -64,10 +64,8 @@ class SharedMemoryCollective(Collective):
     def all_to_all(self, payloads: Sequence[bytes]) -> list[bytes]:
         received = list(payloads)
         for shift in range(1, self.size):
-            sender, payload = (
-                (self.rank - shift) % self.size,
-                payloads[self.rank + shift - self.size],
-            )
+            sender = (self.rank - shift) % self.size
+            payload = payloads[(self.rank + shift) % self.size]
             self.bytes_sent += len(payload)
             (received[sender],) = self._post(payload, [sender])
         return received
@@ -89,8 +87,8 @@ class SharedMemoryCollective(Collective):
         """The mailboxes once all are filled, and the bytes that each worker had yet to send."""
         boxes = self._boxes
         self._boxes, self._next_boxes = self._next_boxes, boxes
-        letter = _LENGTH.pack(max(len(payload) - sent, 0)) + payload[sent : sent + _CAPACITY]
-        boxes[self.rank][: len(letter)] = letter
+        message = _LENGTH.pack(max(len(payload) - sent, 0)) + payload[sent : sent + _CAPACITY]
+        boxes[self.rank][: len(message)] = message
         self._barrier()
         return boxes, [_LENGTH.unpack_from(box)[0] for box in boxes]
 

@@ -1,4 +1,4 @@
-"""The collective of several hosts. Workers meet on their own, and its first speaks for them."""
+"""The collective of several hosts. Each host's first worker exchanges data for its others."""
 
 import itertools
 from collections.abc import Sequence
@@ -41,17 +41,17 @@ class TieredCollective(Collective):
             hosts = self.between.all_gather(msgpack.packb(own))
             hosts[self.host] = b""
             others = msgpack.packb(hosts)
-        hosts = msgpack.unpackb(self.local.broadcast(others, 0))
+        hosts = msgpack.unpackb(self.local.all_gather(others)[0])
         return [each for host in hosts for each in (msgpack.unpackb(host) if host else own)]
 
     def all_to_all(self, payloads: Sequence[bytes]) -> list[bytes]:
         local, replies = self.local, [b""] * self.local.size
         posted = local.all_to_all([msgpack.packb(payloads), *replies[1:]])
         if self.between is not None:
-            letters = list(map(msgpack.unpackb, posted))
-            sacks = [[own[host.start : host.stop] for own in letters] for host in self.hosts]
-            arrived = self.between.all_to_all(list(map(msgpack.packb, sacks)))
-            by_sender = [own for sack in arrived for own in msgpack.unpackb(sack)]
+            by_worker = list(map(msgpack.unpackb, posted))
+            by_host = [[own[host.start : host.stop] for own in by_worker] for host in self.hosts]
+            arrived = self.between.all_to_all(list(map(msgpack.packb, by_host)))
+            by_sender = [own for batch in arrived for own in msgpack.unpackb(batch)]
             replies = [msgpack.packb(each) for each in zip(*by_sender, strict=True)]
         return msgpack.unpackb(local.all_to_all(replies)[0])
 

@@ -1,15 +1,15 @@
-"""The collective over ZeroMQ: a reduce-scatter, then an all-gather, between all pairs."""
+"""The collective over ZeroMQ, with a connection between each pair of workers."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import zmq
 
-from paralleltrain.transport.collective import MessageCollective, Reduction
+from paralleltrain.transport.collective import MessageCollective, Parts, Reduction
+from paralleltrain.transport.messaging import WAIT_MS
 
-_WAIT_MS = 100
 # Messages of this size stay in the processor's cache, and their memory is used again.
 _MESSAGE_BYTES = 1 << 22
 
@@ -63,13 +63,13 @@ class ZeroMQCollective(MessageCollective):
         self._outboxes = {peer: open_socket(context, zmq.DEALER, rank) for peer in self._peers}
         for peer, socket in self._outboxes.items():
             socket.connect(endpoints[peer])
-        self._arrived: dict[int, deque[list[zmq.Frame]]] = {peer: deque() for peer in self._peers}
+        self._arrived: dict[int, deque[list[zmq.Frame]]] = defaultdict(deque)
 
     def all_to_all(self, payloads: Sequence[bytes]) -> list[bytes]:
         for peer in self._peers:
             self._send(peer, [payloads[peer]])
         return [
-            payloads[rank] if rank == self.rank else self._receive(rank)[0].bytes
+            payloads[rank] if rank == self.rank else self._receive(rank)[0].tobytes()
             for rank in range(self.size)
         ]
 
@@ -79,19 +79,20 @@ class ZeroMQCollective(MessageCollective):
 
     def all_reduce(self, reductions: Sequence[Reduction]) -> None:
         for stripe in _stripes(reductions, _MESSAGE_BYTES * self.size):
-            shares = [self._shares(stripe, rank) for rank in range(self.size)]
-            # These go out uncopied. They are overwritten only by the peer's answer to them.
-            for peer in self._peers:
-                self._send(peer, shares[peer])
-            received = {peer: self._arrays_like(shares[self.rank], peer) for peer in self._peers}
-            self._combine(stripe, received)
-            # Not the values themselves, which training may change while they are on their way.
-            for peer in self._peers:
-                self._send(peer, received[peer])
-            for peer in self._peers:
-                results = self._arrays_like(shares[peer], peer)
-                for share, result in zip(shares[peer], results, strict=True):
-                    share[:] = result
+            super().all_reduce(stripe)
+
+    def _swap(self, outgoing: Parts, likes: Parts) -> Parts:
+        # These go out uncopied. They are overwritten only by the peer's answer to them.
+        for peer in self._peers:
+            self._send(peer, outgoing[peer])
+        arrived = {}
+        for peer in self._peers:
+            frames = self._receive(peer)
+            # Kernels trust these lengths.
+            if [each.nbytes for each in frames] != [each.nbytes for each in likes[peer]]:
+                raise ValueError(f"Worker {peer} sent a share of the wrong length.")
+            arrived[peer] = list(map(np.frombuffer, frames, (each.dtype for each in likes[peer])))
+        return arrived
 
     def _send(self, peer: int, frames: Sequence[Any]) -> None:
         # The empty frame makes a message even of no frames, so that every call is a barrier.
@@ -99,20 +100,14 @@ class ZeroMQCollective(MessageCollective):
         self._outboxes[peer].send_multipart(frames, copy=False)
         self.bytes_sent += sum(_framed(memoryview(frame).nbytes) for frame in frames)
 
-    def _receive(self, peer: int) -> list[zmq.Frame]:
+    def _receive(self, peer: int) -> list[memoryview]:
         while not self._arrived[peer]:
-            if self._inbox.poll(_WAIT_MS):
-                sender, _, *frames = self._inbox.recv_multipart(copy=False)
-                self._arrived[int(sender.bytes)].append(frames)
+            if self._inbox.poll(WAIT_MS):
+                self._take_message()
             else:
                 self._on_wait()
-        return self._arrived[peer].popleft()
+        return [frame.buffer for frame in self._arrived[peer].popleft()]
 
-    def _arrays_like(self, likes: Sequence[np.ndarray], peer: int) -> list[np.ndarray]:
-        """The peer's next message, uncopied."""
-        frames = zip(likes, self._receive(peer), strict=True)
-        arrays = [np.frombuffer(frame.buffer, like.dtype) for like, frame in frames]
-        # Kernels trust these lengths.
-        if [len(each) for each in arrays] != [len(each) for each in likes]:
-            raise ValueError(f"Worker {peer} sent a share of the wrong length.")
-        return [np.require(each, requirements=["ALIGNED", "WRITEABLE"]) for each in arrays]
+    def _take_message(self) -> None:
+        sender, _, *frames = self._inbox.recv_multipart(copy=False)
+        self._arrived[int(sender.bytes)].append(frames)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from paralleltrain.serialization.wire import tensor_bytes
+from paralleltrain.serialization.tensors import tensor_bytes
 from paralleltrain.state.frozen import FrozenTensors
 from paralleltrain.state.layout import Bucket, Entry, Layout, RowEntry, as_tensor, placed
 from paralleltrain.state.model_state import (

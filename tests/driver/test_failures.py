@@ -14,7 +14,7 @@ import torch
 from torch.optim.lr_scheduler import StepLR
 
 from paralleltrain import DataError, ParallelTrainError, WorkerError
-from paralleltrain.launch.slots import WorkerProcess
+from paralleltrain.launch.processes import WorkerProcess
 from tests.support.helpers import (
     Journal,
     adam,

@@ -8,7 +8,7 @@ import zmq
 from paralleltrain import ParallelTrainError
 from paralleltrain.embeddings import HostDeviceMix, ParameterServer, client
 from paralleltrain.errors import ServerError
-from paralleltrain.transport import keys
+from paralleltrain.transport import keys, messaging
 from paralleltrain.transport.addresses import Address
 from tests.support import recommender as rec
 from tests.support.helpers import assert_close, listener
@@ -62,6 +62,6 @@ def test_a_server_answers_no_one_without_its_key(cluster):
     with zmq.Context() as context, context.socket(zmq.DEALER) as plain:
         plain.linger = 0
         plain.connect(f"tcp://{address}")
-        plain.send_multipart(client.frames_of([client.PING]))
+        plain.send(messaging.pack(client.PING))
         assert not plain.poll(300)
     assert wrapper.fit(rec.clicks(2)).batches == 2

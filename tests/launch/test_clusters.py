@@ -18,7 +18,7 @@ from paralleltrain.driver import broadcast
 from paralleltrain.job.job import Job
 from paralleltrain.launch.cluster import discovery, rendezvous
 from paralleltrain.launch.cluster.discovery import discover
-from paralleltrain.launch.cluster.shares import share_of
+from paralleltrain.launch.cluster.roles import share_of
 from paralleltrain.state.train_state import TrainState
 from paralleltrain.state.values import same_value
 from paralleltrain.transport.addresses import Address

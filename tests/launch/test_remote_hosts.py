@@ -22,7 +22,8 @@ from paralleltrain import ParallelTrainError, WorkerError, cli, sync
 from paralleltrain.data import FactoryDataset
 from paralleltrain.launch import agent, gateway
 from paralleltrain.protocol import host_messages
-from paralleltrain.transport import curve, keys, tcp
+from paralleltrain.serialization import wire
+from paralleltrain.transport import curve, keys, messaging, tcp
 from paralleltrain.transport.addresses import Address
 from tests.support.faults import FAULTS, chaos, die, is_first_time
 from tests.support.helpers import (
@@ -99,8 +100,8 @@ def test_what_is_longer_than_a_frame_arrives_whole(cluster):
     wrapper.fit(loader(16))
     assert_close(model.state_dict(), expected.model.state_dict())
     assert_close(wrapper.predict(loader(8)), model[0](samples(8)[0]).detach())
-    wrapper._driver.announce(news := os.urandom(3 * curve.PIECE_BYTES))
-    assert cluster.hosts[0].news == [news]
+    wrapper._driver.announce(data := os.urandom(3 * messaging.PIECE_BYTES))
+    assert cluster.hosts[0].announcements == [data]
 
 
 @contextlib.contextmanager
@@ -115,15 +116,15 @@ def slow_road(address, bytes_per_second):
             target.shutdown(socket.SHUT_WR)
 
     def serve():
-        with door.accept()[0] as near, socket.create_connection(address) as far:
+        with listening.accept()[0] as near, socket.create_connection(address) as far:
             (back := threading.Thread(target=carry, args=(far, near))).start()
             carry(near, far)
             back.join()
 
-    with socket.create_server(("127.0.0.1", 0)) as door:
-        door.settimeout(30)
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        listening.settimeout(30)
         threading.Thread(target=serve).start()
-        yield Address(*door.getsockname())
+        yield Address(*listening.getsockname())
 
 
 def test_a_transfer_that_outlasts_the_timeout_is_not_silence(cluster, monkeypatch):
@@ -163,9 +164,9 @@ def test_a_host_joins_and_leaves_in_the_middle_of_a_fit(cluster, tmp_path):
         listeners=listener(False, on_round_end=follow),
     )
     assert wrapper.fit(numbered(10**6)).worker_failures == 0
-    newcomers = [each for pid, each in seen if pid not in wrapper.worker_pids]
-    assert min(steps for _, steps, _ in newcomers) > 20
-    assert all(rate == pytest.approx(0.01 / (number + 1)) for number, _, rate in newcomers)
+    joined = [each for pid, each in seen if pid not in wrapper.worker_pids]
+    assert min(steps for _, steps, _ in joined) > 20
+    assert all(rate == pytest.approx(0.01 / (number + 1)) for number, _, rate in joined)
     assert cluster.hosts[0].outcome() is None
 
 
@@ -249,12 +250,9 @@ def strangers(context, cluster):
         each.curve_serverkey = keys.pair_for(secret, "server").public
     for each in (plain, other, guessing):
         each.linger = 0
-        curve.connect(each, cluster.address)
-        each.send(
-            curve.interruption(
-                host_messages.pack(host_messages.HELLO, host_messages.versions(), "", "", "", 1, 1)
-            )
-        )
+        each.connect(cluster.address.endpoint)
+        hello = host_messages.versions(), "", "", "", 1, 1
+        each.send(messaging.interruption(host_messages.HELLO, *hello))
     return [plain, other, guessing]
 
 
@@ -267,8 +265,8 @@ def test_strangers_garbage_and_oversized_frames_leave_a_run_alone(cluster, monke
             keyed.send(next(rubbish), zmq.DONTWAIT)
         time.sleep(0.02)
 
-    unpacked, unpack = [], host_messages.unpack
-    monkeypatch.setattr(host_messages, "unpack", lambda data: unpacked.append(data) or unpack(data))
+    unpacked, unpack = [], wire.decode
+    monkeypatch.setattr(wire, "decode", lambda data: unpacked.append(bytes(data)) or unpack(data))
     rubbish = itertools.chain(
         [
             b"",
@@ -276,9 +274,9 @@ def test_strangers_garbage_and_oversized_frames_leave_a_run_alone(cluster, monke
             b".\xc1",
             b".\x90",
             b".\x05",
-            b"." + host_messages.pack(host_messages.HELLO, 7),
+            b"." + messaging.pack(host_messages.HELLO, 7),
         ],
-        itertools.repeat(b"." + bytes(2 * curve.PIECE_BYTES)),
+        itertools.repeat(b"." + bytes(2 * messaging.PIECE_BYTES)),
     )
     model, data = network(), loader(160)
     expected = Simulation(model, adam, 2).run(data)
@@ -287,16 +285,15 @@ def test_strangers_garbage_and_oversized_frames_leave_a_run_alone(cluster, monke
     with contextlib.ExitStack() as stack:
         stack.callback((context := zmq.Context()).destroy)
         outsiders = strangers(context, cluster)
-        curve.connect(
-            keyed := curve.client(context, cluster.secret, cluster.address), cluster.address
-        )
+        keyed = curve.client(context, cluster.secret, cluster.address)
+        keyed.connect(cluster.address.endpoint)
         assert wrapper.fit(data).worker_failures == 0
         assert not any(each.poll(0) for each in outsiders)
     assert_close(model.state_dict(), expected.model.state_dict())
     assert "the same key file" in str(mistaken.outcome())
     assert b"\xc1" in unpacked
     assert sum(b"the protocol" in each for each in unpacked) == 1
-    assert max(map(len, unpacked)) < curve.PIECE_BYTES
+    assert max(map(len, unpacked)) < messaging.PIECE_BYTES
 
 
 @pytest.mark.parametrize("name", ["the protocol", "Python", "torch"])

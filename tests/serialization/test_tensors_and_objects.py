@@ -15,16 +15,16 @@ from tests.support.helpers import assert_identical
 
 
 @given(st.integers(1, 40), st.booleans(), st.data())
-def test_a_parcel_is_kept_only_if_no_byte_has_changed(length, readonly, data):
+def test_a_stored_object_is_kept_only_if_no_byte_has_changed(length, readonly, data):
     content = bytearray(length)
     view = memoryview(content).toreadonly() if readonly else memoryview(content)
     with contextlib.closing(SharedFile()) as file:
-        shelf = ObjectStore(file)
-        first = shelf.put_if_changed("data", b"pickle", [view])
-        assert shelf.put_if_changed("data", b"pickle", [view]) is first
+        store = ObjectStore(file)
+        first = store.put_if_changed("data", b"pickle", [view])
+        assert store.put_if_changed("data", b"pickle", [view]) is first
         content[data.draw(st.integers(0, length - 1))] = 1
-        assert shelf.put_if_changed("data", b"pickle", [view]) is not first
-        shelf.clear()
+        assert store.put_if_changed("data", b"pickle", [view]) is not first
+        store.clear()
 
 
 @st.composite

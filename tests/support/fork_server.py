@@ -48,8 +48,8 @@ class Child:
 class ForkServer:
     def __init__(self):
         self._lock = threading.Lock()
-        self._line, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._line.settimeout(_SECONDS)
+        self._socket, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._socket.settimeout(_SECONDS)
         with far_end:
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-m", __name__],
@@ -68,8 +68,8 @@ class ForkServer:
         # While this is set, the orphan of a double fork becomes this process's child.
         ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         try:
-            socket.send_fds(self._line, [json.dumps(order).encode()], fds)
-            pid = int(self._line.recv(32))
+            socket.send_fds(self._socket, [json.dumps(order).encode()], fds)
+            pid = int(self._socket.recv(32))
             while psutil.Process(pid).ppid() != os.getpid():
                 time.sleep(0.001)
         finally:
@@ -77,7 +77,7 @@ class ForkServer:
         return Child(pid)
 
     def close(self):
-        self._line.close()
+        self._socket.close()
         self._process.kill()
         self._process.wait()
 
@@ -104,25 +104,25 @@ def _serve():
     if "COVERAGE_PROCESS_CONFIG" in os.environ:
         _save_coverage_between_loans()
     gc.freeze()
-    line = socket.socket(fileno=0)
-    while (message := socket.recv_fds(line, 1 << 17, _MOST_FDS))[0]:
+    control = socket.socket(fileno=0)
+    while (message := socket.recv_fds(control, 1 << 17, _MOST_FDS))[0]:
         if (middle := os.fork()) == 0:
             if os.fork() == 0:
-                _become_worker(line, message[1], *json.loads(message[0]))
+                _become_worker(control, message[1], *json.loads(message[0]))
             os._exit(0)
         os.waitpid(middle, 0)
         for fd in message[1]:
             os.close(fd)
 
 
-def _become_worker(line, received, caller, launch, numbers, environment):
+def _become_worker(control, received, caller, launch, numbers, environment):
     code = 1
     try:
         os.setsid()
-        line.send(b"%d" % os.getpid())
+        control.send(b"%d" % os.getpid())
         # Out of the way first, as a received descriptor may have a number that another needs.
         aside = [fcntl.fcntl(fd, fcntl.F_DUPFD, max(*numbers, *received) + 1) for fd in received]
-        os.dup2(os.open(os.devnull, os.O_RDONLY), line.detach())
+        os.dup2(os.open(os.devnull, os.O_RDONLY), control.detach())
         for fd in received:
             os.close(fd)
         for fd, number in zip(aside, numbers, strict=True):

@@ -12,9 +12,13 @@ from paralleltrain.transport.addresses import Address
 class Host(Agent):
     def __init__(self, address, secret, workers, wait_seconds=30):
         placement = Settings(workers, ("cpu",), threads_per_worker=1).placement()
-        self.news, self.error = [], None
+        self.announcements, self.error = [], None
         super().__init__(
-            address, secret, placement, wait_seconds=wait_seconds, on_news=self.news.append
+            address,
+            secret,
+            placement,
+            wait_seconds=wait_seconds,
+            on_announcement=self.announcements.append,
         )
         self.thread = threading.Thread(target=self._serve)
         self.thread.start()

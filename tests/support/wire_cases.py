@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from paralleltrain.serialization import wire
+from paralleltrain.serialization.tensors import tensor_bytes
 
 DENSE, SPARSE, ARRAY, TUPLE, RECORD, SET = range(1, 7)
 #: The names of the methods below that have been called. Decoding must leave it empty.
@@ -229,7 +230,7 @@ def use(value):
                 )
                 pending += [indices, value._values()]
             else:
-                data = wire.tensor_bytes(value).copy()
+                data = tensor_bytes(value).copy()
                 assert value.dtype is not torch.bool or data.max(initial=0) <= 1
         elif kind is np.ndarray:
             assert not value.dtype.hasobject

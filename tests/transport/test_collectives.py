@@ -47,16 +47,13 @@ def on_every_rank(group, short_folder):
         os.close(fd)
 
 
-def test_all_gather_and_broadcast_of_any_length(on_every_rank, group):
+def test_all_gather_of_any_length(on_every_rank, group):
     generator, size = np.random.default_rng(0), group["workers"]
     lengths = [0, 1, 65_527, 65_528, 65_529, 200_000]
     turns = [[generator.bytes(generator.choice(lengths)) for _ in range(size)] for _ in range(40)]
 
-    def take_part(member):
-        gathered = [member.all_gather(turn[member.rank]) for turn in turns]
-        return gathered, member.broadcast(b"%d" % member.rank, root=size - 1)
-
-    assert on_every_rank(take_part) == [(turns, b"%d" % (size - 1))] * size
+    gathered = on_every_rank(lambda member: [member.all_gather(t[member.rank]) for t in turns])
+    assert gathered == [turns] * size
 
 
 def test_all_to_all_of_any_lengths(on_every_rank, group):

@@ -108,7 +108,6 @@ def test_payloads_of_any_lengths(form, size):
     received = on_each(lambda member: [member.all_to_all(t[member.rank]) for t in turns], group)
     assert received == [[[sent[rank] for sent in turn] for turn in turns] for rank in ranks]
     assert {type(payload) for turn in received[0] for payload in turn} == {bytes}
-    assert on_each(lambda member: member.broadcast(b"%d" % member.rank, 0), group) == [b"0"] * size
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])

@@ -7,7 +7,7 @@ from paralleltrain.driver.embeddings.manager import TableManager
 from paralleltrain.embeddings.access import SHORTAGE_ADVICE, Access, Spec, sizes_in_words
 from paralleltrain.embeddings.journal import Journal
 from paralleltrain.launch.pool import Pool
-from paralleltrain.serialization.wire import tensor_bytes
+from paralleltrain.serialization.tensors import tensor_bytes
 from paralleltrain.system.resources import require_memory
 from paralleltrain.system.shared_memory import Block, SharedFile
 

@@ -2,8 +2,7 @@
 
 import contextlib
 import itertools
-import os
-import weakref
+import subprocess
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,11 +13,11 @@ from paralleltrain.embeddings.pieces import checksum_of_rows, pieces
 from paralleltrain.embeddings.placements import ParameterServer
 from paralleltrain.errors import ParallelTrainError, ServerError
 from paralleltrain.launch import processes
-from paralleltrain.launch.pool import Pool, release_if_own
-from paralleltrain.launch.servers import Started, start_server
-from paralleltrain.launch.slots import START_SECONDS
+from paralleltrain.launch.pool import Pool
+from paralleltrain.launch.processes import START_SECONDS
+from paralleltrain.launch.servers import start_server
 from paralleltrain.protocol import host_messages
-from paralleltrain.serialization import wire
+from paralleltrain.serialization.tensors import dtype_name
 from paralleltrain.state.model_state import Key, ModelState
 from paralleltrain.transport import keys
 from paralleltrain.transport.addresses import Address
@@ -27,30 +26,31 @@ from paralleltrain.transport.addresses import Address
 class _ServerGroup:
     """The server processes. This host's end with it, and another host's with its connection."""
 
-    def __init__(self, wishes: ParameterServer, pool: Pool) -> None:
+    def __init__(self, placement: ParameterServer, pool: Pool) -> None:
         self.secret, self.endpoints = keys.new_secret(), []
-        self._local: dict[int, Started] = {}
-        resources = contextlib.ExitStack()
-        self.close = weakref.finalize(self, release_if_own, resources, os.getpid())
+        self.local: dict[int, subprocess.Popen[bytes]] = {}
+        resources, self.close = processes.owned_by(self)
         local, *remote = pool.hosts
-        hosts = {"local": [local], "remote": remote, "all": [local, *remote]}[wishes.hosts]
+        hosts = {"local": [local], "remote": remote, "all": [local, *remote]}[placement.hosts]
         if not hosts:
             raise ParallelTrainError(
                 "ParameterServer(hosts='remote') has no remote host to run on. Raise "
                 "min_workers in listen(), so that a call waits for one."
             )
-        self.hosts = list(itertools.islice(itertools.cycle(hosts), wishes.servers))
+        self.hosts = list(itertools.islice(itertools.cycle(hosts), placement.servers))
         addresses = {host: self._start_remote(host, pool) for host in set(self.hosts) - {local}}
+        address: str | Address
         for number, host in enumerate(self.hosts):
             if host is local:
-                self._local[number] = start_server(pool.interface, self.secret, resources)
-            address = self._local[number].address if host is local else addresses[host].pop(0)
+                address, self.local[number] = start_server(pool.interface, self.secret, resources)
+            else:
+                address = addresses[host].pop(0)
             self.endpoints.append(Endpoint(address, host is local))
         self.timeout_seconds = pool.placement.timeout_seconds
-        self.lines = client.ServerClient(
+        self.connection = client.ServerClient(
             [each.address for each in self.endpoints], self.secret, self.timeout_seconds
         )
-        resources.callback(self.lines.close)
+        resources.callback(self.connection.close)
 
     def _start_remote(self, host: Any, pool: Pool) -> list[Address]:
         ports: list[int] = []
@@ -61,17 +61,12 @@ class _ServerGroup:
             raise ParallelTrainError(f"Host {host.name} left before it had started its servers.")
         return [Address(host.interface, int(port)) for port in ports]
 
-    @property
-    def pids(self) -> list[int]:
-        return [each.process.pid for each in self._local.values()]
-
     def explained(self, error: ServerError) -> ServerError:
-        if (started := self._local.get(error.server)) is None:
-            return ServerError(error.server, f"on {self.hosts[error.server].name} {error.fate}")
-        process, fate = started.process, error.fate
-        if processes.has_ended(process):
-            fate = processes.cause_of_death(process.returncode)
-        return ServerError(error.server, f"(pid {process.pid}) {fate}")
+        number, cause = error.args
+        if (process := self.local.get(number)) is None:
+            return ServerError(number, f"on {self.hosts[number].name} {cause}")
+        cause = processes.cause_of_death(process) or cause
+        return ServerError(number, f"(pid {process.pid}) {cause}")
 
 
 class ServerTableManager(TableManager):
@@ -81,20 +76,20 @@ class ServerTableManager(TableManager):
     _loss: ServerError | None = None
 
     @property
-    def _wishes(self) -> ParameterServer:
+    def _placement(self) -> ParameterServer:
         assert isinstance(self._job.table_placement, ParameterServer)
         return self._job.table_placement
 
     def start(self, pool: Pool) -> None:
         super().start(pool)
-        if self._wishes.hosts == "local":
+        if self._placement.hosts == "local":
             self._ensure_servers()
 
     def _ensure_servers(self) -> None:
-        if self._servers is None or (self._parts and not self._is_whole()):
+        if self._servers is None or (self._parts and not self._all_respond()):
             self._end_servers()
-            self._servers = _ServerGroup(self._wishes, self._pool)
-            self.server_pids = self._servers.pids
+            self._servers = _ServerGroup(self._placement, self._pool)
+            self.server_pids = [each.pid for each in self._servers.local.values()]
 
     def reopen(self, state: ModelState, slots: Iterable[Mapping[Key, Any]]) -> None:
         self._ensure_servers()  # First, as losing a host in this ends the load with no `settle`.
@@ -105,39 +100,39 @@ class ServerTableManager(TableManager):
         return super().refresh(pool)
 
     def _publish(self) -> None:
-        with self._talking(least_seconds=START_SECONDS) as lines:
-            self._upload(lines)
+        with self._connected(least_seconds=START_SECONDS) as connection:
+            self._upload(connection)
         self._checksums = self._read_checksums()
 
-    def _is_whole(self) -> bool:
+    def _all_respond(self) -> bool:
         """One that was lost while idle held nothing that the driver lacks."""
-        with contextlib.suppress(ServerError), self._talking() as lines:
-            lines.ask_all(client.PING)
+        with contextlib.suppress(ServerError), self._connected() as connection:
+            connection.ask_all(client.PING)
             return True
         return False
 
-    def _upload(self, lines: client.ServerClient) -> None:
-        servers = len(lines)
+    def _upload(self, connection: client.ServerClient) -> None:
+        servers = len(connection)
         for server in range(servers):
             shapes = [
-                [name, len(range(server, rows, servers)), width, wire.dtype_name(dtype), update]
+                [name, len(range(server, rows, servers)), width, dtype_name(dtype), update]
                 for name, rows, width, dtype, update in self._specs
             ]
-            lines.ask({server: [client.CREATE, *shapes]})
+            connection.ask({server: [client.CREATE, *shapes]})
             for table, parts in enumerate(self._parts):
                 for number, part in enumerate(parts):
                     for start, rows in pieces(part[server::servers]):
-                        lines.ask({server: [client.WRITE, table, number, start, rows]})
+                        connection.ask({server: [client.WRITE, table, number, start, rows]})
 
     def access(self, is_for_training: bool) -> Access:
         assert self._servers is not None
         if is_for_training:
             self._sessions += 1
-            with self._talking() as lines:
-                lines.ask_all(client.BEGIN, self._sessions)
+            with self._connected() as connection:
+                connection.ask_all(client.BEGIN, self._sessions)
         return Access(
             self._specs,
-            self._wishes.vocab_cache_size,
+            self._placement.vocab_cache_size,
             is_for_training,
             endpoints=self._servers.endpoints,
             secret=self._servers.secret,
@@ -146,13 +141,13 @@ class ServerTableManager(TableManager):
         )
 
     def settle(self, committed: int, is_cut_short: bool) -> None:
-        with self._talking() as lines:
+        with self._connected() as connection:
             if is_cut_short:
-                lines.ask_all(client.BEGIN, None)
-            lines.ask_all(client.SETTLE, committed)
-            for table, server in itertools.product(range(len(self._parts)), range(len(lines))):
-                while len((changed := lines.ask({server: [client.CHANGES, table]})[0])[0]):
-                    self._write(table, changed[0] * len(lines) + server, changed[1])
+                connection.ask_all(client.BEGIN, None)
+            connection.ask_all(client.SETTLE, committed)
+            for table, server in itertools.product(range(len(self._parts)), range(len(connection))):
+                while len((changed := connection.ask({server: [client.CHANGES, table]})[0])[0]):
+                    self._write(table, changed[0] * len(connection) + server, changed[1])
         super().settle(committed, is_cut_short)
 
     def _write(self, table: int, ids: Any, rows: Sequence[Any]) -> None:
@@ -164,14 +159,14 @@ class ServerTableManager(TableManager):
             part.index_copy_(0, ids, new)
 
     @contextlib.contextmanager
-    def _talking(self, least_seconds: float = 0.0) -> Iterator[client.ServerClient]:
+    def _connected(self, least_seconds: float = 0.0) -> Iterator[client.ServerClient]:
         servers = self._servers
         assert servers is not None
         if self._loss is not None:
             raise self._loss
-        servers.lines.timeout_seconds = max(least_seconds, servers.timeout_seconds)
+        servers.connection.timeout_seconds = max(least_seconds, servers.timeout_seconds)
         try:
-            yield servers.lines
+            yield servers.connection
         except ServerError as error:
             self._loss = servers.explained(error)
             raise self._loss from None

@@ -92,7 +92,7 @@ class Actors:
         self._arguments = address, secret, self._placement
         #: Each actor, by its call of `run`.
         self._running: dict[Any, Any] = {}
-        self._unproven: list[Any] = []
+        self._starting: list[Any] = []
         weakref.finalize(self, _end, ray, self._running, os.getpid())
 
     def start(self) -> None:
@@ -112,14 +112,14 @@ class Actors:
         while len(self._running) < self._count:
             actor = kind.remote(*self._arguments)
             self._running[actor.run.remote()] = actor
-            self._unproven.append(actor.is_ready.remote())
+            self._starting.append(actor.is_ready.remote())
 
     def wait_until_placed(self) -> None:
         """The driver would wait too, but could not say what Ray's reason is."""
         self.start()
         seconds = self._placement.timeout_seconds
         try:
-            self._ray.get(self._unproven, timeout=seconds)
+            self._ray.get(self._starting, timeout=seconds)
         except self._ray.exceptions.GetTimeoutError:
             self.close()
             raise ParallelTrainError(
@@ -132,10 +132,10 @@ class Actors:
             raise ParallelTrainError(
                 f"A Ray actor could not start. Is paralleltrain installed on every node? {error}"
             ) from None
-        self._unproven.clear()
+        self._starting.clear()
 
     def close(self) -> None:
-        self._unproven.clear()
+        self._starting.clear()
         _end(self._ray, self._running, os.getpid())
 
 

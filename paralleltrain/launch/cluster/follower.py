@@ -1,4 +1,4 @@
-"""A rank other than 0: it lends its workers, and waits for rank 0's news."""
+"""A rank other than 0: it lends its workers, and waits for rank 0's announcements."""
 
 import logging
 import os
@@ -21,13 +21,15 @@ _GRACE_SECONDS = _PROBE_SECONDS = 5.0
 _LEAVE_SECONDS = 30.0
 
 
-class _Visit:
+class _AgentThread:
     """One Agent, on a thread, so that it answers the driver between calls too."""
 
     def __init__(self, address: Address, secret: bytes, placement: Placement, wait: float) -> None:
-        #: News in order, and last the reason why there is no more.
+        #: Announcements in order, and last the reason why there are no more.
         self.inbox: queue.SimpleQueue[bytes | Exception] = queue.SimpleQueue()
-        self._agent = Agent(address, secret, placement, wait_seconds=wait, on_news=self.inbox.put)
+        self._agent = Agent(
+            address, secret, placement, wait_seconds=wait, on_announcement=self.inbox.put
+        )
         self._owner = os.getpid()
         self.thread = threading.Thread(target=self._run, name="paralleltrain-agent", daemon=True)
         self.thread.start()
@@ -45,15 +47,15 @@ class _Visit:
                 )
             )
 
-    def unread_news(self) -> int:
+    def count_unread(self) -> int:
         return sum(isinstance(self.inbox.get(), bytes) for _ in range(self.inbox.qsize()))
 
-    def end(self, patience_seconds: float) -> None:
-        """Rank 0 goes first if it will, as it may still be telling other ranks its news."""
+    def end(self, grace_seconds: float) -> None:
+        """Rank 0 goes first if it will, as it may still be announcing to other ranks."""
         if os.getpid() != self._owner or threading.current_thread() is self.thread:
             return self._agent.leave()
         try:
-            self.thread.join(patience_seconds)
+            self.thread.join(grace_seconds)
         finally:
             self._agent.leave()
             self.thread.join(_LEAVE_SECONDS)
@@ -62,7 +64,7 @@ class _Visit:
 class Follower:
     def __init__(self, address: Address, secret: bytes, placement: Placement) -> None:
         self._address, self._secret, self._placement = address, secret, placement
-        self._visit: _Visit | None = None
+        self._agent: _AgentThread | None = None
 
     def next_news(self) -> bytes:
         """This lasts as long as rank 0's call. The Agent bounds it, by noticing a silence."""
@@ -70,24 +72,24 @@ class Follower:
         wait, deadline = min(timeout, _MOST_WAIT_SECONDS), time.monotonic() + timeout
         while True:
             began = time.monotonic()
-            if self._visit is None:
-                self._visit = _Visit(self._address, self._secret, self._placement, wait)
-                self._finalizer = weakref.finalize(self, self._visit.end, _GRACE_SECONDS)
-            news = self._visit.inbox.get()
-            if not isinstance(news, Exception):
-                return news
+            if self._agent is None:
+                self._agent = _AgentThread(self._address, self._secret, self._placement, wait)
+                self._finalizer = weakref.finalize(self, self._agent.end, _GRACE_SECONDS)
+            received = self._agent.inbox.get()
+            if not isinstance(received, Exception):
+                return received
             self.close(at_once=True)
             # A rank 0 that is late for its call gets longer than one that has gone.
             if not (began + wait <= time.monotonic() < deadline and self._is_listening()):
-                raise news
+                raise received
 
     def close(self, at_once: bool) -> None:
-        visit, self._visit = self._visit, None
-        if visit is not None:
+        agent, self._agent = self._agent, None
+        if agent is not None:
             self._finalizer.detach()
             # Were this rank to go first, its next call could reach a driver about to close.
-            visit.end(_GRACE_SECONDS if at_once else self._placement.timeout_seconds)
-            if not at_once and (unread := visit.unread_news()):
+            agent.end(_GRACE_SECONDS if at_once else self._placement.timeout_seconds)
+            if not at_once and (unread := agent.count_unread()):
                 logger.warning(
                     "Rank 0 has made %d more call(s) than this rank, whose model and results may "
                     "therefore be those of earlier ones. Make every call on every rank.",

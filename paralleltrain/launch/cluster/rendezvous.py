@@ -1,11 +1,11 @@
 """How rank 0 tells the others where it listens, and learns how many workers they bring.
 
     ask-<rank>                a fresh token
-    answer-<token>            from rank 0: {"address", "secret", "meeting"}
-    workers-<meeting>-<rank>  the rank's number of workers
-    total-<meeting>-<rank>    from rank 0, once all have come: the sum
+    answer-<token>            from rank 0: {"address", "secret", "attempt"}
+    workers-<attempt>-<rank>  the rank's number of workers
+    total-<attempt>-<rank>    from rank 0, once all have come: the sum
 
-Notes outlive a restart, and torchrun's nodes may disagree on the restart count, as a change of
+Keys outlive a restart, and torchrun's nodes may disagree on the restart count, as a change of
 membership is not counted. So tokens tell one attempt from another, and one wrapper from the next.
 """
 
@@ -26,15 +26,15 @@ def invite(
     rank: Rank, address: Address, secret: bytes | None, workers: int, timeout_seconds: float
 ) -> int:
     """On rank 0. Returns the workers of all ranks. `secret` is None if they have a key file."""
-    store, meeting = rank.store, secrets.token_hex(8)
-    answer = {"address": str(address), "secret": secret and secret.hex(), "meeting": meeting}
+    store, attempt = rank.store, secrets.token_hex(8)
+    answer = {"address": str(address), "secret": secret and secret.hex(), "attempt": attempt}
     missing, answered = list(range(1, rank.size)), set()
     store.open(timeout_seconds)
     try:
         for _ in _polls(timeout_seconds):
             for other in list(missing):
-                if (count := store.get(f"workers-{meeting}-{other}")) is not None:
-                    store.remove(f"workers-{meeting}-{other}")
+                if (count := store.get(f"workers-{attempt}-{other}")) is not None:
+                    store.remove(f"workers-{attempt}-{other}")
                     missing.remove(other)
                     workers += int(count)
                 elif (
@@ -51,7 +51,7 @@ def invite(
         named = ", ".join(map(str, missing[:_MOST_NAMED])) + ", ..." * (len(missing) > _MOST_NAMED)
         raise _absence(f"Rank(s) {named} of {rank.size}", rank, timeout_seconds)
     for other in range(1, rank.size):
-        store.put(f"total-{meeting}-{other}", str(workers).encode())
+        store.put(f"total-{attempt}-{other}", str(workers).encode())
     return workers
 
 
@@ -61,16 +61,16 @@ def attend(rank: Rank, workers: int, timeout_seconds: float) -> tuple[Address, b
     store.open(timeout_seconds)
     try:
         for _ in _polls(timeout_seconds):
-            if (note := store.get(f"answer-{token}")) is not None:
+            if (value := store.get(f"answer-{token}")) is not None:
                 break
             if store.get(ask) != token.encode():
                 store.put(ask, token.encode())
     finally:
         store.remove(ask)
-    if note is None:
+    if value is None:
         raise _absence("Rank 0", rank, timeout_seconds)
-    answer = json.loads(note)
-    own = f"{answer['meeting']}-{rank.number}"
+    answer = json.loads(value)
+    own = f"{answer['attempt']}-{rank.number}"
     store.put(f"workers-{own}", str(workers).encode())
     for _ in _polls(timeout_seconds):
         if (total := store.get(f"total-{own}")) is not None:

@@ -12,7 +12,7 @@ from paralleltrain.launch.cluster import rendezvous
 from paralleltrain.launch.cluster.actors import Actors, connected_ray, plan_workers
 from paralleltrain.launch.cluster.discovery import LOOPBACK, Rank, discover
 from paralleltrain.launch.cluster.follower import Follower
-from paralleltrain.launch.cluster.shares import share_of
+from paralleltrain.system.resources import divide_cores, visible_gpus
 from paralleltrain.transport import keys
 from paralleltrain.transport.addresses import EVERY_INTERFACE, Address
 
@@ -33,22 +33,22 @@ class Role:
 def take_role(engine: str | None, settings: Settings, listening: Listening | None) -> Role:
     """Under torchrun or SLURM, this waits for the other ranks. It starts no process."""
     if engine == "ray":
-        return _drive(settings, listening)
+        return _on_ray(settings, listening)
     rank = None if engine is None else discover(engine, os.environ)
     if rank is not None:
         settings = share_of(settings, rank)
     if rank is None or rank.size == 1:
-        return _coordinating(settings.placement(listening))
+        return _as_only_driver(settings.placement(listening))
     return (_follow if rank.number else _lead)(rank, settings.placement(), listening)
 
 
-def _coordinating(placement: Placement) -> Role:
+def _as_only_driver(placement: Placement) -> Role:
     awaited = placement.listening.min_workers if placement.listening else 0
     return Role(placement, max(placement.workers, awaited))
 
 
 def _lead(rank: Rank, placement: Placement, given: Listening | None) -> Role:
-    with _door(rank.host, given) as (listening, address):
+    with _listening_address(rank.host, given) as (listening, address):
         secret = None if given else listening.secret
         workers = rendezvous.invite(
             rank, address, secret, placement.workers, placement.timeout_seconds
@@ -67,13 +67,13 @@ def _follow(rank: Rank, placement: Placement, given: Listening | None) -> Role:
     return Role(placement, workers, rank, Follower(address, secret, placement))
 
 
-def _drive(settings: Settings, given: Listening | None) -> Role:
+def _on_ray(settings: Settings, given: Listening | None) -> Role:
     ray = connected_ray()
     settings, count = plan_workers(ray, settings)
     if not count:
-        return _coordinating(settings.placement(given))
+        return _as_only_driver(settings.placement(given))
     placement = settings.placement()
-    with _door(ray.util.get_node_ip_address(), given) as (listening, address):
+    with _listening_address(ray.util.get_node_ip_address(), given) as (listening, address):
         actors = Actors(ray, count, address, listening.secret, placement)
     return replace(_awaiting(placement, listening, count + 1), actors=actors)
 
@@ -84,7 +84,7 @@ def _awaiting(placement: Placement, listening: Listening, workers: int) -> Role:
 
 
 @contextlib.contextmanager
-def _door(host: str, given: Listening | None) -> Iterator[tuple[Listening, Address]]:
+def _listening_address(host: str, given: Listening | None) -> Iterator[tuple[Listening, Address]]:
     """Where to listen, and the address for the others. A port of our choice is held meanwhile."""
     if given is not None:
         is_open = given.address.host in (EVERY_INTERFACE, "::")
@@ -96,3 +96,20 @@ def _door(host: str, given: Listening | None) -> Iterator[tuple[Listening, Addre
         held.bind((interface, 0))
         port = held.getsockname()[1]
         yield Listening(Address(interface, port), keys.new_secret(), 1), Address(host, port)
+
+
+def share_of(settings: Settings, rank: Rank) -> Settings:
+    """A rank's part of its node. `workers` counts one rank's, but `devices` names the node's."""
+    devices = settings.devices or visible_gpus()
+    if devices and rank.shares_gpus:
+        devices = devices[rank.local_number % len(devices) :: rank.local_size]
+    workers, threads = divide_cores(
+        rank.cores, len(devices), settings.workers, settings.threads_per_worker
+    )
+    return replace(
+        settings,
+        # Only devices that the user has named must all be used.
+        devices=devices if settings.devices else devices[:workers] or None,
+        workers=workers,
+        threads_per_worker=threads,
+    )

@@ -1,4 +1,4 @@
-"""Places where ranks leave each other notes, before they have a link of their own."""
+"""Key-value stores through which ranks find each other, before they have a connection."""
 
 import contextlib
 import datetime
@@ -6,27 +6,14 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from torch import distributed
 
 from paralleltrain.errors import ParallelTrainError
 from paralleltrain.transport.addresses import Address
 
-_MOST_NOTE_BYTES = 1 << 16
-
-
-class Store(Protocol):
-    #: What to check if a rank does not turn up.
-    advice: str
-
-    def open(self, timeout_seconds: float) -> None: ...
-
-    def get(self, name: str) -> bytes | None: ...
-
-    def put(self, name: str, note: bytes) -> None: ...
-
-    def remove(self, name: str) -> None: ...
+_MOST_VALUE_BYTES = 1 << 16
 
 
 class TorchStore:
@@ -40,7 +27,7 @@ class TorchStore:
 
     def open(self, timeout_seconds: float) -> None:
         self._timeout_seconds = timeout_seconds
-        with self._blaming():
+        with self._explaining_errors():
             self._store = distributed.TCPStore(
                 *self._address,
                 is_master=self._is_server,
@@ -55,8 +42,8 @@ class TorchStore:
         found = self._use(lambda store: store.compare_set(f"paralleltrain/{name}", "?", "?"))
         return None if found == b"?" else found
 
-    def put(self, name: str, note: bytes) -> None:
-        self._use(lambda store: store.set(f"paralleltrain/{name}", note))
+    def put(self, name: str, value: bytes) -> None:
+        self._use(lambda store: store.set(f"paralleltrain/{name}", value))
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(distributed.DistError):
@@ -67,11 +54,11 @@ class TorchStore:
             return action(self._store)
         # A store that rank 0 serves ends with its wrapper, and the next has a new one.
         self.open(self._timeout_seconds)
-        with self._blaming():
+        with self._explaining_errors():
             return action(self._store)
 
     @contextlib.contextmanager
-    def _blaming(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
         except distributed.DistError as error:
@@ -97,7 +84,7 @@ class FolderStore:
 
     def get(self, name: str) -> bytes | None:
         path = self._path(name)
-        with self._blaming():
+        with self._explaining_errors():
             # NFS remembers that a file was missing until its folder is opened again.
             os.close(os.open(self._folder, os.O_RDONLY))
             try:
@@ -112,14 +99,14 @@ class FolderStore:
                         "Remove it, or submit the job from a directory of your own, on a file "
                         "system that keeps permissions."
                     )
-                return file.read(_MOST_NOTE_BYTES)
+                return file.read(_MOST_VALUE_BYTES)
 
-    def put(self, name: str, note: bytes) -> None:
-        with self._blaming():
+    def put(self, name: str, value: bytes) -> None:
+        with self._explaining_errors():
             fd, partial = tempfile.mkstemp(prefix=self._prefix, dir=self._folder)
             try:
                 with open(fd, "wb") as file:
-                    file.write(note)
+                    file.write(value)
                 os.replace(partial, self._path(name))
             finally:
                 Path(partial).unlink(missing_ok=True)
@@ -132,8 +119,12 @@ class FolderStore:
         return self._folder / f"{self._prefix}{name}"
 
     @contextlib.contextmanager
-    def _blaming(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             raise ParallelTrainError(f"{error}. {self.advice}") from None
+
+
+#: Its `advice` says what to check if a rank does not turn up.
+Store = TorchStore | FolderStore

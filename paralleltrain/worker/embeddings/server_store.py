@@ -35,12 +35,12 @@ class ServerStore:
             for address, is_there in access.endpoints
         ]
         # A push also waits for the other workers', and the driver must find a silent one first.
-        patience = 2 * access.timeout_seconds + _GRACE_SECONDS
-        self._lines = client.ServerClient(addresses, access.secret, patience, on_wait)
+        timeout = 2 * access.timeout_seconds + _GRACE_SECONDS
+        self._client = client.ServerClient(addresses, access.secret, timeout, on_wait)
         self.bytes_sent = 0
 
     def read(self, table: int, ids: torch.Tensor, parts: int = 1) -> list[torch.Tensor]:
-        servers, spec = len(self._lines), self.access.specs[table]
+        servers, spec = len(self._client), self.access.specs[table]
         found, places = distinct(ids)
         shares = [places_in_shard(found, server, servers) for server in range(servers)]
         answers = self._ask(
@@ -53,7 +53,7 @@ class ServerStore:
         return [take_rows(each, places) for each in rows]
 
     def update(self, round_number: int, steps: Mapping[int, RowStep]) -> None:
-        servers, collective = len(self._lines), self._collective
+        servers, collective = len(self._client), self._collective
         heading = [client.PUSH, self.access.session, round_number, collective.rank, collective.size]
         requests = []
         for server in range(servers):
@@ -65,10 +65,10 @@ class ServerStore:
         self._ask(requests)
 
     def _ask(self, requests: list[list[object]]) -> list[list[torch.Tensor]]:
-        answers = self._lines.ask(dict(enumerate(requests)))
-        self.bytes_sent += self._lines.bytes_sent
-        self._lines.bytes_sent = 0
+        answers = self._client.ask(dict(enumerate(requests)))
+        self.bytes_sent += self._client.bytes_sent
+        self._client.bytes_sent = 0
         return answers
 
     def close(self) -> None:
-        self._lines.close()
+        self._client.close()

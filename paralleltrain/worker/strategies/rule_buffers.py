@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from paralleltrain.serialization import wire
-from paralleltrain.serialization.tensors import count_not_finite
+from paralleltrain.serialization.tensors import count_not_finite, dtype_name
 from paralleltrain.state.layout import Entry, as_tensor, flat_buffer_size, placed
 from paralleltrain.state.model_state import AGREED, REPLICA, STRATEGY, Key
 from paralleltrain.state.strategy_state import decode_notes, encode_notes
@@ -40,7 +39,7 @@ class RuleBuffers:
             entry.key: (entry, offset // self._dtype.itemsize)
             for entry, offset in placed(self._entries)
         }
-        self._notes_key = (STRATEGY, wire.dtype_name(self._dtype))
+        self._notes_key = (STRATEGY, dtype_name(self._dtype))
         self.agreed = self._zeros()
         self._buffers = {name: self._zeros() for name in rule.buffers}
         self.state: dict[str, Any] = dict(self._buffers)
