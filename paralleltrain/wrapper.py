@@ -26,7 +26,7 @@ from paralleltrain.driver.fit import Fit, Limits, Request
 from paralleltrain.driver.plan import Plan, prepare
 from paralleltrain.errors import DataError, ParallelTrainError, WorkerError
 from paralleltrain.input.seeds import ambient_seed
-from paralleltrain.job.tasks import BatchPrediction, Evaluation, Prediction
+from paralleltrain.job.tasks import BatchPrediction, Collector, Evaluation, Prediction
 from paralleltrain.launch.cluster.roles import Role
 from paralleltrain.listeners.base import check_listeners
 from paralleltrain.results import FitResult
@@ -303,7 +303,7 @@ class ParallelWrapper:
             finally:
                 self._fit = None
 
-    def _run_task(self, call: str, data: Iterable[Any], collector: Evaluation | Prediction) -> Any:
+    def _run_task(self, call: str, data: Iterable[Any], collector: Collector) -> Any:
         def run() -> Any:
             with self._call(may_nest=True):
                 seed = self._seed() if self._fit is None else self._fit.seed

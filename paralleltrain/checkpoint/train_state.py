@@ -7,6 +7,7 @@ from paralleltrain.checkpoint import checkpoint, weights
 from paralleltrain.checkpoint.checkpoint import Checkpoint
 from paralleltrain.checkpoint.naming import Names
 from paralleltrain.checkpoint.tables import load_tables, tables_to_save, with_forms, without_tables
+from paralleltrain.compat.modules import is_persistent
 from paralleltrain.errors import CheckpointError
 from paralleltrain.input import positions
 from paralleltrain.input.cursor import Cursor
@@ -145,7 +146,7 @@ def _position(state: TrainState, data: Any, cursor: Cursor | None) -> dict[str, 
         "passes begun": state.passes_begun,
         "tasks begun": state.tasks_begun,
         "order": cursor.order_state if cursor else positions.order_state(data),
-        "pass": cursor.bookmark().stored() if cursor else None,
+        "pass": cursor.data_position().stored() if cursor else None,
         "trained": vars(cursor.trained) if cursor else None,
     }
 
@@ -160,7 +161,7 @@ def _restore_position(
     start = DataPosition.from_stored(saved["pass"]) if saved["pass"] else None
     cursor = state.passes.find(data)
     # A stream's buffered batches cannot be read again.
-    if cursor is not None and not (cursor.is_one_shot or cursor.bookmark() == start):
+    if cursor is not None and not (cursor.is_one_shot or cursor.data_position() == start):
         state.passes.discard(cursor)
         cursor = None
     if cursor is None:
@@ -204,7 +205,7 @@ def _completed(saved: Any, live: Any) -> Any:
 
 def _is_beyond_weights(key: Key, state: ModelState) -> bool:
     if key[0] == BUFFER:
-        return key[2] in state.modules[key[1]]._non_persistent_buffers_set
+        return not is_persistent(state.modules[key[1]], key[2])
     return key[0] == OPTIMIZER
 
 

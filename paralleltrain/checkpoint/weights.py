@@ -1,6 +1,5 @@
 """A model's `state_dict` as one safetensors file, which other programs can read too."""
 
-import collections
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +9,7 @@ import torch
 from torch import nn
 
 from paralleltrain.checkpoint import files
+from paralleltrain.compat.modules import as_state_dict, own_buffers
 from paralleltrain.errors import CheckpointError
 from paralleltrain.serialization import tree
 from paralleltrain.serialization.tensors import dtype_name
@@ -94,23 +94,20 @@ def refuse(path: Path | str, found: list[str]) -> None:
 def load_into(model: nn.Module, weights: Mapping[str, Any]) -> None:
     """Copy in weights that have no `differences`."""
     for name, (module, own_name) in _buffer_places(model).items():
-        current, saved = module._buffers[own_name], weights.get(name)
+        current, saved = own_buffers(module)[own_name], weights.get(name)
         if current is not None and nn.parameter.is_lazy(current):  # Loading will shape it.
             continue
         if saved is not None and (current is None or _form(current) != _form(saved)):
             like = next(model.parameters(), saved) if current is None else current
-            module._buffers[own_name] = saved.to(like.device, copy=True)
-    ordered: Any = collections.OrderedDict(weights)
-    # Without the modules' versions, they would take the weights for those of an old torch.
-    ordered._metadata = getattr(model.state_dict(), "_metadata", None)
-    model.load_state_dict(ordered, strict=False)
+            own_buffers(module)[own_name] = saved.to(like.device, copy=True)
+    model.load_state_dict(as_state_dict(weights, model), strict=False)
 
 
 def _buffer_places(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
     return {
         f"{path}.{name}" if path else name: (module, name)
         for path, module in model.named_modules(remove_duplicate=False)
-        for name in module._buffers
+        for name in own_buffers(module)
     }
 
 

@@ -5,6 +5,10 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 _STATE = ("exp_avg", "exp_avg_sq", "step")
+#: What the first call of an optimizer's `step` imports, which takes seconds.
+SLOW_IMPORTS = ["torch._dynamo"]
+#: Schedulers warn unless they find this attribute set on their optimizer.
+HAS_STEPPED = "_opt_called"
 
 
 def has_pre_hooks(optimizer: Optimizer) -> bool:

@@ -8,6 +8,8 @@ import torch
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 #: `make_subclass(kind, tensor, requires_grad)` is a leaf of that class, on the same memory.
 make_subclass = torch.Tensor._make_subclass
+#: `copy_` and `mul_` for a list of tensors, in one call.
+copy_each, multiply_each = torch._foreach_copy_, torch._foreach_mul_
 
 
 def write_count(tensor: torch.Tensor) -> int:
@@ -24,3 +26,7 @@ def gradient_hooks(tensor: torch.Tensor) -> list[list[Callable]]:
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """A COO tensor's indices and values. The public methods refuse one with duplicates."""
     return tensor._indices(), tensor._values()
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None

@@ -3,7 +3,6 @@
 import heapq
 import math
 from collections import deque
-from typing import Protocol
 
 # However slow one worker is, the others take at most so many steps for each of its own.
 _MOST_STEPS_FOR_ONE = 32
@@ -13,26 +12,10 @@ _STEP_GAIN = 0.05
 _TOLERANCE = 1.15
 
 
-class Assigner(Protocol):
-    #: Dispatching further ahead than so many steps would act on stale knowledge.
-    most_ahead: float
-
-    def begin(self, steps_taken: int) -> None:
-        """Begin a round, which may hold some steps already."""
-
-    def take(self, step: int) -> int:
-        """The rank for this step of the pass."""
-
-    @property
-    def is_round_whole(self) -> bool: ...
-
-    def note(self, rank: int, steps: int, seconds: float) -> None:
-        """What a worker did in a round, and how long that took it without any waiting."""
-
-
 class RoundRobin:
     """Step k of a pass goes to worker k mod W."""
 
+    #: Dispatching further ahead than so many steps would act on stale knowledge.
     most_ahead = math.inf
 
     def __init__(self, workers: int, steps_each: int = 1) -> None:
@@ -41,9 +24,11 @@ class RoundRobin:
         self._taken = 0
 
     def begin(self, steps_taken: int) -> None:
+        """Begin a round, which may hold some steps already."""
         self._taken = steps_taken
 
     def take(self, step: int) -> int:
+        """The rank for this step of the pass."""
         self._taken += 1
         return step % self._workers
 
@@ -52,10 +37,10 @@ class RoundRobin:
         return self._taken >= self._length
 
     def note(self, rank: int, steps: int, seconds: float) -> None:
-        pass
+        """What a worker did in a round, and how long that took it without any waiting."""
 
 
-class LoadBalancer:
+class LoadBalancer(RoundRobin):
     """Each step goes to the worker that will be free first, going by its pace so far.
 
     The slowest takes `steps_each` in a round, and the others as many as fit into that time.
@@ -67,7 +52,6 @@ class LoadBalancer:
         self._paces = [0.0] * workers
         self._rounds_noted = [0] * workers
         self._order: deque[int] = deque()
-        self.most_ahead: float = 0
         self.begin(0)
 
     def begin(self, steps_taken: int) -> None:

@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from paralleltrain.driver.balancing import Assigner, RoundRobin
+from paralleltrain.driver.balancing import RoundRobin
 from paralleltrain.errors import DataError
 from paralleltrain.input.cursor import Batch, Cursor
 from paralleltrain.input.indices import Fetcher, fetcher_for, packed
@@ -46,7 +46,7 @@ class Dispatcher:
         cursor: Cursor,
         prefetch: int | None,
         batches_per_step: int = 1,
-        assigner: Assigner | None = None,
+        assigner: RoundRobin | None = None,
     ) -> None:
         self.pool = pool
         self.cursor = cursor

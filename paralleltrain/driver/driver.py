@@ -248,13 +248,10 @@ class Driver:
         self._tables.close()
         self._pool.close()
 
-    def _ensure_workers(self) -> None:
-        if not self._pool.is_open:
-            self._start()
-
     @contextlib.contextmanager
     def _ending_workers_on_failure(self) -> Iterator[None]:
-        self._ensure_workers()
+        if not self._pool.is_open:
+            self._start()
         try:
             yield
         except BaseException:

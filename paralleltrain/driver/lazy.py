@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from paralleltrain.compat.modules import own_buffers
 from paralleltrain.errors import DataError
 from paralleltrain.input.batches import count_samples, to_device
 from paralleltrain.job import steps
@@ -67,7 +68,7 @@ def _leaving_no_trace(job: Job, optimizers: Sequence[Optimizer]) -> Iterator[Non
     kept: dict[tuple[nn.Module, str], tuple[torch.Tensor, torch.Tensor]] = {}
 
     def keep_buffers(module: nn.Module) -> None:
-        for name, buffer in module._buffers.items():
+        for name, buffer in own_buffers(module).items():
             if buffer is not None and not nn.parameter.is_lazy(buffer):
                 kept.setdefault((module, name), (buffer, buffer.detach().clone()))
 
@@ -93,7 +94,7 @@ def _leaving_no_trace(job: Job, optimizers: Sequence[Optimizer]) -> Iterator[Non
             for module, mode in zip(modules, modes, strict=True):
                 module.training = mode
             for (module, name), (buffer, value) in kept.items():
-                module._buffers[name] = buffer
+                own_buffers(module)[name] = buffer
                 if not torch.equal(buffer, value):
                     buffer.data = value
             nn.ModuleList(job.modules()).zero_grad()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from paralleltrain.diagnostics.timing import Timings
-from paralleltrain.driver.balancing import Assigner
+from paralleltrain.driver.balancing import RoundRobin
 from paralleltrain.driver.dispatcher import Dispatcher
 from paralleltrain.driver.in_flight import InFlightRounds
 from paralleltrain.driver.schedule import Schedule
@@ -44,7 +44,7 @@ class SegmentPlan:
 class RoundLengths(NamedTuple):
     """Where rounds end, beside the end of the pass."""
 
-    assigner: Assigner
+    assigner: RoundRobin
     #: The steps that the first one holds already.
     head_start: int
     #: The batches that are left of a warm start.

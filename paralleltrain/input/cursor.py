@@ -105,7 +105,7 @@ class Cursor(Prefetcher[Batch]):
         #: The place of the next batch to enter the buffer. Guarded by the lock.
         self._next_place = (start.batches, start.samples) if start else (0, 0)
 
-    def bookmark(self) -> DataPosition:
+    def data_position(self) -> DataPosition:
         """Of the first batch that has not been taken."""
         with self._changed:
             place = self._ready[0].place if self._ready else self._next_place

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from paralleltrain.compat.modules import is_persistent, own_buffers, own_parameters
 from paralleltrain.job.job import Job
 from paralleltrain.serialization.pickling import Contents
 from paralleltrain.serialization.tensors import is_dense, quick_checksum
@@ -64,13 +65,11 @@ class SideEffectWatcher:
     def _checksums(self, outsider: nn.Module) -> dict[Any, object]:
         """Moving or casting a tensor gives it another key, and so is no change."""
         buffers = {
-            name: each
-            for name, each in outsider._buffers.items()
-            if name not in outsider._non_persistent_buffers_set
+            n: each for n, each in own_buffers(outsider).items() if is_persistent(outsider, n)
         }
         return {
             (name, each.device, each.dtype): quick_checksum(each)
-            for name, each in (outsider._parameters | buffers).items()
+            for name, each in (own_parameters(outsider) | buffers).items()
             if each is not None and id(each) not in self._own and _has_values(each)
         }
 

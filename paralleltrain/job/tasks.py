@@ -1,8 +1,8 @@
 """Evaluation and prediction: what a worker makes of a batch, and how the driver joins it up."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -15,20 +15,9 @@ from paralleltrain.job.precision import autocast, widened
 from paralleltrain.metrics import functions, roc
 from paralleltrain.metrics.accumulator import MetricAccumulator
 
-
-class Task(Protocol):
-    def __call__(self, job: Job, batch: Any, samples: int) -> Any:
-        """Runs on a worker, without gradients. The result must fit the wire format."""
-
-
-class Collector(Protocol):
-    """The driver's side of a task."""
-
-    @property
-    def task(self) -> Task: ...
-
-    def add(self, result: Any) -> None:
-        """Takes each batch's result, in input order."""
+#: `task(job, batch, samples)` runs on a worker, without gradients, and its result must fit the wire
+#: format. In the driver, an `Evaluation` or a `Prediction` takes those results in input order.
+Task = Callable[[Job, Any, int], Any]
 
 
 @dataclass(frozen=True)
@@ -118,7 +107,7 @@ class Evaluation:
         # These see every output in order, which is exact for any metric.
         self._stateful = {key: each for key, each in named.items() if functions.is_stateful(each)}
         measures = {key: each for key, each in named.items() if key not in self._stateful}
-        self.task = _Score(measures, bool(self._stateful))
+        self.task: Task = _Score(measures, bool(self._stateful))
         self._totals = MetricAccumulator()
         self._ranked = {key: each for key, each in measures.items() if _ranks(each)}
         self._rows: list[Any] = []
@@ -188,3 +177,6 @@ class Prediction:
 class BatchPrediction(Prediction):
     def result(self) -> list[Any]:
         return self._outputs
+
+
+Collector = Evaluation | Prediction

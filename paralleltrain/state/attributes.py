@@ -4,6 +4,8 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from torch import nn
+
 from paralleltrain.compat.huggingface import HOOKS_INSTALLED
 from paralleltrain.job.job import Job
 from paralleltrain.state.model_state import plain_attributes
@@ -69,7 +71,7 @@ class ModuleAttributes:
         for path, owner in self._owners().items():
             own = (
                 plain_attributes(owner)
-                if hasattr(owner, "_modules")
+                if isinstance(owner, nn.Module)
                 else {"requires_grad": owner.requires_grad}
             )
             values |= {f"{path}.{n}": v for n, v in own.items()}

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from paralleltrain.compat.optimizer_steps import HAS_STEPPED
 from paralleltrain.errors import ParallelTrainError
 from paralleltrain.state.values import copy_of, same_value
 
@@ -52,7 +53,7 @@ def changes(before: Mapping[Any, Any], after: Mapping[Any, Any]) -> dict[Any, An
 
 def step_scheduler(scheduler: Any, *metric: float) -> None:
     # The optimizer has stepped, but on the workers, where torch's check for that cannot see it.
-    scheduler.optimizer._opt_called = True
+    setattr(scheduler.optimizer, HAS_STEPPED, True)
     try:
         scheduler.step(*metric)
     except Exception as error:

@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from paralleltrain.compat.huggingface import HOOKS_INSTALLED
+from paralleltrain.compat.modules import own_buffers, own_parameters
 from paralleltrain.input.batches import map_leaves
 from paralleltrain.job.job import Job
 from paralleltrain.optim.groups import parameters_in
@@ -62,11 +63,11 @@ class ModelState:
         placed = set() if with_placed else set(map(id, self._placed))
         seen = set(placed)
         for number, module in enumerate(self.modules):
-            for name, parameter in module._parameters.items():
+            for name, parameter in own_parameters(module).items():
                 if parameter is not None and id(parameter) not in seen and is_dense(parameter):
                     seen.add(id(parameter))
                     found[PARAMETER, number, name] = parameter
-            for name, buffer in module._buffers.items():
+            for name, buffer in own_buffers(module).items():
                 if buffer is not None and is_dense(buffer):
                     found[BUFFER, number, name] = buffer
         for number, position, owner, state in self._parameter_states():
@@ -101,7 +102,7 @@ class ModelState:
             optimizer = self.optimizers[key[1]]
             optimizer.state[self._owner(key)[1]][key[3]] = value
         elif key[0] == BUFFER:
-            self.modules[key[1]]._buffers[key[2]] = value
+            own_buffers(self.modules[key[1]])[key[2]] = value
         else:
             setattr(self.modules[key[1]], key[2], nn.Parameter(value, value.is_floating_point()))
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from paralleltrain.compat.optimizer_steps import HAS_STEPPED
 from paralleltrain.job.job import Job
 from paralleltrain.serialization.pickling import SharingPickler
 from paralleltrain.state.hyperparameters import is_constant
@@ -62,9 +63,8 @@ def _without_tracked_values(owner: Any, state: dict[str, Any]) -> dict[str, Any]
     if isinstance(owner, nn.Module):
         return state | dict.fromkeys(plain_attributes(owner))
     groups = [
-        {name: None if is_constant(value) else value for name, value in group.items()}
+        {name: None if is_constant(value) else value for name, value in sorted(group.items())}
         for group in owner.param_groups
     ]
-    # Schedulers set `_opt_called`.
-    own = {n: value for n, value in state.items() if n not in ("state", "step", "_opt_called")}
+    own = {n: value for n, value in state.items() if n not in ("state", "step", HAS_STEPPED)}
     return own | {"param_groups": groups}

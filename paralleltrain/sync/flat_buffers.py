@@ -19,8 +19,8 @@ class Kind(enum.IntEnum):
     DISCRETE = 2
     #: State that each worker keeps to itself.
     PRIVATE = 3
-    #: Parameters that a SyncRule keeps in step, in place of averaging.
-    RULED = 4
+    #: Parameters that a strategy keeps in step itself, in place of averaging.
+    OWNED = 4
     #: Embedding tables and their optimizer state, of which only changed rows are averaged.
     ROWS = 5
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
+from paralleltrain.compat.tensor_internals import sparse_parts
 from paralleltrain.errors import NotFiniteError
 from paralleltrain.serialization.tensors import count_not_finite, has_finite_sum
 from paralleltrain.state.model_state import Key
@@ -36,6 +37,6 @@ class FiniteCheck:
         for key, weight in weights.items():
             gradient = weight.grad
             if gradient is not None and count_not_finite(
-                gradient._values() if gradient.is_sparse else gradient
+                sparse_parts(gradient)[1] if gradient.is_sparse else gradient
             ):
                 raise NotFiniteError(f"The gradient of {self._names[key]} is not finite. {_ADVICE}")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from paralleltrain.compat.tensor_internals import is_view
 from paralleltrain.serialization.tensors import tensor_bytes
 from paralleltrain.state.frozen import FrozenTensors
 from paralleltrain.state.layout import Bucket, Entry, Layout, RowEntry, as_tensor, placed
@@ -168,7 +169,7 @@ class FlatState:
     def adopt(self, layout: Layout) -> None:
         """Bind the state to a new layout, and make room for what only other workers have."""
         self._workspace.use(layout.buckets)
-        owned = (each for b in layout.buckets if b.kind is Kind.RULED for each in b.entries)
+        owned = (each for b in layout.buckets if b.kind is Kind.OWNED for each in b.entries)
         if {each.key: each for each in owned} != self._owned:
             raise ValueError(
                 "A step removed a trained parameter, or changed its shape, dtype or layout, which "
@@ -232,7 +233,7 @@ class FlatState:
             if kind not in (Kind.PRIVATE, Kind.ROWS):
                 dtype = each.bucket.entries[0].dtype
                 made = FlatBuffer(kind, dtype, values, rows, stage[half, 0], self._spans(each))
-                (owned if kind is Kind.RULED else others).append(made)
+                (owned if kind is Kind.OWNED else others).append(made)
         if not self._holders and not self._discrete:
             self._steady_flat_buffers[half] = owned, others
         return owned, others
@@ -305,7 +306,7 @@ class FlatState:
     def _kind(self, entry: Entry) -> Kind:
         if entry.key[0] == STRATEGY:
             return Kind.PRIVATE
-        kind = Kind.RULED if entry.key in self._owned else entry.kind(self._private_optimizer)
+        kind = Kind.OWNED if entry.key in self._owned else entry.kind(self._private_optimizer)
         return Kind.ROWS if kind is Kind.CONTINUOUS and self._table_of(entry) else kind
 
     def _holds(self, key: Key) -> bool:
@@ -322,7 +323,7 @@ class FlatState:
         return (
             key[0] != BUFFER
             and type(value) in (torch.Tensor, nn.Parameter)
-            and value._base is None
+            and not is_view(value)
             and id(value) not in self._aliased
         )
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from paralleltrain.compat.optimizer_steps import SLOW_IMPORTS
 from paralleltrain.job.job import Job
 from paralleltrain.job.side_effects import Watchlist
 from paralleltrain.optim.groups import optimizers_in
@@ -41,7 +42,7 @@ class TrainingSpec:
             and not self.strategy.calls_optimizer
             and all(map(is_torchs_own, optimizers_in(self.optimizer)))
         )
-        return [] if is_bare else ["torch._dynamo"]
+        return [] if is_bare else SLOW_IMPORTS
 
 
 @dataclass(frozen=True)

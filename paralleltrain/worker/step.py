@@ -10,6 +10,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from paralleltrain.compat.modules import own_buffers
+from paralleltrain.compat.tensor_internals import copy_each, multiply_each, sparse_parts
 from paralleltrain.diagnostics.timing import Phase, PhaseTimer
 from paralleltrain.job import steps
 from paralleltrain.job.job import Job
@@ -219,17 +221,17 @@ class _RunningStatistics:
 
     def __init__(self, roots: Iterable[nn.Module]) -> None:
         modules = (module for root in roots for module in root.modules())
-        found = (m._buffers.get(name) for m in modules for name in ("running_mean", "running_var"))
+        found = (own_buffers(m).get(n) for m in modules for n in ("running_mean", "running_var"))
         self._live = [each for each in found if each is not None]
         self._kept = [each.clone() for each in self._live]
 
     def remember(self) -> None:
         if self._live:
-            torch._foreach_copy_(self._kept, self._live)
+            copy_each(self._kept, self._live)
 
     def undo_overflow(self) -> None:
         if any(map(count_not_finite, self._live)):
-            torch._foreach_copy_(self._live, self._kept)
+            copy_each(self._live, self._kept)
 
 
 def _clip(parameters: Sequence[torch.Tensor], max_norm: float) -> None:
@@ -238,9 +240,9 @@ def _clip(parameters: Sequence[torch.Tensor], max_norm: float) -> None:
     for parameter in parameters:
         if parameter.grad is not None and parameter.grad.is_sparse:
             parameter.grad = parameter.grad.coalesce()
-            gradients.append(parameter.grad._values())
+            gradients.append(sparse_parts(parameter.grad)[1])
         elif parameter.grad is not None:
             gradients.append(parameter.grad)
     if gradients:
         factor = (max_norm / (nn.utils.get_total_norm(gradients) + 1e-6)).clamp(max=1.0)
-        torch._foreach_mul_(gradients, factor)
+        multiply_each(gradients, factor)

@@ -43,7 +43,7 @@ class Workspace:
         """Say where the strategy wants the weights that it owns."""
         if device != self._owned_device:
             self._owned_device = device
-            self.memory = {s: each for s, each in self.memory.items() if s.kind is not Kind.RULED}
+            self.memory = {s: each for s, each in self.memory.items() if s.kind is not Kind.OWNED}
 
     def use(self, buckets: Iterable[Bucket]) -> None:
         """All workers must call this together, unless there are no buckets."""
@@ -56,7 +56,7 @@ class Workspace:
             return Memory(np.empty(0, np.uint8), None, stage)
         if bucket.replicas is None:
             devices = {
-                Kind.RULED: self._owned_device,
+                Kind.OWNED: self._owned_device,
                 Kind.PRIVATE: self.device,
                 Kind.ROWS: self.device,
             }
