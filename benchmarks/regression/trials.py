@@ -1,4 +1,4 @@
-"""Times runs on whichever copy of the library it imports: a line of JSON in, and the seconds out."""
+"""Times runs on whichever copy of the library it imports: a line of JSON in, the seconds out."""
 
 import json
 import sys
