@@ -14,8 +14,6 @@ from paralleltrain.errors import DataError, ParallelTrainError
 from paralleltrain.input.prefetcher import Prefetcher
 
 _POLL_SECONDS = 0.5
-#: In place of a batch, from a queue that `reset` or `shutdown` has closed.
-_CLOSED = object()
 
 
 class AsyncDataSetIterator:
@@ -36,7 +34,7 @@ class AsyncDataSetIterator:
 
     def __iter__(self) -> Iterator[Any]:
         self._check_usable()
-        return _Pass(self)
+        return self._pass()
 
     def __len__(self) -> int:
         return len(self._data)  # type: ignore[arg-type]
@@ -65,6 +63,20 @@ class AsyncDataSetIterator:
                 "This AsyncDataSetIterator has been shut down. Make a new one."
             )
 
+    def _pass(self) -> Iterator[Any]:
+        """The thread does not refer to this generator, so dropping it ends the thread."""
+        # No thread starts before the first read. A sampler then shuffles while the reader waits,
+        # and draws from the global generators in the state that the reader, or `fit`, gave them.
+        while True:
+            queue = self._open_queue()
+            close = weakref.finalize(queue, queue.close)  # At exit, if not before.
+            try:
+                yield from queue
+                if not queue.is_closed:  # Else by `reset` or `shutdown`.
+                    return
+            finally:
+                close()  # Waits, so that two threads do not read one source.
+
     def _open_queue(self) -> _Queue:
         with self._lock:
             self._check_usable()
@@ -85,32 +97,7 @@ class AsyncDataSetIterator:
             queue.close()
 
 
-class _Pass(Iterator[Any]):
-    """The reader's end. The thread does not refer to it, so dropping it can end the thread."""
-
-    def __init__(self, owner: AsyncDataSetIterator) -> None:
-        self._owner = owner
-        self._queue: _Queue | None = None
-        self._lock = threading.Lock()
-
-    def __next__(self) -> Any:
-        while (batch := self._open_queue().take()) is _CLOSED:
-            pass
-        return batch
-
-    def _open_queue(self) -> _Queue:
-        # Not before the first read: a sampler then shuffles while the reader waits for it, so it
-        # draws from the global generators in the state that the reader, or `fit`, gave them.
-        with self._lock:
-            if self._queue is None or self._queue.is_closed:
-                if self._queue is not None:
-                    self._queue.close()  # Waits, so that two threads do not read one source.
-                self._queue = self._owner._open_queue()
-                weakref.finalize(self, self._queue.close)
-            return self._queue
-
-
-class _Queue(Prefetcher[Any]):
+class _Queue(Prefetcher[Any], Iterator[Any]):
     def __init__(self, data: Iterable[Any], size: int) -> None:
         super().__init__("paralleltrain-async-data", contextlib.nullcontext())
         self.is_closed = False
@@ -118,7 +105,7 @@ class _Queue(Prefetcher[Any]):
         self._batches: Iterator[Any] = itertools.chain(data)
         self.read_ahead(size, self._changed.notify_all)
 
-    def take(self) -> Any:
+    def __next__(self) -> Any:
         with self._changed:
             while not self._ready and self._should_read():
                 if not (self._thread and self._thread.is_alive()):
@@ -127,11 +114,10 @@ class _Queue(Prefetcher[Any]):
                     )
                 self._changed.wait(_POLL_SECONDS)
             if self.is_closed:
-                return _CLOSED
+                raise StopIteration
             if self._ready:
                 self._changed.notify_all()
                 return self._ready.popleft()
-        self.pause()
         self._raise_any_error()
         raise StopIteration
 

@@ -21,7 +21,8 @@ def _collect(value: Any, leaves: list[Any]) -> Hashable:
     if (parts := _parts(value)) is None:
         leaves.append(value)
         return None
-    return type(value), tuple([(key, _collect(part, leaves)) for key, part in parts.items()])
+    kind: type = type(value)
+    return kind, tuple([(key, _collect(part, leaves)) for key, part in parts.items()])
 
 
 def unflatten(like: Any, leaves: Iterator[Any]) -> Any:

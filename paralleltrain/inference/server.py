@@ -16,8 +16,7 @@ from torch import nn
 from paralleltrain import checks
 from paralleltrain.config.settings import CHECKS, Settings
 from paralleltrain.errors import ParallelTrainError
-from paralleltrain.inference.inplace import InPlace
-from paralleltrain.inference.replicas import Replicas, check_module
+from paralleltrain.inference.replicas import InPlace
 from paralleltrain.inference.requests import Request
 from paralleltrain.inference.workers import Workers
 
@@ -39,6 +38,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "queue_limit": partial(checks.whole_number, minimum=1),
     **{name: CHECKS[name] for name in ("workers", "devices", "timeout")},
 }
+_NOT_A_MODEL = "To serve saved weights, load them into a model and pass that."
 _UNUSED = {
     (InferenceMode.SEQUENTIAL, "batch_limit"): "runs one request at a time",
     (InferenceMode.INPLACE, "batch_limit"): "runs each request alone, in its caller's thread",
@@ -53,7 +53,7 @@ class Builder:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._model = check_module(model)
+        self._model = checks.model(model, _NOT_A_MODEL)
         self._settings: dict[str, Any] = {}
 
     def inference_mode(self, mode: InferenceMode | str) -> Builder:
@@ -90,13 +90,18 @@ class Builder:
                     f"{name} is set, but InferenceMode.{mode.name} {reason}. Leave {name} unset, "
                     "or use InferenceMode.BATCHED."
                 )
-        replicas = Replicas(self._model, self._devices())
         timeout = min(given.get("timeout", Settings.timeout), threading.TIMEOUT_MAX)
+        server = object.__new__(ParallelInference)
+        server._pid = os.getpid()
         if mode is InferenceMode.INPLACE:
-            return ParallelInference._create(replicas, InPlace(replicas, timeout))
+            server._runner = InPlace(self._model, self._devices(), timeout)
+            return server
         batch_limit = given.get("batch_limit", 32) if mode is InferenceMode.BATCHED else 1
-        workers = Workers(replicas, batch_limit, given.get("queue_limit", 64), timeout)
-        return ParallelInference._create(replicas, workers)
+        queue_limit = given.get("queue_limit", 64)
+        server._runner = Workers(self._model, self._devices(), timeout, batch_limit, queue_limit)
+        # The threads hold no reference to `server`, so they end when it is dropped, or at exit.
+        weakref.finalize(server, server._runner.abandon)
+        return server
 
     def _devices(self) -> list[torch.device]:
         workers, devices = self._settings.get("workers"), self._settings.get("devices")
@@ -116,20 +121,11 @@ class ParallelInference:
 
     Builder = Builder
 
-    _replicas: Replicas
     _runner: InPlace | Workers
     _pid: int
 
     def __init__(self, *arguments: Any, **named: Any) -> None:
         raise TypeError("Make one with ParallelInference.Builder(model).build().")
-
-    @classmethod
-    def _create(cls, replicas: Replicas, runner: InPlace | Workers) -> ParallelInference:
-        made = object.__new__(cls)
-        made._replicas, made._runner, made._pid = replicas, runner, os.getpid()
-        # The threads hold no reference to `made`, so they end when it is dropped, or at exit.
-        weakref.finalize(made, runner.abandon)
-        return made
 
     def output(self, /, *inputs: Any, **named_inputs: Any) -> Any:
         """What `model(*inputs, **named_inputs)` returns in evaluation mode, without gradients.
@@ -154,7 +150,7 @@ class ParallelInference:
         Each request sees wholly the old model or wholly the new, and those that start after this
         returns see the new.
         """
-        self._replicas.replace(check_module(model))
+        self._runner.replace(checks.model(model, _NOT_A_MODEL))
 
     def close(self) -> None:
         """Answer the requests in the queue, refuse all others, and end the threads. Repeatable."""

@@ -8,6 +8,7 @@ import torch
 
 from paralleltrain.checks import describe
 from paralleltrain.inference.forms import flatten, has_rows, unflatten
+from paralleltrain.inference.requests import Request
 
 # Its stub says that it returns None.
 _split_copies: Any = torch.split_with_sizes_copy
@@ -33,8 +34,9 @@ class Layout(NamedTuple):
     form: Hashable
     cuts: tuple[Cut | None, ...]
 
-    def split(self, output: Any, rows: list[int], device: torch.device) -> Sequence[Any]:
+    def split(self, output: Any, requests: Sequence[Request]) -> Sequence[Any]:
         """An output of its own for each request, sharing no memory with the others."""
+        rows, device = [request.rows for request in requests], requests[0].device
         leaves, form = flatten(output)
         if form != self.form:
             raise NotSplittableError("the form of its output varies")
@@ -52,10 +54,14 @@ class Layout(NamedTuple):
         return [unflatten(output, iter(own)) for own in zip(*columns, strict=True)]
 
 
-def find_layout(joined: Any, joined_rows: int, alone: Any, alone_rows: int) -> Layout:
-    """The samples are on the axis that grew as they did. One output alone cannot tell which."""
+def find_layout(joined: Any, requests: Sequence[Request]) -> Layout:
+    """The layout by which `joined` splits into the results that the requests got alone.
+
+    The samples are on the axis that grew as they did. One output alone cannot tell which.
+    """
+    joined_rows, alone_rows = sum(request.rows for request in requests), requests[0].rows
     large, form = flatten(joined)
-    small, small_form = flatten(alone)
+    small, small_form = flatten(requests[0].result)
     if form != small_form:
         raise NotSplittableError("the form of its output depends on the number of samples")
     if not large:
@@ -71,16 +77,16 @@ def find_layout(joined: Any, joined_rows: int, alone: Any, alone_rows: int) -> L
                 return cut
         raise NotSplittableError(f"its output holds {describe(part)}, with no axis of samples")
 
-    return Layout(form, tuple(map(find_cut, large, small)))
-
-
-def agree(first: Any, second: Any) -> bool:
-    """Whether two outputs differ by no more than another order of summing would explain."""
-    (ones, form), (others, other_form) = flatten(first), flatten(second)
-    return form == other_form and all(map(_close, ones, others))
+    layout = Layout(form, tuple(map(find_cut, large, small)))
+    for request, part in zip(requests, layout.split(joined, requests), strict=True):
+        alone, alone_form = flatten(request.result)
+        if alone_form != form or not all(map(_close, alone, flatten(part)[0])):
+            raise NotSplittableError("it answers them differently together than alone")
+    return layout
 
 
 def _close(one: Any, other: Any) -> bool:
+    """Whether they differ by no more than another order of summing would explain."""
     if not (has_rows(one) and has_rows(other)):
         return one is None and other is None
     if (one.shape, one.dtype) != (other.shape, other.dtype):

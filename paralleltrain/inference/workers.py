@@ -3,12 +3,13 @@
 import logging
 import threading
 import time
+from collections.abc import Sequence
 from operator import methodcaller
 from typing import Any
 
 import torch
+from torch import nn
 
-from paralleltrain.inference.batching import answer_all
 from paralleltrain.inference.queue import RequestQueue
 from paralleltrain.inference.replicas import Replicas
 from paralleltrain.inference.requests import ClosedError, Request, timed_out
@@ -21,15 +22,21 @@ _FINALIZER_SECONDS = 5.0
 _RELEASE = methodcaller("release")
 
 
-class Workers:
+class Workers(Replicas):
     def __init__(
-        self, replicas: Replicas, batch_limit: int, queue_limit: int, timeout_seconds: float
+        self,
+        model: nn.Module,
+        devices: Sequence[torch.device],
+        timeout: float,
+        batch_limit: int,
+        queue_limit: int,
     ) -> None:
-        self._replicas, self._batch_limit, self._timeout = replicas, batch_limit, timeout_seconds
+        super().__init__(model, devices, timeout)
+        self._batch_limit = batch_limit
         self._queue = RequestQueue(queue_limit)
         self._threads: list[threading.Thread] = []
         try:
-            for worker in range(len(replicas.devices)):
+            for worker in range(len(devices)):
                 name = f"paralleltrain-inference-{worker}"
                 thread = threading.Thread(target=self._work, args=(worker,), name=name, daemon=True)
                 thread.start()
@@ -60,7 +67,7 @@ class Workers:
                 "%g s. Its thread will end when the model returns.",
                 self._timeout,
             )
-        self._replicas.release()
+        super().close()
 
     def abandon(self) -> None:
         self._queue.stop()
@@ -79,7 +86,7 @@ class Workers:
         torch.get_num_threads()
         while requests := self._queue.take(self._limit_for):
             try:
-                answer_all(self._replicas.get(worker), requests)
+                self._get(worker).answer(requests)
             except BaseException as error:
                 for request in requests:
                     request.error = error
@@ -88,7 +95,7 @@ class Workers:
 
     def _limit_for(self, request: Request) -> int:
         try:
-            return 1 if self._replicas.get(0).trials.refuses(request.kind) else self._batch_limit
+            return 1 if self._get(0).batcher.refuses(request.kind) else self._batch_limit
         except ClosedError:
             return 1
 
