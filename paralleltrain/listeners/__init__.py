@@ -3,8 +3,11 @@
 from paralleltrain.listeners.base import Event, Listener
 from paralleltrain.listeners.checkpoints import CheckpointListener
 from paralleltrain.listeners.evaluative import EvaluativeListener
-from paralleltrain.listeners.logs import PerformanceListener, ScoreIterationListener
-from paralleltrain.listeners.printer import ProgressPrinter
+from paralleltrain.listeners.logs import (
+    PerformanceListener,
+    ProgressPrinter,
+    ScoreIterationListener,
+)
 from paralleltrain.listeners.rows import CSVListener, JSONLinesListener
 from paralleltrain.listeners.tensorboard import TensorBoardListener
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from paralleltrain import checks
 from paralleltrain.diagnostics import advice
-from paralleltrain.listeners.trigger import next_multiple
+from paralleltrain.listeners.trigger import Trigger
 from paralleltrain.metrics.accumulator import MetricAccumulator
 
 HOOKS = ("on_fit_start", "on_round_end", "on_epoch_end", "on_checkpoint", "on_fit_end")
@@ -90,22 +90,18 @@ def hooks_named(name: str, listeners: Iterable[Any]) -> list[Callable[[Event], N
     ]
 
 
-def until_next_multiple(count: int, step: int | None) -> float:
-    return next_multiple(count, step) - count
-
-
 class RoundHooks:
     """Which listeners hear of a round in a segment that begins after `start`, and when."""
 
     def __init__(self, listeners: Sequence[Any], start: MetricAccumulator) -> None:
         self._listeners = [each for each in listeners if hooks_named("on_round_end", [each])]
         waiting = [each for each in self._listeners if getattr(each, "needs_weights", True)]
-        marks = [_next_marks(each, start.batches, start.samples) for each in waiting]
-        self._pause_at_batches = min((batches for batches, _ in marks), default=math.inf)
-        self._pause_at_samples = min((samples for _, samples in marks), default=math.inf)
+        self._pauses = [_trigger_of(each, start.batches, start.samples) for each in waiting]
+        batches = min((each.due_at_batches for each in self._pauses), default=math.inf)
+        samples = min((each.due_at_samples for each in self._pauses), default=math.inf)
         #: Workers must wait at the first round's end past so many batches, or samples.
-        self.pause_after = self._pause_at_batches - start.batches
-        self.pause_after_samples = self._pause_at_samples - start.samples
+        self.pause_after = batches - start.batches
+        self.pause_after_samples = samples - start.samples
 
     def at_once(self, total: MetricAccumulator, round: MetricAccumulator) -> list[Any]:
         return [] if self._is_paused(total) else self._due(total, round)
@@ -114,23 +110,21 @@ class RoundHooks:
         return self._due(total, round) if self._is_paused(total) else []
 
     def _is_paused(self, total: MetricAccumulator) -> bool:
-        return total.batches >= self._pause_at_batches or total.samples >= self._pause_at_samples
+        return any(each.is_due(total.batches, total.samples) for each in self._pauses)
 
     def _due(self, total: MetricAccumulator, round: MetricAccumulator) -> list[Any]:
+        now = total.batches, total.samples
         before = total.batches - round.batches, total.samples - round.samples
-        due = []
-        for listener in self._listeners:
-            batches, samples = _next_marks(listener, *before)
-            if total.batches >= batches or total.samples >= samples:
-                due.append(listener)
-        return due
+        return [each for each in self._listeners if _trigger_of(each, *before).is_due(*now)]
 
 
-def _next_marks(listener: Any, batches: int, samples: int) -> tuple[float, float]:
-    """In batches and in samples. Periods are read each time, as a listener may change its own."""
-    if (every_samples := getattr(listener, "every_samples", None)) is not None:
-        return math.inf, next_multiple(samples, every_samples)
-    return next_multiple(batches, getattr(listener, "every_batches", 1)), math.inf
+def _trigger_of(listener: Any, batches: int, samples: int) -> Trigger:
+    """From these counts on. Periods are read each time, as a listener may change its own."""
+    every_samples = getattr(listener, "every_samples", None)
+    every_batches = None if every_samples else getattr(listener, "every_batches", 1)
+    trigger = Trigger(batches=every_batches, samples=every_samples)
+    trigger.restart(batches, samples)
+    return trigger
 
 
 def check_listeners(listeners: tuple[Any, ...]) -> tuple[Any, ...]:

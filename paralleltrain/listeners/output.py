@@ -72,5 +72,7 @@ class Output:
                 raise
 
     def replace(self, data: bytes) -> None:
+        if self.path.exists() and self.path.read_bytes() == data:
+            return
         with files.replacing(self.path) as partial:
             partial.write_bytes(data)

@@ -3,13 +3,13 @@
 import logging
 import sys
 import threading
-import time
 from collections.abc import Mapping
 from typing import Any
 
 from tqdm import tqdm
 
 from paralleltrain.listeners.output import as_text
+from paralleltrain.listeners.trigger import Trigger
 
 logger = logging.getLogger("paralleltrain")
 
@@ -33,20 +33,18 @@ class Progress:
         in_notebook = type(sys.stdout).__module__.startswith(("ipykernel", "google.colab"))
         self._stream: Any = sys.stdout if in_notebook else sys.stderr
         self._redraws = in_notebook or (self._stream is not None and self._stream.isatty())
-        self._interval = _NOTEBOOK_SECONDS if in_notebook else _TERMINAL_SECONDS
-        if not self._redraws:
-            self._interval = _LOG_SECONDS
+        redraw_seconds = _NOTEBOOK_SECONDS if in_notebook else _TERMINAL_SECONDS
+        self._trigger = Trigger(seconds=redraw_seconds if self._redraws else _LOG_SECONDS)
         self._bar: Any = None
         self._title = ""
         self._total: int | None = None
         self._done = 0
         self._figures: Mapping[str, float] = {}
         self._speed = 0.0
-        self._due = 0.0
 
     def begin_epoch(self, title: str, total: int | None) -> None:
         self._title, self._total, self._done = title, total, 0
-        self._due = time.monotonic() + self._interval
+        self._trigger.restart()
         if self._redraws:
             self._bar = _Bar(
                 desc=title,
@@ -60,8 +58,7 @@ class Progress:
 
     def update(self, batches: int, samples_per_second: float, figures: Mapping[str, float]) -> None:
         self._done, self._speed, self._figures = batches, samples_per_second, figures
-        if time.monotonic() >= self._due:
-            self._due = time.monotonic() + self._interval
+        if self._trigger.fires():
             self._show()
 
     def end_epoch(self, figures: Mapping[str, float] | None = None) -> None:
@@ -91,6 +88,5 @@ class Progress:
             self._bar.set_postfix_str(text)
         elif self._stream is not None:
             total = f"/{max(self._total, self._done)}" if self._total else ""
-            print(
-                f"{self._title}: {self._done}{total} batches, {text}", file=self._stream, flush=True
-            )
+            line = f"{self._title}: {self._done}{total} batches, {text}"
+            print(line, file=self._stream, flush=True)

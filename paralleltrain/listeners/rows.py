@@ -33,8 +33,7 @@ class _RowWriter(Listener, ABC):
     needs_weights = False
 
     def __init__(self, path: str | os.PathLike[str], every_batches: int | None = None) -> None:
-        self._path = checks.file("path", path)
-        self._output = Output(self._path)
+        self._output = Output(checks.file("path", path))
         self.every_batches = checks.count_or_none("every_batches", every_batches)
         #: Marks this run's rows, as others may share the file.
         self._run = f"run-{secrets.token_hex(4)}"
@@ -74,26 +73,24 @@ class _RowWriter(Listener, ABC):
             self._append(row)
             self._rows += 1
 
-    def _text(self) -> str:
-        if self._path.stat().st_size > _MOST_BYTES:
-            raise self._refusal("it is over 1 GiB")
+    def _read(self) -> list[dict[str, Any]]:
+        path = self._output.path
         try:
-            return self._path.read_text(encoding="utf-8-sig")
+            if path.stat().st_size > _MOST_BYTES:
+                raise ValueError("it is over 1 GiB")
+            return self._parse(path.read_text(encoding="utf-8-sig"))
         except UnicodeError:
-            raise self._refusal("it is not UTF-8", "Save it as UTF-8") from None
-
-    def _replace(self, text: str) -> None:
-        if self._path.read_bytes() != (data := text.encode()):
-            self._output.replace(data)
-
-    def _refusal(self, cause: str, fix: str = "Move it away") -> ParallelTrainError:
-        return ParallelTrainError(
-            f"{type(self).__name__} cannot add to {self._path}: {cause}. The file is unchanged. "
+            cause, fix = "it is not UTF-8", "Save it as UTF-8"
+        except (ValueError, csv.Error) as error:
+            cause, fix = str(error), "Move it away"
+        raise ParallelTrainError(
+            f"{type(self).__name__} cannot add to {path}: {cause}. The file is unchanged. "
             f"{fix}, or choose another path."
         )
 
     @abstractmethod
-    def _read(self) -> list[dict[str, Any]]: ...
+    def _parse(self, text: str) -> list[dict[str, Any]]:
+        """Raises ValueError, with the cause, for what is not such a log."""
 
     @abstractmethod
     def _rewrite(self, rows: list[dict[str, Any]]) -> None: ...
@@ -108,29 +105,25 @@ class CSVListener(_RowWriter):
     _columns: list[str]
     _separator: str
 
-    def _read(self) -> list[dict[str, Any]]:
-        text = self._text()
+    def _parse(self, text: str) -> list[dict[str, Any]]:
         # A spreadsheet may have saved it with another separator, which is then kept.
         self._separator = max(",;\t", key=text.lstrip().partition("\n")[0].count)
         reader = csv.reader(io.StringIO(text), delimiter=self._separator, skipinitialspace=True)
-        try:
-            lines = [cells for cells in reader if any(map(str.strip, cells))]
-        except csv.Error as error:
-            raise self._refusal(str(error)) from None
+        lines = [cells for cells in reader if any(map(str.strip, cells))]
         header, *body = lines or [_FIRST_COLUMNS]
         names = map(str.strip, header)
         self._columns = [n.lower() if n.lower() in _FIRST_COLUMNS else n for n in names]
         if missing := [name for name in _FIRST_COLUMNS if name not in self._columns]:
-            raise self._refusal(f"its first line must be the header, and lacks {missing[0]!r}")
+            raise ValueError(f"its first line must be the header, and lacks {missing[0]!r}")
         if len(set(self._columns)) < len(self._columns):
-            raise self._refusal("two of its columns have the same name, or none")
+            raise ValueError("two of its columns have the same name, or none")
         if any(len(cells) > len(self._columns) for cells in body):
-            raise self._refusal("a row has more cells than the header")
+            raise ValueError("a row has more cells than the header")
         return [dict(zip(self._columns, cells, strict=False)) for cells in body]
 
     def _rewrite(self, rows: list[dict[str, Any]]) -> None:
         header = dict(zip(self._columns, self._columns, strict=True))
-        self._replace(self._lines([header, *rows]))
+        self._output.replace(self._lines([header, *rows]))
 
     def _append(self, row: dict[str, Any]) -> None:
         # A spreadsheet would run a name that looks like a formula.
@@ -143,32 +136,31 @@ class CSVListener(_RowWriter):
             except OSError:
                 self._columns = columns
                 raise
-        self._output.append(self._lines([row]).encode())
+        self._output.append(self._lines([row]))
 
-    def _lines(self, rows: list[dict[str, Any]]) -> str:
+    def _lines(self, rows: list[dict[str, Any]]) -> bytes:
         text = io.StringIO()
-        csv.DictWriter(
-            text, self._columns, delimiter=self._separator, lineterminator="\n"
-        ).writerows(rows)
-        return text.getvalue()
+        writer = csv.DictWriter(text, self._columns, delimiter=self._separator, lineterminator="\n")
+        writer.writerows(rows)
+        return text.getvalue().encode()
 
 
 class JSONLinesListener(_RowWriter):
     """Like CSVListener, with a JSON object on each line. A number that is not finite is null."""
 
-    def _read(self) -> list[dict[str, Any]]:
-        rows, lines = [], self._text().split("\n")
+    def _parse(self, text: str) -> list[dict[str, Any]]:
+        rows, lines = [], text.split("\n")
         for number, line in enumerate(lines, 1):
             try:
                 rows += [{**json.loads(line)}] if line.strip() else []
             except (ValueError, TypeError, RecursionError):
                 # A kill may have cut our last line short.
                 if number < len(lines) or not line.startswith('{"version"'[: len(line)]):
-                    raise self._refusal(f"line {number} is not a JSON object") from None
+                    raise ValueError(f"line {number} is not a JSON object") from None
         return rows
 
     def _rewrite(self, rows: list[dict[str, Any]]) -> None:
-        self._replace("".join(json.dumps(row) + "\n" for row in rows))
+        self._output.replace("".join(json.dumps(row) + "\n" for row in rows).encode())
 
     def _append(self, row: dict[str, Any]) -> None:
         row = {n: None if type(v) is float and not math.isfinite(v) else v for n, v in row.items()}

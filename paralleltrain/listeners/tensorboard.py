@@ -4,6 +4,7 @@ import io
 import os
 import time
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from paralleltrain import checks
@@ -23,12 +24,9 @@ class TensorBoardListener(Listener):
         self._folder = checks.folder("log_dir", log_dir)
         self.every_batches = checks.count_or_none("every_batches", every_batches)
         # torch's SummaryWriter has a thread, which would outlive a fit that fails.
-        self._events, self._records = (
-            checks.optional_module(
-                f"tensorboard.{name}", "TensorBoardListener", extra="tensorboard"
-            )
-            for name in ("compat.proto.event_pb2", "summary.writer.record_writer")
-        )
+        load = partial(checks.optional_module, needed_by="TensorBoardListener", extra="tensorboard")
+        self._events = load("tensorboard.compat.proto.event_pb2")
+        self._records = load("tensorboard.summary.writer.record_writer")
         self._output: Output | None = None
         self._begins_at = 0
 

@@ -3,7 +3,8 @@
 import dataclasses
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 from paralleltrain.listeners import Event, Listener, ProgressPrinter
@@ -104,16 +105,6 @@ class SessionSweep(Listener):
         self._sweeps.replay_up_to(event.samples)
 
 
-class _EachRound(Listener):
-    needs_weights = False
-
-    def __init__(self, hook: Callable[[Event], None]) -> None:
-        self._hook = hook
-
-    def on_round_end(self, event: Event) -> None:
-        self._hook(event)
-
-
 class SessionSummaries(Periodic):
     def __init__(self, frequency: Trigger, writers: Sequence[Any]) -> None:
         super().__init__(frequency)
@@ -124,9 +115,9 @@ class SessionSummaries(Periodic):
         self._state |= {"sums": {}, "seconds": 0.0}
         self._seen = 0
 
-    def listeners(self) -> list[Listener]:
+    def listeners(self) -> list[Any]:
         """Rounds are added up apart, so that workers wait for a summary at most."""
-        return [_EachRound(self._add_round), self]
+        return [SimpleNamespace(on_round_end=self._add_round, needs_weights=False), self]
 
     def on_fit_start(self, event: Event) -> None:
         super().on_fit_start(event)

@@ -28,15 +28,15 @@ def log_number_of_parameters(model: nn.Module) -> int:
 
 
 #: Between `start_profiler` and `stop_profiler`, the one profiler by the folder of its report.
-_started: dict[Path, Profiler] = {}
+started_profiler: dict[Path, Profiler] = {}
 
 
 def start_profiler(dir: str | os.PathLike[str] = "profiler", sync_gpu: bool = True) -> None:
     """Have sessions time their workers, from each one's 21st minibatch, until `stop_profiler`."""
-    if _started:
+    if started_profiler:
         raise ParallelTrainError("The profiler has been started already. Call stop_profiler first.")
     profiler = Profiler(max_batch_num=None, operators=False, sync_gpu=sync_gpu)
-    _started[checks.folder("dir", dir)] = profiler
+    started_profiler[checks.folder("dir", dir)] = profiler
 
 
 def stop_profiler() -> Profile | None:
@@ -44,9 +44,9 @@ def stop_profiler() -> Profile | None:
 
     None, and no files, if it timed nothing.
     """
-    if not _started:
+    if not started_profiler:
         raise ParallelTrainError("The profiler has not been started. Call start_profiler first.")
-    folder, profiler = _started.popitem()
+    folder, profiler = started_profiler.popitem()
     try:
         found = profiler.result
     except ParallelTrainError:
@@ -56,7 +56,3 @@ def stop_profiler() -> Profile | None:
         summary.replace(f"{found}\n".encode())
         found.save_trace(folder / "trace.json")
     return found
-
-
-def started_profilers() -> list[Profiler]:
-    return list(_started.values())

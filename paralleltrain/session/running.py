@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +13,12 @@ from paralleltrain.listeners import CheckpointListener
 from paralleltrain.listeners.trigger import Trigger
 from paralleltrain.results import FitResult
 from paralleltrain.session import actions, scoring
+from paralleltrain.session.actions import SessionTotals
 from paralleltrain.session.learners import Trainer, builder_for
-from paralleltrain.session.reporting import started_profilers
+from paralleltrain.session.reporting import started_profiler
 from paralleltrain.session.schedules import SIZE, Schedule, as_schedule, parse_frequency
 from paralleltrain.session.scoring import CrossValidationConfig, TestConfig
-from paralleltrain.session.sources import Sweeps, as_source, check_streams, is_one_shot, minibatches
+from paralleltrain.session.sources import as_source, check_streams, minibatches
 
 logger = logging.getLogger("paralleltrain")
 
@@ -88,17 +89,22 @@ class TrainingSession:
                 f"The trainer has seen {earlier:,} samples, and max_samples is its total. Raise it "
                 f"from {self._max_samples:,}."
             )
-        data, sweeps = minibatches(
-            self._source,
-            self._streams,
-            lambda *place: self._sizes.at(*totals.over_all(*place)),
-            True,
-        )
-        tested = scoring.batches_to_score(self._test, self._streams)
+
+        def size_at(samples: int, sweep: int) -> int:
+            return self._sizes.at(*totals.over_all(samples, sweep))
+
+        data, sweeps = minibatches(self._source, self._streams, size_at, True)
+        tested = self._test._batches(self._streams) if self._test else None
+        listeners = [*map(actions.without_epochs, writers), *started_profiler.values()]
+        if writers and self._progress:
+            listeners += actions.SessionSummaries(self._progress, writers).listeners()
         validation = None
-        if self._validation and scoring.is_on(self._validation):
+        if self._validation and self._validation._frequency:
             validation = scoring.SessionCrossValidation(self._validation, self._streams, writers)
-        listeners = [*self._listeners(sweeps, validation), totals]
+            listeners.append(validation)
+        if self._checkpoints:
+            listeners += [self._checkpoints._listener, actions.SessionSweep(sweeps)]
+        listeners.append(totals)
         builder = builder_for(trainer, listeners, lambda n: totals.over_all(n, sweeps.current))
         with builder.build() as wrapper:
             result = wrapper.fit(
@@ -108,53 +114,41 @@ class TrainingSession:
                 resume=self._checkpoints is not None,
             )
             scores = None if tested is None else wrapper.evaluate(tested)
-        self._note_end(totals, result, bool(validation and validation.has_stopped))
+        validated = validation.state_dict() if validation else {}
+        self._note_end(totals, result, validated.get("has stopped", False))
         if scores is not None:
             scoring.write_scores(writers, "test", scores, totals.batches)
         return SessionResult(
             fit=result,
-            cross_validation_errors=validation.errors if validation else [],
+            cross_validation_errors=list(validated.get("errors", ())),
             test_error=None if scores is None else scoring.error_in(scores),
         )
 
-    def _earlier_totals(self) -> actions.SessionTotals:
+    def _earlier_totals(self) -> SessionTotals:
         """What the trainer had seen when this run began, which a checkpoint of it remembers."""
         trainer, saving = self._trainer, self._checkpoints
         saved = checkpoint.newest_outline(saving._listener.directory) if saving else None
         if saving is None or saved is None:
-            return actions.SessionTotals(trainer.total_number_of_samples_seen, trainer.sweeps_begun)
+            return SessionTotals(trainer.total_number_of_samples_seen, trainer.sweeps_begun)
         if not saving._restore:
             raise CheckpointError(
                 f"{saving._listener.directory} holds checkpoints, which restore=False would push "
                 "out. Remove them, or use another directory."
             )
-        return actions.SessionTotals(**saved["listeners"].get("SessionTotals", {}))
+        return SessionTotals(**saved["listeners"].get("SessionTotals", {}))
 
-    def _note_end(
-        self, totals: actions.SessionTotals, result: FitResult, has_stopped: bool
-    ) -> None:
+    def _note_end(self, totals: SessionTotals, result: FitResult, has_stopped: bool) -> None:
         trainer = self._trainer
         is_within_sweep = totals.samples > sum(each["samples"] for each in result.history)
         seen = totals.over_all(totals.samples, len(result.history) + is_within_sweep)
         trainer.total_number_of_samples_seen, trainer.sweeps_begun = seen
-        has_run_out = is_one_shot(self._source) and self._source.max_sweeps is None
+        has_run_out = isinstance(self._source._data, Iterator) and self._source.max_sweeps is None
         if has_run_out and not has_stopped and seen[0] < (self._max_samples or 0):
             logger.warning(
                 "Training ended after %d samples, as an iterator gives only one sweep. To repeat "
                 "the source, pass a list, a DataLoader or a mapping of tensors.",
                 seen[0],
             )
-
-    def _listeners(self, sweeps: Sweeps, validation: actions.Periodic | None) -> list[Any]:
-        writers = self._trainer.progress_writers
-        found = [*map(actions.without_epochs, writers), *started_profilers()]
-        if writers and self._progress:
-            found += actions.SessionSummaries(self._progress, writers).listeners()
-        if validation:
-            found.append(validation)
-        if self._checkpoints:
-            found += [self._checkpoints._listener, actions.SessionSweep(sweeps)]
-        return found
 
 
 def training_session(

@@ -11,7 +11,7 @@ from paralleltrain.listeners.trigger import Trigger
 from paralleltrain.session.actions import Periodic
 from paralleltrain.session.learners import METRIC
 from paralleltrain.session.schedules import parse_frequency
-from paralleltrain.session.sources import as_source, check_repeatable, check_streams, minibatches
+from paralleltrain.session.sources import as_source, check_streams, minibatches
 
 logger = logging.getLogger("paralleltrain")
 
@@ -24,6 +24,12 @@ class _Scoring:
         self._size = checks.whole_number("minibatch_size", size, 1)
         self._max_samples = checks.count_or_none("max_samples", max_samples)
         self._streams = streams and check_streams("model_inputs_to_streams", streams)
+
+    def _batches(self, training_streams: Mapping[str, Any]) -> Any:
+        if self._source is None:
+            return None
+        streams, size = self._streams or training_streams, self._size
+        return minibatches(self._source, streams, lambda *_: size, False, self._max_samples)[0]
 
 
 class CrossValidationConfig(_Scoring):
@@ -50,7 +56,7 @@ class CrossValidationConfig(_Scoring):
             raise ValueError("CrossValidationConfig needs a minibatch_source, a callback or both.")
         self._frequency = parse_frequency("frequency", frequency)
         if self._source and self._frequency not in (None, Trigger()):
-            check_repeatable("The cross-validation source", self._source)
+            checks.repeatable("The cross-validation source", self._source._data)
         form = "f(index, average_error, num_samples, num_minibatches)"
         self._callback = callback and checks.function("callback", callback, form)
 
@@ -69,24 +75,11 @@ class TestConfig(_Scoring):
         super().__init__(as_source(minibatch_source), minibatch_size, None, model_inputs_to_streams)
 
 
-def batches_to_score(config: _Scoring | None, training_streams: Mapping[str, Any]) -> Any:
-    if config is None or config._source is None:
-        return None
-    streams, size = config._streams or training_streams, config._size
-    return minibatches(config._source, streams, lambda *_: size, False, config._max_samples)[0]
-
-
-def is_on(config: CrossValidationConfig) -> bool:
-    return config._frequency is not None
-
-
 def error_in(scores: Mapping[str, float]) -> float:
     return scores.get(METRIC, scores["loss"])
 
 
-def write_scores(
-    writers: Sequence[Any], title: str, scores: Mapping[str, float], batches: int
-) -> None:
+def write_scores(writers: Sequence[Any], title: str, scores: dict[str, Any], batches: int) -> None:
     for writer in (each for each in writers if hasattr(each, "write_figures")):
         writer.write_figures(title, scores, batches)
 
@@ -98,20 +91,13 @@ class SessionCrossValidation(Periodic):
         self, config: CrossValidationConfig, streams: Mapping[str, Any], writers: Sequence[Any]
     ) -> None:
         super().__init__(config._frequency or Trigger())
-        self._config, self._batches, self._writers = (
-            config,
-            batches_to_score(config, streams),
-            writers,
-        )
+        self._config, self._writers = config, writers
+        self._batches = config._batches(streams)
         self._state |= {"errors": [], "has stopped": False}
-
-    @property
-    def has_stopped(self) -> bool:
-        return self._state["has stopped"]
 
     def on_fit_start(self, event: Event) -> None:
         super().on_fit_start(event)
-        if self.has_stopped and self._config._callback is not None:
+        if self._state["has stopped"] and self._config._callback is not None:
             logger.warning(
                 "The cross-validation callback had stopped this run, so nothing is trained. To go "
                 "on, leave the callback out, or load the weights and use another directory."
@@ -125,10 +111,6 @@ class SessionCrossValidation(Periodic):
         if self._batches is not None and self._began_at == event.samples > self._state["samples"]:
             self._state["errors"].append(error_in(event.wrapper.evaluate(self._batches)))
         super().on_fit_end(event)
-
-    @property
-    def errors(self) -> list[float]:
-        return list(self._state["errors"])
 
     def _act(self, index: int, event: Event) -> None:
         error, samples = 0.0, 0

@@ -19,6 +19,7 @@ from paralleltrain.input.positions import batch_checksum
 LABELS = "labels"
 #: From the samples and the sweeps before a minibatch to its size.
 SizeAt = Callable[[int, int], int]
+_Chunk = dict[str, torch.Tensor]
 
 
 class MinibatchSource:
@@ -67,7 +68,7 @@ def minibatches(
     """What to give the wrapper, one sweep to a pass, and what counts those."""
     shuffles = is_for_training and source._randomize
     if not isinstance(source._data, Mapping):
-        chunks = _Rebatched(source._data, streams, shuffles, max_samples, size_at)
+        chunks = _Rebatched(lambda: _read(source._data, streams, shuffles, max_samples), size_at)
         return chunks, chunks
     chosen = {name: rows[:max_samples] for name, rows in _chosen(source._data, streams).items()}
     if not (count := len(chosen[LABELS])):
@@ -77,14 +78,6 @@ def minibatches(
         return DataLoader(TensorDataset(*batch), batch_sampler=sampler), sampler
     rows: Any = torch.utils.data.StackDataset(**batch)
     return DataLoader(rows, batch_sampler=sampler), sampler
-
-
-def is_one_shot(source: MinibatchSource) -> bool:
-    return isinstance(source._data, Iterator)
-
-
-def check_repeatable(name: str, source: MinibatchSource) -> None:
-    checks.repeatable(name, source._data)
 
 
 def as_source(value: Any, max_sweeps: int | None = None) -> MinibatchSource:
@@ -154,9 +147,8 @@ class Sweeps:
             before, self._first_checksum = self._first_checksum, batch_checksum(minibatch)
             if before != self._first_checksum:  # Nothing is skipped of data that has moved on.
                 self._changes, self._samples_to_replay = [], 0
-        if given >= self._samples_to_replay and not (
-            self._changes and self._changes[-1][1] == size
-        ):
+        is_new_size = not self._changes or self._changes[-1][1] != size
+        if given >= self._samples_to_replay and is_new_size:
             self._changes.append([given, size])
 
 
@@ -181,21 +173,13 @@ class _Indices(Sweeps):
 
 
 class _Rebatched(Sweeps):
-    def __init__(
-        self,
-        chunks: Any,
-        streams: Mapping[str, Any],
-        shuffles: bool,
-        max_samples: int | None,
-        size_at: SizeAt,
-    ) -> None:
+    def __init__(self, read: Callable[[], Iterator[_Chunk]], size_at: SizeAt) -> None:
         super().__init__(size_at)
-        self._chunks, self._streams = chunks, streams
-        self._shuffles, self._max_samples = shuffles, max_samples
+        self._read = read
 
     def __iter__(self) -> Iterator[Any]:
         self._begin()
-        held: list[dict[str, torch.Tensor]] = []
+        held: list[_Chunk] = []
         count = given = 0
         for chunk in self._read():
             held.append(chunk)
@@ -214,18 +198,19 @@ class _Rebatched(Sweeps):
             yield batch
         self._end(given + count)
 
-    def _read(self) -> Iterator[dict[str, torch.Tensor]]:
-        chunks, left = self._chunks, self._max_samples
-        if self._shuffles:
-            chunks = (self._chunks[each] for each in RandomSampler(chunks))
-        for chunk in chunks:
-            chosen = {name: rows[:left] for name, rows in _chosen(chunk, self._streams).items()}
-            yield chosen
-            if left is not None and not (left := left - len(chosen[LABELS])):
-                return
+
+def _read(
+    data: Any, streams: Mapping[str, Any], shuffles: bool, left: int | None
+) -> Iterator[_Chunk]:
+    """One sweep of an iterable, up to `left` samples."""
+    for chunk in (data[each] for each in RandomSampler(data)) if shuffles else data:
+        chosen = {name: rows[:left] for name, rows in _chosen(chunk, streams).items()}
+        yield chosen
+        if left is not None and not (left := left - len(chosen[LABELS])):
+            return
 
 
-def _chosen(chunk: Any, streams: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+def _chosen(chunk: Any, streams: Mapping[str, Any]) -> _Chunk:
     """The model's inputs and the labels, by the model's names for them."""
     parts, chosen = parts_of(chunk) or {}, {}
     for name, stream in streams.items():
@@ -245,7 +230,7 @@ def _chosen(chunk: Any, streams: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     return chosen
 
 
-def _joined(chunks: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+def _joined(chunks: list[_Chunk]) -> _Chunk:
     if len(chunks) == 1:
         return chunks[0]
     for name in chunks[0]:
@@ -257,7 +242,7 @@ def _joined(chunks: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
     return {name: torch.cat([each[name] for each in chunks]) for name in chunks[0]}
 
 
-def _as_batch(chosen: dict[str, torch.Tensor]) -> Any:
+def _as_batch(chosen: _Chunk) -> Any:
     """One input is given by position, whatever it is called, and several by name."""
     inputs = [rows for name, rows in chosen.items() if name != LABELS]
     return [inputs[0], chosen[LABELS]] if len(inputs) == 1 else chosen
