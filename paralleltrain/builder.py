@@ -35,7 +35,7 @@ if TYPE_CHECKING:
         SyncRule,
         TrainerContext,
     )
-    from paralleltrain.sync.thresholds import ThresholdAlgorithm
+    from paralleltrain.sync.encoded import ThresholdAlgorithm
 
 
 class ConfigBuilder:

@@ -329,7 +329,9 @@ class ParallelWrapper:
             call = broadcast.Call(name, self._calls_relayed, trains)
             try:
                 if self._role.follower:
-                    return broadcast.receive(self._role.follower.next_news(), call, self._state)
+                    return broadcast.receive(
+                        self._role.follower.next_announcement(), call, self._state
+                    )
                 return broadcast.run_and_send(action, call, self._state, self._announce)
             finally:
                 self._is_relaying = False

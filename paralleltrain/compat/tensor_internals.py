@@ -8,6 +8,8 @@ import torch
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 #: `make_subclass(kind, tensor, requires_grad)` is a leaf of that class, on the same memory.
 make_subclass = torch.Tensor._make_subclass
+#: The function that `Module.to` asks whether it can keep a parameter object.
+CAN_KEEP_PARAMETER = "_has_compatible_shallow_copy_type"
 #: `copy_` and `mul_` for a list of tensors, in one call.
 copy_each, multiply_each = torch._foreach_copy_, torch._foreach_mul_
 

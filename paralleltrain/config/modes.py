@@ -10,11 +10,14 @@ from typing import Any
 from paralleltrain.config.settings import Settings, TrainingMode
 from paralleltrain.sync import encoded, outer
 from paralleltrain.sync.contexts import SymmetricTrainerContext, TrainerContext
-from paralleltrain.sync.encoded import EncodedGradientsAccumulator
+from paralleltrain.sync.encoded import (
+    EncodedGradientsAccumulator,
+    ResidualClipping,
+    ThresholdAlgorithm,
+)
 from paralleltrain.sync.outer import BlockMomentum, OuterNesterov
 from paralleltrain.sync.rule import GradientRule, SyncRule
 from paralleltrain.sync.synchronous import Synchronous
-from paralleltrain.sync.thresholds import ResidualClipping, ThresholdAlgorithm
 from paralleltrain.sync.top_k import TopKAccumulator
 from paralleltrain.worker.strategies.averaging import Averaging
 from paralleltrain.worker.strategies.base import Strategy

@@ -11,7 +11,7 @@ import torch
 from torch.optim import Optimizer
 
 from paralleltrain.transport.collective import Collective, Reduction
-from paralleltrain.transport.peers import synchronize
+from paralleltrain.transport.device_memory import synchronize
 
 #: Of each worker, for the trace. The totals go on beyond these.
 MOST_SPANS = 100_000

@@ -145,7 +145,7 @@ class Dispatcher:
             return None
         content = batches[0].content
         if isinstance(content, bytes):
-            return pickling.load_at_home(content)
+            return pickling.load_in_driver(content)
         return Fetcher(cursor.data.dataset, cursor.data.collate_fn)(content)
 
     def _check_stall(self) -> None:

@@ -223,7 +223,7 @@ class Driver:
         self._shape_lazy_layers(cursor, collector.task)
         if self._tables.refresh(pool):
             self._trainer.replicas.is_stale = True
-        packed = pickling.dump_shared((job, collector.task), self._tables.stand_ins())
+        packed = pickling.dump_shared((job, collector.task), self._tables.proxies())
         ref = pool.objects.put("weights", *packed, job.frozen_addresses())
         tables = self._tables.access(is_for_training=False)
         pool.post_to_all(messages.BeginTask(RuntimeEnv.capture(), ref, dataset, tables))

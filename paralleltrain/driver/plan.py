@@ -64,5 +64,5 @@ def _check(
     )
     job_checks.check_memory(job, optimizer, cpu_workers, placement.workers, copies)
     with job.naming_what_fails_to_pickle(optimizer=optimizer, **{"The sync rule": strategy}):
-        advice.on_types_sent(pickling.types_within((job, optimizer, strategy)))
+        advice.on_types_sent(pickling.contents_of((job, optimizer, strategy)).types)
     job_checks.check_own_step(job, settings.accumulate)

@@ -108,7 +108,7 @@ class Replicas:
         )
         state.modules_needed += spec.slow_imports
         with job.naming_what_fails_to_pickle(optimizer=state.optimizer):
-            packed = pickling.dump_shared(spec, tables.stand_ins())
+            packed = pickling.dump_shared(spec, tables.proxies())
         ref = self._pool.objects.put("model", *packed, job.frozen_addresses())
         access, environment = tables.access(is_for_training=True), RuntimeEnv.capture()
         self._pool.post_to_all(

@@ -1,7 +1,7 @@
-"""The connections to the parameter servers, and what is said over them.
+"""The connections to the parameter servers.
 
-A request is a message of `transport.messaging`, and its answer `[outcome, value]`. A server answers
-each connection in order.
+A request is a message of `transport.messaging` that names a public method of `shard.Shard`, or
+`server.Server.push`. Its answer is `[outcome, value]`. A server answers each connection in order.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -14,25 +14,6 @@ from paralleltrain.serialization import wire
 from paralleltrain.transport import curve, messaging
 from paralleltrain.transport.addresses import Address
 from paralleltrain.transport.zeromq import open_socket
-
-# From the driver.
-#: [[name, this shard's rows, width, dtype, update], ...]; forgets all earlier tables
-CREATE = "create"
-#: []
-PING = "ping"
-#: [table, part, first row, rows]
-WRITE = "write"
-#: [session]; only its pushes count from now on, and None is no session's
-BEGIN = "begin"
-#: [the last committed round]; undoes any later one
-SETTLE = "settle"
-#: [table]; answered with the ids and parts of some rows that have changed and are not yet reported
-CHANGES = "changes"
-# From workers. Ids are the shard's own.
-#: [table, ids, how many parts]
-PULL = "pull"
-#: [session, round, rank, workers, [[table, ids, gradient, settings], ...]]; answered once applied
-PUSH = "push"
 
 #: The outcome of a request that has succeeded. That of any other is the name of one of the ERRORS.
 DONE = "done"

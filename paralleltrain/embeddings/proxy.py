@@ -7,7 +7,12 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from paralleltrain.compat.tensor_internals import as_plain_tensors, make_subclass, sparse_parts
+from paralleltrain.compat.tensor_internals import (
+    CAN_KEEP_PARAMETER,
+    as_plain_tensors,
+    make_subclass,
+    sparse_parts,
+)
 from paralleltrain.embeddings.ids import check_ids
 from paralleltrain.errors import DataError
 
@@ -15,7 +20,7 @@ from paralleltrain.errors import DataError
 _HARMLESS = {
     *("shape", "size", "dim", "ndim", "numel", "nelement", "__len__", "nbytes", "element_size"),
     *("dtype", "device", "layout", "is_cpu", "is_cuda", "is_meta", "is_sparse", "is_quantized"),
-    *("is_nested", "is_floating_point", "is_complex", "_has_compatible_shallow_copy_type"),
+    *("is_nested", "is_floating_point", "is_complex", CAN_KEEP_PARAMETER),
     *("grad", "grad_fn", "is_leaf", "requires_grad", "requires_grad_", "retains_grad"),
     *("register_hook", "register_post_accumulate_grad_hook", "__hash__"),
     *("new_zeros", "new_ones", "new_empty", "new_full", "new_tensor"),
@@ -58,9 +63,7 @@ class TableProxy(nn.Parameter):
         raise _misuse(name, [*args, *kwargs.values()])
 
 
-def make_stand_in(
-    table: str, shape: tuple[int, ...], dtype: torch.dtype, trained: bool
-) -> TableProxy:
+def make_proxy(table: str, shape: tuple[int, ...], dtype: torch.dtype, trained: bool) -> TableProxy:
     made = make_subclass(TableProxy, torch.zeros((), dtype=dtype).expand(shape), trained)
     made.table = table
     return made
@@ -89,7 +92,7 @@ def _embedding(
 
 
 def _embedding_bag(ids: torch.Tensor, weight: TableProxy, **options: Any) -> Any:
-    from paralleltrain.sync.row_kernels import distinct  # The driver never needs numba.
+    from paralleltrain.embeddings.row_kernels import distinct  # The driver never needs numba.
 
     found, places = distinct(_flat(ids, weight, options))
     if options["padding_idx"] is not None:
@@ -119,7 +122,7 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> Any:
-        from paralleltrain.sync.row_kernels import sum_by_id
+        from paralleltrain.embeddings.row_kernels import sum_by_id
 
         (ids,), (rows,) = context.saved_tensors, gradients
         ids, rows = ids.to(rows.device), rows.detach()

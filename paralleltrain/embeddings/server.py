@@ -17,6 +17,8 @@ from paralleltrain.transport import curve, messaging
 from paralleltrain.transport.addresses import Address
 from paralleltrain.transport.zeromq import open_socket
 
+_REQUESTS = {name: each for name, each in vars(Shard).items() if not name.startswith("_")}
+
 
 class Server:
     def __init__(self, launch: ServerLaunch) -> None:
@@ -35,9 +37,6 @@ class Server:
                 context, secret, address, launch.listener
             )
         self._shard = Shard()
-        self._session: int | None = None
-        #: By rank, who has pushed what for the open round.
-        self._pushes: dict[int, tuple[bytes, Any]] = {}
 
     def serve(self) -> None:
         gc.freeze()
@@ -51,34 +50,22 @@ class Server:
                 authenticator.answer()
                 continue
             sender, *frames = self._socket.recv_multipart(copy=False)
-            self._handle(sender.bytes, *wire.decode(messaging.join(frames)))
+            kind, *fields = wire.decode(messaging.join(frames))
+            if kind == "push":
+                self.push(sender.bytes, *fields)
+            else:
+                self._answer([sender.bytes], _REQUESTS[kind], self._shard, *fields)
 
-    def _handle(self, sender: bytes, kind: str, *fields: Any) -> None:
-        shard = self._shard
-        if kind == client.PUSH:
-            return self._push(sender, *fields)
-        handlers: dict[str, Any] = {
-            client.PULL: shard.pull,
-            client.PING: lambda: None,
-            client.BEGIN: self._begin,
-            client.CREATE: shard.create,
-            client.WRITE: shard.write,
-            client.SETTLE: shard.settle,
-            client.CHANGES: shard.changes,
-        }
-        self._answer([sender], handlers[kind], *fields)
-
-    def _begin(self, session: int | None) -> None:
-        self._session, self._pushes = session, {}
-
-    def _push(
+    def push(
         self, sender: bytes, session: int, number: int, rank: int, workers: int, steps: Any
     ) -> None:
-        if session != self._session:  # Its group has been disbanded.
+        """One worker's gradients for round `number`. All are answered once the last has come."""
+        if session != self._shard.session:  # Its group has been disbanded.
             return
-        self._pushes[rank] = sender, steps
-        if len(self._pushes) == workers:
-            senders, pushes = zip(*(self._pushes.pop(r) for r in range(workers)), strict=True)
+        waiting = self._shard.pushes
+        waiting[rank] = sender, steps
+        if len(waiting) == workers:
+            senders, pushes = zip(*map(waiting.pop, range(workers)), strict=True)
             self._answer(list(senders), self._shard.step, number, pushes)
 
     def _answer(self, senders: list[bytes], action: Any, *arguments: Any) -> None:

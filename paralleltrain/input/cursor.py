@@ -49,7 +49,7 @@ class Batch(NamedTuple):
         if isinstance(self.content, list):
             head, tail = (Batch(len(p), p) for p in (self.content[:count], self.content[count:]))
         else:
-            batch = pickling.load_at_home(self.content)
+            batch = pickling.load_in_driver(self.content)
             sides = slice(count), slice(count, None)
             halves = (
                 [splitter.cut(batch, self.samples, each) for each in sides]

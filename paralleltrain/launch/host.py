@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-import select
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -132,7 +131,7 @@ class LocalHost:
                 resources.callback(processes.remove_handle_counters, process)
             resources.callback(processes.kill, [process])
             status, held = self.control_block.statuses[slot], resources.pop_all()
-        self.workers[slot] = WorkerProcess(slot, identity, process, status, held, not group_folder)
+        self.workers[slot] = WorkerProcess(identity, process, status, held, not group_folder)
 
     @property
     def members(self) -> list[Member]:
@@ -159,12 +158,12 @@ class LocalHost:
         """What has arrived, READY included, and then who is dead or silent. Never waits."""
         while int(self.socket.getsockopt(zmq.EVENTS)) & _READABLE:
             identity, data = int(self.socket.recv()), self.socket.recv()
-            for worker in [o for o in self.workers.values() if o.identity == identity]:
-                worker.ready |= data == READY
-                yield Reply(Member(self, worker.slot, identity), data)
+            for slot in [s for s, each in self.workers.items() if each.identity == identity]:
+                self.workers[slot].ready |= data == READY
+                yield Reply(Member(self, slot, identity), data)
         if elapsed := self._clock.tick():
             for member, worker in zip(self.members, list(self.workers.values()), strict=True):
-                if failure := worker.fate(elapsed, self.placement.timeout_seconds):
+                if failure := worker.failure(elapsed, self.placement.timeout_seconds):
                     yield WorkerDeath(member, worker.process.pid, *failure, worker.status.position)
 
     def replace(self, slot: int) -> None:
@@ -179,7 +178,9 @@ class LocalHost:
     def begin_group(self, members: Sequence[Member]) -> None:
         """Have these workers meet. None of this host's may be in an earlier group."""
         for bell, _ in self._doorbells:
-            _drain(bell)
+            poller = messaging.poller_for(bell)
+            while poller.poll(0):
+                os.read(bell, 4096)
         self.control_block.begin_group()
         self._group_folder.close()
         folder, slots = socket_folder(self._group_folder), [each.slot for each in members]
@@ -194,13 +195,6 @@ class LocalHost:
         self.kill()
         for each in self.workers.values():
             each.resources.close()
-
-
-def _drain(bell: int) -> None:
-    poller = select.poll()
-    poller.register(bell, select.POLLIN)
-    while poller.poll(0):
-        os.read(bell, 4096)
 
 
 def _endpoints(folder: str, slots: Sequence[int]) -> list[str]:

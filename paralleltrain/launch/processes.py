@@ -137,7 +137,6 @@ def _kill_group(process: subprocess.Popen[bytes]) -> None:
 class WorkerProcess:
     """The process that fills a slot."""
 
-    slot: int
     #: Its name on the driver's socket, which no other process of the pool has had.
     identity: int
     process: subprocess.Popen[bytes]
@@ -150,7 +149,7 @@ class WorkerProcess:
     _beats: int | None = None
     _silent_seconds: float = 0.0
 
-    def fate(self, elapsed: float, timeout: float) -> tuple[str, str] | None:
+    def failure(self, elapsed: float, timeout: float) -> tuple[str, str] | None:
         """Why it has failed and what to do about that, unless it is alive and working."""
         if cause := cause_of_death(self.process):
             if self.ready:

@@ -9,7 +9,7 @@ import pickle
 import sys
 import threading
 import types
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -68,10 +68,10 @@ def dump_copy(value: Any) -> bytes:
 def copied(value: Any) -> Any:
     """What a worker would get, but in this process. Functions refer to the copies too."""
     stream, buffers = dump_shared(value)
-    return load_at_home(stream, [np.array(each) for each in buffers])[0]
+    return load_in_driver(stream, [np.array(each) for each in buffers])[0]
 
 
-def load_at_home(stream: bytes, buffers: Iterable[np.ndarray] = ()) -> Any:
+def load_in_driver(stream: bytes, buffers: Iterable[np.ndarray] = ()) -> Any:
     """Load in the process that dumped, whose own classes cloudpickle would overwrite."""
 
     class Unpickler(pickle.Unpickler):
@@ -116,10 +116,6 @@ def contents_of(value: Any) -> Contents:
         and _is_importable(name.partition(".")[0], tuple(sys.path))
     )
     return pickler.contents
-
-
-def types_within(value: Any) -> set[type]:
-    return contents_of(value).types
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -223,20 +219,18 @@ class _Storage:
     def __init__(self, tensor: torch.Tensor) -> None:
         whole = torch.empty(0, dtype=torch.uint8, device=tensor.device)
         self._bytes = whole.set_(tensor.untyped_storage())
+        self.views: list[torch.Tensor] = []
 
     def __reduce__(self) -> Any:
         data = pickle.PickleBuffer(tensor_bytes(self._bytes).data)
         return _build_storage, (data, self._bytes.is_cuda)
 
 
-class _Aliases:
-    """Pickled last, when every view of every storage has been met."""
-
-    def __init__(self) -> None:
-        self.views: dict[_Storage, list[torch.Tensor]] = defaultdict(list)
+class _Aliases(dict[tuple[Any, ...], _Storage]):
+    """The storages by their place in memory. Pickled last, when all their views have been met."""
 
     def __reduce__(self) -> Any:
-        return list, ([view for views in self.views.values() if len(views) > 1 for view in views],)
+        return list, ([v for each in self.values() if len(each.views) > 1 for v in each.views],)
 
 
 class SharingPickler(_Pickler):
@@ -245,7 +239,6 @@ class SharingPickler(_Pickler):
     ) -> None:
         super().__init__(buffer_callback)
         self._substitutes = substitutes
-        self._storages: dict[tuple[Any, ...], _Storage] = {}
         self.aliases = _Aliases()
 
     def reducer_override(self, value: Any) -> Any:
@@ -263,10 +256,10 @@ class SharingPickler(_Pickler):
         plain = tensor.resolve_conj().resolve_neg()
         memory = plain.untyped_storage()
         key = (plain.device, memory.data_ptr() or id(tensor), memory.nbytes())
-        if key not in self._storages:
-            self._storages[key] = _Storage(plain)
-        storage = self._storages[key]
-        self.aliases.views[storage].append(tensor)
+        if key not in self.aliases:
+            self.aliases[key] = _Storage(plain)
+        storage = self.aliases[key]
+        storage.views.append(tensor)
         view = (plain.dtype, plain.storage_offset(), tuple(plain.shape), plain.stride())
         is_parameter = isinstance(tensor, nn.Parameter)
         arguments = (storage, *view, tensor.requires_grad and tensor.is_leaf, is_parameter)

@@ -1,17 +1,17 @@
 """Rules that keep replicas in step. Nothing here knows about sockets or processes."""
 
 from paralleltrain.sync.contexts import SymmetricTrainerContext, TrainerContext
-from paralleltrain.sync.encoded import EncodedGradientsAccumulator
-from paralleltrain.sync.group import Group
-from paralleltrain.sync.one_bit import OneBitAccumulator
-from paralleltrain.sync.outer import BlockMomentum, OuterNesterov
-from paralleltrain.sync.rule import GradientRule, Round, SyncRule
-from paralleltrain.sync.thresholds import (
+from paralleltrain.sync.encoded import (
     AdaptiveThreshold,
+    EncodedGradientsAccumulator,
     FixedThreshold,
     ResidualClipping,
     TargetSparsity,
 )
+from paralleltrain.sync.group import Group
+from paralleltrain.sync.one_bit import OneBitAccumulator
+from paralleltrain.sync.outer import BlockMomentum, OuterNesterov
+from paralleltrain.sync.rule import GradientRule, Round, SyncRule
 from paralleltrain.sync.top_k import TopKAccumulator
 
 __all__ = [

@@ -1,7 +1,8 @@
 """Parameter averaging: replicas become their mean, weighted by what each trained on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,8 +10,8 @@ import torch
 from paralleltrain.serialization import wire
 from paralleltrain.sync.flat_buffers import Contribution, FlatBuffer, Kind, Span, shares_of
 from paralleltrain.sync.mean import weighted_mean
-from paralleltrain.sync.on_device import reduce_own_share
 from paralleltrain.transport.collective import Collective, Combine, Reduction, Rows
+from paralleltrain.transport.device_memory import synchronize
 from paralleltrain.transport.tiered import TieredCollective, on_this_host
 
 # NumPy has no bfloat16, so 16-bit floats travel as their bits. Complex numbers are pairs.
@@ -24,6 +25,10 @@ _ELEMENT_TYPES: dict[torch.dtype, np.dtype] = {
     torch.int64: np.dtype(np.int64),
 }
 _HALF_BLOCK = 1 << 16
+# Bounds the temporaries of a mean, which come out of the memory that training needs.
+_DEVICE_BLOCK = 1 << 23
+
+_Plan = list[Callable[[], object]]
 
 
 def compile_mean() -> None:
@@ -31,88 +36,59 @@ def compile_mean() -> None:
     mean_of([0.5, 0.5], torch.float32)(rows, 0, 1, np.zeros(1, np.float32))
 
 
-def average(
-    flat_buffers: Sequence[FlatBuffer],
-    contributions: Sequence[Contribution],
-    collective: Collective,
-) -> None:
+class Averager:
     """Continuous state is averaged, counters take the largest, discrete tensors are copied.
 
-    On return, every worker has written its share of the result to `staged`, except on a device.
-    """
-    discrete = [flat_buffer for flat_buffer in flat_buffers if flat_buffer.kind is Kind.DISCRETE]
-    if discrete:
-        _agree_on_discrete(discrete, contributions, collective)
-    if on_device := [flat_buffer for flat_buffer in flat_buffers if flat_buffer.is_on_device]:
-        reduce_own_share(on_device, contributions, collective)
-    reduced = list(filter(_is_reduced_on_host, flat_buffers))
-    if isinstance(collective, TieredCollective):
-        return _average_in_tiers(reduced, contributions, collective)
-    collective.all_reduce(_plan(reduced, contributions))
-
-
-class RepeatedAverage:
-    """`average`, keeping its last plan for each half of the stage.
-
-    Planning takes as long as a small model's whole exchange.
+    After a call, every worker has written its share of the result to the buffers' `snapshot`,
+    except for buffers on a device.
     """
 
     def __init__(self, collective: Collective) -> None:
         self._collective = collective
-        self._plans: dict[
-            int, tuple[Sequence[FlatBuffer], Sequence[Contribution], list[Reduction]]
-        ] = {}
+        # The last for each half of the snapshot store, as planning takes as long as a small
+        # model's whole exchange.
+        self._plans: dict[int, tuple[Sequence[FlatBuffer], Sequence[Contribution], _Plan]] = {}
 
     def __call__(
-        self, half: int, flat_buffers: Sequence[FlatBuffer], contributions: Sequence[Contribution]
+        self, half: int, buffers: Sequence[FlatBuffer], contributions: Sequence[Contribution]
     ) -> None:
-        plan = self._plans.get(half)
-        if plan is None or plan[0] is not flat_buffers or plan[1] != contributions:
-            is_tiered = isinstance(self._collective, TieredCollective)
-            if is_tiered or not all(map(_is_reduced_on_host, flat_buffers)):
-                return average(flat_buffers, contributions, self._collective)
-            plan = self._plans[half] = (
-                flat_buffers,
-                contributions,
-                _plan(flat_buffers, contributions),
-            )
-        self._collective.all_reduce(plan[2])
+        last = self._plans.get(half)
+        if last is None or last[0] is not buffers or last[1] != contributions:
+            last = self._plans[half] = buffers, contributions, self._plan(buffers, contributions)
+        for call in last[2]:
+            call()
+
+    def _plan(self, buffers: Sequence[FlatBuffer], contributions: Sequence[Contribution]) -> _Plan:
+        collective = self._collective
+        plan: _Plan = []
+        if discrete := [each for each in buffers if each.kind is Kind.DISCRETE]:
+            plan.append(partial(_agree_on_discrete, discrete, contributions, collective))
+        parts = [
+            (each, span, _weights(each, span, contributions))
+            for each in buffers
+            for span in each.spans
+            if each.kind is not Kind.DISCRETE
+        ]
+        if isinstance(collective, TieredCollective):
+            return plan + _plan_in_tiers(parts, collective)
+        return [*plan, partial(collective.all_reduce, [_reduction(*each) for each in parts])]
 
 
-def _is_reduced_on_host(flat_buffer: FlatBuffer) -> bool:
-    return flat_buffer.kind is not Kind.DISCRETE and not flat_buffer.is_on_device
-
-
-def _plan(
-    flat_buffers: Sequence[FlatBuffer], contributions: Sequence[Contribution]
-) -> list[Reduction]:
-    return [
-        _reduction(flat_buffer, span, _weights(flat_buffer, span, contributions))
-        for flat_buffer in flat_buffers
-        for span in flat_buffer.spans
-    ]
-
-
-def _average_in_tiers(
-    flat_buffers: Sequence[FlatBuffer],
-    contributions: Sequence[Contribution],
-    collective: TieredCollective,
-) -> None:
+def _plan_in_tiers(
+    parts: Sequence[tuple[FlatBuffer, Span, list[float]]], collective: TieredCollective
+) -> _Plan:
     """Each host takes its own mean, their first workers take the mean of those, and pass it on."""
     local, within, between, onward = collective.local, [], [], []
-    for flat_buffer, span in ((each, span) for each in flat_buffers for span in each.spans):
-        weights = _weights(flat_buffer, span, contributions)
+    for buffer, span, weights in parts:
         by_host = [weights[host.start : host.stop] for host in collective.hosts]
         if total := sum(own := by_host[collective.host]):
-            within.append(_reduction(flat_buffer, span, [each / total for each in own]))
-        between.append(_reduction(flat_buffer, span, list(map(sum, by_host))))
-        onward.append(_reduction(flat_buffer, span, [1.0] + [0.0] * (local.size - 1)))
-    if local.size > 1:
-        local.all_reduce(within)
+            within.append(_reduction(buffer, span, [each / total for each in own]))
+        between.append(_reduction(buffer, span, list(map(sum, by_host))))
+        onward.append(_reduction(buffer, span, [1.0] + [0.0] * (local.size - 1)))
+    plan: _Plan = [partial(local.all_reduce, within)] if local.size > 1 else []
     if collective.between is not None:
-        collective.between.all_reduce(between)
-    local.all_gather(b"")
-    local.all_reduce(onward)
+        plan.append(partial(collective.between.all_reduce, between))
+    return [*plan, partial(local.all_gather, b""), partial(local.all_reduce, onward)]
 
 
 def mean_of(weights: Sequence[float], dtype: torch.dtype) -> Combine:
@@ -128,28 +104,28 @@ def mean_of(weights: Sequence[float], dtype: torch.dtype) -> Combine:
     return lambda rows, start, stop, out: kernels.mean_in_place(rows, typed, start, stop, out)
 
 
-def _weights(
-    flat_buffer: FlatBuffer, span: Span, contributions: Sequence[Contribution]
-) -> list[float]:
-    if flat_buffer.kind is Kind.COUNTER:
+def _weights(buffer: FlatBuffer, span: Span, contributions: Sequence[Contribution]) -> list[float]:
+    if buffer.kind is Kind.COUNTER:
         return [float(rank in span.holders) for rank in range(len(contributions))]
     return shares_of(contributions, span.holders)
 
 
-def _reduction(flat_buffer: FlatBuffer, span: Span, weights: Sequence[float]) -> Reduction:
-    element = _ELEMENT_TYPES[flat_buffer.dtype]
-    if flat_buffer.kind is Kind.COUNTER:
+def _reduction(buffer: FlatBuffer, span: Span, weights: Sequence[float]) -> Reduction:
+    element = _ELEMENT_TYPES[buffer.dtype]
+    bounds = span.start // element.itemsize, span.stop // element.itemsize
+    snapshot = buffer.snapshot.view(element)
+    if buffer.is_on_device:
+        values, *rows = (
+            each.view(buffer.dtype.to_real()) for each in (buffer.values, *buffer.rows)
+        )
+        mean = partial(_mean_on_device, weights, values.device)
+        return Reduction(values, rows, snapshot, *bounds, mean)
+    if buffer.kind is Kind.COUNTER:
         combine: Combine = partial(_largest, [row for row, weight in enumerate(weights) if weight])
     else:
-        combine = mean_of(weights, flat_buffer.dtype)
-    return Reduction(
-        flat_buffer.values.view(element),
-        None if flat_buffer.rows is None else flat_buffer.rows.view(element),
-        flat_buffer.staged.view(element),
-        span.start // element.itemsize,
-        span.stop // element.itemsize,
-        combine,
-    )
+        combine = mean_of(weights, buffer.dtype)
+    table = None if buffer.rows is None else buffer.rows.view(element)
+    return Reduction(buffer.values.view(element), table, snapshot, *bounds, combine)
 
 
 def _copy(rows: Rows, start: int, stop: int, out: np.ndarray) -> None:
@@ -180,22 +156,35 @@ def _mean_of_halves(
             row[low:high] = mean
 
 
+def _mean_on_device(
+    weights: Sequence[float], device: torch.device, rows: Any, start: int, stop: int, _: np.ndarray
+) -> None:
+    """It writes only the replicas, as a copy to the host would take longer than the mean."""
+    for low in range(start, stop, _DEVICE_BLOCK) if len(rows) > 1 else ():
+        blocks = [row[low : min(low + _DEVICE_BLOCK, stop)] for row in rows]
+        counted = [each.to(device) for each, weight in zip(blocks, weights, strict=True) if weight]
+        mean = weighted_mean(counted, list(filter(None, weights)))
+        for block in blocks:
+            block.copy_(mean)
+    synchronize(row.device for row in rows)
+
+
 def _agree_on_discrete(
-    flat_buffers: Sequence[FlatBuffer],
+    buffers: Sequence[FlatBuffer],
     contributions: Sequence[Contribution],
     collective: Collective,
 ) -> None:
     """Each tensor is taken whole from the worker with most steps, among those that changed it."""
     changes = [
-        [index, span.start, flat_buffer.values[span.start : span.stop].tobytes()]
-        for index, flat_buffer in enumerate(flat_buffers)
-        for span in flat_buffer.spans
+        [index, span.start, buffer.values[span.start : span.stop].tobytes()]
+        for index, buffer in enumerate(buffers)
+        for span in buffer.spans
     ]
     gathered = collective.all_gather(wire.encode(changes))
     # The winner writes last; the lowest rank wins a tie.
     for rank in sorted(range(collective.size), key=lambda r: (contributions[r].steps, -r)):
         for index, start, data in wire.decode(gathered[rank]):
-            flat_buffers[index].values.data[start : start + len(data)] = data
+            buffers[index].values.data[start : start + len(data)] = data
     if on_this_host(collective).rank == 0:
-        for flat_buffer in flat_buffers:
-            flat_buffer.staged[:] = flat_buffer.values
+        for buffer in buffers:
+            buffer.snapshot[:] = buffer.values

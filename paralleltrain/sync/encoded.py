@@ -1,11 +1,87 @@
 """Deeplearning4j's threshold sharing: replicas take only what has been sent, so they agree."""
 
 import copy
+from dataclasses import dataclass
+
+import torch
 
 from paralleltrain import checks
 from paralleltrain.sync.codecs import ternary
 from paralleltrain.sync.rule import Round, SyncRule
-from paralleltrain.sync.thresholds import AdaptiveThreshold, ResidualClipping, ThresholdAlgorithm
+
+#: Twenty rounds halve or double the threshold.
+_DECAY = 0.5 ** (1 / 20)
+# While nothing trains, a threshold must not sink so far that it takes ages to come back.
+_LOWEST = 1e-12
+_HIGHEST = 1e12
+
+
+@dataclass(frozen=True)
+class FixedThreshold:
+    """The same threshold throughout."""
+
+    threshold: float
+
+    def __post_init__(self) -> None:
+        _check_threshold(self.threshold)
+
+    def _adapt(self, threshold: float, density: float) -> float:
+        return threshold
+
+
+@dataclass(frozen=True)
+class AdaptiveThreshold:
+    """Moves the threshold by a factor of `decay` after a message whose density left the band."""
+
+    threshold: float = 1e-4
+    min_density: float = 1e-4
+    max_density: float = 1e-2
+    decay: float = _DECAY
+
+    def __post_init__(self) -> None:
+        _check_threshold(self.threshold)
+        checks.number("min_density", self.min_density, above=0, at_most=1)
+        checks.number("max_density", self.max_density, at_least=self.min_density, at_most=1)
+        checks.number("decay", self.decay, at_least=0.5, below=1)
+
+    def _adapt(self, threshold: float, density: float) -> float:
+        return _steer(threshold, density, self.min_density, self.max_density, self.decay)
+
+
+@dataclass(frozen=True)
+class TargetSparsity:
+    """Moves the threshold by a factor of `decay` after each message, towards `density`."""
+
+    threshold: float = 1e-4
+    density: float = 1e-3
+    decay: float = _DECAY
+
+    def __post_init__(self) -> None:
+        _check_threshold(self.threshold)
+        checks.number("density", self.density, above=0, below=1)
+        checks.number("decay", self.decay, at_least=0.5, below=1)
+
+    def _adapt(self, threshold: float, density: float) -> float:
+        return _steer(threshold, density, self.density, self.density, self.decay)
+
+
+ThresholdAlgorithm = FixedThreshold | AdaptiveThreshold | TargetSparsity
+
+
+@dataclass(frozen=True)
+class ResidualClipping:
+    """Every `frequency` rounds, discards what lies beyond `multiple` thresholds of the residual."""
+
+    multiple: float = 5.0
+    frequency: int = 5
+
+    def __post_init__(self) -> None:
+        checks.number("multiple", self.multiple, at_least=1, at_most=_HIGHEST)
+        checks.whole_number("frequency", self.frequency, 1)
+
+    def _apply(self, residual: torch.Tensor, threshold: float, rounds: int) -> None:
+        if rounds % self.frequency == 0:
+            residual.clamp_(-self.multiple * threshold, self.multiple * threshold)
 
 
 class EncodedGradientsAccumulator(SyncRule):
@@ -58,3 +134,13 @@ def configured(
     if clipping is not None or accumulator is None:
         made._clipping = clipping
     return made
+
+
+def _check_threshold(threshold: float) -> None:
+    checks.number("threshold", threshold, at_least=_LOWEST, at_most=_HIGHEST)
+
+
+def _steer(threshold: float, density: float, low: float, high: float, decay: float) -> float:
+    if density < low:
+        return max(threshold * decay, _LOWEST)
+    return min(threshold / decay, _HIGHEST) if density > high else threshold

@@ -19,7 +19,7 @@ class Kind(enum.IntEnum):
     DISCRETE = 2
     #: State that each worker keeps to itself.
     PRIVATE = 3
-    #: Parameters that a strategy keeps in step itself, in place of averaging.
+    #: Parameters that the strategy itself keeps in step, in place of averaging.
     OWNED = 4
     #: Embedding tables and their optimizer state, of which only changed rows are averaged.
     ROWS = 5
@@ -48,7 +48,7 @@ class FlatBuffer(NamedTuple):
     #: Every worker's `values` as rows, if the collective shares memory.
     rows: Any
     #: Where the agreed values go. They count only once the round commits.
-    staged: np.ndarray
+    snapshot: np.ndarray
     #: What to reduce. In a DISCRETE flat buffer, the tensors that this worker has changed.
     spans: Sequence[Span]
 

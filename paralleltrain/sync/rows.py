@@ -32,12 +32,12 @@ def average_rows(parts: Sequence[Rows], group: Group) -> list[torch.Tensor]:
         mean = weighted_mean(rows, part.shares)
         if part.touched is not None:
             touched = part.touched.tensor_split(workers, 1)[rank]
-            mean = _mean_of_touchers(rows, part.shares, touched, mean)
+            mean = _mean_where_touched(rows, part.shares, touched, mean)
         means.append(mean)
     return [torch.cat(each) for each in zip(*group.all_gather(means), strict=True)]
 
 
-def _mean_of_touchers(
+def _mean_where_touched(
     rows: Sequence[torch.Tensor],
     shares: Sequence[float],
     touched: torch.Tensor,

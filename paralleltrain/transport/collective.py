@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,11 +22,12 @@ _SHARE_ALIGNMENT = 32
 class Reduction(NamedTuple):
     """Elements `start:stop` of one flat buffer, and how to combine the workers' values of them."""
 
-    values: np.ndarray
+    #: An array. If the collective `shares_memory`, it may be a tensor on a device.
+    values: Any
     #: Every worker's `values` as rows, if the collective `shares_memory`.
-    rows: np.ndarray | None
+    rows: Any
     #: Each worker also writes its share of the result here.
-    staged: np.ndarray
+    snapshot: np.ndarray
     start: int
     stop: int
     combine: Combine
@@ -67,7 +68,7 @@ class Collective(ABC):
         """Replace each worker's values by the combined ones.
 
         An `all_gather` must lie between the last write to the values and this call: that is how
-        peers know them to be ready. On return, every worker has written its share of `staged`.
+        peers know them to be ready. On return, every worker has written its share of `snapshot`.
         """
 
     def close(self) -> None:  # noqa: B027
@@ -94,7 +95,7 @@ class MessageCollective(Collective):
             start, stop = reduction.share(self.rank, self.size)
             rows = [received[peer][index] for peer in self._peers]
             rows.insert(self.rank, own[index])
-            reduction.combine(rows, 0, stop - start, reduction.staged[start:stop])
+            reduction.combine(rows, 0, stop - start, reduction.snapshot[start:stop])
         # Not the values themselves, which training may change while they are on their way.
         for peer, results in self._swap(received, shares).items():
             for share, result in zip(shares[peer], results, strict=True):

@@ -97,7 +97,7 @@ class SharedMemoryCollective(Collective):
             if reduction.rows is None:
                 raise ValueError("A reduction over shared memory needs every worker's row.")
             start, stop = reduction.share(self.rank, self.size)
-            reduction.combine(reduction.rows, start, stop, reduction.staged[start:stop])
+            reduction.combine(reduction.rows, start, stop, reduction.snapshot[start:stop])
             # Peers read their shares of this row, and this worker wrote its share to theirs.
             own = stop - start
             elements = reduction.stop - reduction.start - own + own * len(self._peers)

@@ -22,7 +22,7 @@ from paralleltrain.state.model_state import (
     only,
 )
 from paralleltrain.sync.flat_buffers import FlatBuffer, Kind, Span
-from paralleltrain.transport.peers import synchronize
+from paralleltrain.transport.device_memory import synchronize
 from paralleltrain.worker.embeddings.tables import Tables
 from paralleltrain.worker.strategies.base import Strategy
 from paralleltrain.worker.workspace import Memory, Workspace

@@ -83,7 +83,7 @@ class Replica:
         if reopened is not None:
             self._flat_state.overwrite(reopened.values, has_optimizer_state=True)
             self._flat_state.mark_changed(reopened.changed)
-            self._tables.take_up(reopened.values)
+            self._tables.reopen(reopened.values)
             self.rounds.contribution = Contribution(reopened.steps, reopened.weight)
         self._digest = None if placed else self._read_digest()
 

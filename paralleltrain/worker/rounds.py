@@ -112,7 +112,7 @@ class Rounds:
         if votes & _NEW_LAYOUT:
             manifest = state.manifest(only(self._strategy.state_dict(), STRATEGY))
             state.adopt(self._connection.request_layout(number, manifest))
-            self._tables.forget_stage()
+            self._tables.forget_snapshots()
             self._collect(are_finite)
             collective.all_gather(b"")
         return contributions, votes
@@ -151,7 +151,7 @@ class Rounds:
 
     def _stage_own(self, half: int) -> None:
         self._state.stage_private(half)
-        self._tables.stage(self._state.row_entries, half)
+        self._tables.write_snapshot(self._state.row_entries, half)
 
     def _report(self, number: int, began: float, has_snapshot: bool) -> None:
         collective, totals = self._collective, self.totals

@@ -11,7 +11,7 @@ from paralleltrain.state.model_state import STRATEGY
 from paralleltrain.sync.flat_buffers import Kind
 from paralleltrain.system.shared_memory import map_block
 from paralleltrain.transport.collective import Collective
-from paralleltrain.transport.peers import share_rows
+from paralleltrain.transport.device_memory import share_rows
 from paralleltrain.transport.tiered import on_this_host
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from paralleltrain import DataError, DivergedError
-from paralleltrain.sync import row_kernels
+from paralleltrain.embeddings import row_kernels
 from tests.support import recommender as rec
 from tests.support.helpers import assert_close, assert_identical, weights_of
 from tests.support.oracle import Simulation

@@ -57,11 +57,11 @@ def test_a_server_answers_no_one_without_its_key(cluster):
     (address,) = {Address(*each.laddr) for each in sockets}
     stranger = client.ServerClient([address], keys.new_secret(), 5)
     with pytest.raises(ServerError, match="closed its connection"):
-        stranger.ask_all(client.PING)
+        stranger.ask_all("ping")
     stranger.close()
     with zmq.Context() as context, context.socket(zmq.DEALER) as plain:
         plain.linger = 0
         plain.connect(f"tcp://{address}")
-        plain.send(messaging.pack(client.PING))
+        plain.send(messaging.pack("ping"))
         assert not plain.poll(300)
     assert wrapper.fit(rec.clicks(2)).batches == 2

@@ -126,8 +126,8 @@ def test_ranks_meet_despite_an_earlier_attempts_notes(tmp_path):
     first.store.put("ask-1", b"stale")
     for secret in (b"one", b"two"):
         with ThreadPoolExecutor() as threads:
-            total = threads.submit(rendezvous.invite, first, ADDRESS, secret, 1, 10)
-            heard = list(threads.map(lambda rank: rendezvous.attend(rank, 2, 10), others))
+            total = threads.submit(rendezvous.serve, first, ADDRESS, secret, 1, 10)
+            heard = list(threads.map(lambda rank: rendezvous.join(rank, 2, 10), others))
         assert (total.result(), heard) == (5, [(ADDRESS, secret, 5)] * 2)
         assert not list(tmp_path.iterdir())
 
@@ -135,9 +135,9 @@ def test_ranks_meet_despite_an_earlier_attempts_notes(tmp_path):
 def test_a_missing_rank_is_named(tmp_path):
     first, second = ranks_in(tmp_path, 2)
     with pytest.raises(ParallelTrainError, match=r"Rank\(s\) 1 of 2 did not.*all nodes share"):
-        rendezvous.invite(first, ADDRESS, b"key", 1, 0.01)
+        rendezvous.serve(first, ADDRESS, b"key", 1, 0.01)
     with pytest.raises(ParallelTrainError, match="Rank 0 did not"):
-        rendezvous.attend(second, 1, 0.01)
+        rendezvous.join(second, 1, 0.01)
     assert not list(tmp_path.iterdir())
 
 

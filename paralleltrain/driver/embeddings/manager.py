@@ -11,7 +11,7 @@ from paralleltrain.embeddings.access import Access, Spec
 from paralleltrain.embeddings.ids import row_states
 from paralleltrain.embeddings.on_disk import filled_like
 from paralleltrain.embeddings.pieces import table_checksum
-from paralleltrain.embeddings.proxy import make_stand_in
+from paralleltrain.embeddings.proxy import make_proxy
 from paralleltrain.job.job import Job
 from paralleltrain.launch.pool import Pool
 from paralleltrain.state.model_state import Key, ModelState, staged_key
@@ -63,17 +63,17 @@ class TableManager:
     def has_stale_copies(self) -> bool:
         return self._checksums is not None and self._checksums != self._read_checksums()
 
-    def stand_ins(self) -> dict[int, Any]:
+    def proxies(self) -> dict[int, Any]:
         """For `pickling.dump_shared`: how to make what workers get for each placed tensor."""
         found = {}
         for name, weight in self._job.placed_tables().items():
             for tensor in (weight, *(each for *_, each in row_states(weight, self._optimizers))):
                 form = tuple(tensor.shape), tensor.dtype, tensor.requires_grad
-                found[id(tensor)] = make_stand_in, (name, *form)
+                found[id(tensor)] = make_proxy, (name, *form)
         return found
 
     def reopen(self, state: ModelState, slots: Iterable[Mapping[Key, Any]]) -> None:
-        """Undo the step of a round that ended early, whose gradients the workers stage again."""
+        """Undo the step of a round that ended early, whose gradients the workers hold again."""
         tables = tables_of(self._job, self._optimizers)
         self._reopened_after = self._pool.committed.round
         for values in slots:

@@ -14,7 +14,6 @@ from paralleltrain.embeddings.placements import ParameterServer
 from paralleltrain.errors import ParallelTrainError, ServerError
 from paralleltrain.launch import processes
 from paralleltrain.launch.pool import Pool
-from paralleltrain.launch.processes import START_SECONDS
 from paralleltrain.launch.servers import start_server
 from paralleltrain.protocol import host_messages
 from paralleltrain.serialization.tensors import dtype_name
@@ -29,6 +28,7 @@ class _ServerGroup:
     def __init__(self, placement: ParameterServer, pool: Pool) -> None:
         self.secret, self.endpoints = keys.new_secret(), []
         self.local: dict[int, subprocess.Popen[bytes]] = {}
+        self._loss: ServerError | None = None
         resources, self.close = processes.owned_by(self)
         local, *remote = pool.hosts
         hosts = {"local": [local], "remote": remote, "all": [local, *remote]}[placement.hosts]
@@ -47,10 +47,10 @@ class _ServerGroup:
                 address = addresses[host].pop(0)
             self.endpoints.append(Endpoint(address, host is local))
         self.timeout_seconds = pool.placement.timeout_seconds
-        self.connection = client.ServerClient(
+        self._connection = client.ServerClient(
             [each.address for each in self.endpoints], self.secret, self.timeout_seconds
         )
-        resources.callback(self.connection.close)
+        resources.callback(self._connection.close)
 
     def _start_remote(self, host: Any, pool: Pool) -> list[Address]:
         ports: list[int] = []
@@ -61,19 +61,27 @@ class _ServerGroup:
             raise ParallelTrainError(f"Host {host.name} left before it had started its servers.")
         return [Address(host.interface, int(port)) for port in ports]
 
-    def explained(self, error: ServerError) -> ServerError:
-        number, cause = error.args
-        if (process := self.local.get(number)) is None:
-            return ServerError(number, f"on {self.hosts[number].name} {cause}")
-        cause = processes.cause_of_death(process) or cause
-        return ServerError(number, f"(pid {process.pid}) {cause}")
+    @contextlib.contextmanager
+    def connected(self, least_seconds: float = 0.0) -> Iterator[client.ServerClient]:
+        """Once a server is lost, the others' rows are of no use either, and this always raises."""
+        if self._loss is not None:
+            raise self._loss
+        self._connection.timeout_seconds = max(least_seconds, self.timeout_seconds)
+        try:
+            yield self._connection
+        except ServerError as error:
+            number, cause = error.args
+            if process := self.local.get(number):
+                cause = f"(pid {process.pid}) {processes.cause_of_death(process) or cause}"
+            else:
+                cause = f"on {self.hosts[number].name} {cause}"
+            self._loss = ServerError(number, cause)
+            raise self._loss from None
 
 
 class ServerTableManager(TableManager):
     _servers: _ServerGroup | None = None
     _sessions = 0
-    #: Once a server is lost, the others' rows are of no use either.
-    _loss: ServerError | None = None
 
     @property
     def _placement(self) -> ParameterServer:
@@ -100,14 +108,14 @@ class ServerTableManager(TableManager):
         return super().refresh(pool)
 
     def _publish(self) -> None:
-        with self._connected(least_seconds=START_SECONDS) as connection:
+        with self._group.connected(least_seconds=processes.START_SECONDS) as connection:
             self._upload(connection)
         self._checksums = self._read_checksums()
 
     def _all_respond(self) -> bool:
         """One that was lost while idle held nothing that the driver lacks."""
-        with contextlib.suppress(ServerError), self._connected() as connection:
-            connection.ask_all(client.PING)
+        with contextlib.suppress(ServerError), self._group.connected() as connection:
+            connection.ask_all("ping")
             return True
         return False
 
@@ -118,35 +126,34 @@ class ServerTableManager(TableManager):
                 [name, len(range(server, rows, servers)), width, dtype_name(dtype), update]
                 for name, rows, width, dtype, update in self._specs
             ]
-            connection.ask({server: [client.CREATE, *shapes]})
+            connection.ask({server: ["create", *shapes]})
             for table, parts in enumerate(self._parts):
                 for number, part in enumerate(parts):
                     for start, rows in pieces(part[server::servers]):
-                        connection.ask({server: [client.WRITE, table, number, start, rows]})
+                        connection.ask({server: ["write", table, number, start, rows]})
 
     def access(self, is_for_training: bool) -> Access:
-        assert self._servers is not None
         if is_for_training:
             self._sessions += 1
-            with self._connected() as connection:
-                connection.ask_all(client.BEGIN, self._sessions)
+            with self._group.connected() as connection:
+                connection.ask_all("begin", self._sessions)
         return Access(
             self._specs,
             self._placement.vocab_cache_size,
             is_for_training,
-            endpoints=self._servers.endpoints,
-            secret=self._servers.secret,
+            endpoints=self._group.endpoints,
+            secret=self._group.secret,
             session=self._sessions,
-            timeout_seconds=self._servers.timeout_seconds,
+            timeout_seconds=self._group.timeout_seconds,
         )
 
     def settle(self, committed: int, is_cut_short: bool) -> None:
-        with self._connected() as connection:
+        with self._group.connected() as connection:
             if is_cut_short:
-                connection.ask_all(client.BEGIN, None)
-            connection.ask_all(client.SETTLE, committed)
+                connection.ask_all("begin", None)
+            connection.ask_all("settle", committed)
             for table, server in itertools.product(range(len(self._parts)), range(len(connection))):
-                while len((changed := connection.ask({server: [client.CHANGES, table]})[0])[0]):
+                while len((changed := connection.ask({server: ["changes", table]})[0])[0]):
                     self._write(table, changed[0] * len(connection) + server, changed[1])
         super().settle(committed, is_cut_short)
 
@@ -158,18 +165,10 @@ class ServerTableManager(TableManager):
             checksums[number] = (checksums[number] + change) % 2**64
             part.index_copy_(0, ids, new)
 
-    @contextlib.contextmanager
-    def _connected(self, least_seconds: float = 0.0) -> Iterator[client.ServerClient]:
-        servers = self._servers
-        assert servers is not None
-        if self._loss is not None:
-            raise self._loss
-        servers.connection.timeout_seconds = max(least_seconds, servers.timeout_seconds)
-        try:
-            yield servers.connection
-        except ServerError as error:
-            self._loss = servers.explained(error)
-            raise self._loss from None
+    @property
+    def _group(self) -> _ServerGroup:
+        assert self._servers is not None
+        return self._servers
 
     def close(self) -> None:
         super().close()
@@ -178,4 +177,4 @@ class ServerTableManager(TableManager):
     def _end_servers(self) -> None:
         if self._servers is not None:
             self._servers.close()
-        self._servers, self._loss, self._parts, self.server_pids = None, None, [], []
+        self._servers, self._parts, self.server_pids = None, [], []

@@ -66,7 +66,7 @@ class Follower:
         self._address, self._secret, self._placement = address, secret, placement
         self._agent: _AgentThread | None = None
 
-    def next_news(self) -> bytes:
+    def next_announcement(self) -> bytes:
         """This lasts as long as rank 0's call. The Agent bounds it, by noticing a silence."""
         timeout = self._placement.timeout_seconds
         wait, deadline = min(timeout, _MOST_WAIT_SECONDS), time.monotonic() + timeout

@@ -22,7 +22,7 @@ _POLL_SECONDS = 0.05
 _MOST_NAMED = 8
 
 
-def invite(
+def serve(
     rank: Rank, address: Address, secret: bytes | None, workers: int, timeout_seconds: float
 ) -> int:
     """On rank 0. Returns the workers of all ranks. `secret` is None if they have a key file."""
@@ -55,7 +55,7 @@ def invite(
     return workers
 
 
-def attend(rank: Rank, workers: int, timeout_seconds: float) -> tuple[Address, bytes | None, int]:
+def join(rank: Rank, workers: int, timeout_seconds: float) -> tuple[Address, bytes | None, int]:
     """On the other ranks. Returns rank 0's address and secret, and the workers of all ranks."""
     store, ask, token = rank.store, f"ask-{rank.number}", secrets.token_hex(8)
     store.open(timeout_seconds)

@@ -50,14 +50,14 @@ def _as_only_driver(placement: Placement) -> Role:
 def _lead(rank: Rank, placement: Placement, given: Listening | None) -> Role:
     with _listening_address(rank.host, given) as (listening, address):
         secret = None if given else listening.secret
-        workers = rendezvous.invite(
+        workers = rendezvous.serve(
             rank, address, secret, placement.workers, placement.timeout_seconds
         )
     return replace(_awaiting(placement, listening, workers), rank=rank)
 
 
 def _follow(rank: Rank, placement: Placement, given: Listening | None) -> Role:
-    address, secret, workers = rendezvous.attend(rank, placement.workers, placement.timeout_seconds)
+    address, secret, workers = rendezvous.join(rank, placement.workers, placement.timeout_seconds)
     if secret is None and given is not None:
         secret, workers = given.secret, max(workers, given.min_workers)
     elif secret is None or given is not None:

@@ -10,10 +10,9 @@ import numpy as np
 import torch
 
 from paralleltrain.embeddings.access import RowStep, Spec, Store
-from paralleltrain.embeddings.merging import merged
+from paralleltrain.embeddings.row_kernels import distinct, merged, put_rows, take_rows
 from paralleltrain.errors import DataError
 from paralleltrain.sync.group import Group
-from paralleltrain.sync.row_kernels import distinct, put_rows, take_rows
 from paralleltrain.transport.collective import Collective
 
 # Finding the oldest reads every slot, so at least this part of them is freed at once.
@@ -112,9 +111,9 @@ class Cache:
         self._is_strict = False
         own = [[each.ids, each.gradient] for each in steps.values()]
         gathered = zip(*Group(self._collective, 0).all_gather(own), strict=True)
-        for (table, step), offers in zip(steps.items(), gathered, strict=True):
+        for (table, step), gradients in zip(steps.items(), gathered, strict=True):
             cached, spec = self._tables[table], self._specs[table]
-            ids, gradient = merged(offers)
+            ids, gradient = merged(gradients)
             slots = cached.find(ids)
             held = np.flatnonzero(slots)
             rows = cached.take(slots[held], spec.parts)

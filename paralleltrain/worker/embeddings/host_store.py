@@ -8,9 +8,8 @@ import torch
 
 from paralleltrain.embeddings.access import Access, RowStep
 from paralleltrain.embeddings.journal import Journal
-from paralleltrain.embeddings.merging import merged, shard_of
+from paralleltrain.embeddings.row_kernels import merged, put_rows, shard_of, take_rows
 from paralleltrain.sync.group import Group
-from paralleltrain.sync.row_kernels import put_rows, take_rows
 from paralleltrain.system.mappings import ask_for_huge_pages, map_large
 from paralleltrain.transport.collective import Collective
 from paralleltrain.transport.tiered import TieredCollective, on_this_host
@@ -47,15 +46,17 @@ class HostStore:
 
     def update(self, round_number: int, steps: Mapping[int, RowStep]) -> None:
         group, local = Group(self._collective, 0), on_this_host(self._collective)
-        letters: list[object] = [
+        outgoing: list[object] = [
             [shard_of(each.ids, each.gradient, *shard) for each in steps.values()]
             for shard in self._shards
         ]
-        own, letters[group.rank] = letters[group.rank], None
-        received = group.all_to_all(letters)
+        own, outgoing[group.rank] = outgoing[group.rank], None
+        received = group.all_to_all(outgoing)
         received[group.rank] = own
-        for (table, step), offers in zip(steps.items(), zip(*received, strict=True), strict=True):
-            ids, gradient = merged(offers)
+        for (table, step), gradients in zip(
+            steps.items(), zip(*received, strict=True), strict=True
+        ):
+            ids, gradient = merged(gradients)
             spec = self.access.specs[table]
             rows = self.read(table, ids, spec.parts)
             if journal := self._journals[table]:

@@ -11,17 +11,17 @@ from torch.optim import Optimizer
 from paralleltrain.compat.compiled import may_have_compiled
 from paralleltrain.compat.optimizer_steps import has_pre_hooks
 from paralleltrain.compat.tensor_internals import sparse_parts
+from paralleltrain.embeddings import row_kernels
 from paralleltrain.embeddings.access import RowStep, Spec, Store
 from paralleltrain.embeddings.ids import groups_holding, is_table, named_modules
-from paralleltrain.embeddings.merging import merged
 from paralleltrain.embeddings.proxy import TableProxy
+from paralleltrain.embeddings.row_kernels import merged
 from paralleltrain.errors import NotFiniteError
 from paralleltrain.job.job import Job
 from paralleltrain.metrics.accumulator import CACHE_HIT_RATE, MetricAccumulator
 from paralleltrain.optim.updates import plain_settings
 from paralleltrain.serialization.tensors import count_not_finite
 from paralleltrain.state.model_state import Key, ModelState, staged_key
-from paralleltrain.sync import row_kernels
 from paralleltrain.sync.group import Group
 from paralleltrain.transport.collective import Collective
 from paralleltrain.worker.embeddings.cache import Cache
@@ -50,7 +50,7 @@ class _Trained:
     #: The running step's ids and gradients.
     taken: list[list[torch.Tensor]] = field(default_factory=list)
     #: Those of the round's earlier steps, each with its step's weight.
-    staged: list[list[Any]] = field(default_factory=list)
+    pending: list[list[Any]] = field(default_factory=list)
     #: As they were at the first of these.
     settings: dict[str, Any] | None = None
 
@@ -96,7 +96,7 @@ class PlacedTables(Tables):
                 ((optimizer, group),) = groups_holding(weight, state.optimizers)
                 table = self._trained[number] = _Trained(spec, key, weight, optimizer, group)
                 if kept := saved.get(key):
-                    table.staged, table.settings = list(kept["steps"]), kept["settings"]
+                    table.pending, table.settings = list(kept["steps"]), kept["settings"]
 
     def _after_hooks(self, optimizer: Optimizer, *_: Any) -> None:
         self._awaited.discard(optimizer)
@@ -120,31 +120,33 @@ class PlacedTables(Tables):
 
     def end_step(self, weight: float) -> None:
         for table in self._trained.values():
-            table.staged += [[*each, weight] for each in table.taken if weight]
+            table.pending += [[*each, weight] for each in table.taken if weight]
             table.taken = []
 
     def open_round(self) -> dict[Key, Any]:
-        """The staged gradients, and their rows as they are before the round's step."""
+        """The pending gradients, and their rows as they are before the round's step."""
         values = {}
         for number, table in self._trained.items():
-            if table.staged:
-                ids = row_kernels.distinct(torch.cat([each[0] for each in table.staged]))[0]
+            if table.pending:
+                ids = row_kernels.distinct(torch.cat([each[0] for each in table.pending]))[0]
                 rows = self._store.read(number, ids, table.spec.parts)
-                kept = {"steps": table.staged, "settings": table.settings}
+                kept = {"steps": table.pending, "settings": table.settings}
                 values[table.key] = {**kept, "ids": ids, "rows": rows}
         return values
 
     def end_round(self, number: int, weight: float, totals: MetricAccumulator) -> None:
         """Lookups must wait until every worker is known to have returned from this."""
-        own = [each.settings if each.staged else None for each in self._trained.values()]
-        weights, *offers = zip(*Group(self._collective, 0).all_gather([weight, *own]), strict=True)
+        own = [each.settings if each.pending else None for each in self._trained.values()]
+        weights, *by_table = zip(
+            *Group(self._collective, 0).all_gather([weight, *own]), strict=True
+        )
         steps = {}
-        for (position, table), offered in zip(self._trained.items(), offers, strict=True):
-            if settings := next(filter(None, offered), None):
+        for (position, table), each in zip(self._trained.items(), by_table, strict=True):
+            if settings := next(filter(None, each), None):
                 settings["step"] = _count_step(table)
                 ids, gradient = _weighted(table, sum(weights))
                 steps[position] = RowStep(ids, gradient, settings)
-            table.staged, table.settings = [], None
+            table.pending, table.settings = [], None
         if steps:
             self._store.update(number, steps)
         if (cache := self._cache) is not None:
@@ -155,7 +157,7 @@ class PlacedTables(Tables):
 
 
 def _count_step(table: _Trained) -> int:
-    """Every worker counts, so that the count is staged and saved like any optimizer's."""
+    """Every worker counts, so that the count is saved like any optimizer's."""
     state = table.optimizer.state.get(table.weight, {})
     if "step" in state:
         state["step"] += 1
@@ -163,7 +165,7 @@ def _count_step(table: _Trained) -> int:
 
 
 def _weighted(table: _Trained, total: float) -> Sequence[torch.Tensor]:
-    steps = [(ids, rows * (weight / total)) for ids, rows, weight in table.staged]
+    steps = [(ids, rows * (weight / total)) for ids, rows, weight in table.pending]
     if not steps:
         spec = table.spec
         return torch.empty(0, dtype=torch.int64), torch.empty(0, spec.width, dtype=spec.dtype)

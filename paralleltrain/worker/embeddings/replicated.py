@@ -1,4 +1,4 @@
-"""Tables of which every worker has a replica. Only changed rows are averaged and staged."""
+"""Tables of which every worker has a replica. Only changed rows are averaged and saved."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from paralleltrain.compat.tensor_internals import sparse_parts
+from paralleltrain.embeddings import row_kernels
 from paralleltrain.embeddings.ids import followed_tables, is_table
 from paralleltrain.embeddings.pieces import row_checksums
 from paralleltrain.job.job import Job
 from paralleltrain.state.layout import Entry, RowEntry
 from paralleltrain.state.model_state import AGREED, OPTIMIZER, STRATEGY, TOUCHED, Key, ModelState
-from paralleltrain.sync import row_kernels
 from paralleltrain.sync.flat_buffers import Contribution, shares_of
 from paralleltrain.sync.group import Group
 from paralleltrain.sync.rows import Rows, average_rows
@@ -35,12 +35,12 @@ class _Table:
         self._changed: list[torch.Tensor] | None = []
         self._checksums: torch.Tensor | None = row_checksums(self.weight)
         #: For each half of the snapshot store, the rows that it lacks.
-        self.unstaged: list[list[torch.Tensor] | None] = [None, None]
+        self.unsaved: list[list[torch.Tensor] | None] = [None, None]
 
     def note_gradient(self, gradient: torch.Tensor) -> None:
         self.note(sparse_parts(gradient)[0][0] if gradient.is_sparse else None)
 
-    def take_up(self, changed: torch.Tensor | None) -> None:
+    def reopen(self, changed: torch.Tensor | None) -> None:
         self._checksums = row_checksums(self.weight)
         self.note(changed)
 
@@ -77,14 +77,14 @@ class _Table:
         if self._checksums is not None:
             self._checksums[ids] = row_checksums(weights).to(self._checksums.device)
         is_whole = len(ids) == len(self.weight)
-        self.unstaged = [None if is_whole or e is None else [*e, ids] for e in self.unstaged]
+        self.unsaved = [None if is_whole or e is None else [*e, ids] for e in self.unsaved]
 
 
 class ReplicatedTables(Tables):
     def __init__(self, job: Job, collective: Collective) -> None:
         self._job = job
         self._collective = collective
-        self._by_touchers = job.row_averaging == "touched"
+        self._only_touched = job.row_averaging == "touched"
         self._tables: dict[Key, _Table] = {}
         #: By the beginning of an optimizer state's key.
         self._owners: dict[Key, Key] = {}
@@ -132,29 +132,29 @@ class ReplicatedTables(Tables):
     def open_round(self) -> dict[Key, Any]:
         return {(TOUCHED, *key[1:]): each.changed() for key, each in self._tables.items()}
 
-    def take_up(self, values: Mapping[Key, Any]) -> None:
+    def reopen(self, values: Mapping[Key, Any]) -> None:
         for key, table in self._tables.items():
-            table.take_up(values.get((TOUCHED, *key[1:])))
+            table.reopen(values.get((TOUCHED, *key[1:])))
 
     def changed_rows(self) -> list[torch.Tensor]:
         self._own = [each.changed() for each in self._tables.values()]
         pairs = zip(self._tables.values(), self._own, strict=True)
         return [_taken(table.weight.detach(), ids) for table, ids in pairs]
 
-    def forget_stage(self) -> None:
+    def forget_snapshots(self) -> None:
         for table in self._tables.values():
-            table.unstaged = [None, None]
+            table.unsaved = [None, None]
 
     def average(self, entries: Sequence[RowEntry], contributions: Sequence[Contribution]) -> None:
         if not self._tables:
             return
         group = Group(self._collective, 0)
         shared = [each for each in entries if not each.is_private]
-        offers = dict(
+        changes = dict(
             zip(self._tables, zip(*group.all_gather(self._own), strict=True), strict=True)
         )
         unions, touched = {}, {}
-        for key, ids in offers.items():
+        for key, ids in changes.items():
             # State that some workers have only now been given room for, they lack whole.
             is_whole = any(each.holders for each in shared if each.table == key)
             unions[key], touched[key] = self._union(key, ids, is_whole)
@@ -175,26 +175,26 @@ class ReplicatedTables(Tables):
                 self._tables[entry.table].note_agreed(union, _taken(entry.values, union))
 
     def _union(
-        self, key: Key, offers: Sequence[torch.Tensor | None], is_whole: bool
+        self, key: Key, changes: Sequence[torch.Tensor | None], is_whole: bool
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The rows to average, and for `Rows.touched` who has changed each."""
-        given = [each for each in offers if each is not None]
-        if is_whole or len(given) < len(offers):
+        given = [each for each in changes if each is not None]
+        if is_whole or len(given) < len(changes):
             union, places = torch.arange(len(self._tables[key].weight)), given
         else:
             union, found = row_kernels.distinct(torch.cat(given))
             places = list(found.split(list(map(len, given))))
-        if not self._by_touchers:
+        if not self._only_touched:
             return union, None
-        touched = torch.zeros(len(offers), len(union), dtype=torch.bool)
-        for row, ids in zip(touched, offers, strict=True):
+        touched = torch.zeros(len(changes), len(union), dtype=torch.bool)
+        for row, ids in zip(touched, changes, strict=True):
             row[slice(None) if ids is None else places.pop(0)] = True
         return union, touched
 
-    def stage(self, entries: Sequence[RowEntry], half: int) -> None:
+    def write_snapshot(self, entries: Sequence[RowEntry], half: int) -> None:
         local = on_this_host(self._collective)
         for key, table in self._tables.items():
-            lacking, table.unstaged[half] = table.unstaged[half], []
+            lacking, table.unsaved[half] = table.unsaved[half], []
             ids = lacking and row_kernels.distinct(torch.cat(lacking))[0]
             for entry in (each for each in entries if each.table == key):
                 rank, size = (0, 1) if entry.is_private else (local.rank, local.size)

@@ -6,8 +6,13 @@ import torch
 
 from paralleltrain.embeddings import client
 from paralleltrain.embeddings.access import Access, RowStep
-from paralleltrain.embeddings.merging import places_in_shard, shard_of
-from paralleltrain.sync.row_kernels import distinct, put_rows, take_rows
+from paralleltrain.embeddings.row_kernels import (
+    distinct,
+    places_in_shard,
+    put_rows,
+    shard_of,
+    take_rows,
+)
 from paralleltrain.transport.collective import Collective
 
 _GRACE_SECONDS = 2.0
@@ -44,7 +49,7 @@ class ServerStore:
         found, places = distinct(ids)
         shares = [places_in_shard(found, server, servers) for server in range(servers)]
         answers = self._ask(
-            [[client.PULL, table, found.index_select(0, each) // servers, parts] for each in shares]
+            [["pull", table, found.index_select(0, each) // servers, parts] for each in shares]
         )
         rows = [torch.empty(len(found), spec.width, dtype=spec.dtype) for _ in range(parts)]
         for share, answer in zip(shares, answers, strict=True):
@@ -54,7 +59,7 @@ class ServerStore:
 
     def update(self, round_number: int, steps: Mapping[int, RowStep]) -> None:
         servers, collective = len(self._client), self._collective
-        heading = [client.PUSH, self.access.session, round_number, collective.rank, collective.size]
+        heading = ["push", self.access.session, round_number, collective.rank, collective.size]
         requests = []
         for server in range(servers):
             shares = []

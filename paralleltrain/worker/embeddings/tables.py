@@ -50,7 +50,7 @@ class Tables:
         """Whether the user's code has written to rows that had no gradient."""
         return False
 
-    def forget_stage(self) -> None:
+    def forget_snapshots(self) -> None:
         """The snapshot store has a new layout."""
 
     def changed_rows(self) -> list[torch.Tensor]:
@@ -60,12 +60,12 @@ class Tables:
     def average(self, entries: Sequence[RowEntry], contributions: Sequence[Contribution]) -> None:
         """The rows that any worker has changed."""
 
-    def stage(self, entries: Sequence[RowEntry], half: int) -> None:
+    def write_snapshot(self, entries: Sequence[RowEntry], half: int) -> None:
         """Write this worker's share of the agreed rows, and its private ones, to a snapshot."""
 
     def open_round(self) -> dict[Key, Any]:
         """What a round that ends early needs in order to go on."""
         return {}
 
-    def take_up(self, values: Mapping[Key, Any]) -> None:
+    def reopen(self, values: Mapping[Key, Any]) -> None:
         """Go on from what `open_round` returned."""

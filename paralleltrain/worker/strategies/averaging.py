@@ -6,7 +6,7 @@ import torch
 
 from paralleltrain.state.layout import as_tensor
 from paralleltrain.state.model_state import Key
-from paralleltrain.sync.averaging import RepeatedAverage
+from paralleltrain.sync.averaging import Averager
 from paralleltrain.transport.tiered import on_this_host
 from paralleltrain.worker.strategies.base import Context, RoundEnd, Strategy
 
@@ -28,7 +28,7 @@ class Averaging(Strategy):
 
     def setup(self, context: Context, state: Mapping[Key, torch.Tensor]) -> None:
         super().setup(context, state)
-        self._average = RepeatedAverage(context.collective)
+        self._average = Averager(context.collective)
 
     def end_round(self, round: RoundEnd) -> None:
         if round.others or self.snapshots_in_exchange:
@@ -37,9 +37,9 @@ class Averaging(Strategy):
     def snapshot(self, round: RoundEnd) -> None:
         for each in round.others:
             if each.is_on_device:
-                self._stage_share(each.values, as_tensor(each.staged))
+                self._stage_share(each.values, as_tensor(each.snapshot))
         for each, weights in zip(round.owned, self.agreed_weights(round), strict=True):
-            self._stage_share(weights, as_tensor(each.staged).view(each.dtype))
+            self._stage_share(weights, as_tensor(each.snapshot).view(each.dtype))
 
     def agreed_weights(self, round: RoundEnd) -> list[torch.Tensor]:
         """What the driver's model gets for `round.weights`. Every worker must have the same."""

@@ -48,7 +48,7 @@ class RoundEnd:
     #: The flat buffers of the weights, if the strategy `owns_weights`, and of all other state.
     owned: Sequence[FlatBuffer]
     others: Sequence[FlatBuffer]
-    #: The half of the snapshot store that the buffers' `staged` arrays lie in.
+    #: The half of the snapshot store that the buffers' `snapshot` arrays lie in.
     half: int
     #: The round has no batches, and only serves to share what has been held back.
     is_flush: bool
@@ -142,7 +142,7 @@ class Strategy(ABC):
 
     @abstractmethod
     def snapshot(self, round: RoundEnd) -> None:
-        """Write this worker's share of the agreed values to the buffers' `staged` arrays.
+        """Write this worker's share of the agreed values to the buffers' `snapshot` arrays.
 
         The driver's model and a recovery get these. They are costly, so most rounds leave this out.
         """

@@ -1,5 +1,9 @@
-"""Compiled kernels for tables' rows. `torch.unique` sorts, and takes ten times as long."""
+"""Finding, copying and summing tables' rows, with compiled kernels.
 
+`torch.unique` sorts, and takes ten times as long.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import numba
@@ -36,16 +40,33 @@ def take_rows(table: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
     if not _suits_kernels(table):
         return table.index_select(0, ids.to(table.device))
     rows = table.new_empty(len(ids), table.shape[1])
-    _take_rows(table.numpy(), ids.contiguous().numpy(), rows.numpy())
+    _copy_rows(table.numpy(), ids.contiguous().numpy(), rows.numpy(), False)
     return rows
 
 
 def put_rows(table: torch.Tensor, ids: torch.Tensor, rows: torch.Tensor) -> None:
     """`table[ids] = rows`."""
     if _suits_kernels(table) and rows.shape == (len(ids), table.shape[1]):
-        _put_rows(table.numpy(), ids.contiguous().numpy(), rows.cpu().contiguous().numpy())
+        _copy_rows(table.numpy(), ids.contiguous().numpy(), rows.cpu().contiguous().numpy(), True)
     else:
         table.index_copy_(0, ids.to(table.device), rows.to(table.device))
+
+
+def shard_of(ids: torch.Tensor, rows: torch.Tensor, shard: int, shards: int) -> list[torch.Tensor]:
+    if shards == 1:
+        return [ids, rows]
+    places = places_in_shard(ids, shard, shards)
+    return [ids.index_select(0, places), take_rows(rows, places)]
+
+
+def places_in_shard(ids: torch.Tensor, shard: int, shards: int) -> torch.Tensor:
+    return torch.from_numpy((ids.numpy() % shards == shard).nonzero()[0])
+
+
+def merged(gradients: Sequence[Sequence[torch.Tensor]]) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's sum is taken in the order of the gradients, so its bits depend on nothing else."""
+    ids, rows = zip(*gradients, strict=True)
+    return sum_by_id(torch.cat(ids), torch.cat(rows))
 
 
 def _suits_kernels(table: torch.Tensor) -> bool:
@@ -98,24 +119,16 @@ def _prefetch(_: Any, address: Any) -> Any:
 
 
 @kernel
-def _take_rows(table: np.ndarray, ids: np.ndarray, rows: np.ndarray) -> None:
+def _copy_rows(table: np.ndarray, ids: np.ndarray, rows: np.ndarray, into_table: bool) -> None:
     start, last = np.intp(table.ctypes.data), len(ids) - 1
     for i in range(len(ids)):
         _prefetch(start + ids[min(i + _ROWS_AHEAD, last)] * table.strides[0])
         place = np.uintp(ids[i])
         if place >= len(table):
             raise IndexError("An id is out of range.")
-        for column in range(rows.shape[1]):
-            rows[i, column] = table[place, column]
-
-
-@kernel
-def _put_rows(table: np.ndarray, ids: np.ndarray, rows: np.ndarray) -> None:
-    start, last = np.intp(table.ctypes.data), len(ids) - 1
-    for i in range(len(ids)):
-        _prefetch(start + ids[min(i + _ROWS_AHEAD, last)] * table.strides[0])
-        place = np.uintp(ids[i])
-        if place >= len(table):
-            raise IndexError("An id is out of range.")
-        for column in range(rows.shape[1]):
-            table[place, column] = rows[i, column]
+        if into_table:
+            for column in range(rows.shape[1]):
+                table[place, column] = rows[i, column]
+        else:
+            for column in range(rows.shape[1]):
+                rows[i, column] = table[place, column]
