@@ -11,8 +11,13 @@ SLOW_IMPORTS = ["torch._dynamo"]
 HAS_STEPPED = "_opt_called"
 
 
+def takes_hooks(optimizer: Optimizer) -> bool:
+    """A wrapper that never ran `Optimizer.__init__` does not."""
+    return "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
 def has_pre_hooks(optimizer: Optimizer) -> bool:
-    """Of its own. A wrapper that never ran `Optimizer.__init__` has none."""
+    """Of its own."""
     return bool(getattr(optimizer, "_optimizer_step_pre_hooks", None))
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
+from paralleltrain.compat.optimizer_steps import takes_hooks
 from paralleltrain.transport.collective import Collective, Reduction
 from paralleltrain.transport.device_memory import synchronize
 
@@ -119,7 +120,7 @@ class PhaseTimer:
             undo.callback(setattr, torch.autograd, "backward", backward)
             torch.autograd.backward = timed_backward
             for optimizer in optimizers:
-                if "_optimizer_step_pre_hooks" in vars(optimizer):
+                if takes_hooks(optimizer):
                     undo.enter_context(optimizer.register_step_pre_hook(before))
                     undo.enter_context(optimizer.register_step_post_hook(after))
             yield

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, nn
 
-from paralleltrain.compat.partial_modules import children_of
+from paralleltrain.compat.modules import children_of
 from paralleltrain.transfer.parts import Program, UnfrozenModel, find
 from paralleltrain.transfer.tracing import is_within, join, trace
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, nn
 
-from paralleltrain.compat.partial_modules import children_of, set_child, share_tensors
+from paralleltrain.compat.modules import children_of, set_child, share_tensors
 from paralleltrain.input.batches import map_leaves
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import fx, nn
 
-from paralleltrain.compat.partial_modules import has_hooks, shallow_copy
+from paralleltrain.compat.modules import has_hooks, shallow_copy
 from paralleltrain.serialization.records import record_fields
 
 
