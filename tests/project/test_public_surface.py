@@ -1,21 +1,45 @@
-"""Programs written against a release keep working, and the API reference says what they may use."""
+"""Programs that follow the release's docs keep working, and the API reference is current."""
 
 import pytest
 
-from tests.support.api import reference, snapshot, surface
+from tests.support.api import reference, release, snapshot, surface
 
 UPDATE = "Run `sh scripts/api`, and commit what it writes."
 
 
-def test_the_public_surface_is_that_of_the_snapshot():
-    stored, current = snapshot.FILE.read_text(encoding="utf-8"), snapshot.current()
-    if breaks := snapshot.breaks(stored, current):
-        advice = "Keep the old form working; see docs/contributing.md."
-        pytest.fail("\n".join(["This is a break of the public API.", *breaks, advice]))
-    if stored != current:
-        added = sorted(set(current.splitlines()) - set(stored.splitlines()))
-        advice = f"If it is meant to be public for good, update the snapshot. {UPDATE}"
-        pytest.fail("\n".join(["The public API has grown.", *added, advice]))
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """An empty record of the release, changelog and manual, in a temporary folder."""
+    for name in ("SURFACE", "NAMES", "CHANGELOG"):
+        monkeypatch.setattr(release, name, tmp_path / name)
+        (tmp_path / name).touch()
+    monkeypatch.setattr(reference, "DOCS", tmp_path)
+    return tmp_path
+
+
+def test_what_the_release_documented_works_or_has_an_upgrade_step():
+    assert release.unexplained_breaks() == [], release.ADVICE
+
+
+def test_names_are_found_in_imports_code_and_prose():
+    text = """
+        from paralleltrain import earlystopping as es, tune
+        from paralleltrain.data import (
+            read_idx,
+        )
+        es.MaxEpochs(3), paralleltrain.device_count(), images.shape
+
+        Choose `TrainingMode.CUSTOM`, or see [the page](api/sync.md) on `sync.TopKAccumulator`.
+    """
+    assert release.names_in(text) == {
+        "paralleltrain.TrainingMode.CUSTOM",
+        "paralleltrain.data.read_idx",
+        "paralleltrain.device_count",
+        "paralleltrain.earlystopping",
+        "paralleltrain.earlystopping.MaxEpochs",
+        "paralleltrain.sync.TopKAccumulator",
+        "paralleltrain.tune",
+    }
 
 
 def test_the_snapshot_reaches_every_kind_of_name():
@@ -64,16 +88,34 @@ def test_breaks_are_told_from_additions(old, new, is_break):
     assert bool(snapshot.breaks(old, new)) == is_break
 
 
-def test_the_script_writes_no_break_unless_told_to(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(snapshot, "FILE", tmp_path / "surface.txt")
-    monkeypatch.setattr(reference, "DOCS", tmp_path)
-    snapshot.FILE.write_text("retired: function()\n")
-    assert reference.main([]) == 1
-    assert "Break: retired is gone" in capsys.readouterr().out
-    assert list(tmp_path.iterdir()) == [snapshot.FILE]
-    assert reference.main(["--allow-breaks"]) == 0
-    assert snapshot.FILE.read_text(encoding="utf-8") == snapshot.current()
-    assert len(list(tmp_path.glob("api/*.md"))) == len(surface.modules())
+@pytest.mark.parametrize(
+    ("record", "line", "step"),
+    [
+        ("SURFACE", "sync.Rule.retired: method()", "`retired()`"),
+        ("SURFACE", "paralleltrain train --retired: flag with a value", "`--retired 3`"),
+        ("NAMES", "paralleltrain.sync.retired", "`sync.retired`"),
+    ],
+)
+def test_a_break_needs_an_upgrade_step_that_names_it(project, capsys, record, line, step):
+    (project / record).write_text(f"{line}\n")
+    release.CHANGELOG.write_text(
+        f"## Unreleased\n### Upgrading\n`not_retired`\n### Added\n{step}\n"
+        f"## 0.1.0\n### Upgrading\n{step}\n"
+    )
+    assert reference.main(["--release"]) == 1
+    assert f"Break: {line.partition(':')[0]} is gone" in capsys.readouterr().out
+    assert (project / record).read_text() == f"{line}\n"
+    release.CHANGELOG.write_text(f"## Unreleased\n### Upgrading from 0.1.0\nReplace {step}.\n")
+    assert release.unexplained_breaks() == []
+
+
+def test_only_a_release_records_its_names(project):
+    assert reference.main([]) == 0
+    assert len(list(project.glob("api/*.md"))) == len(surface.modules())
+    assert release.SURFACE.read_text() == release.NAMES.read_text() == ""
+    assert reference.main(["--release"]) == 0
+    assert release.SURFACE.read_text(encoding="utf-8").endswith(snapshot.current())
+    assert "paralleltrain.ParallelWrapper.Builder" in release.NAMES.read_text().splitlines()
 
 
 def test_the_reference_is_current():

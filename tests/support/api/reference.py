@@ -1,4 +1,4 @@
-"""The API reference, from the docstrings. Run as a module, it writes that and the snapshot."""
+"""The API reference, from the docstrings. `sh scripts/api` runs this module."""
 
 import argparse
 import inspect
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tests.support import ROOT
-from tests.support.api import snapshot, surface
+from tests.support.api import release, surface
 from tests.support.api.surface import Name
 
 DOCS = ROOT / "docs"
@@ -156,21 +156,24 @@ def _cell(text: str) -> str:
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="sh scripts/api")
+    parser = argparse.ArgumentParser("sh scripts/api", description="Write the API reference.")
     parser.add_argument(
-        "--allow-breaks", action="store_true", help="for names that no release has had"
+        "--release", action="store_true", help="also record what later versions must keep working"
     )
-    allows_breaks = parser.parse_args(argv).allow_breaks
-    text = snapshot.current()
-    breaks = snapshot.breaks(snapshot.FILE.read_text(encoding="utf-8"), text)
-    print(*(f"Break: {each}\n" for each in breaks), sep="", end="")
-    if breaks and not allows_breaks:
-        print("Nothing was written. If no release has had these, add --allow-breaks.")
+    is_release = parser.parse_args(argv).release
+    _write(pages())
+    if breaks := release.unexplained_breaks():
+        print(*(f"Break: {each}" for each in breaks), release.ADVICE, sep="\n")
         return 1
-    for path, content in ({snapshot.FILE: text} | pages()).items():
+    if is_release:
+        _write(release.records())
+    return 0
+
+
+def _write(files: dict[Path, str]) -> None:
+    for path, content in files.items():
         path.parent.mkdir(exist_ok=True)
         path.write_text(content, encoding="utf-8")
-    return 0
 
 
 if __name__ == "__main__":

@@ -1,18 +1,15 @@
-"""The public surface as lines of `name: form`, and which changes to them break programs."""
+"""The public surface as lines of `name: form`, and which changes to them break programs.
+
+Names are under `paralleltrain`. A class without `__init__` has no public constructor.
+"""
 
 import argparse
 import ast
 import re
 from collections.abc import Iterator
 
-from tests.support import ROOT
 from tests.support.api import surface
 
-FILE = ROOT / "tests" / "project" / "public_surface.txt"
-_HEADER = """\
-# What programs may rely on. `sh scripts/api` writes this; see docs/contributing.md.
-# Names are under `paralleltrain`. A class without `__init__` here has no public constructor.
-"""
 _VALUES = {None: "a value", 0: "no value", "?": "an optional value", "+": "values"}
 
 
@@ -21,11 +18,11 @@ def current() -> str:
     groups += [list(_of_command(*each)) for each in surface.commands().items()]
     for reader, variables in surface.variables().items():
         groups.append([f"{each} for {reader}: variable" for each in variables])
-    return "\n".join([_HEADER, *("".join(f"{line}\n" for line in lines) for lines in groups)])
+    return "\n".join("".join(f"{line}\n" for line in lines) for lines in groups)
 
 
 def breaks(old_text: str, new_text: str) -> list[str]:
-    """The changes after which a program that worked may not."""
+    """The changes after which a program that worked may not. Each begins with the name."""
     old, new = _entries(old_text), _entries(new_text)
     found = []
     for name, form in old.items():
