@@ -23,7 +23,7 @@ from paralleltrain.job.precision import autocast
 PLAIN = "plain loop"
 #: The Builder's calls.
 _CONTENDERS: dict[str, dict[str, Any]] = {
-    "1 worker": {"workers": 1},
+    "1 worker": {"workers": 1, "averaging_frequency": 1},
     "1 worker, frequency 8": {"workers": 1, "averaging_frequency": 8},
     "2 workers, frequency 8": {"workers": 2, "averaging_frequency": 8},
 }

@@ -43,7 +43,7 @@ def plain_loop(
 def builder_for(recipe: Recipe, model: nn.Module, optimizer: Any, workers: int) -> Any:
     builder = ParallelWrapper.Builder(model).optimizer(optimizer).progress(False)
     builder.devices(["cpu"]).workers(workers).threads_per_worker(1).lr_scaling(recipe.lr_scaling)
-    builder.batch_weight(recipe.batch_weight).accumulate(recipe.accumulate)
+    builder.batch_weight(recipe.batch_weight).accumulate(recipe.accumulate).averaging_frequency(1)
     if recipe.loss is not None:
         builder.loss(recipe.loss)
     if recipe.max_norm is not None:

@@ -72,7 +72,7 @@ def run(data: Sequence[TensorDataset], epochs: int) -> dict[str, Any]:
     builder.optimizer(workloads.make_optimizer).loss(nn.functional.cross_entropy).progress(False)
     with tempfile.TemporaryDirectory() as folder:
         keys.write_key_file(key := Path(folder, "key"))
-        builder.devices(["cpu"]).threads_per_worker(1).listen(address, key)
+        builder.devices(["cpu"]).threads_per_worker(1).averaging_frequency(1).listen(address, key)
         with _agents(hosts, address, key) as agents, hosts.on_host(0):
             with builder.build() as wrapper:
                 result = wrapper.fit(DataLoader(data[0], workloads.BATCH_SIZE, True), epochs=None)

@@ -56,7 +56,7 @@ def _ours(workers: int) -> float:
     killer = _Killer(workers)
     builder = ParallelWrapper.Builder(workloads.make_model(_WORKLOAD)).train_step(_step)
     builder.optimizer(workloads.make_optimizer).listeners(killer).progress(False)
-    with builder.devices(["cpu"]).workers(workers).build() as wrapper:
+    with builder.devices(["cpu"]).workers(workers).averaging_frequency(1).build() as wrapper:
         if wrapper.fit(iter(_random_batch, None)).worker_failures != 1:
             raise RuntimeError("The fit ended before it had noticed the kill.")
     return killer.seconds

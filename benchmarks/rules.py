@@ -55,7 +55,7 @@ def _outer(optimizer: Any, builder: Builder) -> Builder:
 
 def rules_for(workers: int) -> dict[str, Callable[[Builder], Builder]]:
     return {
-        "synchronous": lambda builder: builder.warm_start(10**12),
+        "synchronous": lambda builder: builder.averaging_frequency(1).warm_start(10**12),
         "default": partial(_shared, None),
         "dl4j": partial(_shared, sync.EncodedGradientsAccumulator(workers)),
         "one-bit": partial(_shared, sync.OneBitAccumulator()),

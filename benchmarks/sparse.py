@@ -116,7 +116,7 @@ class _Ours:
         self._job, self._clock = job, _Clock()
         make = functools.partial(Recommender, job.rows)
         builder = ParallelWrapper.Builder(embeddings.from_factory(make) if from_factory else make())
-        builder.optimizer(_optimizers).loss(binary_cross_entropy_with_logits)
+        builder.optimizer(_optimizers).loss(binary_cross_entropy_with_logits).averaging_frequency(1)
         builder.table_placement(_PLACEMENTS[name]).devices(["cpu"]).workers(job.workers)
         self.wrapper = builder.threads_per_worker(1).listeners(self._clock).progress(False).build()
         self.figures: dict[str, list[float]] = {"bytes": [], "hit rate": [], "other seconds": []}

@@ -20,7 +20,7 @@ from paralleltrain import sync
 SUMMED = "the workers' summed speed"
 _SLOWDOWN = 3
 _MODES = {
-    "default": lambda builder: builder,
+    "averaging": lambda builder: builder,
     "overlapped averaging": lambda builder: builder.outer_optimizer(
         sync.OuterNesterov(lr=1, momentum=0, overlap=True)
     ),
