@@ -8,6 +8,7 @@ import math
 import numbers
 import operator
 import os
+import re
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -174,8 +175,13 @@ def function(name: str, value: Any, form: str) -> Any:
         )
     if not callable(value):
         raise TypeError(f"{name} takes a function {form}, not a {type(value).__name__}.")
+    return signature(name, value, form)
+
+
+def signature(name: str, value: Any, form: str) -> Any:
+    """Refuse a callable that cannot be called as `form`, such as "f(model, batch)"."""
     try:
-        inspect.signature(value, follow_wrapped=False).bind(*form.split(","))
+        inspect.signature(value, follow_wrapped=False).bind(*re.findall(r"\w+", form)[1:])
     except TypeError as error:
         raise TypeError(f"{name} is called as {form}, which this one refuses: {error}.") from None
     except ValueError:  # Many built-in functions have no signature.

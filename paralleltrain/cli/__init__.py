@@ -4,19 +4,9 @@ import os
 import sys
 import traceback
 
-from paralleltrain.cli import commands, failures, hosts, inspection, parser, printing, sources
-from paralleltrain.cli.factories import Factories
+from paralleltrain.cli import factories, failures, parser, printing, sources
 
 __all__ = ["main"]
-
-_JOBS = {
-    "train": commands.train,
-    "evaluate": commands.evaluate,
-    "profile": commands.profile,
-    "tune": commands.tune,
-}
-#: These take neither variables nor a file.
-_TOOLS = {"inspect": inspection.inspect, "keygen": hosts.keygen, "worker": hosts.worker}
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -27,14 +17,13 @@ def main(argv: list[str] | None = None) -> int:
     arguments = parser.parse(sys.argv[1:] if argv is None else argv)
     wants_traceback = "traceback" in arguments
     try:
-        with printing.logging_to_stderr():
-            if arguments.command in _TOOLS:
-                _TOOLS[arguments.command](arguments)
-            else:
+        with printing.logging_to_stderr(), factories.importing_like_a_script():
+            if arguments.run in parser.JOBS:
                 given = sources.gather(vars(arguments), os.environ)
                 wants_traceback = given.get("traceback", False)
-                with Factories(given) as factories:
-                    _JOBS[arguments.command](given, factories)
+                arguments.run(given)
+            else:
+                arguments.run(arguments)
     except KeyboardInterrupt:
         printing.show_error("Interrupted.")
         return 130
@@ -42,5 +31,5 @@ def main(argv: list[str] | None = None) -> int:
         if wants_traceback:
             traceback.print_exc()
         printing.show_error(failures.message_for(error))
-        return failures.exit_code(error)
+        return 2 if failures.is_refusal(error) else 1
     return 0

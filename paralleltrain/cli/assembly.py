@@ -13,7 +13,7 @@ from torch import nn
 
 from paralleltrain import checks
 from paralleltrain.checkpoint.models import load_weights
-from paralleltrain.cli.factories import Factories
+from paralleltrain.cli import factories
 from paralleltrain.cli.failures import blaming
 from paralleltrain.cli.shortcuts import LOSSES, OPTIMIZERS
 from paralleltrain.cli.sources import GivenOptions
@@ -25,20 +25,20 @@ from paralleltrain.metrics.functions import NAMED_METRICS, name_metrics
 from paralleltrain.wrapper import Builder, ParallelWrapper
 
 
-def model(given: GivenOptions, factories: Factories, weights: str = "weights") -> nn.Module:
+def model(given: GivenOptions, weights: str = "weights") -> nn.Module:
     """With the weights that the option of that name has, if it is set."""
     if weights in given and not os.path.exists(given[weights]):
         raise ValueError(f"{given.origin(weights)} names {given[weights]}, which does not exist.")
-    made = factories.call("model", given["model"])
+    made = factories.call(given, "model", given["model"])
     with _naming(given, "model"):
         checks.model(made, "Have the function return it.")
     return load_weights(made, given[weights]) if weights in given else made
 
 
-def data(given: GivenOptions, factories: Factories, option: str = "data") -> Any:
+def data(given: GivenOptions, option: str = "data") -> Any:
     if isinstance(source := given[option], Path):
         return ExistingMiniBatchDataSetIterator(source)
-    made = factories.call(option, source)
+    made = factories.call(given, option, source)
     with _naming(given, option):
         checks.check_batches(made, "the function's result")
         if isinstance(made, tuple) and any(
@@ -48,24 +48,20 @@ def data(given: GivenOptions, factories: Factories, option: str = "data") -> Any
     return made
 
 
-def builder(
-    given: GivenOptions, factories: Factories, model: nn.Module, trains: bool = True
-) -> Builder:
+def builder(given: GivenOptions, model: nn.Module, trains: bool = True) -> Builder:
     """With what every command needs."""
     made = Builder(model)
     if "configure" in given:
-        factories.call("configure", given["configure"], builder=made)
+        factories.call(given, "configure", given["configure"], builder=made)
         # The variables are among the options, and from_env would warn of the command's own.
         made = Builder.from_config(dataclasses.replace(made.config, variables={}))
     for name, value in given.keywords(*CHECKS).items():
         getattr(made, name)(value)
     if "loss" in given:
-        loss = given["loss"]
-        function = LOSSES[loss] if isinstance(loss, str) else factories.comparison("loss", loss)
-        with _naming(given, "loss"):
-            made.loss(function)
+        loss = LOSSES.get(given["loss"]) or factories.loss_or_metric(given, "loss", given["loss"])
+        made.loss(checks.function(given.origin("loss"), loss, "f(output, target)"))
     if "optimizer" in given:
-        made.optimizer(_optimizer(given, factories, model))
+        made.optimizer(_optimizer(given, model))
     elif made.config.optimizer is None and trains:
         raise ValueError("--optimizer is missing. Give one, such as adam, or set it in the file.")
     elif made.config.optimizer is None:
@@ -73,11 +69,11 @@ def builder(
     return made
 
 
-def metrics(given: GivenOptions, factories: Factories, builder: Builder) -> dict[str, Any]:
+def metrics(given: GivenOptions, builder: Builder) -> dict[str, Any]:
     named = {}
     for each in given.get("metrics", ()):
         if isinstance(each, Reference):
-            name, metric = each.name, factories.comparison("metrics", each)
+            name, metric = each.name, factories.loss_or_metric(given, "metrics", each)
         else:
             name = metric = each.lower() if each.lower() in (*NAMED_METRICS, "loss") else each
         if name in named:
@@ -102,9 +98,9 @@ def build(given: GivenOptions, builder: Builder) -> ParallelWrapper:
     return builder.build()
 
 
-def _optimizer(given: GivenOptions, factories: Factories, model: nn.Module) -> Any:
+def _optimizer(given: GivenOptions, model: nn.Module) -> Any:
     chosen = given["optimizer"]
-    kind = OPTIMIZERS[chosen] if isinstance(chosen, str) else factories.find("optimizer", chosen)
+    kind = OPTIMIZERS.get(chosen) or factories.find(given, "optimizer", chosen)
     is_class = isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)
     keywords = given.keywords("lr", "momentum", "weight_decay")
     for name in keywords:
@@ -114,7 +110,7 @@ def _optimizer(given: GivenOptions, factories: Factories, model: nn.Module) -> A
                 f"{'takes none' if is_class else 'sets its own'}. Leave it out, or --unset {name}."
             )
     if not is_class:
-        return factories.call("optimizer", chosen, model=model)
+        return factories.call(given, "optimizer", chosen, model=model)
     with blaming(f"{given.origin('optimizer')}: {kind.__name__}"):
         return kind(model.parameters(), **keywords)
 

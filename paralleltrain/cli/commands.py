@@ -1,6 +1,5 @@
 """The commands that run a job: `train`, `evaluate`, `profile` and `tune`."""
 
-import inspect
 import logging
 from typing import Any
 
@@ -8,8 +7,7 @@ from paralleltrain import checks, listeners, profiler, tuning
 from paralleltrain import earlystopping as es
 from paralleltrain.checkpoint import weights
 from paralleltrain.checkpoint.models import save_weights
-from paralleltrain.cli import assembly, outputs, printing
-from paralleltrain.cli.factories import Factories
+from paralleltrain.cli import assembly, factories, outputs, printing
 from paralleltrain.cli.options import flag_of
 from paralleltrain.cli.shortcuts import SCORES
 from paralleltrain.cli.sources import GivenOptions
@@ -24,18 +22,23 @@ _LIMITS = ("max_batches", "max_samples")
 _CONDITIONS = ("epochs", "patience", "target_score", "max_seconds")
 
 
-def train(given: GivenOptions, factories: Factories) -> None:
+def train(given: GivenOptions) -> None:
+    """Train a model.
+
+    paralleltrain train --model job.py:model --data job.py:data \\
+        --loss cross_entropy --optimizer adam --epochs 3 --output model.safetensors
+    """
     _check_training(given)
-    model = assembly.model(given, factories)
+    model = assembly.model(given)
     if "output" in given:
         outputs.check_room(given, model)
-    builder = assembly.builder(given, factories, model)
-    _add_scheduler(given, factories, builder)
+    builder = assembly.builder(given, model)
+    _add_scheduler(given, builder)
     _add_listeners(given, builder)
     has_validation = "validation" in given
-    metrics = assembly.metrics(given, factories, builder) if has_validation else {}
-    data = assembly.data(given, factories)
-    validation: Any = assembly.data(given, factories, "validation") if has_validation else None
+    metrics = assembly.metrics(given, builder) if has_validation else {}
+    data = assembly.data(given)
+    validation: Any = assembly.data(given, "validation") if has_validation else None
     if metrics:
         checks.repeatable(f"With {given.origin('metrics')}, the validation data", validation)
     stopping = _stopping_config(given, validation) if "early_stopping" in given else None
@@ -57,17 +60,21 @@ def train(given: GivenOptions, factories: Factories) -> None:
         printing.show_figures(figures, given.get("json", False))
 
 
-def evaluate(given: GivenOptions, factories: Factories) -> None:
-    # A job's own weights and data are what its training began with.
+def evaluate(given: GivenOptions) -> None:
+    """Score trained weights.
+
+    Without the flags --weights and --data, it takes the job's output and
+    validation, if it has those.
+    """
     weights = "output" if "output" in given and not given.is_flag("weights") else "weights"
     data = "validation" if "validation" in given and not given.is_flag("data") else "data"
     given.require("model", data)
-    model = assembly.model(given, factories, weights)
+    model = assembly.model(given, weights)
     if weights not in given:
         logger.warning("Without --weights, the model is scored as its function has made it.")
-    builder = assembly.builder(given, factories, model, trains=False)
-    metrics = assembly.metrics(given, factories, builder)
-    batches = assembly.data(given, factories, data)
+    builder = assembly.builder(given, model, trains=False)
+    metrics = assembly.metrics(given, builder)
+    batches = assembly.data(given, data)
     logger.info("Scoring %s on %s", given.get(weights, "the model"), given[data])
     with assembly.build(given, builder) as wrapper:
         scores = wrapper.evaluate(batches, metrics)
@@ -75,32 +82,33 @@ def evaluate(given: GivenOptions, factories: Factories) -> None:
         printing.show_figures(scores, given.get("json", False))
 
 
-def profile(given: GivenOptions, factories: Factories) -> None:
+def profile(given: GivenOptions) -> None:
+    """Time some batches, and name the bottleneck. No weights are saved."""
     given.require("model", "data")
     options = given.keywords("max_batch_num", "first_batches_to_skip", "operators", "sorted_key")
     if "sorted_key" in options and options.get("operators") is False:
         raise ValueError(f"{given.origin('sorted_key')} needs --operators. Leave one of them out.")
     if "trace" in given:
         outputs.check_writable(given, "trace")
-    builder = assembly.builder(given, factories, assembly.model(given, factories))
-    data = assembly.data(given, factories)
-    with assembly.build(given, builder) as wrapper:
-        if wrapper.rank != 0:
-            # The timings stay on rank 0, so this rank only joins in that one's fit.
-            most = inspect.signature(profiler.profile).parameters["max_batch_num"].default
-            wrapper.fit(data, epochs=None, max_batches=options.get("max_batch_num", most))
-            return
+    builder = assembly.builder(given, assembly.model(given))
+    data = assembly.data(given)
+
+    def report() -> None:
         result = profiler.profile(wrapper, data, **options)
-    printing.show(str(result))
-    if "trace" in given:
-        result.save_trace(given["trace"])
-        logger.info("Wrote %s", given["trace"])
+        printing.show(str(result))
+        if "trace" in given:
+            result.save_trace(given["trace"])
+            logger.info("Wrote %s", given["trace"])
+
+    with assembly.build(given, builder) as wrapper:
+        wrapper.run_on_rank_zero("profile", report)
 
 
-def tune(given: GivenOptions, factories: Factories) -> None:
+def tune(given: GivenOptions) -> None:
+    """Choose by short trials the settings for speed that the job leaves open."""
     given.require("model", "data")
-    builder = assembly.builder(given, factories, assembly.model(given, factories))
-    data = assembly.data(given, factories)
+    builder = assembly.builder(given, assembly.model(given))
+    data = assembly.data(given)
     tuning.tune(builder, data, **given.keywords("seconds", prefix="tune_"))
     chosen = builder.config.chosen()
     flags = (f"{flag_of(name)} {getattr(chosen, name)}" for name in SETTINGS)
@@ -130,10 +138,10 @@ def _check_training(given: GivenOptions) -> None:
         )
 
 
-def _add_scheduler(given: GivenOptions, factories: Factories, builder: Builder) -> None:
+def _add_scheduler(given: GivenOptions, builder: Builder) -> None:
     if "scheduler" in given:
         optimizer = make_optimizer(builder.config.optimizer, builder.config.model)
-        scheduler = factories.call("scheduler", given["scheduler"], optimizer=optimizer)
+        scheduler = factories.call(given, "scheduler", given["scheduler"], optimizer=optimizer)
         keywords = given.keywords("interval", "monitor", prefix="scheduler_")
         builder.optimizer(optimizer).scheduler(scheduler, **keywords)
 

@@ -1,119 +1,99 @@
 """Finding and calling the user's code."""
 
+import contextlib
 import importlib
 import inspect
-import itertools
 import random
 import sys
 import types
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from paralleltrain.checks import suggestion
+from paralleltrain import checks
 from paralleltrain.cli.failures import CodeError, blaming
 from paralleltrain.cli.sources import GivenOptions
 from paralleltrain.cli.values import Reference
 
-_file_numbers = itertools.count()
+# No worker can import such a name, so a file's code travels by value and runs only here.
+_FILE_PREFIX = "_job_file_"
 
 
-class Factories:
-    """Within this context, modules beside the user's files can be imported, as for a script."""
+@contextlib.contextmanager
+def importing_like_a_script() -> Iterator[None]:
+    """From the working directory. The user's files and folders are forgotten afterwards."""
+    before = list(sys.path)
+    sys.path.insert(0, str(Path.cwd()))
+    try:
+        yield
+    finally:
+        sys.path[:] = before
+        for name in [each for each in sys.modules if each.startswith(_FILE_PREFIX)]:
+            del sys.modules[name]
 
-    def __init__(self, given: GivenOptions) -> None:
-        self._given = given
-        self._files: dict[Path, types.ModuleType] = {}
-        self._folders: list[str] = []
 
-    def __enter__(self) -> "Factories":
-        self._search(Path.cwd())
-        return self
+def find(given: GivenOptions, option: str, reference: Reference) -> Any:
+    origin, home = given.origin(option), reference.home
+    sys.path.insert(0, str(reference.folder))
+    _seed(given)
+    found: Any = _run_once(origin, home) if isinstance(home, Path) else _imported(origin, home)
+    for name in reference.name.split("."):
+        if not hasattr(found, name):
+            hint = checks.suggestion(name, (each for each in dir(found) if each[0] != "_"))
+            raise ValueError(f"{origin}: {home} has no {reference.name}.{hint}")
+        found = getattr(found, name)
+    return found
 
-    def __exit__(self, *_: object) -> None:
-        for module in self._files.values():
-            sys.modules.pop(module.__name__, None)
-        for folder in self._folders:
-            if folder in sys.path:
-                sys.path.remove(folder)
 
-    def find(self, option: str, reference: Reference) -> Any:
-        origin = self._given.origin(option)
-        if isinstance(reference.home, Path):
-            found: Any = self._run_file(origin, reference.home)
-        else:
-            self._search(reference.folder)
-            self._seed()
-            found = _imported(origin, reference.home)
-        for name in reference.name.split("."):
-            if not hasattr(found, name):
-                hint = suggestion(name, (each for each in dir(found) if not each.startswith("_")))
-                raise ValueError(f"{origin}: {reference.home} has no {reference.name}.{hint}")
-            found = getattr(found, name)
-        return found
-
-    def call(self, option: str, reference: Reference, **arguments: Any) -> Any:
-        """Arguments go by position; their names are for the message."""
-        function, origin = self.find(option, reference), self._given.origin(option)
-        form = f"f({', '.join(arguments)})"
-        if not callable(function) or isinstance(function, torch.nn.Module):
-            raise ValueError(
-                f"{origin} takes a function {form}, but {reference} is a "
-                f"{type(function).__name__}. Name a function that returns it."
-            )
-        if (signature := _signature(function)) is not None:
-            try:
-                signature.bind(*arguments.values())
-            except TypeError as error:
-                raise ValueError(
-                    f"{origin} is called as {form}, which {reference} refuses: {error}."
-                ) from None
-        self._seed()
-        with blaming(f"{origin}: {reference.name}"):
-            return function(*arguments.values())
-
-    def comparison(self, option: str, reference: Reference) -> Any:
-        """A loss or a metric: `f(output, target)` itself, or what a class or `f()` returns."""
-        found = self.find(option, reference)
-        signature = _signature(found)
-        needs_nothing = signature is not None and all(
-            each.default is not each.empty or each.kind is each.VAR_KEYWORD
-            for each in signature.parameters.values()
+def call(given: GivenOptions, option: str, reference: Reference, **arguments: Any) -> Any:
+    """Arguments go by position; their names are for the message."""
+    function, origin = find(given, option, reference), given.origin(option)
+    form = f"f({', '.join(arguments)})"
+    if not callable(function) or isinstance(function, torch.nn.Module):
+        raise ValueError(
+            f"{origin} takes a function {form}, but {reference} is a "
+            f"{type(function).__name__}. Name a function that returns it."
         )
-        return self.call(option, reference) if isinstance(found, type) or needs_nothing else found
+    checks.signature(f"{origin}: {reference}", function, form)
+    _seed(given)
+    with blaming(f"{origin}: {reference.name}"):
+        return function(*arguments.values())
 
-    def _seed(self) -> None:
-        """Before each factory, so that a random split is the same in all, and in every command."""
-        if (seed := self._given.get("seed")) is not None:
-            torch.manual_seed(seed % 2**64)
-            np.random.seed(seed % 2**32)
-            random.seed(seed)
 
-    def _search(self, folder: Path) -> None:
-        if str(folder) not in self._folders:
-            self._folders.append(str(folder))
-            sys.path.insert(0, str(folder))
+def loss_or_metric(given: GivenOptions, option: str, reference: Reference) -> Any:
+    """`f(output, target)` itself, or what a class or `f()` returns."""
+    found = find(given, option, reference)
+    try:
+        parameters = inspect.signature(found).parameters.values()
+        is_factory = all(p.default is not p.empty or p.kind is p.VAR_KEYWORD for p in parameters)
+    except (TypeError, ValueError):  # Many built-in functions have no signature.
+        is_factory = False
+    return call(given, option, reference) if is_factory or isinstance(found, type) else found
 
-    def _run_file(self, origin: str, path: Path) -> types.ModuleType:
-        if path not in self._files:
-            try:
-                source = path.read_bytes()
-            except OSError as error:
-                hint = suggestion(path.name, (each.name for each in path.parent.glob("*.py")))
-                raise ValueError(
-                    f"{origin}: could not read {path}: {error.strerror}.{hint}"
-                ) from None
-            self._search(path.parent)
-            # No worker can import this name, so the code travels by value and runs only here.
-            module = types.ModuleType(f"_job_file_{next(_file_numbers)}")
-            module.__file__ = str(path)
-            self._files[path] = sys.modules[module.__name__] = module
-            with blaming(f"{origin}: loading {path.name}"):
-                self._seed()
-                exec(compile(source, path, "exec", dont_inherit=True), vars(module))
-        return self._files[path]
+
+def _seed(given: GivenOptions) -> None:
+    """Before each factory, so that a random split is the same in all, and in every command."""
+    if (seed := given.get("seed")) is not None:
+        torch.manual_seed(seed % 2**64)
+        np.random.seed(seed % 2**32)
+        random.seed(seed)
+
+
+def _run_once(origin: str, path: Path) -> types.ModuleType:
+    if (name := f"{_FILE_PREFIX}{abs(hash(path))}") not in sys.modules:
+        try:
+            source = path.read_bytes()
+        except OSError as error:
+            hint = checks.suggestion(path.name, (each.name for each in path.parent.glob("*.py")))
+            raise ValueError(f"{origin}: could not read {path}: {error.strerror}.{hint}") from None
+        module = sys.modules[name] = types.ModuleType(name)
+        module.__file__ = str(path)
+        with blaming(f"{origin}: loading {path.name}"):
+            exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    return sys.modules[name]
 
 
 def _imported(origin: str, name: str) -> types.ModuleType:
@@ -128,10 +108,3 @@ def _imported(origin: str, name: str) -> types.ModuleType:
                 "folder, or name a file.py."
             ) from None
         raise
-
-
-def _signature(function: Any) -> inspect.Signature | None:
-    try:
-        return inspect.signature(function)
-    except (TypeError, ValueError):  # Many built-in functions have none.
-        return None

@@ -1,20 +1,17 @@
-"""An exception as one line, and as an exit code."""
+"""An exception as one line, with the place in the user's code where it arose."""
 
 import contextlib
 import re
 import site
 import sysconfig
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from paralleltrain.errors import ParallelTrainError, WorkerError
 
 _PACKAGE = Path(__file__).parent.parent
-_FRAME = re.compile(r'^\s*File "(.+)", line (\d+)', re.MULTILINE)
-_MORE = " Add --traceback for more."
-
-_Frames = Sequence[tuple[str, int | None]]
+_FRAME = re.compile(r'^\s*File "([^<].*)", line (\d+)', re.MULTILINE)
 
 
 class CodeError(ParallelTrainError):
@@ -27,62 +24,49 @@ def blaming(culprit: str) -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:
-        raise CodeError(f"{culprit} raised {_located(error)}") from error
+        raise CodeError(f"{culprit} raised {_summary(error)}") from error
 
 
 def message_for(error: Exception) -> str:
-    if isinstance(error, CodeError):
-        return f"{error}{_MORE}"
     if isinstance(error, WorkerError):
-        frames = [(file, int(line)) for file, line in _FRAME.findall(error.traceback or "")]
-        if not frames:
-            return error.args[0]
-        return f"{error.args[0].rstrip('.')}{_place(_user_frames(frames))}.{_MORE}"
-    if isinstance(error, ParallelTrainError):
-        place = _place(_user_frames(_frames(error.__cause__))) if error.__cause__ else ""
-        return f"{str(error).rstrip('.')}{place}." if place else str(error)
-    return str(error) if _is_refusal(error) else f"{_located(error)}{_MORE}"
+        text, trace = error.args[0], error.traceback
+    elif isinstance(error, ParallelTrainError):
+        text, trace = str(error), _trace(error.__cause__)
+    elif is_refusal(error):
+        text, trace = str(error), None
+    else:
+        text, trace = _summary(error), _trace(error)
+    if not trace:
+        return text
+    is_users = isinstance(error, CodeError) or not isinstance(error, ParallelTrainError)
+    return f"{text.rstrip('.')}{_place(trace, is_users)}. Add --traceback for more."
 
 
-def exit_code(error: Exception) -> int:
-    return 2 if _is_refusal(error) else 1
-
-
-def _is_refusal(error: Exception) -> bool:
+def is_refusal(error: Exception) -> bool:
     """Whether this library has refused a setting. A user's listener may raise the same classes."""
     if isinstance(error, ParallelTrainError):
         return False
-    is_own = Path(_frames(error)[-1][0]).is_relative_to(_PACKAGE)
+    is_own = Path(traceback.extract_tb(error.__traceback__)[-1].filename).is_relative_to(_PACKAGE)
     return is_own and isinstance(error, ValueError | TypeError | ImportError)
 
 
-def _located(error: BaseException) -> str:
-    frames, text = _frames(error), str(error)
-    if isinstance(error, SyntaxError) and error.filename:
-        frames, text = [(error.filename, error.lineno)], error.msg
-    outside = [
-        (file, line)
-        for file, line in frames
-        if not Path(file).is_relative_to(_PACKAGE) and not file.endswith("contextlib.py")
+def _summary(error: BaseException) -> str:
+    text = error.msg if isinstance(error, SyntaxError) else str(error)
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def _trace(error: BaseException | None) -> str | None:
+    return None if error is None else "".join(traceback.format_exception(error, chain=False))
+
+
+def _place(trace: str, is_users: bool) -> str:
+    installed = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
+    frames = [
+        (Path(file), line)
+        for file, line in _FRAME.findall(trace)
+        if not Path(file).is_relative_to(_PACKAGE) and file != contextlib.__file__
     ]
-    # The user's code may itself be installed. Then it is what was called first.
-    place = _place(_user_frames(frames) or [each for each in outside if each[0][:1] != "<"][:1])
-    return f"{type(error).__name__}{': ' * bool(text)}{text.rstrip('.')}{place}."
-
-
-def _frames(error: BaseException) -> _Frames:
-    return [(each.filename, each.lineno) for each in traceback.extract_tb(error.__traceback__)]
-
-
-def _user_frames(frames: _Frames) -> _Frames:
-    installed = [str(_PACKAGE), sysconfig.get_path("stdlib"), site.getusersitepackages()]
-    installed += site.getsitepackages()
-    return [
-        (file, line)
-        for file, line in frames
-        if not file.startswith("<") and not any(map(Path(file).is_relative_to, installed))
-    ]
-
-
-def _place(frames: _Frames) -> str:
-    return " ({}, line {})".format(*frames[-1]) if frames else ""
+    own = [each for each in frames if not any(map(each[0].is_relative_to, installed))]
+    if is_users and not own:  # The user's code may itself be installed. It was called first.
+        own = frames[:1]
+    return " ({}, line {})".format(*own[-1]) if own else ""

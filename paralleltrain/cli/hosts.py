@@ -2,12 +2,9 @@
 
 import argparse
 import signal
-import sys
-from pathlib import Path
 
 from paralleltrain import checks
-from paralleltrain.cli.options import flag_of
-from paralleltrain.config import environment
+from paralleltrain.cli import sources
 from paralleltrain.config.settings import Settings
 from paralleltrain.launch.agent import Agent
 from paralleltrain.transport.addresses import Address
@@ -18,6 +15,7 @@ SETTINGS = ("workers", "devices", "threads_per_worker")
 
 
 def keygen(arguments: argparse.Namespace) -> None:
+    """Make the key that lets hosts work together."""
     path = checks.file("FILE", arguments.file)
     try:
         write_key_file(path)
@@ -29,16 +27,14 @@ def keygen(arguments: argparse.Namespace) -> None:
 
 
 def worker(arguments: argparse.Namespace) -> None:
-    given = {name: text for name, text in vars(arguments).items() if name in SETTINGS}
-    settings = {name: environment.parsed(flag_of(name), name, text) for name, text in given.items()}
+    """Add this host's workers to a wrapper that listens, until that closes."""
+    given = sources.gather(vars(arguments), variables={})
     agent = Agent(
         Address.parse("ADDRESS", arguments.address),
-        read_key_file(checks.file("--key-file", arguments.key_file)),
-        Settings(**settings).placement(),
+        read_key_file(given["key_file"]),
+        Settings(**given.keywords(*SETTINGS)).placement(),
         wait_seconds=checks.number("--wait", arguments.wait, above=0),
     )
-    # As for a script: modules beside it can be imported.
-    sys.path.insert(0, str(Path.cwd()))
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: agent.leave())
     agent.run()

@@ -17,6 +17,7 @@ from paralleltrain.serialization.tensors import dtype_name
 
 
 def inspect(arguments: argparse.Namespace) -> None:
+    """Check a checkpoint or a weights file, and say what it holds."""
     path = checks.path("PATH", arguments.path)
     if not os.path.exists(path):
         raise ValueError(f"{path} does not exist. Name a checkpoint, a run or a weights file.")

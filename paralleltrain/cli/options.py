@@ -1,21 +1,17 @@
 """Every option of a job. Its one name makes its flag, its variable and its key in the file."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from paralleltrain import checks
 from paralleltrain.cli import values
 from paralleltrain.cli.shortcuts import LOSSES, OPTIMIZERS, SCORES
+from paralleltrain.cli.values import CODE, COUNT, DATA, DIR, FILE, NUMBER, SECONDS, SWITCH, Kind
 from paralleltrain.config.placement import ENGINES
 from paralleltrain.config.settings import CHECKS
 from paralleltrain.metrics.functions import NAMED_METRICS
 from paralleltrain.profiler.report import SORTED_KEYS
 from paralleltrain.wrapper import Builder
-
-#: The form of an option whose flag may stand alone.
-SWITCH = "yes|no"
-#: The form of an option that takes several values.
-LIST = "LIST"
 
 _ALL = ("train", "evaluate", "profile", "tune")
 _TRAIN = ("train",)
@@ -25,8 +21,7 @@ _BUILDING = ("train", "evaluate", "profile")
 
 class Option(NamedTuple):
     name: str
-    read: values.Reader
-    form: str
+    kind: Kind
     help: str
     #: Those on which it has an effect. Only they have its flag.
     commands: tuple[str, ...] = _TRAIN
@@ -43,8 +38,8 @@ def _settings() -> Iterator[Option]:
     scoring += ["full_batch", "precision", "seed", "timeout", "max_worker_failures"]
     untuned = ("progress", "report_score_after_averaging", "warm_start")
     commands = dict.fromkeys(scoring, _ALL) | dict.fromkeys(untuned, ("train", "profile"))
-    forms = {"devices": LIST, "precision": "fp32|bf16|fp16", "timeout": "SECONDS"}
-    forms["clip_grad_norm"] = "X"
+    metavars = {"devices": values.ITEM, "precision": "fp32|bf16|fp16", "timeout": "SECONDS"}
+    metavars["clip_grad_norm"] = "X"
     # The other methods' own words suit a command as they are.
     helps = {
         "devices": "Such as cuda:0,cuda:1 or cpu. Default: every GPU, else the CPU.",
@@ -58,130 +53,122 @@ def _settings() -> Iterator[Option]:
         "seed": "Fixes the initial weights, shuffling and every worker's random draws.",
     }
     for name, check in CHECKS.items():
-        form = SWITCH if check is checks.flag else "|".join(values.choices_of(name)) or "N"
         about = (getattr(Builder, name).__doc__ or "").partition("\n")[0]
-        about = about.replace("Default: False", "Default: no")
-        yield Option(
-            name,
-            values.setting(name),
-            forms.get(name, form),
-            helps.get(name, about),
-            commands.get(name, _STEPPING),
-        )
+        about = helps.get(name, about.replace("Default: False", "Default: no"))
+        kind = values.checked(metavars.get(name) or _metavar(check), check)
+        yield Option(name, kind, about, commands.get(name, _STEPPING))
+
+
+def _metavar(check: Any) -> str:
+    if check is checks.flag:
+        return SWITCH.metavar
+    words = [mode.value for mode in check.args[0]] if check.args else check.keywords.get("options")
+    return "|".join(words or "N")
 
 
 def _of_optimizer(name: str) -> Option:
     about = "For an optimizer given by its name or class. Default: its own."
-    return Option(name, values.number(at_least=0), "X", about, _STEPPING, ("optimizer",))
+    return Option(name, values.NOT_NEGATIVE, about, _STEPPING, ("optimizer",))
 
 
-_SECONDS = values.number(above=0)
 _LOGS = ("csv_log", "json_lines_log", "tensorboard")
 _STOPPING = ("early_stopping",)
 
 # fmt: off
 GROUPS: dict[str, list[Option]] = {
     "the job": [
-        Option("model", values.reference, "CODE", "f() returns the nn.Module. Required.", _ALL),
-        Option("data", values.data, "CODE|DIR",
+        Option("model", CODE, "f() returns the nn.Module. Required.", _ALL),
+        Option("data", DATA,
                "f() returns a DataLoader or other batches; or a folder of minibatches.", _ALL),
-        Option("validation", values.data, "CODE|DIR", "Like --data. Scored after each epoch."),
-        Option("loss", values.shortcut(LOSSES), "NAME|CODE",
+        Option("validation", DATA, "Like --data. Scored after each epoch."),
+        Option("loss", values.name_or_code(LOSSES),
                f"{', '.join(LOSSES)}; f(output, target); or f() that returns one. "
                "Default: the output's own loss.", _ALL),
-        Option("optimizer", values.shortcut(OPTIMIZERS), "NAME|CODE",
+        Option("optimizer", values.name_or_code(OPTIMIZERS),
                f"{', '.join(OPTIMIZERS)}; an optimizer's class; or f(model).", _STEPPING),
         *map(_of_optimizer, ("lr", "momentum", "weight_decay")),
-        Option("scheduler", values.reference, "CODE", "f(optimizer) returns the scheduler."),
-        Option("scheduler_interval", values.choice(["step", "epoch"]), "step|epoch",
+        Option("scheduler", CODE, "f(optimizer) returns the scheduler."),
+        Option("scheduler_interval", values.choice(["step", "epoch"]),
                "When it steps. Default: step.", needs=("scheduler",)),
-        Option("scheduler_monitor", values.word, "NAME",
+        Option("scheduler_monitor", values.NAME,
                "The figure for ReduceLROnPlateau, such as val_accuracy.", needs=("scheduler",)),
-        Option("configure", values.reference, "CODE",
+        Option("configure", CODE,
                "f(builder) makes the settings that are objects. Options outrank it.", _ALL),
-        Option("metrics", values.metrics, LIST,
+        Option("metrics", values.METRICS,
                f"Any of {', '.join(NAMED_METRICS)}, or CODE as for --loss. train scores its "
                "result by them, on --validation.", ("train", "evaluate")),
-        Option("weights", values.path, "PATH",
+        Option("weights", values.PATH,
                "Load these first: safetensors, a state_dict or checkpoints.", _ALL),
-        Option("output", values.file, "FILE",
+        Option("output", FILE,
                "For the trained weights: a state_dict if .pt, .pth or .bin, else safetensors."),
     ],
     "limits": [
-        Option("epochs", values.count(), "N",
-               "Default: 1, or no bound with another limit or early stopping."),
-        Option("max_batches", values.count(), "N", "Stop after exactly so many."),
-        Option("max_samples", values.count(), "N", "Stop after exactly so many."),
+        Option("epochs", COUNT, "Default: 1, or no bound with another limit or early stopping."),
+        Option("max_batches", COUNT, "Stop after exactly so many."),
+        Option("max_samples", COUNT, "Stop after exactly so many."),
     ],
     "early stopping": [
-        Option("early_stopping", values.choice(SCORES), "SCORE",
+        Option("early_stopping", values.choice(SCORES, "SCORE"),
                f"Keep the weights of the epoch with the best {', '.join(SCORES)}.",
                needs=("validation",)),
-        Option("patience", values.count(0), "EPOCHS",
-               "Stop after so many without an improvement.", needs=_STOPPING),
-        Option("min_improvement", values.number(at_least=0), "X",
+        Option("patience", values.COUNT_OR_ZERO,
+               "Stop after so many epochs without an improvement.", needs=_STOPPING),
+        Option("min_improvement", values.NOT_NEGATIVE,
                "Only a larger gain counts as one. Default: 0.", needs=("patience",)),
-        Option("target_score", values.number(), "X",
-               "Stop once the score is better.", needs=_STOPPING),
-        Option("max_seconds", _SECONDS, "SECONDS",
-               "Stop once the run has lasted so long.", needs=_STOPPING),
-        Option("max_loss", values.number(), "X",
+        Option("target_score", NUMBER, "Stop once the score is better.", needs=_STOPPING),
+        Option("max_seconds", SECONDS, "Stop once the run has lasted so long.", needs=_STOPPING),
+        Option("max_loss", NUMBER,
                "Stop if a batch's training loss is higher, or NaN.", needs=_STOPPING),
-        Option("evaluate_every_n_epochs", values.count(), "N",
+        Option("evaluate_every_n_epochs", COUNT,
                "Score only every N-th epoch, from the first. Default: 1.", needs=_STOPPING),
     ],
     "checkpoints": [
-        Option("checkpoints", values.directory, "DIR",
+        Option("checkpoints", DIR,
                "Save here at the end, on Ctrl-C or SIGTERM, and at these marks."),
-        Option("checkpoint_every_batches", values.count(), "N",
+        Option("checkpoint_every_batches", COUNT,
                "Also save after each N batches.", needs=("checkpoints",)),
-        Option("checkpoint_every_seconds", _SECONDS, "SECONDS",
-               "Also save so often.", needs=("checkpoints",)),
-        Option("checkpoint_keep", values.count_or_all, "N|all",
+        Option("checkpoint_every_seconds", SECONDS, "Also save so often.", needs=("checkpoints",)),
+        Option("checkpoint_keep", values.COUNT_OR_ALL,
                "How many stay. Default: 5.", needs=("checkpoints",)),
-        Option("resume", values.flag, SWITCH,
+        Option("resume", SWITCH,
                "Go on from the newest, if there is one. The limits are then totals.",
                needs=("checkpoints", "configure")),
     ],
     "the Builder's settings": list(_settings()),
     "other hosts": [
-        Option("listen", values.word, "HOST:PORT",
+        Option("listen", values.NAME._replace(metavar="HOST:PORT"),
                "Admit `paralleltrain worker` here.", _BUILDING, ("key_file",)),
-        Option("key_file", values.file, "FILE", "From keygen.", _BUILDING, ("listen",)),
-        Option("min_workers", values.count(), "N",
+        Option("key_file", FILE, "From keygen.", _BUILDING, ("listen",)),
+        Option("min_workers", COUNT,
                "Wait until there are so many in all. Default: 1.", _BUILDING, ("listen",)),
-        Option("cluster", values.choice(ENGINES), "|".join(ENGINES),
-               "Use the machines of this engine.", _BUILDING),
+        Option("cluster", values.choice(ENGINES), "Use the machines of this engine.", _BUILDING),
     ],
     "logs": [
-        Option("csv_log", values.file, "FILE", "Add a row for each epoch."),
-        Option("json_lines_log", values.file, "FILE", "The same, in JSON Lines."),
-        Option("tensorboard", values.directory, "DIR", "The same, for TensorBoard."),
-        Option("log_every_batches", values.count(), "N",
+        Option("csv_log", FILE, "Add a row for each epoch."),
+        Option("json_lines_log", FILE, "The same, in JSON Lines."),
+        Option("tensorboard", DIR, "The same, for TensorBoard."),
+        Option("log_every_batches", COUNT,
                "Also log after each N batches. Default: 100 for TensorBoard, else never.",
                needs=_LOGS),
-        Option("report_every_rounds", values.count(), "N",
-               "Write the speed and the loss to standard error."),
+        Option("report_every_rounds", COUNT, "Write the speed and the loss to standard error."),
     ],
     "profiling": [
-        Option("max_batch_num", values.count(), "N",
+        Option("max_batch_num", COUNT,
                "Batches to train, the skipped ones included. Default: 120.", ("profile",)),
-        Option("first_batches_to_skip", values.count(0), "N",
+        Option("first_batches_to_skip", values.COUNT_OR_ZERO,
                "These train untimed. Default: 20.", ("profile",)),
-        Option("operators", values.flag, SWITCH,
+        Option("operators", SWITCH,
                "Also time each of torch's operators. Default: yes.", ("profile",)),
-        Option("sorted_key", values.choice(SORTED_KEYS), "|".join(SORTED_KEYS),
+        Option("sorted_key", values.choice(SORTED_KEYS),
                "The operators' order. Default: total.", ("profile",)),
-        Option("trace", values.file, "FILE", "Also write a Chrome trace.", ("profile",)),
+        Option("trace", FILE, "Also write a Chrome trace.", ("profile",)),
     ],
     "tuning": [
-        Option("tune_seconds", _SECONDS, "SECONDS",
-               "About how long to train in all. Default: 20.", ("tune",)),
+        Option("tune_seconds", SECONDS, "About how long to train in all. Default: 20.", ("tune",)),
     ],
     "messages": [
-        Option("json", values.flag, SWITCH,
-               "Print the result as one line of JSON.", ("train", "evaluate")),
-        Option("traceback", values.flag, SWITCH, "Show an error's traceback.", _ALL),
+        Option("json", SWITCH, "Print the result as one line of JSON.", ("train", "evaluate")),
+        Option("traceback", SWITCH, "Show an error's traceback.", _ALL),
     ],
 }
 # fmt: on

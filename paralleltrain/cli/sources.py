@@ -1,6 +1,6 @@
 """The options in force: flags outrank variables, which outrank the file."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,10 +32,7 @@ class GivenOptions:
         text, origin, folder = self._entries[name]
         if not text:
             raise ValueError(f"{origin} is empty. Give it a value, or leave it out.")
-        try:
-            return OPTIONS[name].read(origin, text, folder)
-        except (TypeError, OverflowError) as error:  # Text has no type to get wrong.
-            raise ValueError(str(error)) from None
+        return OPTIONS[name].kind.read(origin, text, folder)
 
     def require(self, *names: str) -> None:
         for name in names:
@@ -72,33 +69,30 @@ def gather(arguments: Mapping[str, Any], variables: Mapping[str, str]) -> GivenO
     unset = _names(arguments.get("unset", ()))
     path = None
     if named := flags.get("config") or ("config" not in unset and lower.get("config")):
-        path = values.file(named.origin, named.text, here)
+        path = values.FILE.read(named.origin, named.text, here)
         in_file = config.read(path).items()
         lower = {n: _Entry(v.strip(), f"{n} in {path}", path.parent) for n, v in in_file} | lower
-    given = GivenOptions(_without(unset, lower, flags) | flags, path)
+    for name in unset:
+        _drop(lower, name, flags)
+    given = GivenOptions(lower | flags, path)
     _check(given, arguments["command"])
     return given
 
 
 def _names(words: Iterable[str]) -> set[str]:
-    names = {name.strip().lower().replace("-", "_") for word in words for name in word.split(",")}
+    names = {config.option_name(name) for word in words for name in word.split(",")}
     for name in names - {*OPTIONS, "config"}:
         raise ValueError(f"--unset names {name}, which is no option.{suggestion(name, OPTIONS)}")
     return names
 
 
-def _without(
-    unset: set[str], lower: Mapping[str, _Entry], flags: Mapping[str, _Entry]
-) -> dict[str, _Entry]:
-    kept = {name: entry for name, entry in lower.items() if name not in unset}
-    orphans = {
-        name
-        for name, option in OPTIONS.items()
-        if name in kept
-        and unset.intersection(option.needs)
-        and not any(each in kept or each in flags for each in option.needs)
-    }
-    return _without(orphans, kept, flags) if orphans else kept
+def _drop(entries: dict[str, _Entry], unset: str, flags: Container[str]) -> None:
+    """Drop an option, and in turn those that are left without any option that they need."""
+    entries.pop(unset, None)
+    for name, option in OPTIONS.items():
+        is_orphan = not any(each in entries or each in flags for each in option.needs)
+        if name in entries and unset in option.needs and is_orphan:
+            _drop(entries, name, flags)
 
 
 def _check(given: GivenOptions, command: str) -> None:

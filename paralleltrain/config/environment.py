@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 from paralleltrain import checks
-from paralleltrain.config.settings import CHECKS
+from paralleltrain.config.settings import CHECKS, Check
 
 logger = logging.getLogger("paralleltrain")
 
@@ -21,7 +21,7 @@ _TRUTHS = {
 def settings_from(variables: Mapping[str, str], outranked: Container[str]) -> dict[str, Any]:
     """The checked settings that the variables hold, but for those that were set explicitly."""
     texts = texts_in(variables, CHECKS).items()
-    return {name: parsed(variable_of(name), name, t) for name, t in texts if name not in outranked}
+    return {n: parsed(CHECKS[n], variable_of(n), text) for n, text in texts if n not in outranked}
 
 
 def variable_of(name: str) -> str:
@@ -43,32 +43,25 @@ def texts_in(variables: Mapping[str, str], names: Iterable[str]) -> dict[str, st
     return texts
 
 
-def parsed(variable: str, name: str, text: str) -> Any:
-    """The checked value of the setting `name`. Errors blame `variable`."""
-    if CHECKS[name] is checks.flag:
-        return truth(variable, text)
+def parsed(check: Check, blamed: str, text: str) -> Any:
+    """The value that `check` makes of the text."""
+    if check is checks.flag:
+        if text.lower() not in _TRUTHS:
+            raise ValueError(
+                f"{blamed} takes 1, true, yes or on, or else 0, false, no or off; not {text!r}."
+            )
+        return _TRUTHS[text.lower()]
     try:
-        return CHECKS[name](variable, _devices(text) if name == "devices" else number(text))
-    except TypeError as error:  # Text has no type to get wrong.
+        if check is CHECKS["devices"]:
+            return check(blamed, map(literal, re.findall(r"[^\s,;\[\]\"']+", text.lower())))
+        return check(blamed, literal(text))
+    except (TypeError, OverflowError) as error:  # Text has no type to get wrong.
         raise ValueError(str(error)) from None
 
 
-def truth(variable: str, text: str) -> bool:
-    if text.lower() not in _TRUTHS:
-        raise ValueError(
-            f"{variable} takes 1, true, yes or on, or else 0, false, no or off; not {text!r}."
-        )
-    return _TRUTHS[text.lower()]
-
-
-def number(text: str) -> int | float | str:
-    """The text as it is, if it is no number."""
+def literal(text: str) -> int | float | str:
+    """The number that the text spells, or else the word, in which a hyphen is an underscore."""
     for kind in (int, float):
         with contextlib.suppress(ValueError):
             return kind(text)
-    return text
-
-
-def _devices(text: str) -> list[int | str]:
-    words = re.findall(r"[^\s,;\[\]\"']+", text.lower())
-    return [int(word) if word.isdecimal() else word for word in words]
+    return text.replace("-", "_") if text[:1].isalpha() else text

@@ -1,8 +1,6 @@
 """The Builder's plain settings: their defaults, their checks, and what follows from them."""
 
 import enum
-import math
-import numbers
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +15,7 @@ from paralleltrain.job.precision import COMPUTE_TYPES
 from paralleltrain.system.resources import MOST_WORKERS, divide_cores, usable_cores, visible_gpus
 
 #: Takes the name to blame and a value, and returns the value to keep.
-_Check = Callable[[str, Any], Any]
+Check = Callable[[str, Any], Any]
 _RATE_EXPONENTS = {"none": 0.0, "sqrt": 0.5, "linear": 1.0}
 
 
@@ -78,19 +76,11 @@ def _precision(name: str, value: Any) -> str:
     return checks.choice(name, named, list(COMPUTE_TYPES))
 
 
-def _seconds(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} takes a number of seconds, not {value!r}.")
-    if not 0 < float(value) < math.inf:
-        raise ValueError(f"{name} must be a positive, finite number of seconds, not {value}.")
-    return float(value)
-
-
-def _whole(minimum: int, maximum: int | None = None) -> _Check:
+def _whole(minimum: int, maximum: int | None = None) -> Check:
     return partial(checks.whole_number, minimum=minimum, maximum=maximum)
 
 
-def _one_of(*options: str) -> _Check:
+def _one_of(*options: str) -> Check:
     return partial(checks.choice, options=list(options))
 
 
@@ -119,7 +109,7 @@ class Settings:
     transport: Annotated[str, _one_of("auto", "shm", "zmq", "torch")] = "auto"
     progress: Annotated[bool, checks.flag] = True
     seed: Annotated[int | None, _whole(0)] = None
-    timeout: Annotated[float, _seconds] = 600.0
+    timeout: Annotated[float, partial(checks.number, above=0)] = 600.0
     max_worker_failures: Annotated[int, _whole(0)] = 3
 
     def placement(self, listening: Listening | None = None) -> Placement:
@@ -144,6 +134,6 @@ class Settings:
         return workers ** _RATE_EXPONENTS[self.lr_scaling]
 
 
-CHECKS: dict[str, _Check] = {
+CHECKS: dict[str, Check] = {
     name: get_args(hint)[1] for name, hint in get_type_hints(Settings, include_extras=True).items()
 }

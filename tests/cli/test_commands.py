@@ -346,10 +346,9 @@ def test_flags_outrank_variables_which_outrank_the_file(folder):
         JOB.replace("\n", "\r\n").encode(),
         JOB.replace("= 1", '= "1"').replace("0.05", "' 5e-2 '").replace("false", '"Off"').encode(),
         JOB.replace("_", "-").replace("adam", "Adam").replace("false", "False").encode(),
-        JOB.replace(" ", "\xa0").replace("\n", "\xa0\n").encode(),
         JOB.replace("workers", "WORKERS").replace('["cpu"]', '"CPU"').encode(),
     ],
-    ids=["BOM", "CRLF", "quotes", "hyphens", "no-break spaces", "capitals"],
+    ids=["BOM", "CRLF", "quotes", "hyphens", "capitals"],
 )
 def test_a_config_file_reads_the_same_however_it_was_typed(data):
     Path("other.toml").write_bytes(data)
@@ -365,8 +364,12 @@ def test_a_config_file_reads_the_same_however_it_was_typed(data):
         ("max_batches = 1\nMax-Batches = 2", "sets max_batches twice"),
         ("version = 2\nlater = 1", "Upgrade paralleltrain"),
         ("version = true", "that of the format, 1"),
-        ("\n[training]\nepochs = 1", "a table on line 2"),
-        ("optimizer = adam", "line 1, column 13): optimizer = adam"),
+        ("\n[training]\nepochs = 1", "has a table, training"),
+        ("optimizer = adam", "line 1, column 13): 'optimizer = adam'"),
+        (
+            "epochs\xc2\xa0= 1",
+            r"'epochs\xa0= 1'. Write each option once, as name = value, with plain",
+        ),
         ("epochs = [1, 2]", "takes one text or number, not a list"),
         ("output = false", "takes text in quotes"),
         ("epochs = 1.5", "job.toml takes a whole number, not 1.5"),

@@ -30,7 +30,7 @@ def plateau(optimizer):
         ({"lr_scaling": "cubic"}, ValueError, "'none', 'sqrt', 'linear'"),
         ({"transport": "mpi"}, ValueError, "'auto', 'shm', 'zmq'"),
         ({"workspace_mode": 1}, TypeError, "workspace_mode"),
-        ({"timeout": 0}, ValueError, "positive"),
+        ({"timeout": 0}, ValueError, "above 0"),
         ({"timeout": float("nan")}, ValueError, "finite"),
         ({"seed": -1}, ValueError, "seed"),
         ({"devices": "cpu"}, TypeError, "takes a list"),
