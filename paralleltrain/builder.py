@@ -21,21 +21,14 @@ from paralleltrain.input.splitting import check_marks
 from paralleltrain.launch.cluster.discovery import discover
 from paralleltrain.listeners.base import check_listeners
 from paralleltrain.listeners.checkpoints import CheckpointListener
+from paralleltrain.sync import BlockMomentum, OuterNesterov, SyncRule, TrainerContext
+from paralleltrain.sync.encoded import ResidualClipping, ThresholdAlgorithm
 from paralleltrain.transport import keys
 from paralleltrain.transport.addresses import Address
 from paralleltrain.worker.strategies.base import Strategy
 
 if TYPE_CHECKING:
     from typing_extensions import Self
-
-    from paralleltrain.sync import (
-        BlockMomentum,
-        OuterNesterov,
-        ResidualClipping,
-        SyncRule,
-        TrainerContext,
-    )
-    from paralleltrain.sync.encoded import ThresholdAlgorithm
 
 
 class ConfigBuilder:

@@ -1,7 +1,7 @@
 """Training in the manner of tf.estimator and NPUEstimator, on a ParallelWrapper."""
 
 from paralleltrain.estimator.arguments import ModeKeys
-from paralleltrain.estimator.config import RunConfig
+from paralleltrain.estimator.config import RunConfig, SessionConfig
 from paralleltrain.estimator.estimator import Estimator, train_and_evaluate
 from paralleltrain.estimator.hooks import (
     LoggingTensorHook,
@@ -10,10 +10,9 @@ from paralleltrain.estimator.hooks import (
     StepCounterHook,
     StopAtStepHook,
 )
-from paralleltrain.estimator.placement import SessionConfig
 from paralleltrain.estimator.profiling import ProfilingConfig
-from paralleltrain.estimator.restoring import WarmStartSettings
 from paralleltrain.estimator.spec import EstimatorSpec, EvalSpec, TrainSpec
+from paralleltrain.estimator.warm_start import WarmStartSettings
 
 __all__ = [
     "Estimator",

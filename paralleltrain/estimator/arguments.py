@@ -5,8 +5,10 @@ import functools
 import inspect
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from types import NoneType
+from typing import Any, get_args
 
+from paralleltrain.config.settings import Check
 from paralleltrain.input.seeds import PrivateRandom
 
 
@@ -72,6 +74,9 @@ def listed(name: str, value: Any) -> tuple[Any, ...]:
     return tuple(value)
 
 
-def set_fields(instance: Any, **values: Any) -> None:
-    """Keep the checked forms of a frozen dataclass's fields."""
-    vars(instance).update(values)
+def check_fields(instance: Any, **checks: Check) -> None:
+    """Keep the checked forms of a frozen dataclass's fields. An optional one may stay None."""
+    for name, check in checks.items():
+        value, hint = getattr(instance, name), instance.__dataclass_fields__[name].type
+        if value is not None or NoneType not in get_args(hint):
+            vars(instance)[name] = check(name, value)

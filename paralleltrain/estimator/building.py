@@ -11,7 +11,6 @@ from paralleltrain.config.optimizers import idle_optimizer
 from paralleltrain.errors import ParallelTrainError
 from paralleltrain.estimator.arguments import ModeKeys
 from paralleltrain.estimator.config import MIXED_PRECISION, RunConfig
-from paralleltrain.estimator.placement import SessionConfig
 from paralleltrain.estimator.spec import EstimatorSpec
 from paralleltrain.sync import OuterNesterov
 from paralleltrain.wrapper import Builder, ParallelWrapper
@@ -55,7 +54,7 @@ class Workers:
     """
 
     def __init__(self, config: RunConfig, is_local: bool = False) -> None:
-        self._logs_placement = (config.session_config or SessionConfig()).log_device_placement
+        self._session = config.session_config
         self._is_local = is_local
         self._lock = threading.Lock()
         self._builder: Builder | None = None
@@ -84,7 +83,8 @@ class Workers:
             local = dataclasses.replace(builder.config, cluster=None, listening=None)
             builder = Builder.from_config(local)
         wrapper = builder.build(reuse=self.wrapper)
-        for number, device in enumerate(wrapper.placement.devices if self._logs_placement else ()):
+        if self._session and self._session.log_device_placement:
             threads = wrapper.placement.threads
-            print(f"Worker {number} is on {device}, with {threads} thread(s).", file=sys.stderr)
+            for number, device in enumerate(wrapper.placement.devices):
+                print(f"Worker {number} is on {device}, with {threads} thread(s).", file=sys.stderr)
         return wrapper

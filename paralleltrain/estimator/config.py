@@ -1,13 +1,15 @@
-"""`RunConfig`."""
+"""`RunConfig`, and the `SessionConfig` in it."""
 
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from paralleltrain import checks
-from paralleltrain.estimator.arguments import set_fields
-from paralleltrain.estimator.placement import CHIPS, SessionConfig
+from paralleltrain.config.settings import CHECKS
+from paralleltrain.estimator import documents
+from paralleltrain.estimator.arguments import check_fields, listed
 from paralleltrain.estimator.profiling import ProfilingConfig
 from paralleltrain.wrapper import Builder
 
@@ -17,14 +19,42 @@ _REFUSED_PRECISIONS = {
     "allow_fp32_to_fp16": "torch has float32 for every operator, and never falls back to float16",
 }
 _CHECKPOINT_SECONDS = 600.0
+_PERIODS = ("save_checkpoints_steps", "save_checkpoints_secs")
+_UNSET: Any = ...
 
 
-class _Unset:
-    def __repr__(self) -> str:
-        return "<unset>"
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SessionConfig:
+    """Workers, their threads and their devices. None leaves a choice to the Builder.
+
+    Attributes:
+        intra_op_parallelism_threads: Each worker's threads. 0 is the same as None.
+        visible_device_list: The accelerators to use, as "0,2" or [0, 2].
+        allow_soft_placement: Train on the CPU, with a warning, if the chip is absent.
+        log_device_placement: Print each worker's device to standard error.
+    """
+
+    workers: int | None = None
+    intra_op_parallelism_threads: int | None = None
+    visible_device_list: str | Sequence[int] | None = None
+    allow_soft_placement: bool = False
+    log_device_placement: bool = False
+
+    def __post_init__(self) -> None:
+        threads = CHECKS["threads_per_worker"]
+        check_fields(
+            self,
+            workers=CHECKS["workers"],
+            intra_op_parallelism_threads=lambda name, n: n and threads(name, n),
+            visible_device_list=_device_numbers,
+            allow_soft_placement=checks.flag,
+            log_device_placement=checks.flag,
+        )
 
 
-_UNSET: Any = _Unset()
+def _device_numbers(name: str, given: Any) -> tuple[int, ...] | None:
+    parts = given.split(",") if isinstance(given, str) else listed(name, given)
+    return tuple(documents.whole_number(f"One of {name}", n) for n in parts if n != "") or None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,28 +83,39 @@ class RunConfig:
     configure: Callable[[Builder], Any] | None = None
 
     def __post_init__(self) -> None:
-        if self.model_dir is not None:
-            set_fields(self, model_dir=os.fspath(checks.folder("model_dir", self.model_dir)))
-        job_file = self.job_start_file
-        if job_file not in (None, ""):
-            set_fields(self, job_start_file=os.fspath(checks.file("job_start_file", job_file)))
-        counts = ("save_summary_steps", "keep_checkpoint_max", "log_step_count_steps")
-        for name in ("tf_random_seed", *counts):
-            if getattr(self, name) is not None:
-                set_fields(self, **{name: checks.whole_number(name, getattr(self, name), 0)})
-        checks.whole_number("iterations_per_loop", self.iterations_per_loop, 1)
-        checks.flag("enable_data_pre_proc", self.enable_data_pre_proc)
-        checks.flag("hcom_parallel", self.hcom_parallel)
-        if self.session_config is not None:
-            checks.instance("session_config", self.session_config, SessionConfig)
-        if self.profiling_config is not None:
-            checks.instance("profiling_config", self.profiling_config, ProfilingConfig)
-        if self.chip is not None:
-            set_fields(self, chip=checks.choice("chip", self.chip, CHIPS))
-        if self.configure is not None:
-            checks.function("configure", self.configure, "f(builder)")
-        self._check_precision()
-        self._check_checkpoints()
+        whole = partial(checks.whole_number, minimum=0)
+        positive = partial(checks.number, above=0)
+        unset = [name for name in _PERIODS if getattr(self, name) is _UNSET]
+        vars(self).update(dict.fromkeys(unset))
+        if len(unset) == len(_PERIODS):
+            vars(self).update(save_checkpoints_secs=_CHECKPOINT_SECONDS)
+        check_fields(
+            self,
+            model_dir=lambda name, path: os.fspath(checks.folder(name, path)),
+            tf_random_seed=whole,
+            save_summary_steps=whole,
+            save_checkpoints_steps=checks.count_or_none,
+            save_checkpoints_secs=positive,
+            keep_checkpoint_max=whole,
+            keep_checkpoint_every_n_hours=positive,
+            log_step_count_steps=whole,
+            session_config=partial(checks.instance, kind=SessionConfig),
+            iterations_per_loop=partial(checks.whole_number, minimum=1),
+            precision_mode=_precision_mode,
+            enable_data_pre_proc=checks.flag,
+            hcom_parallel=checks.flag,
+            profiling_config=partial(checks.instance, kind=ProfilingConfig),
+            job_start_file=lambda name, path: path and os.fspath(checks.file(name, path)),
+            chip=partial(checks.choice, options=["cpu", "gpu", "npu"]),
+            configure=partial(checks.function, form="f(builder)"),
+        )
+        if self.save_checkpoints_steps and self.save_checkpoints_secs:
+            raise ValueError("Give only one of save_checkpoints_steps and save_checkpoints_secs.")
+        if self.keep_checkpoint_every_n_hours and not self.save_checkpoints_secs:
+            raise ValueError(
+                "keep_checkpoint_every_n_hours needs save_checkpoints_secs, as checkpoints are "
+                "kept by their number and not their age. Set that, or leave it out."
+            )
 
     def replace(self, **changes: Any) -> "RunConfig":
         """A changed copy. Either of `save_checkpoints_steps` and `_secs` clears the other."""
@@ -82,37 +123,15 @@ class RunConfig:
         for name in changes.keys() - names:
             hint = checks.suggestion(name, names) or f" It has {', '.join(names)}."
             raise ValueError(f"A RunConfig has no {name}.{hint}")
-        periods = ("save_checkpoints_steps", "save_checkpoints_secs")
-        if any(changes.get(name) is not None for name in periods):
-            changes = dict.fromkeys(periods) | changes
+        if any(changes.get(name) is not None for name in _PERIODS):
+            changes = dict.fromkeys(_PERIODS) | changes
         return dataclasses.replace(self, **changes)
 
-    def _check_precision(self) -> None:
-        mode = self.precision_mode
-        if reason := _REFUSED_PRECISIONS.get(str(mode).lower()):
-            raise ValueError(
-                f"precision_mode {mode!r} is refused, as {reason}. Use {MIXED_PRECISION!r} or "
-                f"{_FULL_PRECISION!r}."
-            )
-        options = [_FULL_PRECISION, MIXED_PRECISION]
-        set_fields(self, precision_mode=checks.choice("precision_mode", mode, options))
 
-    def _check_checkpoints(self) -> None:
-        steps, seconds = self.save_checkpoints_steps, self.save_checkpoints_secs
-        if steps is _UNSET and seconds is _UNSET:
-            seconds = _CHECKPOINT_SECONDS
-        steps = None if steps is _UNSET else steps
-        seconds = None if seconds is _UNSET else seconds
-        if steps is not None and seconds is not None:
-            raise ValueError("Give only one of save_checkpoints_steps and save_checkpoints_secs.")
-        if seconds is not None:
-            seconds = checks.number("save_checkpoints_secs", seconds, above=0)
-        steps = checks.count_or_none("save_checkpoints_steps", steps)
-        set_fields(self, save_checkpoints_steps=steps, save_checkpoints_secs=seconds)
-        if (hours := self.keep_checkpoint_every_n_hours) is not None:
-            checks.number("keep_checkpoint_every_n_hours", hours, above=0)
-            if seconds is None:
-                raise ValueError(
-                    "keep_checkpoint_every_n_hours needs save_checkpoints_secs, as checkpoints are "
-                    "kept by their number and not their age. Set that, or leave it out."
-                )
+def _precision_mode(name: str, mode: Any) -> str:
+    if reason := _REFUSED_PRECISIONS.get(str(mode).lower()):
+        raise ValueError(
+            f"{name} {mode!r} is refused, as {reason}. Use {MIXED_PRECISION!r} or "
+            f"{_FULL_PRECISION!r}."
+        )
+    return checks.choice(name, mode, [_FULL_PRECISION, MIXED_PRECISION])

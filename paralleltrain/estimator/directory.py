@@ -7,26 +7,31 @@ import os
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import nn
 
 from paralleltrain import checks
-from paralleltrain.checkpoint import checkpoint
-from paralleltrain.checkpoint.models import newest_checkpoint
+from paralleltrain.checkpoint import checkpoint, models, weights
 from paralleltrain.estimator.config import RunConfig
 from paralleltrain.estimator.profiling import WritingProfiler
-from paralleltrain.estimator.restoring import (
-    Snapshot,
-    WarmStartSettings,
-    global_step_of,
-    warm_start,
-)
 from paralleltrain.estimator.spec import EstimatorSpec
+from paralleltrain.estimator.warm_start import WarmStartSettings, warm_start
 from paralleltrain.listeners import CheckpointListener, Listener, TensorBoardListener
 from paralleltrain.wrapper import ParallelWrapper
 
 logger = logging.getLogger("paralleltrain")
 
 _Path = str | os.PathLike[str]
+
+
+class Snapshot(NamedTuple):
+    """The weights of a model and of its loss, at a global step."""
+
+    source: Path
+    global_step: int
+    model: Mapping[str, Any]
+    loss: Mapping[str, Any]
 
 
 class _RoundSummaries(TensorBoardListener):
@@ -43,16 +48,22 @@ class ModelDirectory:
     def progress(self, verify: bool) -> tuple[int, int]:
         """The global step and the whole epochs so far. Only `verify` reads more than an index."""
         if verify:
-            state = found.state if (found := newest_checkpoint(self.path)) else None
+            state = found.state if (found := models.newest_checkpoint(self.path)) else None
         else:
             state = checkpoint.newest_outline(self.path)
-        return (global_step_of(state), len(state["record"]["history"])) if state else (0, 0)
+        return (_global_step(state), len(state["record"]["history"])) if state else (0, 0)
 
     def snapshot(self, checkpoint_path: _Path | None = None) -> Snapshot | None:
-        if checkpoint_path is not None:
-            return Snapshot.at(checks.path("checkpoint_path", checkpoint_path))
-        found = newest_checkpoint(self.path)
-        return None if found is None else Snapshot.of(found)
+        """The weights at that path, or else those of the newest checkpoint here."""
+        path = None if checkpoint_path is None else checks.path("checkpoint_path", checkpoint_path)
+        if path and not path.is_dir():
+            return Snapshot(path, 0, models.read_weights(path), {})
+        found = models.checkpoint_at(path) if path else models.newest_checkpoint(self.path)
+        if found is None:
+            return None
+        entries = models.read_weights(found.path) if found.tables else found.model
+        of_loss = found.state["training"]["loss"]
+        return Snapshot(found.path, _global_step(found.state), entries, (of_loss or [{}])[0])
 
     def warm_start_if_new(self, spec: EstimatorSpec) -> None:
         if self._warm_start and not checkpoint.numbered(self.path):
@@ -60,14 +71,19 @@ class ModelDirectory:
 
     def restore(self, spec: EstimatorSpec, snapshot: Snapshot | None) -> int:
         """To evaluate or predict. Returns the global step."""
-        if snapshot is not None:
-            snapshot.load_into(spec)
-            return snapshot.global_step
-        if self._warm_start:
-            warm_start(spec.model, self._warm_start)
-        else:
-            logger.warning("%s has no checkpoint, so the model is untrained.", self.path)
-        return 0
+        if snapshot is None:
+            if self._warm_start:
+                warm_start(spec.model, self._warm_start)
+            else:
+                logger.warning("%s has no checkpoint, so the model is untrained.", self.path)
+            return 0
+        # A mode's model may leave out what only training uses, such as an auxiliary head.
+        wanted = {name: snapshot.model.get(name) for name in spec.model.state_dict()}
+        weights.refuse(snapshot.source, weights.differences(wanted, spec.model))
+        weights.load_into(spec.model, snapshot.model)
+        if isinstance(spec.loss, nn.Module):
+            spec.loss.load_state_dict(snapshot.loss, strict=False)
+        return snapshot.global_step
 
     def writers(self, config: RunConfig, wrapper: ParallelWrapper) -> list[Listener]:
         """The listeners that write here during training."""
@@ -99,6 +115,10 @@ class ModelDirectory:
             self._has_tensorboard = False
             logger.warning("No summaries are written. For those, install tensorboard.")
             return []
+
+
+def _global_step(state: Mapping[str, Any]) -> int:
+    return state["record"]["total"]["batches"]
 
 
 def folder_for(model_dir: _Path | None, config: RunConfig) -> Path:

@@ -19,7 +19,7 @@ from paralleltrain.estimator import inputs, predicting
 from paralleltrain.estimator.arguments import ModeKeys, UserFunction, by_name, listed, seeded
 from paralleltrain.estimator.building import Workers, builder_for
 from paralleltrain.estimator.config import RunConfig
-from paralleltrain.estimator.directory import ModelDirectory, folder_for
+from paralleltrain.estimator.directory import ModelDirectory, Snapshot, folder_for
 from paralleltrain.estimator.hooks import (
     HookListener,
     NanTensorHook,
@@ -28,11 +28,10 @@ from paralleltrain.estimator.hooks import (
     check_hooks,
     with_defaults,
 )
-from paralleltrain.estimator.inputs import check_input_fn
-from paralleltrain.estimator.job_file import JobStart, job_in, read_job_file
-from paralleltrain.estimator.placement import SessionConfig, placement_calls
-from paralleltrain.estimator.restoring import Snapshot, WarmStartSettings, warm_start_for
+from paralleltrain.estimator.job_file import job_for
+from paralleltrain.estimator.placement import placement_calls
 from paralleltrain.estimator.spec import EstimatorSpec, EvalSpec, TrainSpec, loss_with_tensors
+from paralleltrain.estimator.warm_start import WarmStartSettings, warm_start_for
 from paralleltrain.listeners.base import Event, Listener
 from paralleltrain.wrapper import Builder, ParallelWrapper
 
@@ -40,6 +39,7 @@ logger = logging.getLogger("paralleltrain")
 
 _Path = str | os.PathLike[str]
 _Hooks = Sequence[SessionRunHook] | None
+_Keys = Sequence[str] | None
 #: An evaluation's scores, and what each exporter returned.
 _Outcome = tuple[dict[str, Any], list[Any]]
 _InputFn = Callable[..., Iterable[Any]]
@@ -69,9 +69,8 @@ class Estimator:
         self._model_fn = UserFunction("model_fn", model_fn, offered)
         self._params = by_name("params", params)
         config = RunConfig() if config is None else checks.instance("config", config, RunConfig)
-        job = _job_for(config)
-        session = config.session_config or SessionConfig()
-        self._placement = placement_calls(config.chip, session, job)
+        job = job_for(config)
+        self._placement = placement_calls(config, job)
         warm_start = warm_start_for(warm_start_from, job)
         self._directory = ModelDirectory(folder_for(model_dir, config), warm_start)
         self._config = config.replace(model_dir=self._directory.path)
@@ -154,15 +153,11 @@ class Estimator:
             input_fn: Its batches may also be features alone.
             predict_keys: Which of a dict of predictions to keep.
         """
+        inputs.check_input_fn(input_fn)
         keys = predicting.check_keys(predict_keys)
-        is_by_example = checks.flag("yield_single_examples", yield_single_examples)
-        batches = self._predict(
-            check_input_fn(input_fn),
-            keys,
-            check_hooks("hooks", hooks, ModeKeys.PREDICT),
-            self._directory.snapshot(checkpoint_path),
-        )
-        if not is_by_example:
+        hooks = check_hooks("hooks", hooks, ModeKeys.PREDICT)
+        batches = self._predict(input_fn, keys, hooks, self._directory.snapshot(checkpoint_path))
+        if not checks.flag("yield_single_examples", yield_single_examples):
             return batches
         return (example for batch in batches for example in predicting.examples_in(batch))
 
@@ -182,7 +177,7 @@ class Estimator:
             hooks.append(StopAtStepHook(last_step=train_spec.max_steps))
         if (plan := self._plan(hooks)) is None:
             return
-        spec, data = self._prepare(check_input_fn(train_spec.input_fn), ModeKeys.TRAIN)
+        spec, data = self._prepare(train_spec.input_fn, ModeKeys.TRAIN)
         hooks = with_defaults([*hooks, *spec.training_hooks], self._config.log_step_count_steps)
         if spec.training_hooks and (plan := self._plan(hooks)) is None:
             return
@@ -191,7 +186,7 @@ class Estimator:
         runner = HookListener(hooks, last_step)
         own = [runner, evaluator.watching(spec, last_step)] if evaluator else [runner]
         with (
-            loss_with_tensors(spec) as loss,
+            loss_with_tensors(spec.loss, spec.tensors) as loss,
             self._workers.wrapper_for(self._builder(spec, loss=loss)) as wrapper,
         ):
             writers = self._directory.writers(self._config, wrapper)
@@ -221,18 +216,17 @@ class Estimator:
     def _evaluate(
         self, eval_spec: EvalSpec, snapshot: Snapshot | None, workers: Workers | None = None
     ) -> _Outcome:
-        spec, data = self._prepare(check_input_fn(eval_spec.input_fn), ModeKeys.EVAL)
+        spec, data = self._prepare(eval_spec.input_fn, ModeKeys.EVAL)
         hooks = eval_spec.hooks or ()
         runner = HookListener(hooks)
         step = self._directory.restore(spec, snapshot)
         metrics = spec.eval_metric_ops or {}
         watched = {n: f for n, f in (spec.tensors or {}).items() if hooks and n not in metrics}
         with (workers or self._workers).wrapper_for(self._builder(spec, loss=spec.loss)) as wrapper:
-            runner.use_session(wrapper, step)
-            runner.before_run()
+            runner.start_run(wrapper, step)
             found = wrapper.evaluate(inputs.at_most(data, eval_spec.steps), {**metrics, **watched})
             del found["samples"]
-            runner.after_run(found)
+            runner.end_run(found)
             runner.end()
         scores = {name: value for name, value in found.items() if name not in watched}
         if wrapper.rank == 0:
@@ -242,37 +236,33 @@ class Estimator:
         return scores, [export(spec.model, dict(scores)) for export in eval_spec.exporters or ()]
 
     def _predict(
-        self,
-        input_fn: UserFunction,
-        keys: Sequence[str] | None,
-        hooks: Sequence[SessionRunHook],
-        snapshot: Snapshot | None,
+        self, input_fn: _InputFn, keys: _Keys, hooks: _Hooks, snapshot: Snapshot | None
     ) -> Iterator[Any]:
         spec, data = self._prepare(input_fn, ModeKeys.PREDICT)
-        runner = HookListener(hooks)
+        runner = HookListener(hooks or ())
         step = self._directory.restore(spec, snapshot)
         predict = functools.partial(predicting.predict_step, spec.predictions, keys)
         builder = self._builder(spec, predict_step=predict)
         for chunk in predicting.chunks(data, self._config.tf_random_seed):
             # The workers are free while this is suspended, and may have served another call.
             with self._workers.wrapper_for(builder) as wrapper:
-                runner.use_session(wrapper, step)
-                runner.before_run()
+                runner.start_run(wrapper, step)
                 batches = wrapper.predict_batches(chunk)
-                runner.after_run({})
+                runner.end_run({})
             yield from (predicting.picked(each, keys) for each in batches)
             if runner.context.stop_requested:
                 break
         runner.end()
 
-    def _prepare(self, input_fn: UserFunction, mode: str) -> tuple[EstimatorSpec, Iterable[Any]]:
+    def _prepare(self, input_fn: _InputFn, mode: str) -> tuple[EstimatorSpec, Iterable[Any]]:
         offered: dict[str, Any] = {"mode": mode, "params": self.params, "config": self._config}
-        random_state = functools.partial(seeded, self._config.tf_random_seed)
-        source = inputs.Input(functools.partial(input_fn, **offered), random_state)
+        seed = self._config.tf_random_seed
+        make = functools.partial(inputs.check_input_fn(input_fn), **offered)
+        data = inputs.batches_from(make, seed)
         if {"features", "labels"} & set(self._model_fn.names):
-            pair = inputs.features_and_labels(source.first_batch(), mode)
+            pair = inputs.features_and_labels(inputs.first_batch(data, seed), mode)
             offered["features"], offered["labels"] = pair
-        with random_state():
+        with seeded(seed):
             spec = self._model_fn(**offered)
         if not isinstance(spec, EstimatorSpec):
             raise TypeError(f"model_fn must return an EstimatorSpec, not {type(spec).__name__}.")
@@ -281,7 +271,7 @@ class Estimator:
                 f"model_fn was called for {mode!r}, but its EstimatorSpec is for {spec.mode!r}. "
                 "Have it declare `mode`, and pass that on."
             )
-        return spec, source.batches
+        return spec, data
 
     def _builder(self, spec: EstimatorSpec, **functions: Any) -> Builder:
         return builder_for(spec, self._config, **self._placement, **functions)
@@ -342,10 +332,3 @@ def _fit(
     # The last call had ended on the input's very last batch, without knowing that it was.
     if epochs and not result.batches and len(result.history) > done:
         wrapper.fit(data, len(result.history) + epochs, max_batches=last_step, resume=True)
-
-
-def _job_for(config: RunConfig) -> JobStart | None:
-    if config.job_start_file:
-        return read_job_file(Path(config.job_start_file))
-    has_workers = config.session_config and config.session_config.workers
-    return job_in(os.environ) if config.chip == "npu" and not has_workers else None

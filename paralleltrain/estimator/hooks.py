@@ -227,60 +227,49 @@ def with_defaults(hooks: list[SessionRunHook], log_steps: int | None) -> list[Se
 class HookListener(Listener):
     """Calls hooks in their order, starting with `begin`. In a fit, each round is a run."""
 
-    context: SessionRunContext
-
     def __init__(self, hooks: Sequence[SessionRunHook], last_step: int | None = None) -> None:
         self.needs_weights = any(hook.needs_weights for hook in hooks)
+        self.context = SessionRunContext(None, 0)
         self._hooks, self._last_step = hooks, last_step or math.inf
-        self._before = [h for h in hooks if type(h).before_run is not SessionRunHook.before_run]
-        self._has_session = self._is_in_run = False
+        self._is_in_run = False
         for hook in hooks:
             hook.begin()
 
-    def use_session(self, wrapper: Any, global_step: int, training_seconds: float = 0.0) -> None:
-        """Hooks are told of the first one only."""
-        if self._has_session:
-            self.context.session = wrapper
-            return
-        self.context, self._has_session = SessionRunContext(wrapper, global_step), True
-        self.context._training_seconds = training_seconds
-        for hook in self._hooks:
-            hook.after_create_session(wrapper, self.context)
+    def start_run(self, wrapper: Any, global_step: int) -> None:
+        context, is_first = self.context, self.context.session is None
+        context.session, context.global_step = wrapper, global_step
+        for hook in self._hooks if is_first else ():
+            hook.after_create_session(wrapper, context)
+        if global_step < self._last_step and not context.stop_requested:
+            self._before_run()
 
-    def before_run(self) -> None:
-        if self._is_in_run:
-            return
-        self._is_in_run = True
-        for hook in self._before:
-            asked: Any = hook.before_run(self.context)  # type: ignore[func-returns-value]
-            if asked is not None:
-                raise TypeError(
-                    f"{type(hook).__name__}.before_run returned a value, but there are no fetches. "
-                    "Name tensors in the EstimatorSpec, and read them in run_values.results."
-                )
-
-    def after_run(self, results: dict[str, Any]) -> None:
-        self.before_run()  # Rounds that were under way still arrive after a stop.
+    def end_run(self, results: dict[str, Any]) -> None:
+        self._before_run()  # Rounds that were under way still arrive after a stop.
         self._is_in_run = False
         values = SessionRunValues({"global_step": self.context.global_step, **results})
         for hook in self._hooks:
             hook.after_run(self.context, values)
 
     def end(self) -> None:
-        for hook in self._hooks if self._has_session else ():
+        for hook in self._hooks if self.context.session else ():
             hook.end(self.context.session)
 
     def on_fit_start(self, event: Event) -> None:
-        self.use_session(event.wrapper, event.batches, event.training_seconds)
-        self._begin_next_run()
+        self.context._training_seconds = event.training_seconds
+        self.start_run(event.wrapper, event.batches)
 
     def on_round_end(self, event: Event) -> None:
         context = self.context
         context.global_step, context._training_seconds = event.batches, event.training_seconds
         context._has_loss = event.max_loss is not None
-        self.after_run(means_of(event))
-        self._begin_next_run()
+        self.end_run(means_of(event))
+        self.start_run(event.wrapper, event.batches)
 
-    def _begin_next_run(self) -> None:
-        if self.context.global_step < self._last_step and not self.context.stop_requested:
-            self.before_run()
+    def _before_run(self) -> None:
+        for hook in () if self._is_in_run else self._hooks:
+            if hook.before_run(self.context) is not None:  # type: ignore[func-returns-value]
+                raise TypeError(
+                    f"{type(hook).__name__}.before_run returned a value, but there are no fetches. "
+                    "Name tensors in the EstimatorSpec, and read them in run_values.results."
+                )
+        self._is_in_run = True

@@ -10,33 +10,24 @@ import torch
 
 from paralleltrain.checks import check_batches, describe
 from paralleltrain.errors import DataError
-from paralleltrain.estimator.arguments import ModeKeys, UserFunction
+from paralleltrain.estimator.arguments import ModeKeys, UserFunction, seeded
 from paralleltrain.input import positions
 from paralleltrain.input.seeds import PrivateRandom
 
 
-class Input:
-    """`batches` is what `make` returns, untouched unless it can be read only once."""
+class _Passes:
+    """An iterator's batches. Each pass after the first calls `input_fn` again."""
 
-    def __init__(self, make: Callable[[], Any], random_state: Any) -> None:
-        self._make, self._random_state = make, random_state
-        data = self._made()
-        self.batches: Iterable[Any] = _Passes(data, make) if isinstance(data, Iterator) else data
+    def __init__(self, first: Iterator[Any], make: Callable[[], Any]) -> None:
+        self._ready: Iterator[Any] | None = first
+        self._make = make
 
-    def first_batch(self) -> Any:
-        """Reading it changes nothing of what is read later."""
-        data = self.batches
-        if isinstance(data, _Passes):
-            return self._first_of_iterator(data)
-        order = positions.order_state(data)
-        try:
-            with PrivateRandom(0):
-                return _first(iter(data))
-        finally:
-            positions.set_order_state(data, order)
+    def __iter__(self) -> Iterator[Any]:
+        ready, self._ready = self._ready, None
+        return iter(self._make()) if ready is None else ready
 
-    def _first_of_iterator(self, passes: "_Passes") -> Any:
-        iterator = iter(passes)
+    def peek(self, seed: int | None) -> Any:
+        iterator = iter(self)
         with PrivateRandom(0):
             untouched = _draws()
         with PrivateRandom(0):
@@ -44,40 +35,35 @@ class Input:
             has_drawn = _draws() != untouched
         # One that shuffles must do so under the fit's seed. Any other may be a stream, which would
         # not give this batch again.
-        again = self._made() if has_drawn else iterator
-        passes.ready = itertools.chain([batch], iterator) if again is iterator else iter(again)
+        with seeded(seed):
+            again = self._make() if has_drawn else iterator
+        self._ready = itertools.chain([batch], iterator) if again is iterator else iter(again)
         return batch
 
-    def _made(self) -> Any:
-        with self._random_state():
-            data = self._make()
-        check_batches(data, "input_fn's result")
-        if type(data) is tuple and len(data) == 2 and _is_features(data[0], data[1]):
-            raise TypeError(
-                "input_fn returned one (features, labels) pair, as in TensorFlow 1. Return an "
-                "iterable of such batches: a DataLoader, a generator or a list."
-            )
-        return data
+
+def batches_from(make: Callable[[], Any], seed: int | None) -> Iterable[Any]:
+    """What `make` returns, untouched unless it can be read only once."""
+    with seeded(seed):
+        data = make()
+    check_batches(data, "input_fn's result")
+    if type(data) is tuple and len(data) == 2 and _is_features(data[0], data[1]):
+        raise TypeError(
+            "input_fn returned one (features, labels) pair, as in TensorFlow 1. Return an "
+            "iterable of such batches: a DataLoader, a generator or a list."
+        )
+    return _Passes(data, make) if isinstance(data, Iterator) else data
 
 
-class _Passes:
-    """Each pass after the first calls `input_fn` again."""
-
-    def __init__(self, first: Iterator[Any], make: Callable[[], Any]) -> None:
-        self.ready: Iterator[Any] | None = first
-        self._make = make
-
-    def __iter__(self) -> Iterator[Any]:
-        ready, self.ready = self.ready, None
-        return iter(self._make()) if ready is None else ready
-
-
-class _Head:
-    def __init__(self, data: Iterable[Any], count: int) -> None:
-        self._data, self._count = data, count
-
-    def __iter__(self) -> Iterator[Any]:
-        return itertools.islice(self._data, self._count)
+def first_batch(data: Iterable[Any], seed: int | None) -> Any:
+    """Reading it changes nothing of what is read later."""
+    if isinstance(data, _Passes):
+        return data.peek(seed)
+    order = positions.order_state(data)
+    try:
+        with PrivateRandom(0):
+            return _first(iter(data))
+    finally:
+        positions.set_order_state(data, order)
 
 
 def check_input_fn(input_fn: Any) -> UserFunction:
@@ -85,9 +71,12 @@ def check_input_fn(input_fn: Any) -> UserFunction:
 
 
 def at_most(data: Iterable[Any], count: int | None) -> Iterable[Any]:
+    def head() -> Iterator[Any]:  # A generator, so that any shuffling is under the call's seed.
+        yield from itertools.islice(data, count)
+
     length = length_of(data)
     # Workers load a DataLoader's batches themselves, but only if they get it whole.
-    return data if count is None or (length is not None and length <= count) else _Head(data, count)
+    return data if count is None or (length is not None and length <= count) else head()
 
 
 def length_of(data: Any) -> int | None:

@@ -1,12 +1,14 @@
 """Ascend's job start file and rank table, or the environment variables in their place."""
 
 import logging
+import os
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from paralleltrain.checks import suggestion
+from paralleltrain.estimator.config import RunConfig
 from paralleltrain.estimator.documents import read_object, whole_number
 
 logger = logging.getLogger("paralleltrain")
@@ -28,7 +30,18 @@ class JobStart(NamedTuple):
     warm_start: Path | None
 
 
-def read_job_file(path: Path) -> JobStart:
+def job_for(config: RunConfig) -> JobStart | None:
+    if config.job_start_file:
+        return _job_in_file(Path(config.job_start_file))
+    if config.chip != "npu" or (config.session_config and config.session_config.workers):
+        return None
+    names = ("RANK_ID", "RANK_SIZE", "RANK_TABLE_FILE", "LOCAL_CHECKPOINT_DIR")
+    fields = {name: os.environ.get(name, "").strip() or None for name in names}
+    is_set = fields["RANK_SIZE"] or fields["RANK_TABLE_FILE"]
+    return _job("The environment", Path.cwd(), *fields.items()) if is_set else None
+
+
+def _job_in_file(path: Path) -> JobStart:
     """A job start file, or a rank table by itself."""
     document = read_object("job_start_file", path)
     if document.keys() & {"server_list", "group_list"}:
@@ -47,14 +60,6 @@ def read_job_file(path: Path) -> JobStart:
             logger.warning("%s has the key %r, which is ignored.%s", path, key, hint)
     fields = [("device_info.Index", info.get("Index")), *((n, document.get(n)) for n in names)]
     return _job(str(path), path.parent, *fields)
-
-
-def job_in(variables: Mapping[str, str]) -> JobStart | None:
-    names = ("RANK_ID", "RANK_SIZE", "RANK_TABLE_FILE", "LOCAL_CHECKPOINT_DIR")
-    fields = [(name, variables.get(name, "").strip() or None) for name in names]
-    if fields[1][1] is None and fields[2][1] is None:
-        return None
-    return _job("The environment", Path.cwd(), *fields)
 
 
 def _job(source: str, folder: Path, *fields: tuple[str, Any]) -> JobStart:

@@ -7,11 +7,11 @@ import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from paralleltrain import checks
 from paralleltrain.errors import ParallelTrainError
-from paralleltrain.estimator.arguments import by_name, set_fields
+from paralleltrain.estimator.arguments import by_name
 from paralleltrain.estimator.documents import parse_object
 from paralleltrain.listeners.base import Event
 from paralleltrain.listeners.output import Output
@@ -31,12 +31,6 @@ _REFUSED = {
 }
 
 
-class _Options(NamedTuple):
-    output: Path | None
-    task_trace: bool
-    training_trace: bool
-
-
 @dataclass(frozen=True)
 class ProfilingConfig:
     """Times 100 steps of each call to `train`, after its first round, and writes summary.txt.
@@ -48,27 +42,29 @@ class ProfilingConfig:
 
     enable_profiling: bool = False
     profiling_options: str | Mapping[str, Any] | None = None
-    _options: _Options = field(init=False, repr=False, compare=False)
+    _options: dict[str, Any] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         checks.flag("enable_profiling", self.enable_profiling)
-        given, name = self.profiling_options, "profiling_options"
-        options = parse_object(name, given) if isinstance(given, str) else by_name(name, given)
-        for key, value in options.items():
-            if key in _REFUSED and value not in ("", "off", False):
-                raise ValueError(f"The profiling option {key} is refused, as {_REFUSED[key]}.")
-            if key not in (*_REFUSED, *_Options._fields):
-                raise ValueError(
-                    f"There is no profiling option {reprlib.repr(key)}. Use "
-                    f"{', '.join(_Options._fields)}."
-                )
-        output = checks.folder("output", options["output"]) if "output" in options else None
-        switches = (_switch(key, options.get(key, False)) for key in _Options._fields[1:])
-        set_fields(self, _options=_Options(output, *switches))
+        vars(self)["_options"] = _checked_options("profiling_options", self.profiling_options)
 
 
-def _switch(name: str, value: Any) -> bool:
-    return value if isinstance(value, bool) else checks.choice(name, value, ["on", "off"]) == "on"
+def _checked_options(name: str, given: Any) -> dict[str, Any]:
+    options = parse_object(name, given) if isinstance(given, str) else by_name(name, given)
+    for key, value in options.items():
+        if key == "output":
+            options[key] = checks.folder(key, value)
+        elif key in ("task_trace", "training_trace"):
+            is_flag = isinstance(value, bool)
+            options[key] = value if is_flag else checks.choice(key, value, ["on", "off"]) == "on"
+        elif key not in _REFUSED:
+            raise ValueError(
+                f"There is no profiling option {reprlib.repr(key)}. Use output, task_trace or "
+                "training_trace."
+            )
+        elif value not in ("", "off", False):
+            raise ValueError(f"The profiling option {key} is refused, as {_REFUSED[key]}.")
+    return options
 
 
 class WritingProfiler(Profiler):
@@ -79,9 +75,9 @@ class WritingProfiler(Profiler):
         super().__init__(
             first_batches_to_skip=round_steps,
             max_batch_num=round_steps + _TIMED_STEPS,
-            operators=options.task_trace,
+            operators=options.get("task_trace", False),
         )
-        self._summary = Output((options.output or model_dir / "profile") / "summary.txt")
+        self._summary = Output(options.get("output", model_dir / "profile") / "summary.txt")
 
     def on_fit_start(self, event: Event) -> None:
         with self._summary.preparing():
@@ -96,8 +92,8 @@ class WritingProfiler(Profiler):
         folder = self._summary.path.parent
         with self._summary.tolerating_failure():
             self._summary.replace(f"{found}\n".encode())
-            if self._options.training_trace:
+            if self._options.get("training_trace"):
                 found.save_trace(folder / "trace.json")
-            if self._options.task_trace:
+            if self._options.get("task_trace"):
                 csv.writer(table := io.StringIO()).writerows([Operator._fields, *found.operators])
                 Output(folder / "operators.csv").replace(table.getvalue().encode())

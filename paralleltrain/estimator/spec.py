@@ -1,17 +1,17 @@
 """`EstimatorSpec`, which a `model_fn` returns, and `TrainSpec` and `EvalSpec`."""
 
 import contextlib
-import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from paralleltrain import checks
-from paralleltrain.estimator.arguments import METHODS, ModeKeys, by_name, listed, set_fields
+from paralleltrain.estimator.arguments import METHODS, ModeKeys, by_name, check_fields, listed
 from paralleltrain.estimator.hooks import SessionRunHook, check_hooks
 from paralleltrain.estimator.inputs import check_input_fn
 from paralleltrain.job.steps import StepResult
@@ -49,24 +49,29 @@ class EstimatorSpec:
     training_hooks: Sequence[SessionRunHook] = ()
 
     def __post_init__(self) -> None:
-        mode = checks.choice("mode", self.mode, list(METHODS))
-        checks.model(self.model)
-        for name in _NEEDED[mode]:
+        check_fields(
+            self,
+            mode=partial(checks.choice, options=list(METHODS)),
+            model=lambda _, model: checks.model(model),
+            loss=partial(checks.function, form="f(output, labels)"),
+            predictions=partial(checks.function, form="f(output)"),
+            eval_metric_ops=_by_result_name,
+            tensors=_by_result_name,
+            training_hooks=partial(check_hooks, mode=ModeKeys.TRAIN),
+        )
+        for name in _NEEDED[self.mode]:
             if getattr(self, name) is None:
-                raise ValueError(f"To {METHODS[mode]}, the EstimatorSpec needs {name}=. Add it.")
-        for name, form in (("loss", "f(output, labels)"), ("predictions", "f(output)")):
-            if getattr(self, name) is not None:
-                checks.function(name, getattr(self, name), form)
-        metrics = by_name("eval_metric_ops", self.eval_metric_ops)
-        tensors = by_name("tensors", self.tensors)
-        for name in (*metrics, *tensors):
-            check_metric_name(name)
-            if name == "global_step":
-                raise ValueError("Results hold 'global_step' already. Choose another name.")
-        for name, measure in tensors.items():
+                raise ValueError(f"To {METHODS[self.mode]}, EstimatorSpec needs {name}=. Add it.")
+        for name, measure in (self.tensors or {}).items():
             checks.function(f"tensors[{name!r}]", measure, "f(output, labels)")
-        hooks = check_hooks("training_hooks", self.training_hooks, ModeKeys.TRAIN)
-        set_fields(self, mode=mode, eval_metric_ops=metrics, tensors=tensors, training_hooks=hooks)
+
+
+def _by_result_name(field: str, given: Any) -> dict[str, Any]:
+    for name in (named := by_name(field, given)):
+        check_metric_name(name)
+        if name == "global_step":
+            raise ValueError("Results hold 'global_step' already. Choose another name.")
+    return named
 
 
 @dataclass(frozen=True)
@@ -83,7 +88,7 @@ class TrainSpec:
         check_input_fn(self.input_fn)
         checks.count_or_none("max_steps", self.max_steps)
         checks.count_or_none("epochs", self.epochs)
-        set_fields(self, hooks=check_hooks("hooks", self.hooks, ModeKeys.TRAIN))
+        check_fields(self, hooks=partial(check_hooks, mode=ModeKeys.TRAIN))
 
 
 @dataclass(frozen=True)
@@ -111,43 +116,29 @@ class EvalSpec:
             raise ValueError(f"name cannot be {self.name!r}, as it names a folder. Use no slash.")
         checks.number("start_delay_secs", self.start_delay_secs, at_least=0)
         checks.number("throttle_secs", self.throttle_secs, at_least=0)
-        exporters = listed("exporters", self.exporters)
-        for each in exporters:
+        check_fields(self, hooks=partial(check_hooks, mode=ModeKeys.EVAL), exporters=listed)
+        for each in self.exporters or ():
             checks.function("exporters", each, "f(model, scores)")
-        set_fields(self, hooks=check_hooks("hooks", self.hooks, ModeKeys.EVAL), exporters=exporters)
 
 
 @contextlib.contextmanager
-def loss_with_tensors(spec: EstimatorSpec) -> Iterator[Any]:
-    """The loss for the Builder: it reports the spec's tensors, too."""
-    if not spec.tensors:
-        yield spec.loss
-    elif isinstance(spec.loss, nn.Module):
+def loss_with_tensors(loss: Any, tensors: Mapping[str, _Measure] | None) -> Iterator[Any]:
+    """The loss for the Builder: it reports the means of the tensors, too."""
+
+    def add_means(_: Any, inputs: tuple[Any, Any], value: Any) -> StepResult:
+        with torch.no_grad():
+            means = {name: _mean(name, f(*inputs)) for name, f in (tensors or {}).items()}
+        result = value if isinstance(value, StepResult) else StepResult(value)
+        return replace(result, metrics={**(result.metrics or {}), **means})
+
+    if not tensors:
+        yield loss
+    elif isinstance(loss, nn.Module):
         # It stays the same module, so that checkpoints find its weights under the same names.
-        with spec.loss.register_forward_hook(functools.partial(_after_forward, spec.tensors)):
-            yield spec.loss
+        with loss.register_forward_hook(add_means):
+            yield loss
     else:
-        yield functools.partial(_loss_and_tensors, spec.loss, spec.tensors)
-
-
-def _after_forward(tensors: Mapping[str, _Measure], _: Any, inputs: Any, loss: Any) -> StepResult:
-    return _with_tensors(loss, tensors, *inputs)
-
-
-def _loss_and_tensors(
-    loss: Any, tensors: Mapping[str, _Measure], output: Any, labels: Any
-) -> StepResult:
-    return _with_tensors(loss(output, labels), tensors, output, labels)
-
-
-def _with_tensors(
-    loss: Any, tensors: Mapping[str, _Measure], output: Any, labels: Any
-) -> StepResult:
-    with torch.no_grad():
-        means = {name: _mean(name, measure(output, labels)) for name, measure in tensors.items()}
-    if isinstance(loss, StepResult):
-        return replace(loss, metrics={**(loss.metrics or {}), **means})
-    return StepResult(loss, metrics=means)
+        yield lambda output, labels: add_means(loss, (output, labels), loss(output, labels))
 
 
 def _mean(name: str, value: Any) -> float:

@@ -37,20 +37,13 @@ def explain(
             "Each row trained for about equally long, and the lowest training loss won. Within 1%, "
             "fewer workers and the lower rate win."
         )
-    lines += _against_one_process(tried, best)
+    # Trials go by rising numbers of workers, and one worker has a single trial.
+    alone, workers = tried[0], best.settings["workers"]
+    if alone.settings["workers"] == 1 and len(tried) > 1:
+        if best is alone:
+            lines.append("One process is best here: more workers did not learn faster.")
+        elif alone.samples_per_second:
+            speed = best.samples_per_second / alone.samples_per_second
+            lines.append(f"{workers} workers trained {speed:.2f} times as many samples/s as one.")
     calls = "".join(f".{name}({best.settings[name]!r})" for name in SETTINGS)
     return "\n".join([*lines, f"To skip the trial next time: {calls}"])
-
-
-def _against_one_process(tried: Sequence[Trial], best: Trial) -> list[str]:
-    alone = [each for each in tried if each.settings["workers"] == 1]
-    if not alone or len(alone) == len(tried):
-        return []
-    if best in alone:
-        return ["One process is best here: more workers did not learn faster."]
-    if not alone[0].samples_per_second:
-        return []
-    speed = best.samples_per_second / alone[0].samples_per_second
-    return [
-        f"{best.settings['workers']} workers trained {speed:.2f} times as many samples/s as one."
-    ]

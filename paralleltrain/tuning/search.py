@@ -40,23 +40,20 @@ def tune(builder: Builder, data: Iterable[Any], *, seconds: float = 20.0) -> Bui
     """
     _check(builder, data)
     checks.number("seconds", seconds, above=0, below=_MOST_SECONDS)
-    own = _untuned(builder.config)
-    kept = [name for name in SETTINGS if name in own.given()]
+    config = builder.config
+    # The user's own settings, those of the environment included.
+    own = {name: value for name, value in config.given().items() if name not in config.tuned}
+    kept = [name for name in SETTINGS if name in own]
     if len(kept) == len(SETTINGS):
         print(f"Nothing is left to tune, as you have set {', '.join(kept)}.", flush=True)
         return builder
-    best, explanation = _search(own, data, seconds)
-    print(*[f"Kept as you set them: {', '.join(kept)}."] * bool(kept), explanation, sep="\n")
+    if kept:
+        print(f"Kept as you set them: {', '.join(kept)}.")
+    best = _search(dataclasses.replace(config, settings=own, variables={}), data, seconds)
     return builder.suggest(**{name: best.settings[name] for name in SETTINGS if name not in kept})
 
 
-def _untuned(config: WrapperConfig) -> WrapperConfig:
-    """With the user's own settings alone, those of the environment included."""
-    own = {name: value for name, value in config.given().items() if name not in config.tuned}
-    return dataclasses.replace(config, settings=own, variables={})
-
-
-def _search(config: WrapperConfig, data: Iterable[Any], seconds: float) -> tuple[Trial, str]:
+def _search(config: WrapperConfig, data: Iterable[Any], seconds: float) -> Trial:
     placements = _placements(config)
     for_speed = len(_frequencies(config)) * _SPEED_SHARE
     shares = sum(for_speed + len(_scalings(config, each)) for each in placements)
@@ -73,7 +70,8 @@ def _search(config: WrapperConfig, data: Iterable[Any], seconds: float) -> tuple
     if not tried:
         raise next(iter(refusals.values()))
     best = _best(tried, trials.has_rivals)
-    return best, explain(tried, best, refusals, trials.has_rivals, _frequencies(config))
+    print(explain(tried, best, refusals, trials.has_rivals, _frequencies(config)))
+    return best
 
 
 def _check(builder: Any, data: Any) -> None:
@@ -96,13 +94,11 @@ def _placements(config: WrapperConfig) -> list[dict[str, Any]]:
     if widest.devices == ("cpu",) and not chosen.workers:  # One device makes one by default.
         most = max(usable_cores() // (chosen.threads_per_worker or 1), 1)
     counts = {most} if chosen.workers else {most, *(2**n for n in range(most.bit_length()))}
+    counts = {n for n in counts if n >= min(len(chosen.devices or ()), most)}
+    threads = chosen.threads_per_worker
     return [
-        {
-            "workers": n,
-            "threads_per_worker": chosen.threads_per_worker or max(usable_cores() // n, 1),
-        }
+        {"workers": n, "threads_per_worker": threads or max(usable_cores() // n, 1)}
         for n in sorted(counts)
-        if n >= min(len(chosen.devices or ()), most)
     ]
 
 

@@ -1,6 +1,5 @@
 """Short fits on copies of a Builder's objects, all from the same start and on the same batches."""
 
-import functools
 import itertools
 import math
 from typing import Any, NamedTuple
@@ -29,24 +28,21 @@ class Trial(NamedTuple):
     loss: float
 
 
-class _Round(NamedTuple):
-    batches: int
-    samples: int
-    seconds: float
-    loss: float
+class _Recorder(Listener):
+    """Keeps the events of the fit's start and of its rounds, and stops it after `seconds`."""
 
-
-class _Watch(Listener):
     needs_weights = False
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
-        self.rounds: list[_Round] = []
+
+    def on_fit_start(self, event: Event) -> None:
+        self.events = [event]
 
     def on_round_end(self, event: Event) -> None:
-        self.rounds.append(_Round(event.batches, event.samples, event.training_seconds, event.loss))
-        if len(self.rounds) >= LEAST_ROUNDS:
-            timed = event.training_seconds - self.rounds[UNTIMED_ROUNDS - 1].seconds
+        self.events.append(event)
+        if len(self.events) > LEAST_ROUNDS:
+            timed = event.training_seconds - self.events[UNTIMED_ROUNDS].training_seconds
             if timed >= self._seconds:
                 event.wrapper.stop_fit()
 
@@ -63,12 +59,12 @@ class Trials:
 
     def run(self, settings: dict[str, Any], seconds: float, batches: int | None = None) -> Trial:
         """Train for about so long, or else for exactly `batches`."""
-        watch = _Watch(seconds if batches is None else math.inf)
+        recorder = _Recorder(seconds if batches is None else math.inf)
         config = _copy_for_a_trial(self._config, settings)
         self.has_rivals = config.has_rivals(config.optimizer)
         steps = (batches or 0) / config.chosen().accumulate
         builder = ParallelWrapper.Builder.from_config(config)
-        builder.scheduler(_warm_ups(config.optimizer, steps)).listeners(watch)
+        builder.scheduler(_warm_ups(config.optimizer, steps)).listeners(recorder)
         wrapper = self._wrapper = builder.build(reuse=self._wrapper)
         try:
             wrapper.fit(self._data, epochs=None, max_batches=batches)
@@ -76,7 +72,7 @@ class Trials:
             return Trial(settings, 0.0, 0.0, math.inf)
         finally:
             positions.set_order_state(self._data, self._order)
-        return _summary(settings, watch.rounds)
+        return _summary(settings, recorder.events)
 
     def close(self) -> None:
         if self._wrapper is not None:
@@ -105,21 +101,19 @@ def _warm_ups(optimizer: Any, steps: float) -> dict[int, LambdaLR]:
     """In place of the user's schedule, of which a trial would see only the very beginning."""
     for group in (group for each in optimizers_in(optimizer) for group in each.param_groups):
         group["initial_lr"] = group.get("max_lr", group.get("initial_lr", group["lr"]))
-    factor = functools.partial(_rising, max(steps * _WARM_UP, 1))
-    return {n: LambdaLR(each, factor) for n, each in enumerate(optimizers_in(optimizer))}
+    rising = max(steps * _WARM_UP, 1)
+    return {
+        number: LambdaLR(each, lambda step: min((step + 1) / rising, 1.0))
+        for number, each in enumerate(optimizers_in(optimizer))
+    }
 
 
-def _rising(steps: float, step: int) -> float:
-    return min((step + 1) / steps, 1.0)
-
-
-def _summary(settings: dict[str, Any], rounds: list[_Round]) -> Trial:
-    rounds = [_Round(0, 0, 0.0, math.nan), *rounds]
-    first, last = rounds[min(UNTIMED_ROUNDS, len(rounds) - 2)], rounds[-1]
-    seconds = max(last.seconds - first.seconds, 1e-9)
+def _summary(settings: dict[str, Any], events: list[Event]) -> Trial:
+    first, last = events[min(UNTIMED_ROUNDS, len(events) - 2)], events[-1]
+    seconds = max(last.training_seconds - first.training_seconds, 1e-9)
     tail = [
         (each.samples - before.samples, each.loss)
-        for before, each in itertools.pairwise(rounds)
+        for before, each in itertools.pairwise(events)
         if each.batches > last.batches * (1 - _TAIL) and not math.isnan(each.loss)
     ]
     samples = sum(count for count, _ in tail)

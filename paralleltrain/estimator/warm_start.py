@@ -1,23 +1,20 @@
-"""Where a model's weights come from: a checkpoint, or a warm start."""
+"""`WarmStartSettings`: some of a model's first weights, from another model's file."""
 
 import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 from torch.nn.parameter import is_lazy
 
 from paralleltrain import checks
-from paralleltrain.checkpoint import models, weights
-from paralleltrain.checkpoint.checkpoint import Checkpoint
+from paralleltrain.checkpoint.models import read_weights
 from paralleltrain.errors import CheckpointError
-from paralleltrain.estimator.arguments import by_name, listed, set_fields
+from paralleltrain.estimator.arguments import by_name, check_fields, listed
 from paralleltrain.estimator.job_file import JobStart
-from paralleltrain.estimator.spec import EstimatorSpec
 
 logger = logging.getLogger("paralleltrain")
 
@@ -38,33 +35,25 @@ class WarmStartSettings:
     var_name_to_prev_var_name: Mapping[str, str] | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.vars_to_warm_start, str):
-            set_fields(
-                self, vars_to_warm_start=listed("vars_to_warm_start", self.vars_to_warm_start)
-            )
-        if not self._patterns:
-            raise ValueError("vars_to_warm_start is empty. Give it a regular expression.")
-        for pattern in self._patterns:
-            try:
-                re.compile(checks.text("vars_to_warm_start", pattern))
-            except re.error as error:
-                raise ValueError(
-                    f"vars_to_warm_start takes regular expressions; {pattern!r} is none: {error}."
-                ) from None
-        set_fields(
+        check_fields(
             self,
-            ckpt_to_initialize_from=checks.path(
-                "ckpt_to_initialize_from", self.ckpt_to_initialize_from
-            ),
-            var_name_to_prev_var_name=by_name(
-                "var_name_to_prev_var_name", self.var_name_to_prev_var_name
-            ),
+            ckpt_to_initialize_from=checks.path,
+            vars_to_warm_start=_expressions,
+            var_name_to_prev_var_name=by_name,
         )
 
-    @property
-    def _patterns(self) -> Sequence[str]:
-        given = self.vars_to_warm_start
-        return [given] if isinstance(given, str) else given
+
+def _expressions(name: str, given: Any) -> str | tuple[str, ...]:
+    if not (patterns := (given,) if isinstance(given, str) else listed(name, given)):
+        raise ValueError(f"{name} is empty. Give it a regular expression.")
+    for pattern in patterns:
+        try:
+            re.compile(checks.text(name, pattern))
+        except re.error as error:
+            raise ValueError(
+                f"{name} takes regular expressions; {pattern!r} is none: {error}."
+            ) from None
+    return given if isinstance(given, str) else patterns
 
 
 def warm_start_for(given: Any, job: JobStart | None) -> WarmStartSettings | None:
@@ -83,23 +72,24 @@ def warm_start_for(given: Any, job: JobStart | None) -> WarmStartSettings | None
 
 def warm_start(model: nn.Module, settings: WarmStartSettings) -> None:
     own, renamed = model.state_dict(), settings.var_name_to_prev_var_name or {}
-    names = list(own)
-    if isinstance(settings.vars_to_warm_start, str):
+    names, patterns = list(own), settings.vars_to_warm_start
+    if isinstance(patterns, str):
+        patterns = [patterns]
         names = [name for name, _ in model.named_parameters(remove_duplicate=False) if name in own]
-    for pattern in settings._patterns:
+    for pattern in patterns:
         if not any(re.match(pattern, name) for name in names):
             raise ValueError(
                 f"vars_to_warm_start's {pattern!r} matches the beginning of none of the model's "
                 f"names, such as {names[:5]}. Correct it; buffers need a list of expressions."
             )
-    chosen = [name for name in names if any(re.match(p, name) for p in settings._patterns)]
+    chosen = [name for name in names if any(re.match(p, name) for p in patterns)]
     if unused := sorted(renamed.keys() - set(chosen)):
         raise ValueError(
             f"var_name_to_prev_var_name has {unused}, which are not among those to warm-start, "
             f"such as {chosen[:5]}. Its keys are names in the new model."
         )
     source = settings.ckpt_to_initialize_from
-    entries, taken = models.read_weights(source), {}
+    entries, taken = read_weights(source), {}
     for name in chosen:
         if (old := renamed.get(name, name)) not in entries:
             raise CheckpointError(
@@ -114,40 +104,6 @@ def warm_start(model: nn.Module, settings: WarmStartSettings) -> None:
         taken[name] = entries[old]
     model.load_state_dict(taken, strict=False)
     logger.info("Warm-started %d tensors from %s", len(taken), source)
-
-
-class Snapshot(NamedTuple):
-    """The weights of a model and of its loss, at a global step."""
-
-    source: Path
-    global_step: int
-    model: Mapping[str, Any]
-    loss: Mapping[str, Any]
-
-    @classmethod
-    def of(cls, found: Checkpoint) -> "Snapshot":
-        entries = models.read_weights(found.path) if found.tables else found.model
-        of_loss = found.state["training"]["loss"]
-        return cls(found.path, global_step_of(found.state), entries, of_loss[0] if of_loss else {})
-
-    @classmethod
-    def at(cls, path: Path) -> "Snapshot":
-        if path.is_dir():
-            return cls.of(models.checkpoint_at(path))
-        return cls(path, 0, models.read_weights(path), {})
-
-    def load_into(self, spec: EstimatorSpec) -> None:
-        """A mode's model may leave out what only training uses, such as an auxiliary head."""
-        own = spec.model.state_dict().keys() | weights._buffer_places(spec.model).keys()
-        entries = {name: value for name, value in self.model.items() if name in own}
-        weights.refuse(self.source, weights.differences(entries, spec.model))
-        weights.load_into(spec.model, entries)
-        if isinstance(spec.loss, nn.Module):
-            spec.loss.load_state_dict(self.loss, strict=False)
-
-
-def global_step_of(state: Mapping[str, Any]) -> int:
-    return state["record"]["total"]["batches"]
 
 
 def _shape(value: Any) -> tuple[int, ...]:
