@@ -34,13 +34,38 @@ def save_minibatches(
         raise TypeError("data takes batches, but this tuple looks like one. Pass [(x, y)].")
     folder = checks.folder("directory", directory)
     extension = checks.choice("format", format, minibatch.FORMATS)
-    with _all_or_nothing(folder) as written:
+    marker = folder / _UNFINISHED
+    with _writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            marker.touch(exist_ok=False)  # Of two saves at once, only one gets past this.
+        except FileExistsError:
+            raise _unfinished(folder) from None
+    written: list[Path] = []
+    try:
+        if found := _minibatches_in(folder):
+            raise DataError(
+                f"{folder} already holds minibatches, such as {found[0].name}. Nothing was "
+                "changed. Remove them, or save to another directory."
+            )
+        with _writing(folder):
+            files.sync(folder)
         for number, batch in enumerate(data):
             written.append(folder / f"batch-{number:06}.{extension}")
             with _writing(written[-1]):
                 minibatch.write(written[-1], batch)
         if not written:
             raise DataError("The data is empty, so nothing was saved. Is it a used-up generator?")
+        with _writing(folder):
+            files.sync(folder)
+    except BaseException:
+        for path in (*written, marker):  # If this is cut short too, the marker stays.
+            if not path.is_dir():
+                path.unlink(missing_ok=True)
+        raise
+    with _writing(folder):
+        marker.unlink()
+        files.sync(folder)
     return len(written)
 
 
@@ -80,7 +105,7 @@ class ExistingMiniBatchDataSetIterator:
                 f"No minibatch in {folder} matches the pattern {pattern!r}. They have names such "
                 f"as {found[0].name}."
             )
-        _refuse_twins(self._paths)
+        _refuse_two_formats(self._paths)
 
     def __len__(self) -> int:
         return len(self._paths)
@@ -99,40 +124,6 @@ class ExistingMiniBatchDataSetIterator:
         if (processed := self._preprocessor(batch)) is None:
             raise DataError("The preprocessor returned None. It must return the batch.")
         return processed
-
-
-@contextlib.contextmanager
-def _all_or_nothing(folder: Path) -> Iterator[list[Path]]:
-    """A list for the files that are written, which stay only if the block ends well."""
-    marker = folder / _UNFINISHED
-    with _writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            marker.touch(exist_ok=False)  # Of two saves at once, only one gets past this.
-        except FileExistsError:
-            raise _unfinished(folder) from None
-    written: list[Path] = []
-    try:
-        if found := _minibatches_in(folder):
-            raise DataError(
-                f"{folder} already holds minibatches, such as {found[0].name}. Nothing was "
-                "changed. Remove them, or save to another directory."
-            )
-        with _writing(folder):
-            files.sync(folder)
-        yield written
-        with _writing(folder):
-            files.sync(folder)
-    except BaseException:
-        # If this is cut short too, the marker stays.
-        for path in written:
-            if not path.is_dir():
-                path.unlink(missing_ok=True)
-        marker.unlink(missing_ok=True)
-        raise
-    with _writing(folder):
-        marker.unlink()
-        files.sync(folder)
 
 
 @contextlib.contextmanager
@@ -177,12 +168,12 @@ def _matcher(pattern: str) -> re.Pattern[str]:
     return re.compile(translated.replace("\0", "[0-9]+"), re.IGNORECASE)
 
 
-def _refuse_twins(paths: list[Path]) -> None:
+def _refuse_two_formats(paths: list[Path]) -> None:
     """A folder converted from one format to the other would give each sample twice."""
     by_stem: dict[str, Path] = {}
     for path in paths:
-        if (twin := by_stem.setdefault(path.stem, path)) is not path:
+        if (other := by_stem.setdefault(path.stem, path)) is not path:
             raise DataError(
-                f"{path.parent} holds both {twin.name} and {path.name}. Remove one, or choose a "
+                f"{path.parent} holds both {other.name} and {path.name}. Remove one, or choose a "
                 f"format with pattern='*{path.suffix}'."
             )

@@ -79,5 +79,5 @@ class FrameBalancedSampler(Sampler[list[int]]):
         if not self._shuffle:
             return batches
         # The first holds the longest sequence, which would always go to the same worker.
-        turns = torch.randperm(len(batches), generator=self.generator, device="cpu")
-        return [batches[turn] for turn in turns.tolist()]
+        order = torch.randperm(len(batches), generator=self.generator, device="cpu")
+        return [batches[number] for number in order.tolist()]

@@ -103,26 +103,20 @@ class PhaseTimer:
     def inside_users_step(self, optimizers: Sequence[Optimizer]) -> Iterator[None]:
         """Time a train_step's backward and optimizer. The rest of it counts as forward."""
         backward = torch.autograd.backward
-        earlier: list[Phase] = []
 
         def timed_backward(*arguments: Any, **options: Any) -> None:
             with self.during(Phase.BACKWARD):
                 backward(*arguments, **options)
 
-        def before(*_: Any) -> None:
-            earlier.append(self._phase)
-            self.switch(Phase.OPTIMIZER)
+        def begin_optimizer(*_: Any) -> None:
+            stepping.enter_context(self.during(Phase.OPTIMIZER))
 
-        def after(*_: Any) -> None:
-            self.switch(earlier.pop())
-
-        with contextlib.ExitStack() as undo:
+        with contextlib.ExitStack() as undo, contextlib.ExitStack() as stepping:
             undo.callback(setattr, torch.autograd, "backward", backward)
             torch.autograd.backward = timed_backward
-            for optimizer in optimizers:
-                if takes_hooks(optimizer):
-                    undo.enter_context(optimizer.register_step_pre_hook(before))
-                    undo.enter_context(optimizer.register_step_post_hook(after))
+            for optimizer in filter(takes_hooks, optimizers):
+                undo.enter_context(optimizer.register_step_pre_hook(begin_optimizer))
+                undo.enter_context(optimizer.register_step_post_hook(lambda *_: stepping.close()))
             yield
 
     def take(self) -> list[Any] | None:

@@ -45,8 +45,7 @@ class MetricAccumulator:
         self.samples += other.samples
         self.bytes_sent += other.bytes_sent
         self.seconds += other.seconds
-        if not other.max_loss <= self.max_loss:
-            self._note_loss(other.max_loss)
+        self._note_loss(other.max_loss)
         for name, (total, weight) in other.sums.items():
             _accumulate(self.sums, name, total, weight)
         for name, (total, weight) in other.sharing.items():

@@ -2,7 +2,7 @@
 
 import copy
 import difflib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.nn import functional
 from paralleltrain.checks import describe
 from paralleltrain.metrics import roc, targets
 
+NAMED_METRICS = ("accuracy", "mae", "mse", *roc.METRICS)
 _FIX = "Pass a function f(output, target) as the metric."
 _CLASSES_SECOND = (functional.cross_entropy, nn.CrossEntropyLoss, functional.nll_loss, nn.NLLLoss)
 
@@ -46,22 +47,14 @@ def _is(loss: Any, *kinds: Any) -> bool:
     return any(isinstance(loss, each) if isinstance(each, type) else loss is each for each in kinds)
 
 
-def _errors(output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-    output, target = targets.columns_of(output, target, _FIX)
-    return output.double().flatten() - target.double().flatten()
-
-
-#: Each gives one value per prediction, so that their mean over all batches is exact.
-_MEANS: dict[str, Callable[[torch.Tensor, torch.Tensor, Any], torch.Tensor]] = {
-    "accuracy": _accuracy,
-    "mae": lambda output, target, _: _errors(output, target).abs(),
-    "mse": lambda output, target, _: _errors(output, target).square(),
-}
-NAMED_METRICS = (*_MEANS, *roc.METRICS)
-
-
 def measure(name: str, output: Any, target: Any, loss: Any) -> torch.Tensor:
-    return _MEANS[name](*targets.check_tensors(scores_in(output), target, _FIX), loss)
+    """One value per prediction, so that their mean over all batches is exact."""
+    output, target = targets.check_tensors(scores_in(output), target, _FIX)
+    if name == "accuracy":
+        return _accuracy(output, target, loss)
+    output, target = targets.columns_of(output, target, _FIX)
+    errors = output.double().flatten() - target.double().flatten()
+    return errors.abs() if name == "mae" else errors.square()
 
 
 def rows_to_rank(name: str, output: Any, target: Any) -> list[torch.Tensor]:

@@ -1,6 +1,5 @@
 """Where a model's graph divides into a frozen part and the rest."""
 
-import itertools
 import operator
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -18,7 +17,6 @@ _SHAPE_ATTRIBUTES = ("shape", "ndim", "dtype", "device")
 
 
 class Cut(NamedTuple):
-    layers: tuple[str, ...]
     #: From the model's inputs to a tuple of features, in evaluation mode.
     frozen: Program
     unfrozen: UnfrozenModel
@@ -28,9 +26,9 @@ class Cut(NamedTuple):
 
 def cut_after(model: nn.Module, layers: Sequence[str], inputs: Sequence[str]) -> Cut:
     """Changes nothing in the model."""
-    halves = [_Halves(trace(model, layers, inputs, mode), layers) for mode in (False, True)]
-    evaluating, training = halves
-    frozen = [node for each in halves for node in each.frozen]
+    partitions = [_Partition(trace(model, layers, inputs, mode), layers) for mode in (False, True)]
+    evaluating, training = partitions
+    frozen = [node for each in partitions for node in each.frozen]
     called = [str(node.target) for node in frozen if node.op == "call_module"]
     for layer in layers:
         if not any(is_within(path, [layer]) for path in called):
@@ -38,7 +36,7 @@ def cut_after(model: nn.Module, layers: Sequence[str], inputs: Sequence[str]) ->
                 f"The model's forward pass never calls {layer!r}. Name a layer that it does call."
             )
 
-    wanted = {each.keys[node] for each in halves for node in each.boundary}
+    wanted = {each.keys[node] for each in partitions for node in each.boundary}
     features = [node for node, key in evaluating.keys.items() if key in wanted]
     if len(features) < len(wanted) or not evaluating.frozen.issuperset(features):
         raise ValueError(
@@ -47,20 +45,20 @@ def cut_after(model: nn.Module, layers: Sequence[str], inputs: Sequence[str]) ->
         )
     # What is only handed on to the output comes last, and is left out if it is None, as
     # `hidden_states` is in most calls of a Transformers model.
-    required = {each.keys[node] for each in halves for node in each.computed_with()}
+    required = {each.keys[node] for each in partitions for node in each.computed_with()}
     features.sort(key=lambda node: evaluating.keys[node] not in required)
     keys = [evaluating.keys[node] for node in features]
     unfrozen = UnfrozenModel(model, training.after(keys), evaluating.after(keys), len(required))
 
     parameters = {p for layer in layers for p in find(model, layer).parameters()}
-    parameters |= _parameters(model, (node for each in halves for node in each.feeding()))
+    parameters |= _parameters(model, (node for each in partitions for node in each.feeding()))
     if not any(p.requires_grad and p not in parameters for p in unfrozen.parameters()):
         raise ValueError(
             f"With {', '.join(map(repr, layers))} frozen, and all that feeds it, nothing is left "
             "to train. Name an earlier layer, or set requires_grad = True on those after it."
         )
     _refuse_shared_statistics(model, called, unfrozen)
-    return Cut(tuple(layers), evaluating.before(features), unfrozen, parameters)
+    return Cut(evaluating.before(features), unfrozen, parameters)
 
 
 def frozen_layers(model: nn.Module, inputs: Sequence[str]) -> list[str]:
@@ -79,7 +77,7 @@ def frozen_layers(model: nn.Module, inputs: Sequence[str]) -> list[str]:
     return [path for path, fixed in is_fixed.items() if fixed]
 
 
-class _Halves:
+class _Partition:
     """The graph of one mode, divided."""
 
     def __init__(self, graph: fx.Graph, layers: Collection[str]) -> None:
@@ -95,7 +93,7 @@ class _Halves:
         for node in self._nodes:
             sources = node.all_input_nodes
             if node.op in ("placeholder", "call_module") or (
-                from_samples.intersection(sources) and node.target is not _expand_carrier
+                from_samples.intersection(sources) and node.target is not _expand_empty
             ):
                 from_samples.add(node)
                 if node.target in _NARROWING and self.frozen.issuperset(sources):
@@ -115,7 +113,7 @@ class _Halves:
         """The frozen nodes, without parameters of which they read only the shape or type."""
         for node in self.frozen:
             readers = self.frozen.intersection(node.users)
-            if node.op != "get_attr" or any(each.target is not _shape_carrier for each in readers):
+            if node.op != "get_attr" or any(each.target is not _empty_of_shape for each in readers):
                 yield node
 
     def computed_with(self) -> set[fx.Node]:
@@ -159,20 +157,20 @@ def _detach_shape_queries(graph: fx.Graph) -> None:
     """Put questions about shapes to empty stand-ins, which cost nothing if they cross the cut."""
     for node in filter(_asks_for_shape, list(graph.nodes)):
         with graph.inserting_before(node):
-            carrier = graph.call_function(_shape_carrier, node.args[:1])
-            node.update_arg(0, graph.call_function(_expand_carrier, (carrier,)))
+            empty = graph.call_function(_empty_of_shape, node.args[:1])
+            node.update_arg(0, graph.call_function(_expand_empty, (empty,)))
 
 
-def _shape_carrier(value: Any) -> Any:
+def _empty_of_shape(value: Any) -> Any:
     return value.new_empty((*value.shape, 0)) if isinstance(value, torch.Tensor) else value
 
 
-def _expand_carrier(value: Any) -> Any:
+def _expand_empty(value: Any) -> Any:
     return value.new_zeros(()).expand(value.shape[:-1]) if torch.is_tensor(value) else value
 
 
 #: Done before the cut where they can be, so that no more is stored than is used.
-_NARROWING = (operator.getitem, getattr, _shape_carrier)
+_NARROWING = (operator.getitem, getattr, _empty_of_shape)
 
 
 def _asks_for_shape(node: fx.Node) -> bool:
@@ -203,8 +201,8 @@ def _wholly_frozen(module: nn.Module, path: str) -> Iterator[str]:
 
 def _refuse_shared_statistics(model: nn.Module, frozen: list[str], unfrozen: nn.Module) -> None:
     later = set(unfrozen.modules())
-    inside = (find(model, path).named_modules(prefix=path) for path in frozen)
-    for path, module in itertools.chain.from_iterable(inside):
+    inside = (each for path in frozen for each in find(model, path).named_modules(prefix=path))
+    for path, module in inside:
         if module in later and getattr(module, "track_running_stats", False):
             raise ValueError(
                 f"{path!r} runs on both sides of the cut, so training would move statistics that "

@@ -24,6 +24,7 @@ from paralleltrain.transfer.parts import copied, find
 from paralleltrain.wrapper import Builder, ParallelWrapper
 
 _TENSORS = torch.Tensor | PackedSequence
+_ONE_INPUT = _TENSORS | np.ndarray
 
 
 class TransferLearningHelper:
@@ -61,9 +62,9 @@ class TransferLearningHelper:
         if not layer_names:
             raise TypeError("freeze takes the name of at least one layer.")
         _check_names(self._model, layer_names)
-        names = list(dict.fromkeys((*self._layers, *layer_names)))
+        names = tuple(dict.fromkeys((*self._layers, *layer_names)))
         self._cut = cutting.cut_after(self._model, names, self._inputs)
-        self._layers, self._is_verified = self._cut.layers, False
+        self._layers, self._is_verified = names, False
         for parameter in self._cut.parameters:
             # An optimizer would go on stepping by a gradient that is left over.
             parameter.requires_grad, parameter.grad = False, None
@@ -75,7 +76,7 @@ class TransferLearningHelper:
         `(inputs, target)` and a mapping with "labels" give `(features, target)`. The features are
         a tensor, or a tuple if several values cross the cut. They are computed in evaluation mode.
         """
-        if _is_one_input(batch):
+        if isinstance(batch, _ONE_INPUT):
             return self._features([batch])
         if isinstance(batch, Mapping):
             if not {*self._inputs} <= batch.keys() <= {*self._inputs, "labels"}:
@@ -87,7 +88,7 @@ class TransferLearningHelper:
                 f"featurize takes one batch, such as (inputs, target), not {describe(batch)}. "
                 "For many, use map(helper.featurize, batches)."
             )
-        several = isinstance(batch[0], list | tuple) and not _is_one_input(batch[0])
+        several = isinstance(batch[0], list | tuple) and not isinstance(batch[0], _ONE_INPUT)
         inputs = batch[0] if several else [batch[0]]
         if len(inputs) != len(self._inputs):
             raise self._other_inputs(f"one of {len(inputs)} input(s)")
@@ -155,7 +156,7 @@ class TransferLearningHelper:
     def _features(self, inputs: Sequence[Any]) -> Any:
         """On the device that the inputs came on, so that a list of them does not fill a GPU."""
         inputs = map_leaves(_as_tensor, list(inputs))
-        home = next((each.device for each in _tensors_in(inputs)), "cpu")
+        device = next((each.device for each in _tensors_in(inputs)), "cpu")
         inputs = _moved(inputs, next(self._model.parameters()).device)
         with torch.no_grad():
             paths = self._cut.frozen.paths("call_module")
@@ -164,7 +165,7 @@ class TransferLearningHelper:
             if not self._is_verified:
                 self._verify(inputs, features)
             # A copy of a slice does not keep the whole tensor alive.
-            features = map_leaves(copied, _moved(features, home))
+            features = map_leaves(copied, _moved(features, device))
         while len(features) > self._cut.unfrozen.required_features and features[-1] is None:
             features = features[:-1]
         is_one_tensor = len(features) == 1 and isinstance(features[0], torch.Tensor)
@@ -246,10 +247,6 @@ def _evaluating(*roots: nn.Module) -> Iterator[None]:
                 module.train(training)
         for module, training in modes.items():
             module.training = training
-
-
-def _is_one_input(value: Any) -> bool:
-    return isinstance(value, torch.Tensor | np.ndarray | PackedSequence)
 
 
 def _as_tensor(leaf: Any) -> Any:

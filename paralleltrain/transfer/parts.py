@@ -24,7 +24,7 @@ class _Step(NamedTuple):
     args: Any
     kwargs: Any
     #: The values that no later step reads.
-    spent: tuple[int, ...]
+    freed: tuple[int, ...]
 
 
 class Program:
@@ -43,8 +43,8 @@ class Program:
             return _map(lambda v: _Value(numbers[v]) if isinstance(v, fx.Node) else v, value)
 
         def step(node: fx.Node) -> _Step:
-            spent = tuple(numbers[n] for n in node.all_input_nodes if last_reader.get(n) is node)
-            return _Step(node.op, node.target, numbered(node.args), numbered(node.kwargs), spent)
+            freed = tuple(numbers[n] for n in node.all_input_nodes if last_reader.get(n) is node)
+            return _Step(node.op, node.target, numbered(node.args), numbered(node.kwargs), freed)
 
         self.input_count = len(inputs)
         self.steps = [step(node) for node in nodes]
@@ -70,7 +70,7 @@ class Program:
                 values.append(getattr(args[0], step.target)(*args[1:], **kwargs))
             else:
                 values.append(step.target(*args, **kwargs))
-            for number in step.spent:
+            for number in step.freed:
                 values[number] = None
         return _map(look_up, self._output)
 
@@ -89,7 +89,7 @@ class UnfrozenModel(nn.Module):
         self._programs = {True: training, False: evaluating}
         layers = {*training.paths("call_module"), *evaluating.paths("call_module")}
         tensors = {*training.paths("get_attr"), *evaluating.paths("get_attr")}
-        _adopt(self, model, layers, tensors)
+        _share_parts(self, model, layers, tensors)
 
     def forward(self, *features: Any) -> Any:
         program = self._programs[self.training]
@@ -114,7 +114,9 @@ def copied(leaf: Any) -> Any:
     return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
 
 
-def _adopt(holder: nn.Module, original: nn.Module, layers: set[str], tensors: set[str]) -> None:
+def _share_parts(
+    holder: nn.Module, original: nn.Module, layers: set[str], tensors: set[str]
+) -> None:
     """Give `holder` the layers and tensors of `original` that are at these paths below it."""
     holder.training = original.training
     share_tensors(holder, original, tensors)
@@ -127,7 +129,7 @@ def _adopt(holder: nn.Module, original: nn.Module, layers: set[str], tensors: se
             set_child(holder, name, child)
         elif any(below):
             set_child(holder, name, inner := nn.Module())
-            _adopt(inner, child, *below)
+            _share_parts(inner, child, *below)
 
 
 def _map(function: Callable[[Any], Any], value: Any) -> Any:
