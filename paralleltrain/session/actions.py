@@ -15,22 +15,13 @@ from paralleltrain.metrics.accumulator import MetricAccumulator
 from paralleltrain.session.sources import Sweeps
 
 
-class _WithoutEpochs:
-    on_epoch_end = None
-
-    def __init__(self, writer: Any) -> None:
-        self._writer = writer
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._writer, name)
-
-
 def without_epochs(writer: Any) -> Any:
     """Writers hear of a period of `progress_frequency` as an epoch, and not of sweeps."""
     if not hooks_named("on_epoch_end", [writer]):
         return writer  # A fit knows a Profiler or a CheckpointListener by its class.
+    members = {"on_epoch_end": None, "__getattr__": lambda _, name: getattr(writer, name)}
     # Checkpoints know a listener by the name of its class.
-    return type(type(writer).__name__, (_WithoutEpochs,), {})(writer)
+    return type(type(writer).__name__, (), members)()
 
 
 class Periodic(Listener, ABC):

@@ -3,11 +3,12 @@
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, RandomSampler, TensorDataset
+from torch.utils.data import DataLoader, RandomSampler, StackDataset, TensorDataset
 
 from paralleltrain import checks
 from paralleltrain.checks import describe
@@ -20,6 +21,8 @@ LABELS = "labels"
 #: From the samples and the sweeps before a minibatch to its size.
 SizeAt = Callable[[int, int], int]
 _Chunk = dict[str, torch.Tensor]
+#: From a size to the sweep's next minibatch and its number of samples; None at the sweep's end.
+_Take = Callable[[int], tuple[Any, int] | None]
 
 
 class MinibatchSource:
@@ -68,15 +71,17 @@ def minibatches(
     """What to give the wrapper, one sweep to a pass, and what counts those."""
     shuffles = is_for_training and source._randomize
     if not isinstance(source._data, Mapping):
-        chunks = _Rebatched(lambda: _read(source._data, streams, shuffles, max_samples), size_at)
+        read = partial(_read, source._data, streams, shuffles, max_samples)
+        chunks = Sweeps(lambda: partial(_take_rows, read(), []), size_at)
         return chunks, chunks
     chosen = {name: rows[:max_samples] for name, rows in _chosen(source._data, streams).items()}
     if not (count := len(chosen[LABELS])):
         raise DataError("The minibatch source is empty. Give its streams some samples.")
-    sampler, batch = _Indices(count, shuffles, size_at), _as_batch(chosen)
-    if isinstance(batch, list):  # Workers load these fastest.
-        return DataLoader(TensorDataset(*batch), batch_sampler=sampler), sampler
-    rows: Any = torch.utils.data.StackDataset(**batch)
+    order = RandomSampler(range(count)) if shuffles else range(count)
+    sampler = Sweeps(lambda: partial(_take_indices, iter(order)), size_at)
+    batch = _as_batch(chosen)
+    # Workers load a TensorDataset fastest.
+    rows: Any = TensorDataset(*batch) if isinstance(batch, list) else StackDataset(**batch)
     return DataLoader(rows, batch_sampler=sampler), sampler
 
 
@@ -103,8 +108,8 @@ class Sweeps:
     #: Checkpoints restore this and `epoch` to what they were before the pass.
     _pass_counters = ("_samples_given",)
 
-    def __init__(self, size_at: SizeAt) -> None:
-        self._size_at = size_at
+    def __init__(self, start_sweep: Callable[[], _Take], size_at: SizeAt) -> None:
+        self._start_sweep, self._size_at = start_sweep, size_at
         self.epoch = self._samples_given = 0
         #: For each change of size in this sweep, the samples before it and the new size.
         self._changes: list[list[int]] = []
@@ -114,6 +119,11 @@ class Sweeps:
     @property
     def current(self) -> int:
         return max(self.epoch - 1, 0)
+
+    @property
+    def batch_size(self) -> int:
+        """The wrapper sends small batches further ahead."""
+        return self._next_size(0)
 
     def state_dict(self) -> dict[str, Any]:
         return {"sizes": list(self._changes), "first minibatch": self._first_checksum}
@@ -127,12 +137,16 @@ class Sweeps:
         self._changes = [each for each in self._changes if each[0] < trained]
         self._samples_to_replay = trained if self._changes else 0
 
-    def _begin(self) -> None:
+    def __iter__(self) -> Iterator[Any]:
         self.epoch += 1
         if not self._samples_to_replay:
             self._changes = []
-
-    def _end(self, given: int) -> None:
+        take, given = self._start_sweep(), 0
+        while taken := take(size := self._next_size(given)):
+            minibatch, count = taken
+            self._note(minibatch, given, size)
+            given += count
+            yield minibatch
         self._samples_given += given
         self._samples_to_replay = 0
 
@@ -152,51 +166,26 @@ class Sweeps:
             self._changes.append([given, size])
 
 
-class _Indices(Sweeps):
-    def __init__(self, count: int, shuffles: bool, size_at: SizeAt) -> None:
-        super().__init__(size_at)
-        self._order: Any = RandomSampler(range(count)) if shuffles else range(count)
-
-    @property
-    def batch_size(self) -> int:
-        """The wrapper sends small batches further ahead."""
-        return self._next_size(0)
-
-    def __iter__(self) -> Iterator[list[int]]:
-        self._begin()
-        indices, given = iter(self._order), 0
-        while batch := list(itertools.islice(indices, size := self._next_size(given))):
-            self._note(batch, given, size)
-            given += len(batch)
-            yield batch
-        self._end(given)
+def _take_indices(indices: Iterator[int], size: int) -> tuple[Any, int] | None:
+    batch = list(itertools.islice(indices, size))
+    return (batch, len(batch)) if batch else None
 
 
-class _Rebatched(Sweeps):
-    def __init__(self, read: Callable[[], Iterator[_Chunk]], size_at: SizeAt) -> None:
-        super().__init__(size_at)
-        self._read = read
-
-    def __iter__(self) -> Iterator[Any]:
-        self._begin()
-        held: list[_Chunk] = []
-        count = given = 0
-        for chunk in self._read():
-            held.append(chunk)
-            count += len(chunk[LABELS])
-            while count >= (size := self._next_size(given)):
-                joined = _joined(held)
-                batch = _as_batch({name: rows[:size] for name, rows in joined.items()})
-                self._note(batch, given, size)
-                yield batch
-                held, count = [{name: rows[size:] for name, rows in joined.items()}], count - size
-                given += size
-            # An iterable may fill the same tensors again.
-            held[-1:] = [{name: rows.clone() for name, rows in held[-1].items()}] if count else []
-        if count:
-            self._note(batch := _as_batch(_joined(held)), given, size)
-            yield batch
-        self._end(given + count)
+def _take_rows(chunks: Iterator[_Chunk], held: list[_Chunk], size: int) -> tuple[Any, int] | None:
+    """`held` keeps what has been read beyond the minibatch."""
+    count = sum(len(each[LABELS]) for each in held)
+    while count < size:
+        # An iterable may fill the same tensors again.
+        held[-1:] = [{name: rows.clone() for name, rows in held[-1].items()}] if count else []
+        if (chunk := next(chunks, None)) is None:
+            break
+        held.append(chunk)
+        count += len(chunk[LABELS])
+    if not count:
+        return None
+    joined = _joined(held)
+    held[:] = [{name: rows[size:] for name, rows in joined.items()}]
+    return _as_batch({name: rows[:size] for name, rows in joined.items()}), min(count, size)
 
 
 def _read(
