@@ -18,7 +18,7 @@ Forward = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 
 class Coverage(NamedTuple):
-    """What a batch is able to show. A trial vouches only for batches that show little more."""
+    """What a batch is able to show. A trial counts only for batches that show little more."""
 
     requests: int
     #: `squeeze()` gives a request of one sample another shape.

@@ -44,12 +44,12 @@ class Request:
         rows: How many samples each of them holds.
         device: Where the answer goes.
         answered: Held until the caller may go on.
-        relay: Each step wakes another caller of the same batch.
+        wake_next: Each step wakes another caller of the same batch.
     """
 
     __slots__ = (
         *("answered", "device", "error", "inputs", "kind"),
-        *("named", "relay", "result", "rows", "tensors"),
+        *("named", "result", "rows", "tensors", "wake_next"),
     )
 
     def __init__(self, inputs: tuple[Any, ...], named: dict[str, Any]) -> None:
@@ -65,7 +65,7 @@ class Request:
             self._examine()
         self.result: Any = None
         self.error: BaseException | None = None
-        self.relay: Iterator[None] | None = None
+        self.wake_next: Iterator[None] | None = None
         self.answered = Lock()
         self.answered.acquire()
 

@@ -16,7 +16,7 @@ from paralleltrain.inference.requests import ClosedError, Request, timed_out
 
 logger = logging.getLogger("paralleltrain")
 #: How long callers get to wake each other, before their worker wakes those who are left.
-_RELAY_SECONDS = 0.005
+_WAKE_SECONDS = 0.005
 #: How long a finalizer waits. A thread that is inside torch when Python exits aborts the process.
 _FINALIZER_SECONDS = 5.0
 _RELEASE = methodcaller("release")
@@ -55,8 +55,8 @@ class Workers(Replicas):
             raise
         if not is_answered:
             raise timed_out(seconds, self._queue.withdraw(request))
-        if request.relay is not None:
-            next(request.relay, None)
+        if request.wake_next is not None:
+            next(request.wake_next, None)
         return request.collect()
 
     def close(self) -> None:
@@ -101,20 +101,20 @@ class Workers(Replicas):
 
 
 def _wake(requests: list[Request]) -> None:
-    """Wake the callers in a relay, each by the one before it, and this worker last.
+    """Wake the callers in a chain, each by the one before it, and this worker last.
 
     Woken all at once, they would fight each other and the next forward pass for the GIL.
     """
     if len(requests) == 1:
         requests[0].answered.release()
         return
-    turn = threading.Lock()
-    turn.acquire()
+    all_woken = threading.Lock()
+    all_woken.acquire()
     # A step of this iterator is one call into C, which neither Ctrl-C nor another thread can split.
-    relay = map(_RELEASE, [*(request.answered for request in requests), turn])
+    wake_next = map(_RELEASE, [*(request.answered for request in requests), all_woken])
     for request in requests:
-        request.relay = relay
-    next(relay)
-    # A caller who has left, by timeout or Ctrl-C, breaks the relay.
-    if not turn.acquire(True, _RELAY_SECONDS):
-        list(relay)
+        request.wake_next = wake_next
+    next(wake_next)
+    # A caller who has left, by timeout or Ctrl-C, breaks the chain.
+    if not all_woken.acquire(True, _WAKE_SECONDS):
+        list(wake_next)

@@ -33,9 +33,9 @@ def trace(
     """`model(**inputs)` in one mode, with each call of one of `layers` as a node."""
     tracer = _Tracer(layers, training)
     arguments = {name: tracer.create_proxy("placeholder", name, (), {}) for name in inputs}
-    shadow, generators = tracer.shadow(model, ""), _random_state()
+    proxied, generators = tracer.with_proxies(model, ""), _random_state()
     try:
-        tracer.graph.output(tracer.create_arg(shadow(**arguments)))
+        tracer.graph.output(tracer.create_arg(proxied(**arguments)))
         if _random_state() != generators:
             raise ValueError("it draws random numbers of its own, which a cut would fix for good")
     except Exception as error:
@@ -92,22 +92,22 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
             return self.create_proxy("call_function", type(a), (), fields).node
         return super().create_arg(a)
 
-    def shadow(self, module: nn.Module, path: str) -> nn.Module:
+    def with_proxies(self, module: nn.Module, path: str) -> nn.Module:
         """A copy whose tensors are proxies, and whose layers only note that they were called."""
-        shadow = shallow_copy(
+        proxied = shallow_copy(
             module,
             lambda name, tensor: self._proxy_for(tensor, join(path, name)),
-            lambda name, child: self.shadow(child, join(path, name)),
+            lambda name, child: self.with_proxies(child, join(path, name)),
         )
-        state = vars(shadow)
+        state = vars(proxied)
         state["training"] = self._training
         holds_cut = not path or any(layer.startswith(f"{path}.") for layer in self._layers)
         if holds_cut and not is_within(path, self._layers):
             _check_plain(module, path)
-            state["forward"] = functools.partial(self._enter, path, shadow.forward)
+            state["forward"] = functools.partial(self._enter, path, proxied.forward)
         else:
             state["forward"] = lambda *a, **k: self.create_proxy("call_module", path, a, k)
-        return shadow
+        return proxied
 
     def _proxy_for(self, tensor: torch.Tensor, path: str) -> fx.Proxy:
         self._tensors[id(tensor)] = self.create_proxy("get_attr", path, (), {})
