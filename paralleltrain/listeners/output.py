@@ -52,9 +52,9 @@ class Output:
     def tolerating_failure(self) -> Iterator[None]:
         try:
             yield
-        except OSError as error:
+        except (OSError, ParallelTrainError) as error:
             if not self._is_failing:
-                cause = error.strerror or error
+                cause = getattr(error, "strerror", None) or str(error).rstrip(".")
                 logger.error("Could not write %s: %s. Training goes on.", self.path, cause)
             self._is_failing = True
         else:

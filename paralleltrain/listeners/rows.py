@@ -122,25 +122,23 @@ class CSVListener(_RowWriter):
         return [dict(zip(self._columns, cells, strict=False)) for cells in body]
 
     def _rewrite(self, rows: list[dict[str, Any]]) -> None:
-        header = dict(zip(self._columns, self._columns, strict=True))
-        self._output.replace(self._lines([header, *rows]))
+        self._output.replace(self._lines(self._columns, rows, has_header=True))
 
     def _append(self, row: dict[str, Any]) -> None:
         # A spreadsheet would run a name that looks like a formula.
         row = {f"'{n}" if n.startswith(_FORMULA_STARTS) else n: value for n, value in row.items()}
         if not row.keys() <= {*self._columns}:
             rows = self._read()
-            columns, self._columns = self._columns, list(dict.fromkeys([*self._columns, *row]))
-            try:
-                self._rewrite(rows)
-            except OSError:
-                self._columns = columns
-                raise
-        self._output.append(self._lines([row]))
+            columns = list(dict.fromkeys([*self._columns, *row]))
+            self._output.replace(self._lines(columns, rows, has_header=True))
+            self._columns = columns
+        self._output.append(self._lines(self._columns, [row]))
 
-    def _lines(self, rows: list[dict[str, Any]]) -> bytes:
+    def _lines(self, columns: list[str], rows: list[Any], has_header: bool = False) -> bytes:
         text = io.StringIO()
-        writer = csv.DictWriter(text, self._columns, delimiter=self._separator, lineterminator="\n")
+        writer = csv.DictWriter(text, columns, delimiter=self._separator, lineterminator="\n")
+        if has_header:
+            writer.writeheader()
         writer.writerows(rows)
         return text.getvalue().encode()
 

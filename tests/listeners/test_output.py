@@ -190,6 +190,15 @@ def test_a_log_that_cannot_be_written_is_named_and_ends_no_fit(build, tmp_path, 
             wrapper.fit(loader(8))
 
 
+def test_a_log_that_becomes_unreadable_during_a_fit_ends_no_fit(build, tmp_path, caplog):
+    path, content = tmp_path / "log.csv", "saved by hand".encode("utf-16")
+    saving = listener(on_fit_start=lambda _: path.write_bytes(content))
+    wrapper = build(network(), listeners=(listeners.CSVListener(path), saving))
+    assert wrapper.fit(loader(8), epochs=2, validation=loader(8)).batches == 4
+    assert caplog.text.count("Save it as UTF-8") == 1
+    assert path.read_bytes() == content
+
+
 def test_summary_counts_frozen_and_tied_parameters(capsys):
     model = nn.Sequential(nn.Embedding(1000, 4), nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 1000))
     model[3].weight = model[0].weight
