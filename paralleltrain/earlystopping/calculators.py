@@ -10,6 +10,7 @@ from torch import nn
 
 from paralleltrain import checks
 from paralleltrain.errors import DataError
+from paralleltrain.job.job import evaluating
 from paralleltrain.metrics import roc, scores
 from paralleltrain.metrics.targets import Pair, check_tensors, columns_of, rows_of
 from paralleltrain.wrapper import ParallelWrapper
@@ -129,13 +130,8 @@ class FunctionScore(ScoreCalculator):
         self.minimize = minimize
 
     def calculate_score(self, wrapper: ParallelWrapper) -> float:
-        modes = {module: module.training for module in wrapper.model.modules()}
-        try:
-            with torch.no_grad():
-                return self._function(wrapper.model.eval())
-        finally:
-            for module, training in modes.items():
-                module.training = training
+        with evaluating(wrapper.model), torch.no_grad():
+            return self._function(wrapper.model)
 
 
 class _Gatherer:
@@ -143,10 +139,9 @@ class _Gatherer:
 
     def __init__(self, reduce: _Reduce) -> None:
         self._reduce = reduce
-        self._pairs: list[Pair] = []
 
     def reset(self) -> None:
-        self._pairs = []
+        self._pairs: list[Pair] = []
 
     def update(self, output: Any, target: Any) -> None:
         self._pairs.append(self._reduce(*check_tensors(output, target, _FIX), _FIX))

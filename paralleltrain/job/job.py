@@ -89,6 +89,23 @@ class Job:
             ) from error
 
 
+@contextlib.contextmanager
+def evaluating(*roots: nn.Module) -> Iterator[None]:
+    """Put the modules in evaluation mode, and give each layer its own mode back afterwards."""
+    modes = {module: module.training for root in roots for module in root.modules()}
+    try:
+        for root in roots:
+            root.eval()
+        yield
+    finally:
+        # Through `train`, which some layers override, and then one by one, as it recurses.
+        for module, training in modes.items():
+            if module.training != training:
+                module.train(training)
+        for module, training in modes.items():
+            module.training = training
+
+
 def _pickles(value: Any) -> bool:
     try:
         pickling.fingerprint(value)

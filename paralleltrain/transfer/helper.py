@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import difflib
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,8 @@ from paralleltrain import checks
 from paralleltrain.checks import describe
 from paralleltrain.diagnostics import summary
 from paralleltrain.errors import DataError, ParallelTrainError
-from paralleltrain.input.batches import is_numeric_array, leaves_of, map_leaves
+from paralleltrain.input.batches import is_numeric_array, leaves_of, map_leaves, tensor_of
+from paralleltrain.job.job import evaluating
 from paralleltrain.results import FitResult
 from paralleltrain.transfer import cutting
 from paralleltrain.transfer.parts import copied, find
@@ -160,7 +160,7 @@ class TransferLearningHelper:
         inputs = _moved(inputs, next(self._model.parameters()).device)
         with torch.no_grad():
             paths = self._cut.frozen.paths("call_module")
-            with _evaluating(*(find(self._model, path) for path in paths)):
+            with evaluating(*(find(self._model, path) for path in paths)):
                 features = self._cut.frozen.run(self._model, inputs)
             if not self._is_verified:
                 self._verify(inputs, features)
@@ -177,7 +177,7 @@ class TransferLearningHelper:
         def whole() -> Any:
             return self._model(**dict(zip(self._inputs, map_leaves(copied, inputs), strict=True)))
 
-        with _evaluating(self._model, self._cut.unfrozen):
+        with evaluating(self._model, self._cut.unfrozen):
             expected, found = whole(), self._cut.unfrozen(*features)
             # A model that is random even in evaluation mode cannot be compared.
             if not _are_close(expected, found) and _are_close(expected, whole()):
@@ -233,24 +233,8 @@ def _check_names(model: nn.Module, names: Sequence[Any]) -> None:
             )
 
 
-@contextlib.contextmanager
-def _evaluating(*roots: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for root in roots for module in root.modules()}
-    try:
-        for root in roots:
-            root.eval()
-        yield
-    finally:
-        # Through `train`, which some layers override, and then one by one, as it recurses.
-        for module, training in modes.items():
-            if module.training != training:
-                module.train(training)
-        for module, training in modes.items():
-            module.training = training
-
-
 def _as_tensor(leaf: Any) -> Any:
-    return torch.as_tensor(leaf) if is_numeric_array(leaf) else leaf
+    return tensor_of(leaf) if is_numeric_array(leaf) else leaf
 
 
 def _moved(value: Any, device: Any) -> Any:

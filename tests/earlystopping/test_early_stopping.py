@@ -336,6 +336,17 @@ def test_a_function_scores_in_evaluation_mode_and_computed_weights_are_copied(bu
     assert (model.training, model[1].training, result.best_model_score) == (True, False, 1.0)
 
 
+def test_a_layer_that_acts_on_a_change_of_mode_is_told_when_scoring_ends(build):
+    class Merging(nn.Identity):
+        def train(self, mode=True):
+            self.is_merged = not mode
+            return super().train(mode)
+
+    model = network(Merging().train())
+    search(build(model), configure((lambda _: 1.0, "minimize"), es.MaxEpochs(1)))
+    assert not model[1].is_merged
+
+
 def test_a_file_saver_keeps_the_old_model_if_a_write_fails(tmp_path, monkeypatch):
     def fail(path):
         raise OSError(28, "No space left on device")

@@ -212,6 +212,7 @@ def test_featurizing_changes_nothing_and_keeps_the_labels():
     assert_identical(model.state_dict(), before)
     assert_identical(features, model.eval()[1][0](model[0](x)))
     assert_identical(helper.featurize({"input": x.detach().numpy(), "labels": y}), (features, y))
+    assert_identical(helper.featurize(x.detach().flip(0).numpy()[::-1]), features)
 
 
 def test_only_what_is_needed_crosses_the_cut():
