@@ -23,8 +23,6 @@ from paralleltrain.listeners.base import check_listeners
 from paralleltrain.listeners.checkpoints import CheckpointListener
 from paralleltrain.sync import BlockMomentum, OuterNesterov, SyncRule, TrainerContext
 from paralleltrain.sync.encoded import ResidualClipping, ThresholdAlgorithm
-from paralleltrain.transport import keys
-from paralleltrain.transport.addresses import Address
 from paralleltrain.worker.strategies.base import Strategy
 
 if TYPE_CHECKING:
@@ -209,12 +207,7 @@ class ConfigBuilder:
             address: HOST:PORT, of this machine.
             min_workers: Training waits, for up to `timeout`, while there are fewer in all.
         """
-        listening = Listening(
-            Address.parse("listen", address),
-            keys.read_key_file(checks.file("key_file", key_file)),
-            checks.whole_number("min_workers", min_workers, 1),
-        )
-        return self._update(listening=listening)
+        return self._update(listening=Listening.parse("listen", address, key_file, min_workers))
 
     def cluster(self, engine: str) -> Self:
         """Train on a "torchrun", "slurm" or "ray" cluster; see docs/how-to/run-on-a-cluster.md.

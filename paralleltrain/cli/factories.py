@@ -36,14 +36,14 @@ def importing_like_a_script() -> Iterator[None]:
 
 
 def find(given: GivenOptions, option: str, reference: Reference) -> Any:
-    origin, home = given.origin(option), reference.home
+    origin, where = given.origin(option), reference.module
     sys.path.insert(0, str(reference.folder))
     _seed(given)
-    found: Any = _run_once(origin, home) if isinstance(home, Path) else _imported(origin, home)
+    found: Any = _run_once(origin, where) if isinstance(where, Path) else _imported(origin, where)
     for name in reference.name.split("."):
         if not hasattr(found, name):
             hint = checks.suggestion(name, (each for each in dir(found) if each[0] != "_"))
-            raise ValueError(f"{origin}: {home} has no {reference.name}.{hint}")
+            raise ValueError(f"{origin}: {where} has no {reference.name}.{hint}")
         found = getattr(found, name)
     return found
 

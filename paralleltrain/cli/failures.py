@@ -19,12 +19,12 @@ class CodeError(ParallelTrainError):
 
 
 @contextlib.contextmanager
-def blaming(culprit: str) -> Iterator[None]:
+def blaming(what: str) -> Iterator[None]:
     """Around a call of the user's code."""
     try:
         yield
     except (Exception, SystemExit) as error:
-        raise CodeError(f"{culprit} raised {_summary(error)}") from error
+        raise CodeError(f"{what} raised {_summary(error)}") from error
 
 
 def message_for(error: Exception) -> str:

@@ -11,6 +11,7 @@ from paralleltrain import checks
 from paralleltrain.checkpoint import files
 from paralleltrain.checkpoint.checkpoint import Checkpoint
 from paralleltrain.checkpoint.models import checkpoint_at, read_weights
+from paralleltrain.checkpoint.tables import with_forms
 from paralleltrain.cli import printing
 from paralleltrain.diagnostics import tables
 from paralleltrain.serialization.tensors import dtype_name
@@ -24,7 +25,8 @@ def inspect(arguments: argparse.Namespace) -> None:
     if path.is_dir():
         saved = checkpoint_at(path)
         with files.blaming(saved.path):
-            facts, entries = _facts(saved), saved.model | _placed_tables(saved)
+            # Of placed tables only the shapes are read, as they may not fit in memory.
+            facts, entries = _facts(saved), with_forms(saved.model, saved.tables, "model")
     else:
         facts, entries = {"path": path}, read_weights(path)
     tensors = {str(n): each for n, each in entries.items() if isinstance(each, torch.Tensor)}
@@ -58,12 +60,6 @@ def _facts(saved: Checkpoint) -> dict[str, Any]:
         "sync_rule": training["rule"],
         "listeners": list(saved.state["listeners"]),
     }
-
-
-def _placed_tables(saved: Checkpoint) -> dict[str, torch.Tensor]:
-    """Their forms alone, as they may not fit in memory."""
-    own = (table for table in saved.tables if table.root == "model" and not table.state)
-    return {name: table.values.form for table in own for name in table.names}
 
 
 def _listing(tensors: Mapping[str, torch.Tensor]) -> str:

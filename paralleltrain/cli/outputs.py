@@ -25,7 +25,7 @@ def check_writable(given: GivenOptions, option: str) -> None:
             raise ValueError(f"{origin} names {path}, which {other} needs. Name another file.")
     folder = _nearest_folder(path)
     try:
-        # A rehearsal, under the name that is written first, which leaves nothing behind.
+        # A trial write, under the name that is written first, which leaves nothing behind.
         with tempfile.TemporaryDirectory(prefix=".", dir=folder) as scratch:
             trial = Path(scratch, path.relative_to(folder)).with_name(f".{path.name}.partial")
             trial.parent.mkdir(parents=True, exist_ok=True)
@@ -60,6 +60,6 @@ def _paths_in_use(given: GivenOptions, option: str) -> Iterator[tuple[str, Path]
     # Training may replace the weights that it began with.
     names = [*_CODE, *_PLACES, *["weights"] * (option != "output")]
     for name, value in given.keywords(*names).items():
-        place = value.home if isinstance(value, Reference) else value
+        place = value.module if isinstance(value, Reference) else value
         if name != option and isinstance(place, Path):
             yield given.origin(name), place

@@ -3,6 +3,7 @@
 import argparse
 import functools
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -58,17 +59,24 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def _why_unknown(word: str, command: str, parsers: Mapping[str, argparse.ArgumentParser]) -> str:
-    flags = {name: each._option_string_actions for name, each in parsers.items()}
+    flags = {name: _flags_of(each) for name, each in parsers.items()}
     if not word.startswith("-"):
         is_config = "--config" in flags[command] and word.endswith(".toml")
         hint = f" Did you mean --config {word}?" * is_config
         return f"{command} did not expect {word}.{hint}"
     flag = word.partition("=")[0]
-    if owners := [name for name in flags if flag in flags[name] and name != command]:
+    switch = flag.replace("--no-", "--", 1)
+    if switch not in flags[command] and (owners := [n for n in flags if switch in flags[n]]):
         return f"{flag} is for {' and '.join(owners)}, and has no effect on {command}."
-    names = [each.lstrip("-") for each in flags[command] if each.startswith("--")]
+    names = [each.lstrip("-") for each in flags[command]]
     hint = suggestion(flag.lstrip("-"), names).replace("mean ", "mean --")
     return f"{command} has no flag {flag}.{hint}"
+
+
+def _flags_of(parser: argparse.ArgumentParser) -> list[str]:
+    # A job's own usage line is a summary. That of a parser made from it names every flag.
+    usage = argparse.ArgumentParser("", parents=[parser], add_help=False).format_usage()
+    return ["--help", *re.findall(r"--[\w-]+", usage)]
 
 
 def _add_command(subparsers: Any, run: Callable[[Any], None]) -> argparse.ArgumentParser:

@@ -25,13 +25,13 @@ class Reference(NamedTuple):
     """A name in the user's code."""
 
     #: A file, or a module's name.
-    home: Path | str
+    module: Path | str
     name: str
     #: Where modules are looked for first.
     folder: Path
 
     def __str__(self) -> str:
-        return f"{self.home}:{self.name}"
+        return f"{self.module}:{self.name}"
 
 
 def checked(metavar: str, check: Check) -> Kind:
@@ -75,12 +75,12 @@ def _path(blamed: str, text: str, folder: Path, check: Check = checks.path) -> P
 
 
 def _reference(blamed: str, text: str, folder: Path) -> Reference:
-    home, _, name = (part.strip() for part in text.removesuffix("()").rpartition(":"))
-    if _is_dotted(name) and home.lower().endswith(".py"):
-        file = _path(blamed, home, folder)
+    module, _, name = (part.strip() for part in text.removesuffix("()").rpartition(":"))
+    if _is_dotted(name) and module.lower().endswith(".py"):
+        file = _path(blamed, module, folder)
         return Reference(file, name, file.parent)
-    if _is_dotted(name) and _is_dotted(home):
-        return Reference(home, name, folder)
+    if _is_dotted(name) and _is_dotted(module):
+        return Reference(module, name, folder)
     raise ValueError(f"{blamed} takes {_FORMS}, not {text!r}.")
 
 

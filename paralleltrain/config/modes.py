@@ -3,8 +3,7 @@
 import copy
 import functools
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from paralleltrain.config.settings import Settings, TrainingMode
@@ -26,8 +25,11 @@ from paralleltrain.worker.strategies.rules import RuleStrategy
 
 logger = logging.getLogger("paralleltrain")
 
-# Left apart, each worker's rivals settle on a balance of their own, and the mean of those is none.
-_RIVALS_FLUSH_ROUNDS = 25
+# Left apart, each worker's networks settle on an equilibrium, and the mean of those is none.
+_ADVERSARIAL_FLUSH_ROUNDS = 25
+
+#: By the names of the Builder's methods. "strategy" was given to `training_mode`.
+Parts = Mapping[str, Any]
 
 #: For each Builder method, the type that it takes and words for that.
 _PARTS: dict[str, tuple[Any, str]] = {
@@ -45,17 +47,6 @@ _PARTS: dict[str, tuple[Any, str]] = {
 }
 
 
-@dataclass(frozen=True)
-class Parts:
-    gradients_accumulator: SyncRule | None = None
-    threshold_algorithm: ThresholdAlgorithm | None = None
-    residual_post_processor: ResidualClipping | None = None
-    trainer_factory: TrainerContext | None = None
-    outer_optimizer: BlockMomentum | OuterNesterov | None = None
-    #: Given to `training_mode` in place of a mode.
-    strategy: Strategy | None = None
-
-
 def check_part(name: str, value: Any) -> Any:
     kind, wanted = _PARTS[name]
     if isinstance(value, kind):
@@ -67,19 +58,17 @@ def check_part(name: str, value: Any) -> Any:
 
 
 def choose_strategy(
-    settings: Settings, parts: Parts, workers: int, has_rivals: bool
+    settings: Settings, parts: Parts, workers: int, is_adversarial: bool
 ) -> Callable[[int], Strategy]:
     """For a group of any size. Raises ValueError for a part that the mode would leave unused.
 
     Args:
-        has_rivals: Networks may train against each other, as in a GAN.
+        is_adversarial: Networks may train against each other, as in a GAN.
     """
     _check_mode(settings, parts)
-    _check_parties(parts.gradients_accumulator, workers)
-    is_default = all(part is None for part in vars(parts).values())
-    if has_rivals and is_default and settings.training_mode is not TrainingMode.AVERAGING:
-        parts = Parts(TopKAccumulator(flush_every=_RIVALS_FLUSH_ROUNDS))
-    has_momentum = parts.outer_optimizer is not None and parts.outer_optimizer.momentum != 0
+    if is_adversarial and not parts and settings.training_mode is not TrainingMode.AVERAGING:
+        parts = {"gradients_accumulator": TopKAccumulator(flush_every=_ADVERSARIAL_FLUSH_ROUNDS)}
+    has_momentum = "outer_optimizer" in parts and parts["outer_optimizer"].momentum != 0
     if has_momentum and settings.averaging_frequency == 1:
         logger.warning(
             "The outer optimizer steps after every batch, which often diverges. "
@@ -87,8 +76,13 @@ def choose_strategy(
         )
     strategy_for = functools.cache(functools.partial(_strategy, settings, parts))
     strategy = strategy_for(workers)
-    for rule in strategy.rules if isinstance(strategy, RuleStrategy) else ():
-        _check_parties(rule, workers)
+    rules = strategy.rules if isinstance(strategy, RuleStrategy) else ()
+    for rule in (parts.get("gradients_accumulator"), *rules):
+        if isinstance(rule, EncodedGradientsAccumulator) and rule.parties not in (None, workers):
+            raise ValueError(
+                f"The EncodedGradientsAccumulator is for {rule.parties} parties, but there are "
+                f"{workers} workers. Give it and workers(n) the same number."
+            )
     if settings.load_balancing and isinstance(strategy, JointSteps):
         raise ValueError(
             f"load_balancing has no effect under {strategy.name}, as all workers take every step "
@@ -99,9 +93,9 @@ def choose_strategy(
 
 def _strategy(settings: Settings, parts: Parts, workers: int) -> Strategy:
     strategy: Strategy
-    if parts.strategy is not None:
-        strategy = copy.copy(parts.strategy)
-    elif (outer_optimizer := parts.outer_optimizer) is not None:
+    if "strategy" in parts:
+        strategy = copy.copy(parts["strategy"])
+    elif (outer_optimizer := parts.get("outer_optimizer")) is not None:
         rules = [outer.rule_for(outer_optimizer, workers) for _ in range(workers)]
         reset_momentum = getattr(outer_optimizer, "reset_momentum", False)
         strategy = RuleStrategy(rules, type(outer_optimizer).__name__, reset_momentum)
@@ -125,7 +119,7 @@ def warm_start_strategy(workers: int) -> Strategy:
 
 
 def _check_mode(settings: Settings, parts: Parts) -> None:
-    mode, context = settings.training_mode, parts.trainer_factory
+    mode, context = settings.training_mode, parts.get("trainer_factory")
     if settings.load_balancing and settings.full_batch:
         raise ValueError(
             "load_balancing has no effect under full_batch, as all workers share every batch. "
@@ -137,22 +131,21 @@ def _check_mode(settings: Settings, parts: Parts) -> None:
             f"A trainer_factory of your own has no effect under {mode.name}. "
             "Add .training_mode(TrainingMode.CUSTOM)."
         )
-    if parts.strategy is not None:
-        for name in (name for name in _PARTS if getattr(parts, name) is not None):
-            raise ValueError(f"{name} has no effect under {parts.strategy.name}. Leave it out.")
+    if (strategy := parts.get("strategy")) is not None:
+        for name in (name for name in parts if name != "strategy"):
+            raise ValueError(f"{name} has no effect under {strategy.name}. Leave it out.")
     elif mode is TrainingMode.AVERAGING:
-        for name, part in vars(parts).items():
-            if part is not None and name != "outer_optimizer":
-                raise ValueError(
-                    f"{name} has no effect under AVERAGING, the default training mode. "
-                    "Add .training_mode(TrainingMode.SHARED_GRADIENTS) or CUSTOM, or leave it out."
-                )
-    elif parts.outer_optimizer is not None:
+        for name in (name for name in parts if name != "outer_optimizer"):
+            raise ValueError(
+                f"{name} has no effect under AVERAGING, the default training mode. "
+                "Add .training_mode(TrainingMode.SHARED_GRADIENTS) or CUSTOM, or leave it out."
+            )
+    elif "outer_optimizer" in parts:
         raise ValueError(
             f"outer_optimizer works on the average of the replicas, and {mode.name} takes none. "
             "Use TrainingMode.AVERAGING, or leave it out."
         )
-    elif mode is TrainingMode.CUSTOM and all(part is None for part in vars(parts).values()):
+    elif mode is TrainingMode.CUSTOM and not parts:
         raise ValueError(
             "TrainingMode.CUSTOM needs a trainer_factory or a gradients_accumulator. Add one, or "
             "use TrainingMode.SHARED_GRADIENTS for the default rule."
@@ -165,7 +158,7 @@ def _check_mode(settings: Settings, parts: Parts) -> None:
 
 
 def _created_rules(parts: Parts, workers: int) -> list[SyncRule]:
-    context = parts.trainer_factory or SymmetricTrainerContext()
+    context = parts.get("trainer_factory") or SymmetricTrainerContext()
     accumulator = _accumulator(parts)
     rules = [context.create(rank, workers, accumulator) for rank in range(workers)]
     creator = f"{type(context).__name__}.create"
@@ -189,8 +182,8 @@ def _created_rules(parts: Parts, workers: int) -> list[SyncRule]:
 
 
 def _accumulator(parts: Parts) -> SyncRule | None:
-    given = parts.gradients_accumulator
-    algorithm, clipping = parts.threshold_algorithm, parts.residual_post_processor
+    given = parts.get("gradients_accumulator")
+    algorithm, clipping = parts.get("threshold_algorithm"), parts.get("residual_post_processor")
     if algorithm is None and clipping is None:
         return given
     if given is not None and not isinstance(given, EncodedGradientsAccumulator):
@@ -204,11 +197,3 @@ def _accumulator(parts: Parts) -> SyncRule | None:
             f"({algorithm.threshold:g}) set the threshold. Leave the accumulator's out."
         )
     return encoded.configured(given, algorithm, clipping)
-
-
-def _check_parties(rule: SyncRule | None, workers: int) -> None:
-    if isinstance(rule, EncodedGradientsAccumulator) and rule.parties not in (None, workers):
-        raise ValueError(
-            f"The EncodedGradientsAccumulator is for {rule.parties} parties, but there are "
-            f"{workers} workers. Give it and workers(n) the same number."
-        )

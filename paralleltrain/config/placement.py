@@ -1,8 +1,12 @@
 """Where workers run."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
+from paralleltrain import checks
 from paralleltrain.errors import ParallelTrainError
+from paralleltrain.transport import keys
 from paralleltrain.transport.addresses import Address
 
 #: What `Builder.cluster` takes.
@@ -20,6 +24,15 @@ class Listening:
     #: Those that a cluster's engine provides. A call begins with them all, but may go on without.
     expected: int = 0
 
+    @classmethod
+    def parse(cls, name: str, address: Any, key_file: Any, min_workers: Any = 1) -> "Listening":
+        """From what the user gave. Errors call the address `name`."""
+        return cls(
+            Address.parse(name, address),
+            keys.read_key_file(checks.file("key_file", key_file)),
+            checks.whole_number("min_workers", min_workers, 1),
+        )
+
     def least(self, whole: bool) -> int:
         """The workers to wait for: as a call begins (`whole`), or after a loss."""
         return max(self.min_workers, self.expected * whole)
@@ -36,6 +49,15 @@ class Listening:
             f"`paralleltrain worker {self.address} --key-file FILE` on more hosts, or raise "
             "timeout(seconds)."
         )
+
+
+def create_key_file(path: Path) -> None:
+    try:
+        keys.write_key_file(path)
+    except FileExistsError:
+        raise ValueError(f"{path} exists already. Remove it first, or name another.") from None
+    except OSError as error:
+        raise ValueError(f"Could not write {path}: {error.strerror}.") from None
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ class WrapperConfig:
                 "another, before build()."
             )
 
-    def has_rivals(self, optimizer: Any) -> bool:
+    def is_adversarial(self, optimizer: Any) -> bool:
         """Whether networks may train against each other, as in a GAN."""
         return "train_step" in self.functions and len(optimizers_in(optimizer)) > 1
 

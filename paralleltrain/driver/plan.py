@@ -6,7 +6,7 @@ from typing import Any
 
 from paralleltrain.config import job_checks
 from paralleltrain.config.memory_format import to_channels_last
-from paralleltrain.config.modes import Parts, choose_strategy
+from paralleltrain.config.modes import choose_strategy
 from paralleltrain.config.optimizers import Scheduling, make_optimizer
 from paralleltrain.config.placement import Placement
 from paralleltrain.config.settings import Settings
@@ -40,8 +40,8 @@ def prepare(config: WrapperConfig) -> tuple[Plan, TrainState]:
     optimizer = make_optimizer(config.optimizer, config.model)
     job_checks.check_optimizers(job, optimizer)
     role = take_role(config.cluster, settings, config.listening)
-    parts, workers = Parts(**config.parts), role.placement.workers
-    strategy = choose_strategy(settings, parts, role.workers, config.has_rivals(optimizer))
+    parts, workers = config.parts, role.placement.workers
+    strategy = choose_strategy(settings, parts, role.workers, config.is_adversarial(optimizer))
     _check(job, optimizer, settings, role.placement, strategy(workers))
     scheduling = Scheduling()
     if config.scheduler is not None:

@@ -46,7 +46,7 @@ def builder_for(spec: EstimatorSpec, config: RunConfig, **calls: Any) -> Builder
     return builder
 
 
-class Workers:
+class WrapperCache:
     """Each wrapper hands its workers to the next.
 
     Args:

@@ -25,7 +25,7 @@ logger = logging.getLogger("paralleltrain")
 _Path = str | os.PathLike[str]
 
 
-class Snapshot(NamedTuple):
+class SavedWeights(NamedTuple):
     """The weights of a model and of its loss, at a global step."""
 
     source: Path
@@ -53,37 +53,37 @@ class ModelDirectory:
             state = checkpoint.newest_outline(self.path)
         return (_global_step(state), len(state["record"]["history"])) if state else (0, 0)
 
-    def snapshot(self, checkpoint_path: _Path | None = None) -> Snapshot | None:
+    def load(self, checkpoint_path: _Path | None = None) -> SavedWeights | None:
         """The weights at that path, or else those of the newest checkpoint here."""
         path = None if checkpoint_path is None else checks.path("checkpoint_path", checkpoint_path)
         if path and not path.is_dir():
-            return Snapshot(path, 0, models.read_weights(path), {})
+            return SavedWeights(path, 0, models.read_weights(path), {})
         found = models.checkpoint_at(path) if path else models.newest_checkpoint(self.path)
         if found is None:
             return None
         entries = models.read_weights(found.path) if found.tables else found.model
         of_loss = found.state["training"]["loss"]
-        return Snapshot(found.path, _global_step(found.state), entries, (of_loss or [{}])[0])
+        return SavedWeights(found.path, _global_step(found.state), entries, (of_loss or [{}])[0])
 
     def warm_start_if_new(self, spec: EstimatorSpec) -> None:
         if self._warm_start and not checkpoint.numbered(self.path):
             warm_start(spec.model, self._warm_start)
 
-    def restore(self, spec: EstimatorSpec, snapshot: Snapshot | None) -> int:
+    def restore(self, spec: EstimatorSpec, saved: SavedWeights | None) -> int:
         """To evaluate or predict. Returns the global step."""
-        if snapshot is None:
+        if saved is None:
             if self._warm_start:
                 warm_start(spec.model, self._warm_start)
             else:
                 logger.warning("%s has no checkpoint, so the model is untrained.", self.path)
             return 0
         # A mode's model may leave out what only training uses, such as an auxiliary head.
-        wanted = {name: snapshot.model.get(name) for name in spec.model.state_dict()}
-        weights.refuse(snapshot.source, weights.differences(wanted, spec.model))
-        weights.load_into(spec.model, snapshot.model)
+        wanted = {name: saved.model.get(name) for name in spec.model.state_dict()}
+        weights.refuse(saved.source, weights.differences(wanted, spec.model))
+        weights.load_into(spec.model, saved.model)
         if isinstance(spec.loss, nn.Module):
-            spec.loss.load_state_dict(snapshot.loss, strict=False)
-        return snapshot.global_step
+            spec.loss.load_state_dict(saved.loss, strict=False)
+        return saved.global_step
 
     def writers(self, config: RunConfig, wrapper: ParallelWrapper) -> list[Listener]:
         """The listeners that write here during training."""

@@ -17,15 +17,16 @@ from paralleltrain.checkpoint.models import newest_checkpoint
 from paralleltrain.errors import DivergedError
 from paralleltrain.estimator import inputs, predicting
 from paralleltrain.estimator.arguments import ModeKeys, UserFunction, by_name, listed, seeded
-from paralleltrain.estimator.building import Workers, builder_for
+from paralleltrain.estimator.building import WrapperCache, builder_for
 from paralleltrain.estimator.config import RunConfig
-from paralleltrain.estimator.directory import ModelDirectory, Snapshot, folder_for
+from paralleltrain.estimator.directory import ModelDirectory, SavedWeights, folder_for
 from paralleltrain.estimator.hooks import (
     HookListener,
-    NanTensorHook,
     SessionRunHook,
     StopAtStepHook,
     check_hooks,
+    fails_on_nan,
+    last_step_of,
     with_defaults,
 )
 from paralleltrain.estimator.job_file import job_for
@@ -74,7 +75,7 @@ class Estimator:
         warm_start = warm_start_for(warm_start_from, job)
         self._directory = ModelDirectory(folder_for(model_dir, config), warm_start)
         self._config = config.replace(model_dir=self._directory.path)
-        self._workers = Workers(config)
+        self._workers = WrapperCache(config)
 
     @property
     def model_dir(self) -> str:
@@ -136,7 +137,7 @@ class Estimator:
             name: Summaries go to `eval_<name>` in `model_dir`, and without one to `eval`.
         """
         eval_spec = EvalSpec(input_fn, steps, name, hooks)
-        scores, _ = self._evaluate(eval_spec, self._directory.snapshot(checkpoint_path))
+        scores, _ = self._evaluate(eval_spec, self._directory.load(checkpoint_path))
         return scores
 
     def predict(
@@ -156,7 +157,7 @@ class Estimator:
         inputs.check_input_fn(input_fn)
         keys = predicting.check_keys(predict_keys)
         hooks = check_hooks("hooks", hooks, ModeKeys.PREDICT)
-        batches = self._predict(input_fn, keys, hooks, self._directory.snapshot(checkpoint_path))
+        batches = self._predict(input_fn, keys, hooks, self._directory.load(checkpoint_path))
         if not checks.flag("yield_single_examples", yield_single_examples):
             return batches
         return (example for batch in batches for example in predicting.examples_in(batch))
@@ -194,7 +195,7 @@ class Estimator:
             try:
                 _fit(wrapper, data, epochs_done, train_spec.epochs, last_step)
             except DivergedError as error:
-                if any(isinstance(each, NanTensorHook) and each._fails for each in hooks):
+                if fails_on_nan(hooks):
                     raise
                 logger.warning("Stopping without a new checkpoint. %s", error.args[0])
             finally:
@@ -203,23 +204,22 @@ class Estimator:
 
     def _plan(self, hooks: Sequence[SessionRunHook]) -> tuple[int, int | None] | None:
         """The whole epochs so far, and the step to stop at. None if that has been reached."""
-        stops = [each for each in hooks if isinstance(each, StopAtStepHook)]
         # If no fit follows, nothing else would find the newest checkpoint's tensors altered.
         for verify in (False, True):
             step, epochs_done = self._directory.progress(verify)
-            last_step = min((each._limit(step) for each in stops), default=None)
+            last_step = last_step_of(hooks, step)
             if last_step is None or step < last_step:
                 return epochs_done, last_step
         logger.info("Nothing is trained, as the global step is %d already.", step)
         return None
 
     def _evaluate(
-        self, eval_spec: EvalSpec, snapshot: Snapshot | None, workers: Workers | None = None
+        self, eval_spec: EvalSpec, saved: SavedWeights | None, workers: WrapperCache | None = None
     ) -> _Outcome:
         spec, data = self._prepare(eval_spec.input_fn, ModeKeys.EVAL)
         hooks = eval_spec.hooks or ()
         runner = HookListener(hooks)
-        step = self._directory.restore(spec, snapshot)
+        step = self._directory.restore(spec, saved)
         metrics = spec.eval_metric_ops or {}
         watched = {n: f for n, f in (spec.tensors or {}).items() if hooks and n not in metrics}
         with (workers or self._workers).wrapper_for(self._builder(spec, loss=spec.loss)) as wrapper:
@@ -236,11 +236,11 @@ class Estimator:
         return scores, [export(spec.model, dict(scores)) for export in eval_spec.exporters or ()]
 
     def _predict(
-        self, input_fn: _InputFn, keys: _Keys, hooks: _Hooks, snapshot: Snapshot | None
+        self, input_fn: _InputFn, keys: _Keys, hooks: _Hooks, saved: SavedWeights | None
     ) -> Iterator[Any]:
         spec, data = self._prepare(input_fn, ModeKeys.PREDICT)
         runner = HookListener(hooks or ())
-        step = self._directory.restore(spec, snapshot)
+        step = self._directory.restore(spec, saved)
         predict = functools.partial(predicting.predict_step, spec.predictions, keys)
         builder = self._builder(spec, predict_step=predict)
         for chunk in predicting.chunks(data, self._config.tf_random_seed):
@@ -295,7 +295,7 @@ def train_and_evaluate(
     wrapper = estimator._workers.wrapper
     if evaluator.outcome and wrapper and not wrapper.is_distributed:
         return evaluator.outcome
-    return estimator._evaluate(eval_spec, estimator._directory.snapshot())
+    return estimator._evaluate(eval_spec, estimator._directory.load())
 
 
 class _Evaluator(Listener):
@@ -304,7 +304,7 @@ class _Evaluator(Listener):
     def __init__(self, estimator: Estimator, eval_spec: EvalSpec) -> None:
         self._estimator, self._eval_spec = estimator, eval_spec
         self._due = time.monotonic() + eval_spec.start_delay_secs
-        self.workers = Workers(estimator.config, is_local=True)
+        self.workers = WrapperCache(estimator.config, is_local=True)
         #: Of the newest checkpoint, if that was evaluated.
         self.outcome: _Outcome | None = None
 
@@ -320,8 +320,8 @@ class _Evaluator(Listener):
         # The checkpoint may not be on the disk yet.
         of_loss = self._loss.state_dict() if isinstance(self._loss, nn.Module) else {}
         folder = Path(self._estimator.model_dir)
-        snapshot = Snapshot(folder, event.batches, event.model.state_dict(), of_loss)
-        self.outcome = self._estimator._evaluate(self._eval_spec, snapshot, self.workers)
+        saved = SavedWeights(folder, event.batches, event.model.state_dict(), of_loss)
+        self.outcome = self._estimator._evaluate(self._eval_spec, saved, self.workers)
 
 
 def _fit(

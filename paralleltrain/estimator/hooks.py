@@ -160,9 +160,6 @@ class StopAtStepHook(SessionRunHook):
         self._more = checks.count_or_none("num_steps", num_steps)
         self._last = checks.count_or_none("last_step", last_step)
 
-    def _limit(self, global_step: int) -> int:
-        return self._last or global_step + (self._more or 0)
-
 
 class NanTensorHook(SessionRunHook):
     """Raises DivergedError when a loss is NaN. Training has one, unless you give your own.
@@ -222,6 +219,15 @@ def with_defaults(hooks: list[SessionRunHook], log_steps: int | None) -> list[Se
         defaults.append(LoggingTensorHook(["loss"], log_steps))
         defaults += [StepCounterHook(log_steps)] if lacks(StepCounterHook) else []
     return defaults + hooks
+
+
+def last_step_of(hooks: Sequence[SessionRunHook], global_step: int) -> int | None:
+    stops = (each for each in hooks if isinstance(each, StopAtStepHook))
+    return min((each._last or global_step + (each._more or 0) for each in stops), default=None)
+
+
+def fails_on_nan(hooks: Sequence[SessionRunHook]) -> bool:
+    return any(isinstance(each, NanTensorHook) and each._fails for each in hooks)
 
 
 class HookListener(Listener):

@@ -15,7 +15,7 @@ from paralleltrain.input import positions
 from paralleltrain.input.seeds import PrivateRandom
 
 
-class _Passes:
+class _Reiterable:
     """An iterator's batches. Each pass after the first calls `input_fn` again."""
 
     def __init__(self, first: Iterator[Any], make: Callable[[], Any]) -> None:
@@ -51,12 +51,12 @@ def batches_from(make: Callable[[], Any], seed: int | None) -> Iterable[Any]:
             "input_fn returned one (features, labels) pair, as in TensorFlow 1. Return an "
             "iterable of such batches: a DataLoader, a generator or a list."
         )
-    return _Passes(data, make) if isinstance(data, Iterator) else data
+    return _Reiterable(data, make) if isinstance(data, Iterator) else data
 
 
 def first_batch(data: Iterable[Any], seed: int | None) -> Any:
     """Reading it changes nothing of what is read later."""
-    if isinstance(data, _Passes):
+    if isinstance(data, _Reiterable):
         return data.peek(seed)
     order = positions.order_state(data)
     try:

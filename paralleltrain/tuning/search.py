@@ -69,8 +69,8 @@ def _search(config: WrapperConfig, data: Iterable[Any], seconds: float) -> Trial
                 refusals[placement["workers"]] = error
     if not tried:
         raise next(iter(refusals.values()))
-    best = _best(tried, trials.has_rivals)
-    print(explain(tried, best, refusals, trials.has_rivals, _frequencies(config)))
+    best = _best(tried, trials.is_adversarial)
+    print(explain(tried, best, refusals, trials.is_adversarial, _frequencies(config)))
     return best
 
 
@@ -134,7 +134,7 @@ def _try(
         trial = trials.run({**base, "averaging_frequency": frequency}, seconds * _SPEED_SHARE)
         if trial.samples_per_second > fastest.samples_per_second * _WORTHWHILE_SPEED:
             fastest = trial
-    if trials.has_rivals:
+    if trials.is_adversarial:
         return [fastest]
     least = least_batches(fastest.settings["averaging_frequency"])
     batches = max(round(fastest.batches_per_second * seconds), least)

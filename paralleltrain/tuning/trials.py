@@ -55,13 +55,13 @@ class Trials:
         self._order = positions.order_state(data)
         self._wrapper: ParallelWrapper | None = None
         #: Whether networks may train against each other, so that a lower loss says nothing.
-        self.has_rivals = False
+        self.is_adversarial = False
 
     def run(self, settings: dict[str, Any], seconds: float, batches: int | None = None) -> Trial:
         """Train for about so long, or else for exactly `batches`."""
         recorder = _Recorder(seconds if batches is None else math.inf)
         config = _copy_for_a_trial(self._config, settings)
-        self.has_rivals = config.has_rivals(config.optimizer)
+        self.is_adversarial = config.is_adversarial(config.optimizer)
         steps = (batches or 0) / config.chosen().accumulate
         builder = ParallelWrapper.Builder.from_config(config)
         builder.scheduler(_warm_ups(config.optimizer, steps)).listeners(recorder)

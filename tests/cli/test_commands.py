@@ -334,7 +334,7 @@ def test_flags_outrank_variables_which_outrank_the_file(folder):
     found = given(*flags, **variables)
     assert [found[n] for n in ("epochs", "seed", "workers", "progress")] == [3, 2, 1, True]
     assert (found["output"], found["csv_log"]) == (folder / "jobs/m", folder / "log")
-    assert (found["model"].home, found["checkpoint_keep"]) == (folder / "jobs/a.py", None)
+    assert (found["model"].module, found["checkpoint_keep"]) == (folder / "jobs/a.py", None)
     found = given(*flags, "--unset", "checkpoints,seed", **variables)
     assert found.keywords("seed", "checkpoints", "checkpoint_keep", "resume") == {}
 
@@ -393,6 +393,9 @@ def test_a_wrong_config_file_is_refused(run, text, message):
         ("train --worker 2", "Did you mean --workers?"),
         ("train job.toml", "Did you mean --config job.toml?"),
         ("evaluate --epochs 2", "is for train, and has no effect on evaluate"),
+        ("evaluate --no-resume", "--no-resume is for train, and"),
+        ("train --no-epochs", "train has no flag --no-epochs"),
+        ("inspect run --tensor", "Did you mean --tensors?"),
         ("train --config absent.toml", "absent.toml: No such file"),
         ("train --unset modle", "Did you mean model?"),
         ("train --unset model", "--model is missing"),

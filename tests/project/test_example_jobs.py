@@ -143,7 +143,7 @@ def test_both_of_a_gans_optimizers_train_and_survive_a_checkpoint(build, tmp_pat
     assert set(unchanged) <= {"critic.6.bias"}  # It cancels out of the critic's loss.
 
 
-def test_rival_networks_are_flushed_as_if_an_epoch_had_ended(build):
+def test_adversarial_networks_are_flushed_as_if_an_epoch_had_ended(build):
     def step(model, batch, optimizers):
         for each in model.parameters():
             each.data += torch.rand_like(each) * batch[0]
@@ -158,9 +158,9 @@ def test_rival_networks_are_flushed_as_if_an_epoch_had_ended(build):
             sent = sum(wrapper.fit(data, max_batches=each).bytes_sent for each in lengths)
         return weights_of(model), sent
 
-    rivals, sent = run(gan.make_optimizers, 120)
+    adversarial, sent = run(gan.make_optimizers, 120)
     in_parts, sent_in_parts = run(adam, 50, 50, 20)
-    assert_identical(rivals, in_parts)
+    assert_identical(adversarial, in_parts)
     assert sent == pytest.approx(sent_in_parts, rel=0.02)
     assert (
         run(gan.make_optimizers, 120, gradients_accumulator=sync.TopKAccumulator())[1] < sent - 1e5
