@@ -222,8 +222,7 @@ class _Storage:
         self.views: list[torch.Tensor] = []
 
     def __reduce__(self) -> Any:
-        data = pickle.PickleBuffer(tensor_bytes(self._bytes).data)
-        return _build_storage, (data, self._bytes.is_cuda)
+        return _build_storage, (_buffer_of(self._bytes), self._bytes.is_cuda)
 
 
 class _Aliases(dict[tuple[Any, ...], _Storage]):
@@ -272,7 +271,7 @@ class _CopyingPickler(_Pickler):
         packed = tensor.detach()
         if stride != tensor.stride():
             packed = packed.new_empty_strided(shape, stride).copy_(packed)
-        data = pickle.PickleBuffer(tensor_bytes(packed.as_strided((packed.numel(),), (1,))).data)
+        data = _buffer_of(packed.as_strided((packed.numel(),), (1,)))
         requires_grad = tensor.requires_grad and tensor.is_leaf
         return _build_copy, (data, tensor.dtype, shape, stride, requires_grad)
 
@@ -300,6 +299,12 @@ class _FingerprintPickler(_Pickler):
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         identity = (id(tensor), tensor.data_ptr(), write_count(tensor), tensor.requires_grad)
         return OrderedDict, (), (identity, vars(tensor), gradient_hooks(tensor))
+
+
+def _buffer_of(tensor: torch.Tensor) -> pickle.PickleBuffer:
+    # Not of a memoryview: Python crashes if it collects one that is in use, as in a cycle.
+    array: Any = tensor_bytes(tensor)
+    return pickle.PickleBuffer(array)
 
 
 def _build_storage(data: Any, was_on_gpu: bool) -> torch.Tensor:

@@ -2,6 +2,8 @@
 
 import contextlib
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import torch
@@ -11,6 +13,7 @@ from hypothesis import strategies as st
 from paralleltrain.protocol.object_store import ObjectStore
 from paralleltrain.serialization import pickling, wire
 from paralleltrain.system.shared_memory import SharedFile
+from tests.support import ROOT
 from tests.support.helpers import assert_identical
 
 
@@ -77,3 +80,19 @@ def test_a_batch_travels_without_the_rest_of_its_storage_and_in_its_memory_forma
     pickled = pickling.dump_copy(images[:2])
     assert len(pickled) < 1000
     assert pickle.loads(pickled).stride() == images.stride()
+
+
+def test_buffers_in_a_reference_cycle_can_be_collected():
+    """A stored traceback makes such a cycle."""
+    program = """
+import gc, torch
+from paralleltrain.serialization import pickling
+gc.collect()
+_, buffers = pickling.dump_shared(torch.ones(1 << 16))
+cycle = [*buffers]
+cycle.append(cycle)
+del buffers, cycle
+gc.collect()
+"""
+    ended = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True)
+    assert (ended.returncode, ended.stderr) == (0, b"")
