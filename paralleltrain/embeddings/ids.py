@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from paralleltrain.compat.modules import own_parameters
 from paralleltrain.errors import DataError
 from paralleltrain.optim.updates import update_name
 from paralleltrain.serialization.tensors import is_dense
@@ -15,15 +16,11 @@ from paralleltrain.serialization.tensors import is_dense
 _TORCHS_FORWARDS = (nn.Embedding.forward, nn.EmbeddingBag.forward)
 
 
-def own_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
-    return dict(module.named_parameters(recurse=False, remove_duplicate=False))
-
-
 def is_table(module: nn.Module) -> bool:
     return (
         isinstance(module, nn.Embedding | nn.EmbeddingBag)
         and module.sparse
-        and "weight" in own_parameters(module)
+        and own_parameters(module).get("weight") is not None
     )
 
 

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from paralleltrain import checks
-from paralleltrain.embeddings.ids import own_parameters
+from paralleltrain.compat.modules import own_parameters
 from paralleltrain.errors import NotEnoughMemoryError
 from paralleltrain.system.mappings import map_large
 from paralleltrain.system.shared_memory import Block, format_bytes, reserve

@@ -17,7 +17,7 @@ from paralleltrain.config.placement import Placement
 from paralleltrain.errors import ParallelTrainError
 from paralleltrain.launch import sources
 from paralleltrain.launch.host import READY, LocalHost, Member, WorkerDeath
-from paralleltrain.launch.servers import start_server
+from paralleltrain.launch.processes import start_server
 from paralleltrain.protocol import host_messages
 from paralleltrain.protocol.runtime_env import search_path
 from paralleltrain.serialization import wire

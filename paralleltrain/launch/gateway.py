@@ -27,6 +27,7 @@ _LONGEST_SILENCE_SECONDS = 10.0
 _SHORTEST_SILENCE_SECONDS = 2.0
 _GOODBYE_SECONDS = 3.0
 _MOST_PIECES_AT_ONCE = 256
+_CALL_FAILED = "its call has raised, and it will want new workers for the next"
 
 
 class HostLost(NamedTuple):
@@ -188,15 +189,9 @@ class Gateway:
         """It may come back as a new host, unless it is given a `refusal`."""
         if self._hosts.pop(host.identity, None):
             host.is_gone = True
-            if refusal:
-                self._interrupt(host.identity, host_messages.REFUSED, refusal)
-            elif cause:
-                self._interrupt(
-                    host.identity, host_messages.START_AGAIN, f"it has found that this host {cause}"
-                )
-            else:
-                reason = "its call has raised, and it will want new workers for the next"
-                self._interrupt(host.identity, host_messages.START_AGAIN, reason)
+            kind = host_messages.REFUSED if refusal else host_messages.START_AGAIN
+            reason = f"it has found that this host {cause}" if cause else _CALL_FAILED
+            self._interrupt(host.identity, kind, refusal or reason)
         return HostLost(host, cause)
 
     def _receive(self, identity: bytes, piece: bytes) -> Reply | WorkerDeath | HostLost | None:

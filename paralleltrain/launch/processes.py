@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -16,8 +17,11 @@ from typing import Any
 
 import zmq
 
+from paralleltrain.embeddings.access import ServerLaunch
 from paralleltrain.errors import ParallelTrainError
 from paralleltrain.protocol.control_block import WorkerStatus
+from paralleltrain.protocol.runtime_env import search_path
+from paralleltrain.transport.addresses import Address
 
 WATCH_SECONDS = 0.1
 START_SECONDS = 300.0
@@ -93,6 +97,31 @@ def start_worker(launch: Any, inherited: Iterable[int]) -> subprocess.Popen[byte
         pass_fds=tuple(inherited),
         start_new_session=True,
     )
+
+
+def start_server(
+    interface: str | None, secret: bytes, resources: contextlib.ExitStack
+) -> tuple[str | Address, subprocess.Popen[bytes]]:
+    """It can be connected to at once, at the address returned, and ends with `resources`.
+
+    Args:
+        interface: Where to listen for those who have the secret; None for no TCP at all.
+    """
+    with starting(1, "parameter server"), contextlib.ExitStack() as inherited:
+        folder, (lifeline, _) = socket_folder(resources), pipe(resources)
+        internet = socket.AF_INET6 if ":" in (interface or "") else socket.AF_INET
+        listener = inherited.enter_context(socket.socket(internet if interface else socket.AF_UNIX))
+        listener.bind((interface, 0) if interface else os.path.join(folder, "server"))
+        listener.listen(socket.SOMAXCONN)
+        listener.setblocking(False)
+        name = listener.getsockname()
+        address = Address(interface, name[1]) if interface else name
+        secret_out, secret_in = pipe(inherited)
+        os.write(secret_in, secret)
+        fds = lifeline, listener.fileno(), secret_out
+        process = start_worker(ServerLaunch(address, 1, search_path(), folder, *fds), fds)
+    resources.callback(kill, [process])
+    return address, process
 
 
 def has_ended(process: subprocess.Popen[bytes]) -> bool:

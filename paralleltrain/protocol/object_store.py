@@ -2,13 +2,13 @@
 
 import concurrent.futures
 import ctypes
+import pickle
 from collections.abc import Container
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from paralleltrain.serialization import pickling
 from paralleltrain.system.resources import require_memory, usable_cores
 from paralleltrain.system.shared_memory import ALIGNMENT, Block, SharedFile, map_block, round_up
 
@@ -52,7 +52,7 @@ class ObjectRef(NamedTuple):
             frozen = self.frozen.open(fd, copy_on_write=True)
             for number, buffer in zip(self.frozen_numbers, frozen, strict=True):
                 buffers.insert(number, buffer)
-        return pickling.load_shared(stream, buffers)
+        return pickle.loads(stream.data, buffers=buffers)
 
 
 class ObjectStore:

@@ -40,6 +40,8 @@ def dump_shared(
 ) -> tuple[bytes, list[memoryview]]:
     """A pickle, and the large buffers that belong to it, uncopied.
 
+    It loads as the value, and a list of those of its tensors that share memory with another.
+
     Args:
         substitutes: By a tensor's id, the function and arguments that make what takes its place.
     """
@@ -55,14 +57,9 @@ def dump_shared(
     return pickler.dumps((value, pickler.aliases)), buffers
 
 
-def load_shared(stream: Any, buffers: Iterable[np.ndarray]) -> tuple[Any, list[torch.Tensor]]:
-    """The value, and those of its tensors that share memory with another."""
-    return pickle.loads(stream, buffers=buffers)
-
-
 def dump_copy(value: Any) -> bytes:
     """A self-contained pickle, which holds only the visible part of each tensor."""
-    return _CopyingPickler().dumps(value)
+    return _Pickler().dumps(value)
 
 
 def copied(value: Any) -> Any:
@@ -153,7 +150,14 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
-        raise NotImplementedError
+        """Only its visible part."""
+        shape, stride = tuple(tensor.shape), dense_strides(tensor)
+        packed = tensor.detach()
+        if stride != tensor.stride():
+            packed = packed.new_empty_strided(shape, stride).copy_(packed)
+        data = _buffer_of(packed.as_strided((packed.numel(),), (1,)))
+        requires_grad = tensor.requires_grad and tensor.is_leaf
+        return _build_copy, (data, tensor.dtype, shape, stride, requires_grad)
 
     def _send_by_value_if_needed(self, name: Any) -> None:
         module = sys.modules.get(name) if isinstance(name, str) else None
@@ -263,17 +267,6 @@ class SharingPickler(_Pickler):
         is_parameter = isinstance(tensor, nn.Parameter)
         arguments = (storage, *view, tensor.requires_grad and tensor.is_leaf, is_parameter)
         return _build_view, arguments
-
-
-class _CopyingPickler(_Pickler):
-    def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
-        shape, stride = tuple(tensor.shape), dense_strides(tensor)
-        packed = tensor.detach()
-        if stride != tensor.stride():
-            packed = packed.new_empty_strided(shape, stride).copy_(packed)
-        data = _buffer_of(packed.as_strided((packed.numel(),), (1,)))
-        requires_grad = tensor.requires_grad and tensor.is_leaf
-        return _build_copy, (data, tensor.dtype, shape, stride, requires_grad)
 
 
 class _FingerprintPickler(_Pickler):

@@ -3,8 +3,6 @@
 import copy
 from dataclasses import dataclass
 
-import torch
-
 from paralleltrain import checks
 from paralleltrain.sync.codecs import ternary
 from paralleltrain.sync.rule import Round, SyncRule
@@ -79,10 +77,6 @@ class ResidualClipping:
         checks.number("multiple", self.multiple, at_least=1, at_most=_HIGHEST)
         checks.whole_number("frequency", self.frequency, 1)
 
-    def _apply(self, residual: torch.Tensor, threshold: float, rounds: int) -> None:
-        if rounds % self.frequency == 0:
-            residual.clamp_(-self.multiple * threshold, self.multiple * threshold)
-
 
 class EncodedGradientsAccumulator(SyncRule):
     """Updates wait in a residual. Each element that reaches the threshold is sent as ±threshold.
@@ -116,8 +110,9 @@ class EncodedGradientsAccumulator(SyncRule):
         round.threshold, round.density = own.quantum, len(own.indices) / len(local)
         state["threshold"] = self._algorithm._adapt(own.quantum, round.density)
         state["rounds"] = state.get("rounds", 0) + 1
-        if self._clipping is not None:
-            self._clipping._apply(residual, own.quantum, state["rounds"])
+        if self._clipping is not None and state["rounds"] % self._clipping.frequency == 0:
+            bound = self._clipping.multiple * own.quantum
+            residual.clamp_(-bound, bound)
         for message in round.group.all_gather(ternary.encode(own, len(local))):
             ternary.decode(message, len(local), local.device).add_to(agreed)
         local.copy_(agreed)

@@ -3,8 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-import msgpack
-
+from paralleltrain.serialization import wire
 from paralleltrain.transport.collective import Collective, Reduction
 
 
@@ -38,22 +37,22 @@ class TieredCollective(Collective):
     def all_gather(self, payload: bytes) -> list[bytes]:
         own, others = self.local.all_gather(payload), b""
         if self.between is not None:
-            hosts = self.between.all_gather(msgpack.packb(own))
+            hosts = self.between.all_gather(wire.encode(own))
             hosts[self.host] = b""
-            others = msgpack.packb(hosts)
-        hosts = msgpack.unpackb(self.local.all_gather(others)[0])
-        return [each for host in hosts for each in (msgpack.unpackb(host) if host else own)]
+            others = wire.encode(hosts)
+        hosts = wire.decode(self.local.all_gather(others)[0])
+        return [each for host in hosts for each in (wire.decode(host) if host else own)]
 
     def all_to_all(self, payloads: Sequence[bytes]) -> list[bytes]:
         local, replies = self.local, [b""] * self.local.size
-        posted = local.all_to_all([msgpack.packb(payloads), *replies[1:]])
+        posted = local.all_to_all([wire.encode(list(payloads)), *replies[1:]])
         if self.between is not None:
-            by_worker = list(map(msgpack.unpackb, posted))
+            by_worker = list(map(wire.decode, posted))
             by_host = [[own[host.start : host.stop] for own in by_worker] for host in self.hosts]
-            arrived = self.between.all_to_all(list(map(msgpack.packb, by_host)))
-            by_sender = [own for batch in arrived for own in msgpack.unpackb(batch)]
-            replies = [msgpack.packb(each) for each in zip(*by_sender, strict=True)]
-        return msgpack.unpackb(local.all_to_all(replies)[0])
+            arrived = self.between.all_to_all(list(map(wire.encode, by_host)))
+            by_sender = [own for batch in arrived for own in wire.decode(batch)]
+            replies = [wire.encode(list(each)) for each in zip(*by_sender, strict=True)]
+        return wire.decode(local.all_to_all(replies)[0])
 
     def all_reduce(self, reductions: Sequence[Reduction]) -> None:
         raise TypeError("Each tier has weights of its own: reduce on `local` and `between`.")

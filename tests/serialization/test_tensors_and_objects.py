@@ -50,7 +50,7 @@ def tensors(draw):
 @given(tensors())
 def test_tensors_survive_every_way_of_travelling(tensor):
     stream, buffers = pickling.dump_shared(tensor)
-    shared, _ = pickling.load_shared(stream, map(np.array, buffers))
+    shared, _ = pickle.loads(stream, buffers=map(np.array, buffers))
     copied = pickle.loads(pickling.dump_copy(tensor))
     for arrived in (wire.decode(wire.encode(tensor)), shared, copied):
         assert_identical(arrived, tensor)

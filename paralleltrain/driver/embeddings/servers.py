@@ -14,7 +14,7 @@ from paralleltrain.embeddings.placements import ParameterServer
 from paralleltrain.errors import ParallelTrainError, ServerError
 from paralleltrain.launch import processes
 from paralleltrain.launch.pool import Pool
-from paralleltrain.launch.servers import start_server
+from paralleltrain.launch.processes import start_server
 from paralleltrain.protocol import host_messages
 from paralleltrain.serialization.tensors import dtype_name
 from paralleltrain.state.model_state import Key, ModelState

@@ -1,8 +1,13 @@
-"""SGD with momentum and Adam, in fewer passes over memory than torch makes."""
+"""SGD with momentum and Adam, in fewer passes over memory than torch makes.
+
+An update serves one parameter, and is made from flat arrays of it and of its `state` tensors.
+`settings` gives what a step needs of a parameter group, or None if only torch can take it. A call
+steps by the gradient at an address, and returns whether the parameter is still finite.
+"""
 
 import functools
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,21 +15,6 @@ import torch
 # Adam's three passes go over so many floats at a time, which stay in the processor's cache.
 _BLOCK = 1 << 15
 _FLOAT_BYTES = 4
-
-
-class Update(Protocol):
-    """One parameter's. It is made from flat arrays of the parameter and of the `state` tensors."""
-
-    state: tuple[str, ...]
-
-    def __init__(self, *arrays: np.ndarray) -> None: ...
-
-    @staticmethod
-    def settings(group: Mapping[str, Any]) -> Any:
-        """What a step needs of a parameter group; None if only torch can take it."""
-
-    def __call__(self, gradient: int, settings: Any) -> bool:
-        """Step by the gradient at that address, and return whether the parameter is finite."""
 
 
 class Momentum:
@@ -84,6 +74,9 @@ class Adam:
             torch.sqrt(square_tensor, out=root_tensor)
             is_finite &= self._move(parameter, mean, root, shrinking, size, correction, epsilon)
         return is_finite
+
+
+Update = Momentum | Adam
 
 
 def _are_numbers(values: list[Any]) -> bool:
