@@ -117,7 +117,7 @@ class Driver:
         with self._ending_workers_on_failure():
             self._pool.expect(self.failures, self.state.modules_needed)
             # A seed fixes a call's bits only if the call begins with every worker.
-            if self._pool.is_short or self._pool.has_newcomers:
+            if self._pool.is_short or self._pool.has_joining_workers:
                 self._regroup(whole=True)
         self._trainer.replicas.is_stale = True
         self.state.forget_open_rounds()
@@ -171,7 +171,7 @@ class Driver:
         """Train a segment. A change of the group ends it early, or takes its place."""
         with self._ending_workers_on_failure():
             try:
-                if segment.is_flush or not self._pool.has_newcomers:
+                if segment.is_flush or not self._pool.has_joining_workers:
                     return self._train(cursor, segment)
             except WorkerLostError:
                 pass

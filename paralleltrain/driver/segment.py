@@ -93,7 +93,7 @@ class Segment:
                 # Workers vote on this at the end of each round, and skip what is dispatched beyond.
                 self._pool.control_block.request_stop(True)
                 self._finish(last=True)
-            elif self._dispatched and (self._plan.should_pause() or self._pool.has_newcomers):
+            elif self._dispatched and (self._plan.should_pause() or self._pool.has_joining_workers):
                 self._pool.control_block.request_stop(True)
                 self._pausing = True
                 if not self._in_round:

@@ -140,18 +140,18 @@ class Trainer:
                 self._take_back(cursor)
                 segment.run_empty_round(interrupt)
                 interrupt.is_critical = True
-                self._tables.settle(self._pool.committed.round, is_cut_short=False)
+                self._tables.commit(self._pool.committed.round, is_cut_short=False)
                 self._commit()
             except WorkerLostError:
                 segment.note_last_reports(self._pool.disband(interrupt.check))
                 interrupt.is_critical = True
-                self._tables.settle(self._pool.committed.round, is_cut_short=True)
+                self._tables.commit(self._pool.committed.round, is_cut_short=True)
                 self._salvage(cursor)
                 return None
         except BaseException:
             interrupt.is_critical = True
             self._pool.halt()
-            self._tables.settle(self._pool.committed.round, is_cut_short=True)
+            self._tables.commit(self._pool.committed.round, is_cut_short=True)
             self._pool.kill()  # Only now, as other hosts' servers end with their connections.
             self._salvage(cursor)
             raise

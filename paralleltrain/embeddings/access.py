@@ -113,6 +113,6 @@ class ServerLaunch(NamedTuple):
     folder: str
     #: Inherited descriptors: a pipe that ends with the starter, the socket that listens, and a
     #: pipe that holds the secret, which a command line would show to all.
-    lifeline: int
+    parent_fd: int
     listener: int
     secret: int

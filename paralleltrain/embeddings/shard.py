@@ -74,7 +74,7 @@ class Shard:
         self._undo = round_number, old
         self._put(new)
 
-    def settle(self, committed: int) -> None:
+    def roll_back_to(self, committed: int) -> None:
         """Undo any round after that one."""
         (last, old), self._undo = self._undo, (0, [])
         if last > committed:

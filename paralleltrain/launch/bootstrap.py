@@ -18,7 +18,7 @@ _WATCH = 'trap "" HUP INT TERM USR1 USR2; read -r _; rm -rf -- "$1"; kill -s KIL
 
 def _die_with_driver(launch: dict[str, Any], driver: int) -> None:
     poller = select.poll()
-    poller.register(launch["lifeline"], select.POLLIN)
+    poller.register(launch["parent_fd"], select.POLLIN)
     # A fork of the driver may keep the pipe open, so the parent's id is watched as well.
     while not poller.poll(500) and os.getppid() == driver:
         pass
@@ -26,21 +26,21 @@ def _die_with_driver(launch: dict[str, Any], driver: int) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _let_the_kernel_watch(lifeline: int, sending: int = signal.SIGKILL) -> None:
+def _set_death_signal(parent_fd: int, sending: int = signal.SIGKILL) -> None:
     """Unlike a thread, this also ends a worker that is stopped, or stuck holding the GIL."""
     if hasattr(fcntl, "F_SETSIG"):
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, sending)
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
+        fcntl.fcntl(parent_fd, fcntl.F_SETSIG, sending)
+        fcntl.fcntl(parent_fd, fcntl.F_SETOWN, -os.getpgrp())
+        fcntl.fcntl(parent_fd, fcntl.F_SETFL, fcntl.fcntl(parent_fd, fcntl.F_GETFL) | os.O_ASYNC)
 
 
-def _let_a_shell_watch(launch: dict[str, Any]) -> subprocess.Popen[bytes] | None:
+def _start_watchdog(launch: dict[str, Any]) -> subprocess.Popen[bytes] | None:
     """Where the kernel cannot. The shell is in this process's group, and so ends with it."""
     if hasattr(fcntl, "F_SETSIG"):
         return None
-    command, nowhere = ["/bin/sh", "-c", _WATCH, "sh", launch["folder"]], subprocess.DEVNULL
+    command, null = ["/bin/sh", "-c", _WATCH, "sh", launch["folder"]], subprocess.DEVNULL
     return subprocess.Popen(
-        command, stdin=launch["lifeline"], stdout=nowhere, stderr=nowhere, env={"PATH": os.defpath}
+        command, stdin=launch["parent_fd"], stdout=null, stderr=null, env={"PATH": os.defpath}
     )
 
 
@@ -48,7 +48,7 @@ def main() -> None:
     driver, launch = int(sys.argv[1]), json.loads(sys.argv[2])
     del sys.argv[1:]
     threading.Thread(target=_die_with_driver, args=(launch, driver), daemon=True).start()
-    _watcher = _let_a_shell_watch(launch)  # Popen warns if it is dropped while its process runs.
+    _watcher = _start_watchdog(launch)  # Popen warns if it is dropped while its process runs.
     sys.path[:] = launch["search_path"]
     # Collecting takes a sixth of the imports' time, and finds nothing. Worker turns it on again.
     gc.disable()
@@ -58,12 +58,12 @@ def main() -> None:
         from paralleltrain.embeddings.server import Server
 
         # The thread must remove its socket's name, so the kernel only wakes one that is stopped.
-        _let_the_kernel_watch(launch["lifeline"], signal.SIGCONT)
+        _set_death_signal(launch["parent_fd"], signal.SIGCONT)
         return Server(ServerLaunch(**launch)).serve()
     from paralleltrain.protocol.messages import Launch
     from paralleltrain.worker.loop import Worker
 
-    Worker(Launch(**launch)).serve(on_connected=lambda: _let_the_kernel_watch(launch["lifeline"]))
+    Worker(Launch(**launch)).serve(on_connected=lambda: _set_death_signal(launch["parent_fd"]))
 
 
 if __name__ == "__main__":

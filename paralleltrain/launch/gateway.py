@@ -63,7 +63,7 @@ class RemoteHost:
         return [self._ready[slot] for slot in sorted(self._ready) if self._has_started]
 
     @property
-    def owes_answers(self) -> bool:
+    def has_open_requests(self) -> bool:
         return bool(self._awaited) and not self.is_gone
 
     def tell(self, kind: str, *fields: Any) -> None:

@@ -104,7 +104,7 @@ class LocalHost:
         has_own_cores = placement.workers * placement.threads <= usable_cores()
         store, slots = (self._mirror or self.file).fd, range(placement.workers)
         with contextlib.ExitStack() as resources:
-            lifeline, _ = pipe(resources)
+            parent_fd, _ = pipe(resources)
             launch = messages.Launch(
                 slot=slot,
                 slots=placement.workers,
@@ -115,7 +115,7 @@ class LocalHost:
                 transport=placement.transport,
                 search_path=search_path(),
                 folder=group_folder or self._listen(resources),
-                lifeline=lifeline,
+                parent_fd=parent_fd,
                 file=self.file.fd,
                 store=store,
                 control_block=self._control_memory,
@@ -126,7 +126,7 @@ class LocalHost:
                 preload=list(self.preload),
             )
             bells = [fd for doorbell in self._doorbells for fd in doorbell]
-            process = processes.start_worker(launch, {lifeline, self.file.fd, store, *bells})
+            process = processes.start_worker(launch, {parent_fd, self.file.fd, store, *bells})
             if launch.device != "cpu":
                 resources.callback(processes.remove_handle_counters, process)
             resources.callback(processes.kill, [process])

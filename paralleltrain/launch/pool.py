@@ -100,7 +100,7 @@ class Pool:
         return min([self.control_block.committed(slots), *self._remote_commits])
 
     @property
-    def has_newcomers(self) -> bool:
+    def has_joining_workers(self) -> bool:
         if self._gateway is None and self.size == self.placement.workers:
             return False
         return not self._local.is_starting and not set(self._ready()) <= set(self.members)
@@ -171,7 +171,7 @@ class Pool:
             host.ask(lambda _: None, host_messages.ANNOUNCE, data)
 
     def wait_for_hosts(self) -> None:
-        while any(host.owes_answers for host in self._remote_hosts):
+        while any(host.has_open_requests for host in self._remote_hosts):
             self._listen()
 
     def disband(self, on_wait: Callable[[], None] = lambda: None) -> list[tuple[int, list[Any]]]:

@@ -108,7 +108,7 @@ def start_server(
         interface: Where to listen for those who have the secret; None for no TCP at all.
     """
     with starting(1, "parameter server"), contextlib.ExitStack() as inherited:
-        folder, (lifeline, _) = socket_folder(resources), pipe(resources)
+        folder, (parent_fd, _) = socket_folder(resources), pipe(resources)
         internet = socket.AF_INET6 if ":" in (interface or "") else socket.AF_INET
         listener = inherited.enter_context(socket.socket(internet if interface else socket.AF_UNIX))
         listener.bind((interface, 0) if interface else os.path.join(folder, "server"))
@@ -118,7 +118,7 @@ def start_server(
         address = Address(interface, name[1]) if interface else name
         secret_out, secret_in = pipe(inherited)
         os.write(secret_in, secret)
-        fds = lifeline, listener.fileno(), secret_out
+        fds = parent_fd, listener.fileno(), secret_out
         process = start_worker(ServerLaunch(address, 1, search_path(), folder, *fds), fds)
     resources.callback(kill, [process])
     return address, process

@@ -33,7 +33,7 @@ class Launch(NamedTuple):
     folder: str
     #: Inherited descriptors: a pipe that ends with the driver, the shared file, and the one that
     #: commands refer to. On a remote host, that is another: the mirror of the driver's.
-    lifeline: int
+    parent_fd: int
     file: int
     store: int
     control_block: tuple[int, int]

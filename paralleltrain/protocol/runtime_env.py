@@ -29,5 +29,5 @@ class RuntimeEnv(NamedTuple):
 
 def search_path() -> list[str]:
     """Where a worker looks for modules: where the driver does, then where this package is."""
-    home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-    return [os.path.abspath(entry) for entry in (*sys.path, home) if isinstance(entry, str)]
+    package_root = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    return [os.path.abspath(entry) for entry in (*sys.path, package_root) if isinstance(entry, str)]

@@ -140,7 +140,7 @@ class _Pickler(cloudpickle.Pickler):
         for reduce in (reduce_compiled, huggingface.reduce_global):
             if (reduced := reduce(value)) is not NotImplemented:
                 return reduced
-        if _is_disguised_module(value):
+        if _is_module_subclass(value):
             return importlib.import_module, (value.__name__,)
         if isinstance(value, types.CodeType):
             # cloudpickle leaves the file's name out, and tracebacks would show no source.
@@ -171,7 +171,7 @@ class _Pickler(cloudpickle.Pickler):
             self._registered.append(module)
 
 
-def _is_disguised_module(value: Any) -> bool:
+def _is_module_subclass(value: Any) -> bool:
     """Such as torch.backends: of a subclass, which cloudpickle does not take for a module."""
     return (
         type(value) is not types.ModuleType

@@ -74,7 +74,7 @@ class SharedFile:
         #: The blocks in use, each with a number that changes when its content is replaced.
         self.versions: dict[Block, int] = {}
         self._numbers = itertools.count()
-        self._lent: dict[Block, weakref.ref[np.ndarray]] = {}
+        self._retained: dict[Block, weakref.ref[np.ndarray]] = {}
 
     def allocate(self, size: int, is_sparse: bool = False) -> Block:
         """Reserve a block now, so that a shortage is an exception and not a bus error later.
@@ -82,7 +82,7 @@ class SharedFile:
         Args:
             is_sparse: Little of it will be written, so only that is to take memory.
         """
-        for block in list(self._lent):
+        for block in list(self._retained):
             self.release(block)
         size = round_up(max(size, 1), mmap.ALLOCATIONGRANULARITY)
         offset = 0
@@ -96,14 +96,14 @@ class SharedFile:
         self.note_rewritten(Block(offset, size))
         return Block(offset, size)
 
-    def lend(self, block: Block) -> np.ndarray:
+    def map_retained(self, block: Block) -> np.ndarray:
         """Its bytes. It is kept for as long as they are in use, even beyond `close`."""
         memory = map_large(self.fd, *block)
-        self._lent[block] = weakref.ref(memory)
+        self._retained[block] = weakref.ref(memory)
         return memory
 
-    def is_lent(self, block: Block) -> bool:
-        return block in self._lent and self._lent[block]() is not None
+    def is_retained(self, block: Block) -> bool:
+        return block in self._retained and self._retained[block]() is not None
 
     def claim(self, block: Block) -> Block:
         """Reserve this very block, which must be free."""
@@ -127,9 +127,9 @@ class SharedFile:
 
     def release(self, block: Block) -> None:
         """Free the block for reuse, and give its pages back where the system can."""
-        if self.is_lent(block):
+        if self.is_retained(block):
             return
-        self._lent.pop(block, None)
+        self._retained.pop(block, None)
         del self.versions[block]
         with (
             contextlib.suppress(AttributeError, OSError),

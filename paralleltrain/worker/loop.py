@@ -57,7 +57,7 @@ class _RunningTask(NamedTuple):
 class Worker:
     def __init__(self, launch: messages.Launch) -> None:
         self._launch = launch
-        for fd in (launch.lifeline, launch.file, launch.store, *itertools.chain(*launch.doorbells)):
+        for fd in itertools.chain((launch.parent_fd, launch.file, launch.store), *launch.doorbells):
             os.set_inheritable(fd, False)
         self._device = torch.device(launch.device)
         self._status = ControlBlock(

@@ -31,11 +31,11 @@ class HostTableManager(TableManager):
             journals=[each and each[0] for each in self._journals],
         )
 
-    def settle(self, committed: int, is_cut_short: bool) -> None:
+    def commit(self, committed: int, is_cut_short: bool) -> None:
         for journal, parts in zip(self._journals, self._parts, strict=True):
             if journal is not None:
                 journal[1].undo_after(committed, parts)
-        super().settle(committed, is_cut_short)
+        super().commit(committed, is_cut_short)
         self._note_copies(are_stale=is_cut_short)
 
     def close(self) -> None:
@@ -71,17 +71,17 @@ class HostTableManager(TableManager):
 
     def _is_shared(self, tensor: torch.Tensor) -> bool:
         block = self._blocks.get(tensor.data_ptr())
-        return block is not None and self._file.is_lent(block) and tensor.is_contiguous()
+        return block is not None and self._file.is_retained(block) and tensor.is_contiguous()
 
     def _allocate(self, spec: Spec) -> tuple[Block, torch.Tensor]:
         require_memory(spec.part_bytes, f"Each part of {sizes_in_words([spec])}", SHORTAGE_ADVICE)
         block = self._file.allocate(spec.part_bytes)
-        tensor = spec.part_in(self._file.lend(block))
+        tensor = spec.part_in(self._file.map_retained(block))
         self._blocks[tensor.data_ptr()] = block
         return block, tensor
 
     def _new_journal(self, spec: Spec) -> tuple[Block, Journal]:
         block = self._file.allocate(Journal.size(spec), is_sparse=True)
-        journal = Journal(self._file.lend(block), spec)
+        journal = Journal(self._file.map_retained(block), spec)
         journal.clear()
         return block, journal

@@ -50,7 +50,7 @@ class TableManager:
         """After `refresh`. The workers must be idle."""
         return None
 
-    def settle(self, committed: int, is_cut_short: bool) -> None:
+    def commit(self, committed: int, is_cut_short: bool) -> None:
         """Leave the driver's tensors at that round. No worker may take another step."""
         if committed <= self._reopened_after:
             self._close_again()

@@ -100,7 +100,7 @@ class ServerTableManager(TableManager):
             self.server_pids = [each.pid for each in self._servers.local.values()]
 
     def reopen(self, state: ModelState, slots: Iterable[Mapping[Key, Any]]) -> None:
-        self._ensure_servers()  # First, as losing a host in this ends the load with no `settle`.
+        self._ensure_servers()  # First, as losing a host in this ends the load with no `commit`.
         super().reopen(state, slots)
 
     def refresh(self, pool: Pool) -> bool:
@@ -147,15 +147,15 @@ class ServerTableManager(TableManager):
             timeout_seconds=self._group.timeout_seconds,
         )
 
-    def settle(self, committed: int, is_cut_short: bool) -> None:
+    def commit(self, committed: int, is_cut_short: bool) -> None:
         with self._group.connected() as connection:
             if is_cut_short:
                 connection.ask_all("begin", None)
-            connection.ask_all("settle", committed)
+            connection.ask_all("roll_back_to", committed)
             for table, server in itertools.product(range(len(self._parts)), range(len(connection))):
                 while len((changed := connection.ask({server: ["changes", table]})[0])[0]):
                     self._write(table, changed[0] * len(connection) + server, changed[1])
-        super().settle(committed, is_cut_short)
+        super().commit(committed, is_cut_short)
 
     def _write(self, table: int, ids: Any, rows: Sequence[Any]) -> None:
         assert self._checksums is not None
