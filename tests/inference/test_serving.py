@@ -295,7 +295,7 @@ def test_use_after_a_fork_is_refused(rig, monkeypatch):
         ({"workers": 0}, ValueError, "at least 1"),
         ({"batch_limit": 2.5}, TypeError, "whole number"),
         ({"queue_limit": 0}, ValueError, "at least 1"),
-        ({"timeout": 0}, ValueError, "positive"),
+        ({"timeout": 0}, ValueError, "above 0"),
         ({"devices": "cpu"}, TypeError, "takes a list"),
         ({"devices": ["cpu", "cpu"], "workers": 1}, ValueError, "unused"),
         ({"batch_limit": 4, "inference_mode": "SEQUENTIAL"}, ValueError, "one request at a time"),
