@@ -37,7 +37,9 @@ def reduce_compiled(value: Any) -> Any:
             return _wrap, (wrapped["self"], vars(value)["_torchdynamo_orig_callable"])
     if type(value) is frames.OptimizeContext:
         kind, arguments, options = value.__reduce__()
-        return functools.partial(kind, **options | {"fullgraph": value.fullgraph}), arguments
+        if hasattr(value, "fullgraph"):  # In torch 2.8 it is part of the callback.
+            options |= {"fullgraph": value.fullgraph}
+        return functools.partial(kind, **options), arguments
     return NotImplemented
 
 

@@ -45,6 +45,8 @@ def test_threads_and_torchs_settings_reach_the_workers(build, tmp_path):
     ],
 )
 def test_a_switch_of_a_back_end_reaches_the_workers_and_goes_back(build, tmp_path, path, value):
+    if path.endswith("fp32_precision") and not hasattr(torch.backends, "fp32_precision"):
+        pytest.skip("torch 2.8 has no such switch")
     read, (owner, _, name) = operator.attrgetter(path), path.rpartition(".")
     journal, usual = Journal(tmp_path, lambda *_: read(torch.backends)), read(torch.backends)
     wrapper = build(network(), train_step=journal)
