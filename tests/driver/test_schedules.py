@@ -19,7 +19,8 @@ from tests.support.helpers import (
 )
 from tests.support.oracle import Simulation, plain_loop
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+# In torch 2.8, SequentialLR itself passes an epoch to its schedulers, in a plain loop too.
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:The epoch parameter in")
 
 SCHEDULES = {
     "one cycle": lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 1.0, total_steps=22),
