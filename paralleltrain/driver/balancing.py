@@ -51,8 +51,8 @@ class LoadBalancer(RoundRobin):
         #: In seconds for a step; 0 until it is known.
         self._paces = [0.0] * workers
         self._rounds_noted = [0] * workers
+        #: Left to `begin`: it is as long as a round, and most runs never balance.
         self._order: deque[int] = deque()
-        self.begin(0)
 
     def begin(self, steps_taken: int) -> None:
         quotas = self._quotas()
