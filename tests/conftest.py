@@ -1,11 +1,13 @@
 """Fixtures: a leak check around every test, and warm workers to lend to tests."""
 
+import collections
 import contextlib
 import gc
 import os
 import tempfile
 import threading
 import time
+import zlib
 from pathlib import Path
 
 import psutil
@@ -31,6 +33,17 @@ tqdm.tqdm.monitor_interval = 0
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the `build` fixture's workers run")
+    parser.addoption("--one-case", action="store_true", help="of each parametrized test")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--one-case"):
+        cases = collections.defaultdict(list)
+        for item in items:
+            cases[item.nodeid.partition("[")[0]].append(item)
+        # By the name, as the first case would always be one worker on shared memory.
+        items[:] = [each[zlib.crc32(name.encode()) % len(each)] for name, each in cases.items()]
 
 
 def pytest_collection_finish():

@@ -48,3 +48,12 @@ def test_every_module_imports(package):
     # That one trains as it is imported, and has a test of its own.
     for name in sorted(set(modules) - {"examples.custom_rule"}):
         importlib.import_module(name)
+
+
+def test_the_fast_tier_names_tests_that_exist_in_every_folder():
+    entries = (ROOT / "tests" / "fast.txt").read_text(encoding="utf-8").splitlines()
+    for entry in entries:
+        file, _, test = entry.removeprefix("--deselect=").partition("::")
+        assert f"def {test}{'(' if test else ''}" in (ROOT / file).read_text("utf-8"), entry
+    folders = {path.parent.name for path in ROOT.glob("tests/*/test_*.py")}
+    assert {entry.split("/")[1] for entry in entries} == folders
