@@ -139,6 +139,7 @@ class _Gatherer:
 
     def __init__(self, reduce: _Reduce) -> None:
         self._reduce = reduce
+        self.reset()
 
     def reset(self) -> None:
         self._pairs: list[Pair] = []
