@@ -18,6 +18,11 @@ def gloo_on_loopback(store: dist.Store, rank: int, size: int, timeout: timedelta
         options._devices = []  # Or a traceback would keep the device's thread and socket alive.
 
 
+def set_timeout(group: Any, timeout: timedelta) -> None:
+    """torch 2.8 has only the private name."""
+    (getattr(group, "set_timeout", None) or group._set_default_timeout)(timeout)
+
+
 def abortable_nccl(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
     """Only a communicator that does not block can be aborted while it connects."""
     options: Any = dist.ProcessGroupNCCL.Options()

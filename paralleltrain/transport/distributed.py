@@ -18,7 +18,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from paralleltrain.compat.process_groups import abortable_nccl, gloo_on_loopback
+from paralleltrain.compat.process_groups import abortable_nccl, gloo_on_loopback, set_timeout
 from paralleltrain.transport.collective import MessageCollective, Parts
 
 _WAIT_SECONDS = 0.1
@@ -65,6 +65,8 @@ class TorchCollective(MessageCollective):
         has_nccl = self._device.type == "cuda" and dist.is_nccl_available()
         if not (dist.is_gloo_available() if self._is_gloo else has_nccl):
             raise ValueError(f"This build of torch.distributed has no backend for {self._device}.")
+        self._options = dist.AllToAllOptions()
+        self._options.timeout = _FOREVER
         # Never in local variables, where a traceback would keep their threads and sockets alive.
         self._group: Any = None
         self._work: Any = None
@@ -155,13 +157,13 @@ class TorchCollective(MessageCollective):
     def _open(self, store: dist.Store, timeout: timedelta) -> None:
         if self._is_gloo:
             self._group = gloo_on_loopback(store, self.rank, self.size, timeout)
-            self._group.set_timeout(_FOREVER)
+            set_timeout(self._group, _FOREVER)
         else:
             torch.cuda.set_device(self._device)
             self._group = abortable_nccl(store, self.rank, self.size, _FOREVER)
             # NCCL connects on first use, and needs the store for that.
             sent, arrived = torch.zeros(2, self.size, device=self._device)
-            self._group.alltoall_base(arrived, sent, [], [], _FOREVER).wait()
+            self._group.alltoall_base(arrived, sent, [], [], self._options).wait()
 
     def _swap(self, outgoing: Parts, likes: Parts) -> Parts:
         if not self._peers:
@@ -173,7 +175,7 @@ class TorchCollective(MessageCollective):
         parts = [part for peer in self._peers for part in (*outgoing[peer], _EXTRA_BYTE)]
         np.concatenate([part.view(np.uint8) for part in parts], out=sent.numpy())
         self._work = self._group.alltoall_base(
-            arrived, sent.to(self._device), arrived_sizes, sent_sizes, _FOREVER
+            arrived, sent.to(self._device), arrived_sizes, sent_sizes, self._options
         )
         self.bytes_sent += len(sent)
         self._finish_work()
