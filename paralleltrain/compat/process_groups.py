@@ -6,21 +6,23 @@ from typing import Any
 import torch.distributed as dist
 
 
-def gloo_on_loopback(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+def gloo_on_loopback(
+    store: dist.Store, rank: int, size: int, connect_timeout: timedelta, timeout: timedelta
+) -> Any:
     """It has one thread, and connects at once."""
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname="127.0.0.1", lazy_init=False)]
-    options._threads, options._timeout = 1, timeout
+    # In torch 2.8 a group keeps the timeout that it connects with, so that must be the long one.
+    is_adjustable = hasattr(gloo, "set_timeout")
+    options._threads, options._timeout = 1, connect_timeout if is_adjustable else timeout
     try:
-        return gloo(store, rank, size, options)
+        group = gloo(store, rank, size, options)
     finally:
         options._devices = []  # Or a traceback would keep the device's thread and socket alive.
-
-
-def set_timeout(group: Any, timeout: timedelta) -> None:
-    """torch 2.8 has only the private name."""
-    (getattr(group, "set_timeout", None) or group._set_default_timeout)(timeout)
+    if is_adjustable:
+        group.set_timeout(timeout)
+    return group
 
 
 def abortable_nccl(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:

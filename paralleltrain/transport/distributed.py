@@ -18,7 +18,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from paralleltrain.compat.process_groups import abortable_nccl, gloo_on_loopback, set_timeout
+from paralleltrain.compat.process_groups import abortable_nccl, gloo_on_loopback
 from paralleltrain.transport.collective import MessageCollective, Parts
 
 _WAIT_SECONDS = 0.1
@@ -156,8 +156,7 @@ class TorchCollective(MessageCollective):
 
     def _open(self, store: dist.Store, timeout: timedelta) -> None:
         if self._is_gloo:
-            self._group = gloo_on_loopback(store, self.rank, self.size, timeout)
-            set_timeout(self._group, _FOREVER)
+            self._group = gloo_on_loopback(store, self.rank, self.size, timeout, _FOREVER)
         else:
             torch.cuda.set_device(self._device)
             self._group = abortable_nccl(store, self.rank, self.size, _FOREVER)

@@ -49,6 +49,12 @@ def on_each(function, items):
         return list(threads.map(function, items))
 
 
+needs_connect_timeout = pytest.mark.skipif(
+    not hasattr(torch.distributed.ProcessGroupGloo, "set_timeout"),
+    reason="In torch 2.8, gloo has no timeout of its own for connecting",
+)
+
+
 def gloo_threads():
     names = []
     for task in Path("/proc/self/task").glob("*/comm"):
@@ -155,7 +161,7 @@ def test_a_group_is_private_and_on_loopback(form):
     group = form(2)
     assert not torch.distributed.is_initialized()
     assert {each.laddr.ip for each in sockets() if each not in before} == {"127.0.0.1"}
-    assert gloo_threads()
+    assert gloo_threads() or torch.__version__ < "2.9"  # Not every older build names them.
     for member in group * 2:
         member.close()
     assert sockets() == before
@@ -190,6 +196,7 @@ def test_a_wait_for_peers_to_join_can_be_left(tmp_path):
 
 @pytest.mark.parametrize("rank", [0, 1])
 @pytest.mark.usefixtures("short_first_attempt")
+@needs_connect_timeout
 def test_a_peer_may_vanish_while_connecting(tmp_path, rank):
     before = sockets()
     torch.distributed.FileStore(str(tmp_path / "store"), -1).set(f"ready 0/{1 - rank}", "y")
@@ -199,6 +206,7 @@ def test_a_peer_may_vanish_while_connecting(tmp_path, rank):
 
 
 @pytest.mark.usefixtures("short_first_attempt")
+@needs_connect_timeout
 def test_connecting_is_tried_again(form, monkeypatch):
     usual, faults = TorchCollective._open, [RuntimeError("too slow")]
 
