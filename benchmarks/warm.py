@@ -6,7 +6,7 @@ from typing import Any
 from unittest import mock
 
 from paralleltrain.config.placement import Placement
-from paralleltrain.driver import driver
+from paralleltrain.driver import workers as driver
 from paralleltrain.launch.failures import FailureBudget
 from paralleltrain.launch.pool import Pool
 from paralleltrain.protocol import messages

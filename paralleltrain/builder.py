@@ -53,7 +53,7 @@ class ConfigBuilder:
         return self._update(optimizer=optimizer)
 
     def loss(self, loss: Callable[[Any, Any], torch.Tensor]) -> Self:
-        """`loss(output, target)`, a mean over the batch. Unset, the output's own loss is used."""
+        """`loss(output, target)`, one number for the batch. Unset, the output's own is used."""
         return self._function("loss", loss, "f(output, target)")
 
     def train_step(self, step: Callable[[Any, Any, Any], Any]) -> Self:
@@ -88,7 +88,7 @@ class ConfigBuilder:
         return self._update(scheduler=(scheduler, interval, monitor))
 
     def workers(self, count: int) -> Self:
-        """The number of worker processes. Default: one per GPU, else as many as the cores hold."""
+        """The number of worker processes. Default: one per GPU, else chosen for the job."""
         return self._set("workers", count)
 
     def devices(self, devices: Iterable[str | int | torch.device]) -> Self:
@@ -104,7 +104,7 @@ class ConfigBuilder:
         return self._set("prefetch_buffer", batches)
 
     def averaging_frequency(self, steps: int) -> Self:
-        """Steps that each worker takes between exchanges. Default: 1."""
+        """Steps that each worker takes between exchanges. With no mode named, it averages."""
         return self._set("averaging_frequency", steps)
 
     def average_updaters(self, average: bool) -> Self:
@@ -123,7 +123,9 @@ class ConfigBuilder:
         return self._set("channels_last", convert)
 
     def full_batch(self, is_global: bool, split: Any = None) -> Self:
-        """Whether each batch is the global one, to be split among the workers. Default: False.
+        """Whether each batch is the global one, to be split among the workers.
+
+        The default is True in the synchronous mode, and False in the others.
 
         Args:
             split: Shaped like a batch, with True for an input to split and False for one that
@@ -142,7 +144,7 @@ class ConfigBuilder:
         return self._set("row_averaging", over)
 
     def training_mode(self, mode: TrainingMode | Strategy) -> Self:
-        """How the replicas stay in step. Default: TrainingMode.AVERAGING."""
+        """How the replicas stay in step. Default: SYNCHRONOUS, unless averaging is set up."""
         parts = {name: part for name, part in self._config.parts.items() if name != "strategy"}
         if isinstance(mode, Strategy):  # A way of stepping that is no mode yet.
             parts["strategy"], mode = mode, TrainingMode.CUSTOM

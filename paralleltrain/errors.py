@@ -56,5 +56,22 @@ class NotEnoughMemoryError(ParallelTrainError, MemoryError):
     """The replicas or the data do not fit in this machine's memory."""
 
 
+class NotSplitError(BaseException):
+    """Workers cannot give a plain loop's result. It passes through a step that catches exceptions.
+
+    Attributes:
+        reason: For the user: the cause, and how to get the speed back.
+        cause: One of the constants below.
+    """
+
+    #: The step mixes samples; it raised; it changed state that cannot be kept; or it needs weights
+    #: of its own on each worker.
+    INEXACT, RAISED, CHANGED_STATE, NEEDS_REPLICAS = "inexact", "raised", "state", "replicas"
+
+    def __init__(self, reason: str, cause: str = INEXACT) -> None:
+        super().__init__(reason, cause)
+        self.reason, self.cause = reason, cause
+
+
 class NotFiniteError(FloatingPointError):
     """Training has diverged on this worker."""

@@ -24,6 +24,8 @@ class FitResult:
         history: For each epoch that it completed: `epoch`, `loss`, `samples`, `batches`,
             `seconds` of training, the train_step's metrics, and validation's as `val_<name>`.
             With `resume=True`, the run's earlier epochs come first.
+        fallback: Why the job could not be split among workers, and trained in your own process
+            instead; None if nothing stood in the way.
     """
 
     samples: int
@@ -35,6 +37,7 @@ class FitResult:
     worker_failures: int
     history: list[dict[str, float]]
     cache_hit_rate: float | None = None
+    fallback: str | None = None
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """A matplotlib Figure of each figure in `history` by epoch, also saved to `path`."""

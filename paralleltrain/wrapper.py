@@ -129,7 +129,7 @@ class ParallelWrapper:
     @property
     def placement(self) -> Placement:
         """Where this machine's workers run: their `devices`, and the `threads` of each."""
-        return self._role.placement
+        return self._role.placement if self._role.follower else self._driver.plan.role.placement
 
     @property
     def rank(self) -> int:
@@ -143,7 +143,7 @@ class ParallelWrapper:
 
     @property
     def worker_pids(self) -> list[int]:
-        """The workers' process ids by rank; empty after `close` or a failure."""
+        """The workers' process ids by rank; empty while none runs."""
         return [] if self._role.follower else self._driver.worker_pids
 
     @property

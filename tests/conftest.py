@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import gc
 import os
 import tempfile
@@ -18,7 +19,7 @@ from hypothesis import settings
 
 from benchmarks.warm import Lender, WarmPool
 from paralleltrain import ParallelWrapper
-from paralleltrain.driver import driver
+from paralleltrain.driver import workers as driver
 from paralleltrain.launch import processes
 from paralleltrain.launch.pool import Pool
 from tests.support.fork_server import ForkServer
@@ -121,7 +122,7 @@ def no_leaks(lender, fork_server):
 def build(request, lender, monkeypatch):
     """`build(model, workers=2, ...)` calls those Builder methods, and closes the wrapper later.
 
-    The workers are borrowed, unless `fresh=True`.
+    The workers are borrowed, unless `fresh=True`. They average, unless a mode is named.
     """
     wrappers = []
 
@@ -135,6 +136,8 @@ def build(request, lender, monkeypatch):
             "threads_per_worker": 1,
             "progress": False,
         }
+        if "training_mode" not in options:
+            defaults["averaging_frequency"] = 1
         builder = ParallelWrapper.Builder(model)
         for name, value in (defaults | options).items():
             if value is not None:
@@ -145,6 +148,12 @@ def build(request, lender, monkeypatch):
     yield build
     for wrapper in wrappers:
         wrapper.close()
+
+
+@pytest.fixture
+def synchronous(build):
+    """Like `build`, but in the default mode."""
+    return functools.partial(build, averaging_frequency=None)
 
 
 @pytest.fixture

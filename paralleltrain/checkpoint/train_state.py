@@ -27,6 +27,7 @@ from paralleltrain.state.model_state import (
     only,
 )
 from paralleltrain.state.per_worker import OpenRound
+from paralleltrain.state.strategy_state import STATELESS, SYNCHRONOUS
 from paralleltrain.state.train_state import TrainState
 
 
@@ -43,6 +44,7 @@ def pack(
         "open round": [_name_open_round(each, names) for each in state.open_rounds or ()],
         "batches": state.counters.all_batches,
         "needs flush": state.needs_flush,
+        "step cost": state.step_cost,
     }
     position = _position(state, data, cursor or state.passes.find(data))
     stored |= {"record": state.counters.state_dict(), "data": position, **extras}
@@ -63,6 +65,11 @@ def restore(
     restore_objects(state, saved)
     state.counters.load_state_dict(saved.state["record"])
     training, names = saved.state["training"], Names(state.job, state.model_state)
+    state.step_cost, name = training.get("step cost"), state.per_worker.strategy.name
+    if name == SYNCHRONOUS or (name in STATELESS and name != training["rule"]):
+        # The user's objects hold the replicas' mean, also of a round that was left open.
+        training = training | {"workers": [{}], "open round": []}
+        training |= {"private optimizers": False, "needs flush": False}
     workers = [names.keyed(each) for each in training["workers"]]
     if training["private optimizers"]:
         workers[0] |= only(names.keyed(training["common"]), OPTIMIZER)
@@ -110,7 +117,8 @@ def differences(state: TrainState, saved: Checkpoint) -> list[str]:
     if of_loss and not losses:
         found.append("the loss had weights, and now has none")
     now = _set_up(state, Names(job, state.model_state))
-    for name in ("optimizers", "rule"):
+    is_stateless = training["rule"] in STATELESS and now["rule"] in STATELESS
+    for name in ("optimizers",) if is_stateless else ("optimizers", "rule"):
         if training[name] != now[name]:
             found.append(f"the {name.rstrip('s')} was {training[name]}, and is now {now[name]}")
     if not found and training["groups"] != now["groups"]:

@@ -30,5 +30,11 @@ def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return tensor._indices(), tensor._values()
 
 
+def has_other_views(tensor: torch.Tensor) -> bool:
+    """Whether another tensor, anywhere, uses its memory."""
+    # One reference is the tensor's own, and one is that of the storage's Python object.
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None

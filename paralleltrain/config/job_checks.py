@@ -6,6 +6,8 @@ import torch
 from torch import nn
 
 from paralleltrain import checks
+from paralleltrain.config.placement import Placement
+from paralleltrain.config.sharing import can_share_weights
 from paralleltrain.embeddings.ids import tables_in
 from paralleltrain.job.job import Job
 from paralleltrain.optim.groups import optimizers_in, parameters_in
@@ -33,11 +35,13 @@ def check_model(job: Job) -> None:
 def check_optimizers(job: Job, optimizer: Any) -> None:
     own = {id(parameter) for parameter in job.parameters()}
     for each in optimizers_in(optimizer):
-        if isinstance(each, torch.optim.LBFGS):
+        if isinstance(each, torch.optim.LBFGS) and not job.is_exact:
             raise ValueError(
                 "LBFGS keeps a history of one replica's own steps, which averaging makes wrong. "
-                "Use another optimizer."
+                "Use the default training mode, or another optimizer."
             )
+        if isinstance(each, torch.optim.LBFGS) and job.scaler is not None:
+            raise ValueError("LBFGS cannot scale its loss, as 'fp16' needs. Use precision('bf16').")
         held = parameters_in(each)
         if foreign := sum(id(parameter) not in own for parameter in held):
             raise ValueError(
@@ -57,7 +61,7 @@ def check_own_step(job: Job, batches_per_step: int) -> None:
             "accumulate needs the built-in step, as a train_step updates the weights itself after "
             "each batch. Use loss(f), or give the train_step larger batches to go through in parts."
         )
-    if job.precision == "fp16" and not pickling.contents_of(job).scalers:
+    if job.precision == "fp16" and not pickling.contents_of(job, strict=False).scalers:
         raise ValueError(
             "precision('fp16') needs loss scaling, and a train_step calls backward itself. Use a "
             "torch.amp.GradScaler in it, or precision('bf16'), which needs none."
@@ -77,15 +81,14 @@ def check_finite(job: Job, optimizer: Any) -> None:
                 )
 
 
-def check_memory(
-    job: Job, optimizer: Any, cpu_workers: int, workers: int, rule_copies: int
-) -> None:
+def check_memory(job: Job, optimizer: Any, placement: Placement, rule_copies: int = 0) -> None:
     """Refuse a job that would certainly get a worker killed for lack of memory.
 
     Args:
         rule_copies: The copies of the weights that a sync rule keeps for each worker.
     """
     placed = set(map(id, job.placed_tables().values()))
+    workers, cpu_workers = placement.workers, placement.devices.count("cpu")
 
     def size(tensor: torch.Tensor) -> int:
         has_size = (
@@ -108,6 +111,8 @@ def check_memory(
     dense = trained - sum(size(each) for each in tables.values() if each.requires_grad)
     state = (trained + moments) * (workers + 2) + moments + dense * cpu_workers
     state += 3 * workers * rule_copies * dense  # The worker's own, and two staged.
+    if job.is_exact and can_share_weights(job, optimizers_in(optimizer), placement):
+        state = moments + trained * workers
     needed, purpose = (
         shipped + state + workers * _PROCESS_BYTES,
         f"Training this model on {workers} worker(s)",

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from paralleltrain.config.settings import Settings, TrainingMode
+from paralleltrain.state.strategy_state import WHOLE_BATCHES
 from paralleltrain.sync import encoded, outer
 from paralleltrain.sync.contexts import SymmetricTrainerContext, TrainerContext
 from paralleltrain.sync.encoded import (
@@ -21,6 +22,7 @@ from paralleltrain.sync.top_k import TopKAccumulator
 from paralleltrain.worker.strategies.averaging import Averaging
 from paralleltrain.worker.strategies.base import Strategy
 from paralleltrain.worker.strategies.joint_steps import JointSteps
+from paralleltrain.worker.strategies.replicated import Replicated
 from paralleltrain.worker.strategies.rules import RuleStrategy
 
 logger = logging.getLogger("paralleltrain")
@@ -66,7 +68,7 @@ def choose_strategy(
         is_adversarial: Networks may train against each other, as in a GAN.
     """
     _check_mode(settings, parts)
-    if is_adversarial and not parts and settings.training_mode is not TrainingMode.AVERAGING:
+    if is_adversarial and not parts and settings.training_mode is TrainingMode.SHARED_GRADIENTS:
         parts = {"gradients_accumulator": TopKAccumulator(flush_every=_ADVERSARIAL_FLUSH_ROUNDS)}
     has_momentum = "outer_optimizer" in parts and parts["outer_optimizer"].momentum != 0
     if has_momentum and settings.averaging_frequency == 1:
@@ -101,6 +103,10 @@ def _strategy(settings: Settings, parts: Parts, workers: int) -> Strategy:
         strategy = RuleStrategy(rules, type(outer_optimizer).__name__, reset_momentum)
     elif settings.training_mode is TrainingMode.AVERAGING:
         strategy = Averaging()
+    elif settings.is_exact:
+        strategy = Replicated()
+    elif settings.training_mode is TrainingMode.SYNCHRONOUS:
+        strategy = JointSteps([Synchronous()] * workers, WHOLE_BATCHES)
     else:
         created = _created_rules(parts, workers)
         kind = JointSteps if isinstance(created[0], GradientRule) else RuleStrategy
@@ -120,6 +126,8 @@ def warm_start_strategy(workers: int) -> Strategy:
 
 def _check_mode(settings: Settings, parts: Parts) -> None:
     mode, context = settings.training_mode, parts.get("trainer_factory")
+    if mode is TrainingMode.SYNCHRONOUS:
+        _check_synchronous(settings)
     if settings.load_balancing and settings.full_batch:
         raise ValueError(
             "load_balancing has no effect under full_batch, as all workers share every batch. "
@@ -134,17 +142,17 @@ def _check_mode(settings: Settings, parts: Parts) -> None:
     if (strategy := parts.get("strategy")) is not None:
         for name in (name for name in parts if name != "strategy"):
             raise ValueError(f"{name} has no effect under {strategy.name}. Leave it out.")
-    elif mode is TrainingMode.AVERAGING:
-        for name in (name for name in parts if name != "outer_optimizer"):
-            raise ValueError(
-                f"{name} has no effect under AVERAGING, the default training mode. "
-                "Add .training_mode(TrainingMode.SHARED_GRADIENTS) or CUSTOM, or leave it out."
-            )
-    elif "outer_optimizer" in parts:
+    elif "outer_optimizer" in parts and mode is not TrainingMode.AVERAGING:
         raise ValueError(
             f"outer_optimizer works on the average of the replicas, and {mode.name} takes none. "
             "Use TrainingMode.AVERAGING, or leave it out."
         )
+    elif mode in (TrainingMode.SYNCHRONOUS, TrainingMode.AVERAGING):
+        for name in (name for name in parts if name != "outer_optimizer"):
+            raise ValueError(
+                f"{name} has no effect under {mode.name}. "
+                "Add .training_mode(TrainingMode.SHARED_GRADIENTS) or CUSTOM, or leave it out."
+            )
     elif mode is TrainingMode.CUSTOM and not parts:
         raise ValueError(
             "TrainingMode.CUSTOM needs a trainer_factory or a gradients_accumulator. Add one, or "
@@ -154,6 +162,16 @@ def _check_mode(settings: Settings, parts: Parts) -> None:
         raise ValueError(
             "average_updaters(True) would send all optimizer state in every round, which undoes "
             "SHARED_GRADIENTS. Leave it out, or use TrainingMode.CUSTOM if you mean it."
+        )
+
+
+def _check_synchronous(settings: Settings) -> None:
+    unused = ["averaging_frequency", "average_updaters", "load_balancing", "warm_start"]
+    unused += ["row_averaging", "lr_scaling"] if settings.full_batch else ["row_averaging"]
+    for name in (name for name in unused if getattr(settings, name) != getattr(Settings, name)):
+        raise ValueError(
+            f"{name} has no effect under SYNCHRONOUS, in which all workers take each step "
+            "together. Use TrainingMode.AVERAGING, or leave it out."
         )
 
 

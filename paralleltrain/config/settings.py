@@ -22,6 +22,8 @@ _RATE_EXPONENTS = {"none": 0.0, "sqrt": 0.5, "linear": 1.0}
 class TrainingMode(enum.Enum):
     """How the replicas stay in step."""
 
+    #: They share each batch, and take the step that a plain loop would take on it.
+    SYNCHRONOUS = "synchronous"
     #: They become their mean, or take an outer optimizer's step towards it.
     AVERAGING = "averaging"
     #: They send each other encoded updates, by the `gradients_accumulator` or the default one.
@@ -96,10 +98,10 @@ class Settings:
     average_updaters: Annotated[bool | None, checks.flag] = None
     load_balancing: Annotated[bool, checks.flag] = False
     channels_last: Annotated[bool, checks.flag] = False
-    full_batch: Annotated[bool, checks.flag] = False
+    full_batch: Annotated[bool, checks.flag] = True
     row_averaging: Annotated[str, _one_of("all", "touched")] = "all"
     report_score_after_averaging: Annotated[bool, checks.flag] = False
-    training_mode: Annotated[TrainingMode, partial(member, TrainingMode)] = TrainingMode.AVERAGING
+    training_mode: Annotated[TrainingMode, partial(member, TrainingMode)] = TrainingMode.SYNCHRONOUS
     warm_start: Annotated[int, _whole(0)] = 0
     workspace_mode: Annotated[WorkspaceMode, partial(member, WorkspaceMode)] = WorkspaceMode.SINGLE
     lr_scaling: Annotated[str, _one_of(*_RATE_EXPONENTS)] = "none"
@@ -111,6 +113,11 @@ class Settings:
     seed: Annotated[int | None, _whole(0)] = None
     timeout: Annotated[float, partial(checks.number, above=0)] = 600.0
     max_worker_failures: Annotated[int, _whole(0)] = 3
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether training is to give a plain loop's result, and so can always be left to one."""
+        return self.training_mode is TrainingMode.SYNCHRONOUS and self.full_batch
 
     def placement(self, listening: Listening | None = None) -> Placement:
         devices = self.devices or visible_gpus()

@@ -70,6 +70,11 @@ def check_tables(job: Job, optimizers: Sequence[Optimizer], where: Placement) ->
             "row_averaging needs an nn.Embedding or nn.EmbeddingBag with sparse=True, tied to no "
             f"other layer, and trained by one of {', '.join(ROW_UPDATES)}. The model has none."
         )
+    if placement is not None and job.is_exact:
+        raise ValueError(
+            "A table_placement updates rows once a round, by each worker's own gradients, which "
+            "SYNCHRONOUS cannot follow. Use TrainingMode.AVERAGING, or add full_batch(False)."
+        )
     if placement is None:
         return
     if not (tables := tables_of(job, optimizers)):

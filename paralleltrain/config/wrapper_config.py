@@ -9,13 +9,27 @@ from torch import nn
 from paralleltrain.config import environment
 from paralleltrain.config.job_checks import check_model
 from paralleltrain.config.placement import Listening
-from paralleltrain.config.settings import Settings
+from paralleltrain.config.settings import Settings, TrainingMode
 from paralleltrain.embeddings.placements import TablePlacement
 from paralleltrain.input.splitting import Splitter, least_part_for
 from paralleltrain.job.job import Job
 from paralleltrain.job.precision import make_scaler
 from paralleltrain.listeners.checkpoints import CheckpointListener
 from paralleltrain.optim.groups import optimizers_in
+
+#: With no mode named, any of these asks for averaging.
+AVERAGING_SETTINGS = frozenset(
+    (
+        "averaging_frequency",
+        "average_updaters",
+        "load_balancing",
+        "lr_scaling",
+        "outer_optimizer",
+        "row_averaging",
+        "warm_start",
+    )
+)
+_WORKER_SETTINGS = frozenset(("workers", "devices", "threads_per_worker", "transport"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +62,20 @@ class WrapperConfig:
 
     def chosen(self) -> Settings:
         """The given settings, and the defaults for the rest."""
-        return Settings(**self.given())
+        given = self.given()
+        asks_for_averaging = (
+            not AVERAGING_SETTINGS.isdisjoint([*given, *self.parts])
+            or self.table_placement is not None
+        )
+        default = TrainingMode.AVERAGING if asks_for_averaging else TrainingMode.SYNCHRONOUS
+        is_synchronous = given.setdefault("training_mode", default) is TrainingMode.SYNCHRONOUS
+        return Settings(**{"full_batch": is_synchronous, **given})
+
+    @property
+    def names_workers(self) -> bool:
+        """Whether anything has been said of where and how the workers are to run."""
+        is_distributed = self.listening is not None or self.cluster is not None
+        return is_distributed or not _WORKER_SETTINGS.isdisjoint(self.given())
 
     def check_optimizer(self) -> None:
         if self.optimizer is None:
@@ -71,6 +98,7 @@ class WrapperConfig:
             table_placement=self.table_placement,
             row_averaging=settings.row_averaging,
             splitter=splitter,
+            is_exact=settings.is_exact,
             scaler=None if "train_step" in self.functions else make_scaler(settings.precision),
         )
         check_model(job)

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from paralleltrain.driver.balancing import RoundRobin
 from paralleltrain.errors import DataError
-from paralleltrain.input.cursor import Batch, Cursor
-from paralleltrain.input.indices import Fetcher, fetcher_for, packed
+from paralleltrain.input.cursor import Batch, Cursor, UnsendableBatchError
+from paralleltrain.input.indices import fetcher_for, packed
 from paralleltrain.launch.pool import Pool
 from paralleltrain.protocol.messages import Step
-from paralleltrain.serialization import pickling, wire
+from paralleltrain.serialization import wire
 
 # Batches ahead per worker, by default. Index lists are tiny, and more of them mean fewer messages.
 _DEFAULT_INDEX_LISTS = 256
@@ -38,7 +38,11 @@ class DispatchedStep(NamedTuple):
 
 
 class Dispatcher:
-    """At most `prefetch` batches are read beyond the step that each worker is busy with."""
+    """At most `prefetch` batches are read beyond the step that each worker is busy with.
+
+    Args:
+        splits: Each step goes to all workers, and not to one.
+    """
 
     def __init__(
         self,
@@ -47,12 +51,15 @@ class Dispatcher:
         prefetch: int | None,
         batches_per_step: int = 1,
         assigner: RoundRobin | None = None,
+        splits: bool = False,
     ) -> None:
+        cursor.background, cursor.copies_batches = prefetch != 0, True
+        self._splits = splits
         self.pool = pool
         self.cursor = cursor
         self._assigner = assigner or RoundRobin(pool.size)
         #: The workers that share each step.
-        self._sharers = pool.size if cursor.splitter else 1
+        self._sharers = pool.size if splits else 1
         self._batches_per_step = batches_per_step
         if prefetch is None:
             prefetch = pool.size // self._sharers * max(_default_prefetch(cursor), batches_per_step)
@@ -96,12 +103,16 @@ class Dispatcher:
 
     def post(self, step: DispatchedStep, settings: Sequence[Any] = (), timed: bool = False) -> None:
         """`settings` has what each of its ranks must change first."""
-        contents: list[Any] = [each.content for each in step.batches]
+        try:
+            contents: list[Any] = [each.pickled() for each in step.batches]
+        except UnsendableBatchError as error:
+            error.position = step.position
+            raise
         if self._packs_index_lists:
             contents = list(map(packed, contents))
         seed = self.cursor.seed_at(step.position)
         for rank, own in itertools.zip_longest(step.ranks, settings):
-            part = (rank, self._sharers) if self.cursor.splitter else None
+            part = (rank, self._sharers) if self._splits else None
             self.pool.post(rank, Step(step.position, seed, contents, own, timed, part))
 
     def note_done(self, steps: int) -> None:
@@ -141,12 +152,7 @@ class Dispatcher:
             self._check_stall()
             self.pool.exchange()
         cursor.give_back(batches)
-        if not batches:
-            return None
-        content = batches[0].content
-        if isinstance(content, bytes):
-            return pickling.load_in_driver(content)
-        return Fetcher(cursor.data.dataset, cursor.data.collate_fn)(content)
+        return cursor.loaded(batches[0]) if batches else None
 
     def _check_stall(self) -> None:
         timeout = self.pool.placement.timeout_seconds

@@ -13,10 +13,10 @@ from typing import Any
 from paralleltrain.checkpoint import checkpoint, train_state, weights
 from paralleltrain.diagnostics import advice
 from paralleltrain.driver.checkpointing import Checkpointing, listener_states, restore_listeners
-from paralleltrain.driver.driver import Driver, no_batches
+from paralleltrain.driver.driver import Driver
 from paralleltrain.driver.segment import SegmentPlan
 from paralleltrain.errors import DataError, ParallelTrainError, ServerError, WorkerError
-from paralleltrain.input.cursor import Cursor
+from paralleltrain.input.cursor import Cursor, no_batches
 from paralleltrain.listeners.base import Event, RoundHooks, hooks_named
 from paralleltrain.listeners.checkpoints import CheckpointListener
 from paralleltrain.listeners.progress import Progress
@@ -118,6 +118,7 @@ class Fit:
             worker_failures=len(self._driver.failures),
             history=history,
             cache_hit_rate=own.total.means().get(CACHE_HIT_RATE),
+            fallback=self._driver.fallback,
         )
 
     def _restore(self, saved: checkpoint.Checkpoint) -> None:

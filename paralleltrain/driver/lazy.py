@@ -1,7 +1,7 @@
 """Giving lazy layers their shapes in the driver, so that all replicas start from the same ones."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,10 +11,13 @@ from torch.optim import Optimizer
 from paralleltrain.compat.modules import own_buffers
 from paralleltrain.errors import DataError
 from paralleltrain.input.batches import count_samples, to_device
+from paralleltrain.input.cursor import Cursor, no_batches
+from paralleltrain.input.seeds import PrivateRandom
 from paralleltrain.job import steps
 from paralleltrain.job.job import Job
 from paralleltrain.job.tasks import Task
 from paralleltrain.optim.groups import optimizers_in
+from paralleltrain.state.train_state import TrainState
 
 
 class _AllShaped(BaseException):
@@ -29,6 +32,24 @@ def unshaped(job: Job) -> list[str]:
         for name, tensor in (*root.named_parameters(), *root.named_buffers())
         if nn.parameter.is_lazy(tensor)
     ]
+
+
+def shape_for(
+    state: TrainState, cursor: Cursor, first_batch: Callable[[], Any], task: Task | None
+) -> None:
+    """Shape any lazy layers by the pass's next batch, which `first_batch` leaves in it."""
+    if not unshaped(state.job):
+        return
+    try:
+        batch = first_batch()
+    except DataError:
+        state.passes.after_failure(cursor, None)
+        raise
+    if batch is None:
+        state.passes.discard(cursor)
+        raise no_batches(cursor)
+    with PrivateRandom(cursor.seed_at(-1)):
+        shape_layers(state.job, state.optimizer, batch, task)
 
 
 def shape_layers(job: Job, optimizer: Any, batch: Any, task: Task | None) -> None:

@@ -30,6 +30,8 @@ class Plan:
     role: Role
     #: For each number of workers, as a death or a join changes that.
     strategy: Callable[[int], Strategy]
+    #: Training begins in the driver, which then chooses workers, if any, by what a step costs.
+    chooses_workers: bool
 
 
 def prepare(config: WrapperConfig) -> tuple[Plan, TrainState]:
@@ -42,27 +44,33 @@ def prepare(config: WrapperConfig) -> tuple[Plan, TrainState]:
     role = take_role(config.cluster, settings, config.listening)
     parts, workers = config.parts, role.placement.workers
     strategy = choose_strategy(settings, parts, role.workers, config.is_adversarial(optimizer))
-    _check(job, optimizer, settings, role.placement, strategy(workers))
+    is_on_cpu = job.device.type == "cpu" and set(role.placement.devices) == {"cpu"}
+    chooses_workers = job.is_exact and is_on_cpu and not config.names_workers
+    _check(job, optimizer, settings, role.placement, strategy(workers), chooses_workers)
     scheduling = Scheduling()
     if config.scheduler is not None:
         scheduling = Scheduling.make(*config.scheduler, optimizer, job)
     if settings.channels_last:
         to_channels_last(config.model, optimizers_in(optimizer))
     state = TrainState(job, optimizer, scheduling.schedulers, workers, strategy(workers))
-    return Plan(settings, scheduling, role, strategy), state
+    return Plan(settings, scheduling, role, strategy, chooses_workers), state
 
 
 def _check(
-    job: Job, optimizer: Any, settings: Settings, placement: Placement, strategy: Strategy
+    job: Job,
+    optimizer: Any,
+    settings: Settings,
+    placement: Placement,
+    strategy: Strategy,
+    chooses_workers: bool,
 ) -> None:
     if strategy.owns_weights or settings.warm_start:
         job_checks.check_finite(job, optimizer)
     check_tables(job, optimizers_in(optimizer), placement)
-    cpu_workers, copies = (
-        placement.devices.count("cpu"),
-        strategy.owns_weights + len(strategy.buffers),
-    )
-    job_checks.check_memory(job, optimizer, cpu_workers, placement.workers, copies)
-    with job.naming_what_fails_to_pickle(optimizer=optimizer, **{"The sync rule": strategy}):
-        advice.on_types_sent(pickling.contents_of((job, optimizer, strategy)).types)
+    if not chooses_workers:
+        copies = strategy.owns_weights + len(strategy.buffers)
+        job_checks.check_memory(job, optimizer, placement, copies)
+    if not job.is_exact:
+        with job.naming_what_fails_to_pickle(optimizer=optimizer, **{"The sync rule": strategy}):
+            advice.on_types_sent(pickling.contents_of((job, optimizer, strategy)).types)
     job_checks.check_own_step(job, settings.accumulate)

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from paralleltrain.compat.openmp import on_one_thread
-from paralleltrain.config.job_checks import check_finite, check_model, check_optimizers
+from paralleltrain.config.job_checks import check_finite
 from paralleltrain.driver.embeddings.manager import TableManager
 from paralleltrain.launch.pool import Pool
 from paralleltrain.protocol import messages
 from paralleltrain.protocol.runtime_env import RuntimeEnv
+from paralleltrain.protocol.synchronous import SynchronousMemory
 from paralleltrain.serialization import pickling
 from paralleltrain.state.frozen import is_frozen
 from paralleltrain.state.hyperparameters import is_constant, read_settings
@@ -28,6 +29,7 @@ class _Built(NamedTuple):
     """What the replicas were built from."""
 
     strategy: Strategy
+    memory: SynchronousMemory | None
     digest: bytes | None
     watched_values: dict[Any, Any]
 
@@ -53,22 +55,25 @@ class Replicas:
         """Whether they are up to date, and use this strategy."""
         return not self.is_stale and self._built is not None and self._built.strategy is strategy
 
-    def load(self, strategy: Strategy, lr_factor: float, is_checkpointed: bool) -> list[OpenRound]:
+    def load(
+        self,
+        strategy: Strategy,
+        memory: SynchronousMemory | None,
+        lr_factor: float,
+        is_checkpointed: bool,
+    ) -> list[OpenRound]:
         """Bring them up to date, and return the open rounds that they go on from, if any."""
         state = self._state
-        check_model(state.job)
-        check_optimizers(state.job, state.optimizer)
         if strategy.owns_weights:
             check_finite(state.job, state.optimizer)
-        state.rebind()
         reopened = state.take_reopened()
-        now = _Built(strategy, self._digest(), state.watchlist.values)
+        now = _Built(strategy, memory, self._digest(), state.watchlist.values)
         if not reopened and now == self._built and (update := self._update(now)):
             ref = self._pool.objects.put("changes", *pickling.dump_shared(update))
             command = messages.UpdateReplica(RuntimeEnv.capture(), ref, is_checkpointed)
             self._pool.post_to_all(command)
         else:
-            self._build(strategy, lr_factor, reopened, is_checkpointed)
+            self._build(now, lr_factor, reopened, is_checkpointed)
         self._built, self.snapshot, self.is_stale = now, None, False
         return reopened or []
 
@@ -85,7 +90,7 @@ class Replicas:
 
     def _build(
         self,
-        strategy: Strategy,
+        built: _Built,
         lr_factor: float,
         reopened: list[OpenRound] | None,
         is_checkpointed: bool,
@@ -97,7 +102,7 @@ class Replicas:
         spec = TrainingSpec(
             job=job,
             optimizer=state.optimizer,
-            strategy=strategy,
+            strategy=built.strategy,
             lr_factor=lr_factor,
             scalers=state.model_state.scalers,
             worker_states=state.per_worker.get(),
@@ -111,9 +116,8 @@ class Replicas:
             packed = pickling.dump_shared(spec, tables.proxies())
         ref = self._pool.objects.put("model", *packed, job.frozen_addresses())
         access, environment = tables.access(is_for_training=True), RuntimeEnv.capture()
-        self._pool.post_to_all(
-            messages.LoadTraining(environment, ref, access, spec.slow_imports, is_checkpointed)
-        )
+        fields = access, built.memory, spec.slow_imports, is_checkpointed
+        self._pool.post_to_all(messages.LoadTraining(environment, ref, *fields))
 
     def _update(self, built: _Built) -> ReplicaUpdate | None:
         """None if the replicas cannot take one."""
@@ -146,7 +150,8 @@ class Replicas:
         """What differs from the last snapshot. Frozen tensors are in none."""
         assert self.snapshot is not None
         current, committed = self._state.model_state.scan(), dict(self._store.read(self.snapshot))
-        keys = committed.keys() | only(current, OPTIMIZER).keys()
+        is_shared = self._built is not None and self._built.strategy.shares_weights
+        keys = committed.keys() | (() if is_shared else only(current, OPTIMIZER))
         with on_one_thread():
             return {key for key in keys if not same_value(current.get(key), committed.get(key))}
 
@@ -166,11 +171,14 @@ class Replicas:
             for key, each in only(state.model_state.scan(), PARAMETER, BUFFER).items()
             if not is_frozen(key, each)
         }
-        return structure_digest(state.job, state.model_state, tracked)
+        parts = state.job, state.optimizers, state.model_state.irregular_state()
+        return structure_digest(parts, state.model_state, tracked)
 
     def _fingerprint(self) -> bytes:
         """Quicker than a digest, as it reads no tensor. Steps carry the hyperparameters."""
         job, optimizers = self._state.job, self._state.optimizers
         groups = [[group["params"] for group in each.param_groups] for each in optimizers]
-        with job.naming_what_fails_to_pickle():
+        try:
             return pickling.fingerprint((job, groups, [each.state for each in optimizers]))
+        except Exception:  # The next load says what does not pickle.
+            return b""

@@ -6,6 +6,7 @@ import signal
 from collections import deque
 from collections.abc import Callable, Sequence
 
+from paralleltrain.config.job_checks import check_model, check_optimizers
 from paralleltrain.config.modes import warm_start_strategy
 from paralleltrain.driver.balancing import LoadBalancer, RoundRobin
 from paralleltrain.driver.dispatcher import Dispatcher
@@ -15,7 +16,9 @@ from paralleltrain.driver.plan import Plan
 from paralleltrain.driver.replicas import Replicas
 from paralleltrain.driver.schedule import Schedule
 from paralleltrain.driver.segment import RoundLengths, Segment, SegmentPlan
-from paralleltrain.input.cursor import Cursor
+from paralleltrain.driver.synchronous.state import SynchronousState
+from paralleltrain.errors import NotSplitError
+from paralleltrain.input.cursor import Cursor, UnsendableBatchError
 from paralleltrain.launch.failures import WorkerLostError
 from paralleltrain.launch.pool import Pool
 from paralleltrain.metrics.accumulator import MetricAccumulator
@@ -43,6 +46,7 @@ class Trainer:
         pool: Pool,
         tables: TableManager,
         warn: Callable[[str], None],
+        may_share_weights: bool,
     ) -> None:
         self._settings = settings = plan.settings
         self._state, self._pool, self._tables, self._warn = state, pool, tables, warn
@@ -51,6 +55,9 @@ class Trainer:
         rows = max(map(len, pool.hosts.values())) if pool.placement.shared_memory else 0
         self._store = SnapshotStore(pool.file, workers, rows)
         self.replicas = Replicas(state, pool, self._store, tables)
+        self._synchronous = None
+        if state.job.is_exact:
+            self._synchronous = SynchronousState(state, pool, rows, may_share_weights)
         self._in_flight = InFlightRounds(workers)
         scheduling = plan.scheduling
         self._schedule = Schedule(state.optimizers, scheduling.per_step, scheduling.by_samples)
@@ -64,12 +71,17 @@ class Trainer:
 
     def load(self, is_checkpointed: bool) -> None:
         """Bring the workers' replicas up to date, if they are not."""
+        state, synchronous = self._state, self._synchronous
         is_warm = self._warm_batches_left < math.inf
         strategy = warm_start_strategy(self._workers) if is_warm else self._main_strategy
-        if self.replicas.are_current(strategy):
+        if self.replicas.are_current(self._strategy if synchronous else strategy):
             return
+        check_model(state.job)
+        check_optimizers(state.job, state.optimizer)
+        state.rebind()
+        strategy, memory = synchronous.prepare() if synchronous else (strategy, None)
         lr_factor = self._settings.lr_factor(self._workers)
-        reopened = self.replicas.load(strategy, lr_factor, is_checkpointed)
+        reopened = self.replicas.load(strategy, memory, lr_factor, is_checkpointed)
         self._head_start, self._strategy = sum(each.steps for each in reopened), strategy
         self._state.needs_flush |= bool(reopened) and strategy.needs_flush
         self._schedule.note_loaded(self._workers)
@@ -96,7 +108,11 @@ class Trainer:
 
         self._pool.wait_until_ready()
         prefetch, batches_per_step = settings.prefetch_buffer, settings.accumulate
-        dispatcher = Dispatcher(self._pool, cursor, prefetch, batches_per_step, assigner)
+        dispatcher = Dispatcher(
+            self._pool, cursor, prefetch, batches_per_step, assigner, settings.full_batch
+        )
+        if self._synchronous:
+            self._synchronous.begin_segment()
         segment = Segment(
             dispatcher, self._store, self._in_flight, self._schedule, plan, lengths, on_round
         )
@@ -121,10 +137,14 @@ class Trainer:
         """The workers must have unloaded."""
         self.replicas.forget()
         self._store.clear()
+        if self._synchronous:
+            self._synchronous.free()
 
     def close(self) -> None:
         self.replicas.forget()
         self._store.unmap()
+        if self._synchronous:
+            self._synchronous.free()
 
     @property
     def _warm_batches_left(self) -> float:
@@ -142,7 +162,11 @@ class Trainer:
                 interrupt.is_critical = True
                 self._tables.commit(self._pool.committed.round, is_cut_short=False)
                 self._commit()
-            except WorkerLostError:
+            except (WorkerLostError, UnsendableBatchError) as error:
+                if isinstance(error, UnsendableBatchError):
+                    if not self._synchronous:
+                        raise
+                    self._pool.refuse(NotSplitError(str(error)))
                 segment.note_last_reports(self._pool.disband(interrupt.check))
                 interrupt.is_critical = True
                 self._tables.commit(self._pool.committed.round, is_cut_short=True)
@@ -162,19 +186,28 @@ class Trainer:
         rounds = self._in_flight.commit_through(self._pool.committed.round)
         self._salvaged += rounds
         self._schedule.commit(sum(each.batches for each in rounds))
-        self._commit()
+        is_new = self._commit()
         self._take_back(cursor)
+        if is_new and self._synchronous:
+            self._synchronous.salvage_changes(self._pool.committed)
 
     def _take_back(self, cursor: Cursor) -> None:
         cursor.give_back(self._in_flight.withdraw())
         self._schedule.rewind()
 
-    def _commit(self) -> None:
-        snapshot = self._pool.committed
-        if self._last_commit < snapshot.round:
-            ranks = self._pool.fetch(functools.partial(self._store.private_extents, snapshot))
-            self._state.commit(self._store, snapshot, ranks, self._strategy.private_optimizer)
-            self._last_commit, self.replicas.snapshot = snapshot.round, snapshot
+    def _commit(self) -> bool:
+        """Whether there was a new round."""
+        snapshot, strategy = self._pool.committed, self._strategy
+        if self._last_commit >= snapshot.round:
+            return False
+        if self._synchronous:
+            self._synchronous.commit(snapshot)
+        ranks = self._pool.fetch(functools.partial(self._store.private_extents, snapshot))
+        self._state.commit(
+            self._store, snapshot, ranks, strategy.private_optimizer, strategy.shares_weights
+        )
+        self._last_commit, self.replicas.snapshot = snapshot.round, snapshot
+        return True
 
     def _accept(self, results: Sequence[SegmentResult]) -> None:
         state = self._state
@@ -183,7 +216,9 @@ class Trainer:
         # Of a short round and the flush after it, the first has the state to go on from.
         if state.open_rounds is None and (kept := [r.open_round for r in results if r.open_round]):
             state.open_rounds = [OpenRound(*wire.decode(each)) for each in kept]
-        is_averaged = self._workers > 1 and not self._strategy.private_optimizer
+        is_averaged = self._workers > 1 and not (
+            self._strategy.private_optimizer or self._strategy.are_replicas_equal
+        )
         if is_averaged and only(results[0].local_state, IRREGULAR):
             self._warn(_NOT_AVERAGED)
         for each in results:

@@ -6,7 +6,7 @@ torch's pytree is not used, as it takes dataclasses and mappings such as UserDic
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,12 @@ from paralleltrain.serialization.records import record_attributes, record_fields
 from paralleltrain.serialization.tensors import is_dense
 
 ARRAYS = (torch.Tensor, np.ndarray)
+
+
+class Loaded(NamedTuple):
+    """A batch as the data gave it, in place of its indices or its pickle."""
+
+    batch: Any
 
 
 def parts_of(value: Any) -> Mapping[Any, Any] | None:

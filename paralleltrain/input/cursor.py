@@ -13,8 +13,8 @@ from paralleltrain.checks import describe
 from paralleltrain.compat.openmp import on_one_thread
 from paralleltrain.errors import DataError
 from paralleltrain.input import positions
-from paralleltrain.input.batches import count_samples, split_batch
-from paralleltrain.input.indices import sampler_batches
+from paralleltrain.input.batches import Loaded, count_samples, split_batch
+from paralleltrain.input.indices import Fetcher, sampler_batches
 from paralleltrain.input.positions import DataPosition
 from paralleltrain.input.prefetcher import Prefetcher
 from paralleltrain.input.seeds import PrivateRandom, derive_seed
@@ -25,38 +25,59 @@ from paralleltrain.serialization import pickling
 logger = logging.getLogger("paralleltrain")
 
 
+class UnsendableBatchError(DataError):
+    """Only the driver can train on it."""
+
+    position: int | None = None
+
+
 class Batch(NamedTuple):
-    """A batch on its way to a worker: its indices in the data set, or the pickled batch itself."""
+    """A batch that waits to be trained: its indices in the data set, its pickle, or itself."""
 
     samples: int
-    content: list[Any] | bytes
+    content: list[Any] | bytes | Loaded
     #: Which of the data's batches it is, and how many samples have been cut off its front.
     place: tuple[int, int] = (0, 0)
 
     @classmethod
-    def of(cls, batch: Any, splitter: Splitter | None) -> "Batch":
-        # Copied at once, as an iterable may fill the same tensor again for its next batch.
+    def of(cls, batch: Any, splitter: Splitter | None, copy: bool) -> "Batch":
+        """A `copy` is safe from an iterable that fills the same tensor again for its next batch."""
         samples = splitter.count(batch) if splitter else count_samples(batch)
+        if copy:
+            with contextlib.suppress(TypeError, pickle.PicklingError):  # `pickled` says why.
+                return cls(samples, pickling.dump_copy(batch))
+        return cls(samples, Loaded(batch))
+
+    def pickled(self) -> list[Any] | bytes:
+        """Its content, for a worker."""
+        if not isinstance(self.content, Loaded):
+            return self.content
         try:
-            return cls(samples, pickling.dump_copy(batch))
+            return pickling.dump_copy(self.content.batch)
         except (TypeError, pickle.PicklingError) as error:
-            raise DataError(
-                f"A batch, {describe(batch)}, cannot be sent to a worker ({error}). "
+            raise UnsendableBatchError(
+                f"A batch, {describe(self.content.batch)}, cannot be sent to a worker ({error}). "
                 "Make batches of tensors, arrays and plain values."
             ) from error
 
+    def unpickled(self) -> list[Any] | Loaded:
+        """Its content, for the driver."""
+        if isinstance(self.content, bytes):
+            return Loaded(pickling.load_in_driver(self.content))
+        return self.content
+
     def split(self, count: int, splitter: Splitter | None) -> tuple["Batch", "Batch"]:
-        if isinstance(self.content, list):
-            head, tail = (Batch(len(p), p) for p in (self.content[:count], self.content[count:]))
+        if isinstance(content := self.unpickled(), list):
+            head, tail = (Batch(len(p), p) for p in (content[:count], content[count:]))
         else:
-            batch = pickling.load_in_driver(self.content)
+            batch = content.batch
             sides = slice(count), slice(count, None)
             halves = (
                 [splitter.cut(batch, self.samples, each) for each in sides]
                 if splitter
                 else split_batch(batch, count)
             )
-            head, tail = (Batch.of(each, splitter) for each in halves)
+            head, tail = (Batch.of(each, splitter, copy=True) for each in halves)
         number, cut = self.place
         return head._replace(place=self.place), tail._replace(place=(number, cut + count))
 
@@ -66,7 +87,6 @@ class Cursor(Prefetcher[Batch]):
 
     Args:
         index_lists: Read indices from a DataLoader's sampler, not batches.
-        background: Read in a thread, so that a slow iterable never holds up the driver.
         start: Where an earlier process left this pass.
         splitter: Under full_batch, what counts and cuts batches.
     """
@@ -77,7 +97,6 @@ class Cursor(Prefetcher[Batch]):
         seed: int,
         *,
         index_lists: bool,
-        background: bool,
         start: DataPosition | None = None,
         splitter: Splitter | None = None,
     ) -> None:
@@ -97,7 +116,10 @@ class Cursor(Prefetcher[Batch]):
         self.order_state = positions.order_state(data)
         self._start = start
         self._first_batch = start.first_batch if start else None
-        self._background = background and not index_lists
+        #: Read in a thread, so that a slow iterable never holds up the driver.
+        self.background = False
+        #: False suits only a caller that has done with each batch before it reads the next.
+        self.copies_batches = True
         with self._random, _as_data_error():
             self._iterator: Iterator[Any] = sampler_batches(data) if index_lists else iter(data)
         self.is_one_shot = self._iterator is data
@@ -119,7 +141,7 @@ class Cursor(Prefetcher[Batch]):
 
     def read_ahead(self, count: int, on_ready: Callable[[], None]) -> None:
         """In the thread if there is one, and otherwise at once."""
-        if self._background:
+        if self.background and not self.index_lists:
             return super().read_ahead(count, on_ready)
         self._wanted = count
         if self._should_read():
@@ -159,6 +181,12 @@ class Cursor(Prefetcher[Batch]):
             self._wanted -= len(batches)
             self.position += len(batches)
             return batches
+
+    def loaded(self, batch: Batch) -> Any:
+        """What a worker would make of it."""
+        if isinstance(content := batch.unpickled(), Loaded):
+            return content.batch
+        return Fetcher(self.data.dataset, self.data.collate_fn)(content)
 
     def give_back(self, batches: Sequence[Batch]) -> None:
         """Return the batches taken last, untrained."""
@@ -236,9 +264,19 @@ class Cursor(Prefetcher[Batch]):
 
     def _pack(self, item: Any, number: int) -> Batch:
         if not self.index_lists:
-            return Batch.of(item, self.splitter)._replace(place=(number, 0))
+            return Batch.of(item, self.splitter, self.copies_batches)._replace(place=(number, 0))
         indices = item.tolist() if isinstance(item, torch.Tensor) else list(item)
         return Batch(len(indices), indices, (number, 0))
+
+
+def no_batches(cursor: Cursor) -> DataError:
+    if cursor.is_one_shot:
+        fix = "An iterator or generator can be read only once; pass a DataLoader or a list."
+    elif getattr(cursor.data, "drop_last", False):
+        fix = "drop_last=True drops a data set that is smaller than batch_size; lower batch_size."
+    else:
+        fix = "Check that the data set holds samples, and that its iterator starts afresh."
+    return DataError(f"The data is empty: it gave no batches. {fix}")
 
 
 @contextlib.contextmanager

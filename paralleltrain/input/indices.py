@@ -6,7 +6,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    SubsetRandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+    default_collate,
+)
 
 from paralleltrain.compat.dataloader import iterates_as_usual
 
@@ -92,6 +103,13 @@ def fetcher_for(data: Any) -> Fetcher | None:
     if data.num_workers and (data.worker_init_fn is not None or not fetcher.is_one_gather):
         return None
     return fetcher
+
+
+def has_fixed_order(loader: Any) -> bool:
+    """Whether nothing that happens during a pass can change the indices that are still to come."""
+    batches = loader.batch_sampler
+    fixed = (RandomSampler, SequentialSampler, SubsetRandomSampler, WeightedRandomSampler)
+    return type(batches) is BatchSampler and type(batches.sampler) in fixed
 
 
 def sampler_batches(loader: Any) -> Iterator[Any]:

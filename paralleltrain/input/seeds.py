@@ -1,8 +1,10 @@
 """Random state that follows from the seed and the position in the data, not from the process."""
 
+import contextlib
 import hashlib
 import random
 import threading
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -31,6 +33,18 @@ def seed_generators(seed: int) -> None:
     # NumPy's and torch's are both Mersenne Twisters, and would give the same bits for one seed.
     np.random.seed(seed ^ 0x9E3779B9)
     random.seed(seed)
+
+
+@contextlib.contextmanager
+def generators_kept() -> Iterator[None]:
+    """Put the global generators back afterwards. A `PrivateRandom` may be entered meanwhile."""
+    with PrivateRandom.changed:
+        PrivateRandom.wait_for_holder()
+        state = _get_state()
+    try:
+        yield
+    finally:
+        _set_state(state)
 
 
 class PrivateRandom:

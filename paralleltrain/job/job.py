@@ -33,6 +33,8 @@ class Job:
     row_averaging: str = "all"
     #: Under full_batch, what splits each batch among the workers.
     splitter: Splitter | None = None
+    #: The result must be a plain loop's, so what cannot be split trains in the driver.
+    is_exact: bool = False
     #: The built-in step's, under fp16. Checkpoints number scalers in order, so it comes last.
     scaler: torch.amp.GradScaler | None = None
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import sys
 import sysconfig
 import types
@@ -26,19 +27,22 @@ class Watchlist(NamedTuple):
     outsiders: list[nn.Module]
     #: By module and name, the plain values that the job's code reads from the user's modules.
     values: dict[tuple[str, str], Any]
+    #: The job's classes and functions.
+    code: list[Any]
 
     @classmethod
     def of(cls, job: Job, contents: Contents) -> "Watchlist":
         own = set(map(id, nn.ModuleList(job.modules()).modules()))
         outsiders = [each for each in contents.networks if id(each) not in own]
-        return cls(outsiders, dict(_values_read_by(contents.code)))
+        own_code = [each for each in contents.code if _is_users_code(each)]
+        return cls(outsiders, dict(_values_read_by(contents.code)), own_code)
 
 
 class SideEffectWatcher:
     """Checks the watchlist on one worker."""
 
     def __init__(self, watchlist: Watchlist, job: Job) -> None:
-        self._warnings = list(_differences(watchlist.values))
+        self._warnings = list(differences(watchlist.values))
         self._own = set(map(id, job.parameters()))
         self._outsiders = watchlist.outsiders
         self._before = {id(each): self._checksums(each) for each in self._outsiders}
@@ -89,7 +93,7 @@ def _has_values(tensor: torch.Tensor) -> bool:
     return type(tensor) in (torch.Tensor, nn.Parameter) and is_dense(tensor) and not tensor.is_meta
 
 
-def _differences(values: Mapping[tuple[str, str], Any]) -> Iterator[str]:
+def differences(values: Mapping[tuple[str, str], Any]) -> Iterator[str]:
     for (module, name), value in values.items():
         here = getattr(sys.modules.get(module), name, value)
         if repr(here) != repr(value):
@@ -102,7 +106,7 @@ def _differences(values: Mapping[tuple[str, str], Any]) -> Iterator[str]:
 def _values_read_by(code: Iterable[Any]) -> Iterator[tuple[tuple[str, str], Any]]:
     """Of these functions, and of these classes' methods. What they call is not followed."""
     for each in code:
-        if each.__module__ != "__main__" and not _is_users(each.__module__):
+        if not _is_users_code(each):
             continue
         members = vars(each).values() if isinstance(each, type) else [each]
         for function in (m for m in members if isinstance(m, types.FunctionType)):
@@ -114,11 +118,46 @@ def _values_read_by(code: Iterable[Any]) -> Iterator[tuple[tuple[str, str], Any]
                 yield from (((module, n), held[n]) for n in names if type(held.get(n)) in _PLAIN)
 
 
+def globals_used_by(code: Iterable[Any]) -> Iterator[tuple[Any, str]]:
+    """The variables of the user's imported modules and classes that this code can reach.
+
+    Each is given by its owner and its name. Those of the script travel with the code itself.
+    """
+    waiting, seen = list(code), set()
+    while waiting:
+        each = inspect.unwrap(waiting.pop())
+        if id(each) in seen or not _is_users_code(each):
+            continue
+        seen.add(id(each))
+        found: list[tuple[Any, str]] = []
+        if isinstance(each, type):
+            waiting += each.__bases__
+            found = [(each, n) for n in vars(each) if not n.startswith(("__", "_abc_"))]
+        elif isinstance(each, types.FunctionType):
+            names = list(dict.fromkeys(_names_in(each.__code__)))
+            used = (each.__globals__.get(name) for name in names)
+            modules = [m.__name__ for m in used if type(m) is types.ModuleType]
+            for module in map(sys.modules.get, filter(_is_users, (each.__module__, *modules))):
+                found += [(module, name) for name in names if name in vars(module)]
+        for owner, name in found:
+            value = vars(owner)[name]
+            value = value.fget if isinstance(value, property) else getattr(value, "__func__", value)
+            if isinstance(value, type | types.FunctionType):
+                waiting.append(value)
+            elif not (inspect.ismodule(value) or inspect.isroutine(value)):
+                yield from [] if inspect.isdatadescriptor(value) else [(owner, name)]
+
+
 def _names_in(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
             yield from _names_in(inner)
+
+
+def _is_users_code(code: Any) -> bool:
+    module = getattr(code, "__module__", None)
+    return module == "__main__" or _is_users(module)
 
 
 def _is_users(module: Any) -> bool:

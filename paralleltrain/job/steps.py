@@ -135,15 +135,20 @@ def weight_of(job: Job, batch: Any, samples: int) -> float:
 
 def record(result: Any, step: str, weight: float, totals: MetricAccumulator) -> float:
     """Add what a user's step returned to the totals, and return the weight that it had."""
-    if not isinstance(result, StepResult):
-        result = StepResult(
-            as_number(result, f"{step}'s result", " Return the mean loss, or a StepResult.")
-        )
-    if result.weight is not None:
-        weight = _as_weight(result.weight, "StepResult.weight")
-    means = _means_in(result)
-    totals.record_means({"loss": as_number(result.loss, "StepResult.loss"), **means}, weight)
+    means, own_weight = reported(result, step)
+    weight = weight if own_weight is None else own_weight
+    totals.record_means(means, weight)
     return weight
+
+
+def reported(result: Any, step: str) -> tuple[dict[str, float], float | None]:
+    """What a user's step returned: its loss and metrics, and its weight if it gave one."""
+    if not isinstance(result, StepResult):
+        fix = " Return the mean loss, or a StepResult."
+        return {"loss": as_number(result, f"{step}'s result", fix)}, None
+    weight = None if result.weight is None else _as_weight(result.weight, "StepResult.weight")
+    means = _means_in(result)
+    return {"loss": as_number(result.loss, "StepResult.loss"), **means}, weight
 
 
 def loss_value(loss: Any) -> float:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from paralleltrain.config.placement import Placement
+from paralleltrain.errors import NotSplitError
 from paralleltrain.launch import processes
 from paralleltrain.launch.failures import FailureBudget, WorkerLostError, reported_failure
 from paralleltrain.launch.gateway import Gateway, HostLost, RemoteHost
@@ -44,6 +45,7 @@ class Pool:
         self._remote_commits: list[SnapshotId] = []
         #: The position of the batch at which a worker raised an exception, if one did.
         self.failed_position: int | None = None
+        self._refusal: NotSplitError | None = None
         resources, self._finalizer = processes.owned_by(self)
         try:
             self._start(resources)
@@ -195,6 +197,14 @@ class Pool:
         replies, self._replies = self._replies, []
         return replies
 
+    def refuse(self, refusal: NotSplitError) -> None:
+        """The group cannot train the job, and must be disbanded as after a death."""
+        self._refusal = self._refusal or refusal
+
+    def take_refusal(self) -> NotSplitError | None:
+        refusal, self._refusal = self._refusal, None
+        return refusal
+
     def form_group(self, whole: bool) -> None:
         """After `disband`: make members of the ready workers. `whole` waits for this host's."""
         self._wait_for_enough(whole)
@@ -318,7 +328,7 @@ class Pool:
                 self._remove_worker(event)
             else:
                 self._remove_host(event)
-        if len(self._outboxes) < living and not self._is_disbanded:
+        if (len(self._outboxes) < living or self._refusal) and not self._is_disbanded:
             raise WorkerLostError
 
     def _receive(self, sender: Member, data: bytes) -> None:
@@ -335,6 +345,8 @@ class Pool:
             return
         if reply[0] == messages.LEFT:
             del self._outboxes[sender]
+        elif reply[0] == messages.NOT_SPLIT:
+            self.refuse(NotSplitError(*map(str, reply[1:3])))
         elif reply[0] == messages.CUT_OFF:
             self._drop_unreachable(sender.host, list(self.hosts)[reply[1]])
         else:

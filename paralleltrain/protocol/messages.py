@@ -12,6 +12,7 @@ import cloudpickle
 from paralleltrain.embeddings.access import Access
 from paralleltrain.protocol.object_store import ObjectRef
 from paralleltrain.protocol.runtime_env import RuntimeEnv
+from paralleltrain.protocol.synchronous import SynchronousMemory
 from paralleltrain.state.layout import Layout
 from paralleltrain.system.shared_memory import Block
 from paralleltrain.transport.addresses import Address
@@ -84,6 +85,7 @@ class LoadTraining(NamedTuple):
     runtime_env: RuntimeEnv
     ref: ObjectRef
     tables: Access | None
+    memory: SynchronousMemory | None
     slow_imports: list[str]
     is_checkpointed: bool
 
@@ -198,9 +200,10 @@ def blocks_in(commands: list[Any]) -> tuple[list[Block], list[Block]]:
     fields = [field for command in commands if type(command) is not Step for field in command]
     buckets = [bucket for each in fields if type(each) is Layout for bucket in each.buckets]
     tables = [b for each in fields if type(each) is Access for parts in each.blocks for b in parts]
+    gradients = [f.gradients for f in fields if type(f) is SynchronousMemory and f.gradients]
     return (
         [block for each in fields if type(each) is ObjectRef for block in each.blocks] + tables,
-        [block for each in buckets for block in (each.replicas, each.stage) if block],
+        [block for each in buckets for block in (each.replicas, each.stage) if block] + gradients,
     )
 
 
@@ -214,6 +217,8 @@ MANIFEST = "manifest"
 DONE = "done"
 #: [the number of the host that it cannot reach]
 CUT_OFF = "cut off"
+#: [the fields of a NotSplitError]
+NOT_SPLIT = "not split"
 #: [summary, traceback, what is to blame, the batch's position or None]
 FAILED = "failed"
 BAD_DATA, DIVERGED, RAISED = "data", "diverged", "raised"

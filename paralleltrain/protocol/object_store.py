@@ -37,6 +37,9 @@ class ObjectRef(NamedTuple):
     #: The buffers of frozen weights, which other objects may use too, and their numbers.
     frozen: _Box | None = None
     frozen_numbers: tuple[int, ...] = ()
+    #: The same for buffers that lay in the shared file already.
+    resident: _Box | None = None
+    resident_numbers: tuple[int, ...] = ()
 
     @property
     def blocks(self) -> list[Block]:
@@ -48,10 +51,11 @@ class ObjectRef(NamedTuple):
         Large tensors are mapped copy-on-write: workers share them until one writes.
         """
         stream, *buffers = self.own.open(fd, copy_on_write=True)
-        if self.frozen is not None:
-            frozen = self.frozen.open(fd, copy_on_write=True)
-            for number, buffer in zip(self.frozen_numbers, frozen, strict=True):
-                buffers.insert(number, buffer)
+        others: dict[int, np.ndarray] = {}
+        for box, numbers in (self[1:3], self[3:5]):
+            others.update(zip(numbers, box.open(fd, True) if box else (), strict=True))
+        for number in sorted(others):
+            buffers.insert(number, others[number])
         return pickle.loads(stream.data, buffers=buffers)
 
 
@@ -62,6 +66,8 @@ class ObjectStore:
         self._file = file
         self._refs: dict[str, ObjectRef] = {}
         self._mappings: dict[_Box, list[np.ndarray]] = {}
+        #: A block in which some of the driver's own tensors lie, and its address in the driver.
+        self.resident: tuple[Block, int] | None = None
 
     def put(
         self, name: str, stream: bytes, buffers: list[memoryview], frozen: Container[int] = ()
@@ -73,7 +79,9 @@ class ObjectStore:
         """
         numbers = tuple(n for n, each in enumerate(buffers) if _address(each) in frozen)
         constant = [buffers[number] for number in numbers]
-        pieces = [memoryview(stream), *(each for each in buffers if _address(each) not in frozen)]
+        extents = {n: e for n, e in enumerate(map(self._extent, buffers)) if e and n not in numbers}
+        others = (each for n, each in enumerate(buffers) if n not in numbers and n not in extents)
+        pieces = [memoryview(stream), *others]
         boxes = dict.fromkeys(each.frozen for each in self._refs.values())
         shared = next((box for box in boxes if box and self._holds(box, constant)), None)
         old = self._refs.pop(name, None)
@@ -83,6 +91,9 @@ class ObjectStore:
         if constant:
             shared = shared or self._fill("frozen weights", constant, None)
             ref = self._refs[name] = ObjectRef(ref.own, shared, numbers)
+        if extents and self.resident:
+            box = _Box(self.resident[0], tuple(extents.values()))
+            ref = self._refs[name] = ref._replace(resident=box, resident_numbers=tuple(extents))
         return ref
 
     def put_if_changed(self, name: str, stream: bytes, buffers: list[memoryview]) -> ObjectRef:
@@ -106,6 +117,13 @@ class ObjectStore:
         self._refs.clear()
         for box in boxes:
             self._release(box)
+
+    def _extent(self, buffer: memoryview) -> tuple[int, int] | None:
+        """Where it lies in the resident block, if it does."""
+        if self.resident is None:
+            return None
+        start = _address(buffer) - self.resident[1]
+        return (start, start + buffer.nbytes) if 0 <= start < self.resident[0].size else None
 
     def _holds(self, box: _Box, pieces: list[memoryview]) -> bool:
         if [stop - start for start, stop in box.extents] != [each.nbytes for each in pieces]:

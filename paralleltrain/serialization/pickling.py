@@ -57,6 +57,13 @@ def dump_shared(
     return pickler.dumps((value, pickler.aliases)), buffers
 
 
+def aliased_in(value: Any) -> list[torch.Tensor]:
+    """Those of its tensors that share memory with another."""
+    pickler = SharingPickler(lambda _: False, {})
+    pickler.dumps(value)
+    return pickler.aliases.tensors
+
+
 def dump_copy(value: Any) -> bytes:
     """A self-contained pickle, which holds only the visible part of each tensor."""
     return _Pickler().dumps(value)
@@ -100,10 +107,14 @@ class Contents:
     code: list[Any] = field(default_factory=list)
 
 
-def contents_of(value: Any) -> Contents:
-    """This also checks that `value` pickles, and copies nothing large."""
-    pickler = _FingerprintPickler()
-    pickler.dumps(value)
+def contents_of(value: Any, strict: bool = True) -> Contents:
+    """It copies nothing large. If `strict`, it raises for what does not pickle."""
+    try:
+        (pickler := _FingerprintPickler()).dumps(value)
+    except Exception:
+        if strict:
+            raise
+        (pickler := _SkippingPickler()).dumps(value)
     by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
     pickler.contents.modules = sorted(
         name
@@ -232,8 +243,12 @@ class _Storage:
 class _Aliases(dict[tuple[Any, ...], _Storage]):
     """The storages by their place in memory. Pickled last, when all their views have been met."""
 
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [view for each in self.values() if len(each.views) > 1 for view in each.views]
+
     def __reduce__(self) -> Any:
-        return list, ([v for each in self.values() if len(each.views) > 1 for v in each.views],)
+        return list, (self.tensors,)
 
 
 class SharingPickler(_Pickler):
@@ -298,6 +313,20 @@ def _buffer_of(tensor: torch.Tensor) -> pickle.PickleBuffer:
     # Not of a memoryview: Python crashes if it collects one that is in use, as in a cycle.
     array: Any = tensor_bytes(tensor)
     return pickle.PickleBuffer(array)
+
+
+class _SkippingPickler(_FingerprintPickler):
+    """Leaves out each object that cannot be pickled."""
+
+    def reducer_override(self, value: Any) -> Any:
+        try:
+            reduced = super().reducer_override(value)
+            if reduced is not NotImplemented or isinstance(value, type | types.FunctionType):
+                return reduced
+            reduce = self.dispatch_table.get(type(value))
+            return reduce(value) if reduce else value.__reduce_ex__(5)
+        except Exception:
+            return tuple, ()
 
 
 def _build_storage(data: Any, was_on_gpu: bool) -> torch.Tensor:

@@ -54,6 +54,10 @@ class ModelState:
         self._device = device
         self._placed = list(job.placed_tables().values())
 
+    def leave_out(self, parameters: Sequence[nn.Parameter]) -> None:
+        """Treat these like placed tables, as they are in no replica either."""
+        self._placed = list(parameters)
+
     def scan(self, with_placed: bool = False) -> dict[Key, Any]:
         """Every dense tensor, and every number in an optimizer's state, as it is now.
 

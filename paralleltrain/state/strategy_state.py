@@ -9,6 +9,8 @@ from paralleltrain.serialization import wire
 from paralleltrain.state.model_state import REPLICA, STRATEGY, Key
 from paralleltrain.state.values import same_value
 
+#: The names of the strategies that keep nothing of their own, and so take each other's checkpoints.
+STATELESS = AVERAGING, SYNCHRONOUS, WHOLE_BATCHES = "averaging", "synchronous", "whole batches"
 _NOTES_BYTES = 1 << 16
 _LENGTH_BYTES = 4
 

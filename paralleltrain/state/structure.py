@@ -10,15 +10,21 @@ from typing import Any
 
 from torch import nn
 
+from paralleltrain.compat.modules import own_parameters
 from paralleltrain.compat.optimizer_steps import HAS_STEPPED
-from paralleltrain.job.job import Job
 from paralleltrain.serialization.pickling import SharingPickler
 from paralleltrain.state.hyperparameters import is_constant
-from paralleltrain.state.model_state import ModelState, plain_attributes
+from paralleltrain.state.model_state import BUFFER, PARAMETER, ModelState, only, plain_attributes
+
+
+def tracked_tensors(state: ModelState) -> dict[int, Any]:
+    """For a worker's digest: its parameters and buffers, of which only names and flags count."""
+    tensors = only(state.scan(with_placed=True), PARAMETER, BUFFER).items()
+    return {id(each): (key, each.requires_grad) for key, each in tensors}
 
 
 def structure_digest(
-    job: Job, state: ModelState, tracked: Mapping[int, Any], ignored: Iterable[Any] = ()
+    value: Any, state: ModelState, tracked: Mapping[int, Any], ignored: Iterable[Any] = ()
 ) -> bytes | None:
     """None if something cannot be pickled, such as what a step has left on a worker's model.
 
@@ -28,7 +34,7 @@ def structure_digest(
     """
     pickler = _StructurePickler(state, tracked, ignored)
     try:
-        stream = pickler.dumps((job, state.optimizers, state.irregular_state()))
+        stream = pickler.dumps(value)
     except Exception:
         return None
     return hashlib.sha256(stream + repr(pickler.checksums).encode()).digest()
@@ -61,7 +67,10 @@ class _StructurePickler(SharingPickler):
 
 def _without_tracked_values(owner: Any, state: dict[str, Any]) -> dict[str, Any]:
     if isinstance(owner, nn.Module):
-        return state | dict.fromkeys(plain_attributes(owner))
+        # weight_norm, spectral_norm and pruning compute a weight anew before each forward pass.
+        sources = (name.rpartition("_") for name in own_parameters(owner))
+        derived = [name for name, _, end in sources if end in ("v", "orig") and name in state]
+        return state | dict.fromkeys([*plain_attributes(owner), *derived])
     groups = [
         {name: None if is_constant(value) else value for name, value in sorted(group.items())}
         for group in owner.param_groups

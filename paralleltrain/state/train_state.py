@@ -61,6 +61,8 @@ class TrainState:
         self.last_checkpoints: dict[Path, int] = {}
         #: Batches have been trained since the strategy last flushed.
         self.needs_flush = False
+        #: What the driver has counted of one step, if it is left to choose the workers.
+        self.step_cost: list[float] | None = None
         #: Each worker as it was before this fit ended a round early, for the last checkpoint.
         self.open_rounds: list[OpenRound] | None = None
         self._reopened: tuple[list[OpenRound], dict[Key, Any]] | None = None
@@ -83,13 +85,19 @@ class TrainState:
             self.needs_flush = needs_flush
 
     def commit(
-        self, store: SnapshotStore, snapshot: SnapshotId, ranks: Sequence[int], is_private: bool
+        self,
+        store: SnapshotStore,
+        snapshot: SnapshotId,
+        ranks: Sequence[int],
+        is_private: bool,
+        shares_weights: bool,
     ) -> None:
         """Copy a committed round into the user's objects. An interrupted call can be made again.
 
         Args:
             ranks: The workers whose own state is in the store. That of a lost host is not.
             is_private: Whether each has optimizer state of its own.
+            shares_weights: The workers have stepped the user's weights and optimizer in place.
         """
         current, received = self.model_state.scan(), set()
         for key, value in store.read(snapshot):
@@ -97,7 +105,7 @@ class TrainState:
             with contextlib.nullcontext() if is_large else on_one_thread():
                 self.model_state.write(key, current.get(key), value)
             received.add(key)
-        for key in (self._received - received) & current.keys():
+        for key in () if shares_weights else (self._received - received) & current.keys():
             self.model_state.remove(key)
         self._received = received
         if len(ranks) < self.per_worker.workers:
@@ -118,7 +126,7 @@ class TrainState:
     def _scan(self) -> None:
         job = self.job
         with job.naming_what_fails_to_pickle():
-            contents = pickling.contents_of(job)
+            contents = pickling.contents_of(job, strict=not job.is_exact)
         self.modules_needed, self.watchlist = contents.modules, Watchlist.of(job, contents)
         self.model_state = ModelState(job, self.optimizers, contents.scalers, job.device)
         self._received = set(self.model_state.optimizer_state())

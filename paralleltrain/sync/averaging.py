@@ -31,9 +31,9 @@ _DEVICE_BLOCK = 1 << 23
 _Plan = list[Callable[[], object]]
 
 
-def compile_mean() -> None:
-    rows = np.zeros((2, 1), np.float32)
-    mean_of([0.5, 0.5], torch.float32)(rows, 0, 1, np.zeros(1, np.float32))
+def compile_mean(dtype: torch.dtype = torch.float32) -> None:
+    rows = np.zeros((3, 1), _ELEMENT_TYPES[dtype])
+    mean_of([0.5, 0.5], dtype)(rows[:2], 0, 1, rows[2])
 
 
 class Averager:

@@ -52,10 +52,10 @@ def reserve(fd: int, block: Block) -> None:
             if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):  # Some file systems lack it.
                 raise
     for start in range(0, block.size, _CHUNK_BYTES):
-        _write(fd, block.offset + start, memoryview(bytes(min(_CHUNK_BYTES, block.size - start))))
+        write_at(fd, block.offset + start, memoryview(bytes(min(_CHUNK_BYTES, block.size - start))))
 
 
-def _write(fd: int, offset: int, data: memoryview) -> None:
+def write_at(fd: int, offset: int, data: memoryview) -> None:
     written = 0
     while written < len(data):
         written += os.pwrite(fd, data[written : written + _CHUNK_BYTES], offset + written)
@@ -123,7 +123,7 @@ class SharedFile:
         self.versions[block] = next(self._numbers)
 
     def write(self, offset: int, data: memoryview) -> None:
-        _write(self.fd, offset, data)
+        write_at(self.fd, offset, data)
 
     def release(self, block: Block) -> None:
         """Free the block for reuse, and give its pages back where the system can."""

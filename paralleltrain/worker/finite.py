@@ -20,7 +20,7 @@ class FiniteCheck:
 
     def __init__(self, weights: Mapping[Key, torch.Tensor], names: Mapping[int, str]) -> None:
         self._weights = weights
-        self._names = {key: names[id(weight)] for key, weight in weights.items()}
+        self._names = names
         self._allowed = {key: count_not_finite(weight) for key, weight in weights.items()}
 
     def check_weights(self, flat_buffers: Iterable[torch.Tensor]) -> None:
@@ -30,13 +30,15 @@ class FiniteCheck:
         for key, weight in self._weights.items():
             if count_not_finite(weight) > self._allowed[key]:
                 raise NotFiniteError(
-                    f"The parameter {self._names[key]} is no longer finite. {_ADVICE}"
+                    f"The parameter {self._names[id(weight)]} is no longer finite. {_ADVICE}"
                 )
 
-    def check_gradients(self, weights: Mapping[Key, torch.Tensor]) -> None:
-        for key, weight in weights.items():
-            gradient = weight.grad
-            if gradient is not None and count_not_finite(
-                sparse_parts(gradient)[1] if gradient.is_sparse else gradient
-            ):
-                raise NotFiniteError(f"The gradient of {self._names[key]} is not finite. {_ADVICE}")
+    def check_gradients(self, weights: Iterable[torch.Tensor]) -> None:
+        for weight in weights:
+            if (gradient := weight.grad) is not None:
+                self.check_gradient(weight, gradient)
+
+    def check_gradient(self, weight: torch.Tensor, gradient: torch.Tensor) -> None:
+        if count_not_finite(sparse_parts(gradient)[1] if gradient.is_sparse else gradient):
+            name = self._names[id(weight)]
+            raise NotFiniteError(f"The gradient of {name} is not finite. {_ADVICE}")

@@ -3,11 +3,12 @@
 import pickle
 import time
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 
-from paralleltrain.input.batches import count_samples, to_device
+from paralleltrain.input.batches import Loaded, count_samples, to_device
 from paralleltrain.input.indices import Fetcher, index_list_length, index_list_part
 from paralleltrain.input.seeds import derive_seed, seed_generators
 from paralleltrain.input.splitting import Splitter, bounds_of
@@ -16,19 +17,37 @@ from paralleltrain.protocol.messages import Step
 _CPU = torch.device("cpu")
 
 
+class Part(NamedTuple):
+    """What a worker has of a batch."""
+
+    batch: Any
+    samples: int
+    whole_samples: int
+
+
 class StepInputs:
     """Yields each batch with its number of samples."""
 
     def __init__(self, step: Step) -> None:
         self._step = step
         self.began = time.perf_counter()
-        self._loaded: list[tuple[int, Any, int]] = []
+        self._loaded: dict[int, Part] = {}
         #: Of the batch that was loaded or yielded last, and so is to blame for an exception.
         self.position = step.position
+        self.seed = step.seed
         self.batches = len(step.contents)
+        #: Whether a data set has made them sample by sample.
+        self.is_itemwise = False
         #: Of the workers that share a batch, only one counts it.
         self.counted_batches = 0 if step.part and step.part[0] else self.batches
-        self.samples = 0
+
+    @property
+    def parts(self) -> list[Part]:
+        return list(self._loaded.values())
+
+    @property
+    def samples(self) -> int:
+        return sum([each.samples for each in self._loaded.values()])
 
     @property
     def is_empty(self) -> bool:
@@ -39,25 +58,75 @@ class StepInputs:
         self, fetcher: Fetcher | None, device: torch.device, splitter: Splitter | None
     ) -> None:
         step = self._step
-        _seed(step.seed, device)
-        for position, content in enumerate(step.contents, step.position):
-            self.position = position
-            if step.part is None or splitter is None:
-                batch, indices = _fetch(content, fetcher)
-                samples = count_samples(batch, indices)
-            else:
-                batch, samples = _fetch_part(content, fetcher, splitter, step, position)
-                if not samples:
-                    continue
-            self._loaded.append((position, to_device(batch, device), samples))
-            self.samples += samples
+        self._load(fetcher, device, splitter if step.part else None, fills_in=False)
         if step.part is not None:  # All have loaded the same batch, but must not drop out alike.
             _seed(derive_seed(step.seed, "step", step.part[0]), device)
 
+    def load_parts(
+        self, fetcher: Fetcher | None, device: torch.device, splitter: Splitter, least: int
+    ) -> None:
+        """For the synchronous mode: a worker with no rows gets the first part, as 0 samples."""
+        step = self._step
+        assert step.part is not None
+        if step.part[1] == 1:
+            return self._load(fetcher, device, None, fills_in=False)
+        self._load(fetcher, device, replace(splitter, least_part=least), fills_in=True)
+        # Python's and NumPy's numbers decide about whole batches, so all must draw the same.
+        seed_generators(step.seed ^ 1)
+        return _seed_torch(derive_seed(step.seed, "step", step.part[0]), device)
+
+    def first_rows(self, fetcher: Fetcher | None, splitter: Splitter, rows: int) -> Any:
+        """Of the first batch, on the CPU, and the same on every worker."""
+        seed_generators(self.seed)
+        content: Any = self._step.contents[0]
+        if fetcher and _loads_by_rows(content, fetcher, splitter):
+            return fetcher(index_list_part(content, slice(0, rows)))
+        batch, indices = _fetch(content, fetcher)
+        return splitter.cut(batch, splitter.count(batch, indices), slice(rows))
+
     def __iter__(self) -> Iterator[tuple[Any, int]]:
-        for position, batch, samples in self._loaded:
+        for position, (batch, samples, _) in self._loaded.items():
             self.position = position
             yield batch, samples
+
+    def _load(
+        self,
+        fetcher: Fetcher | None,
+        device: torch.device,
+        splitter: Splitter | None,
+        fills_in: bool,
+    ) -> None:
+        _seed(self.seed, device)
+        self.is_itemwise = fetcher is not None and not fetcher.is_one_gather
+        for position, content in enumerate(self._step.contents, self._step.position):
+            self.position = position
+            if splitter is None:
+                batch, indices = _fetch(content, fetcher)
+                samples = whole = count_samples(batch, indices)
+            else:
+                batch, samples, whole = self._fetch_part(content, fetcher, splitter, fills_in)
+                if not samples and not fills_in:
+                    continue
+            self._loaded[self.position] = Part(to_device(batch, device), samples, whole)
+
+    def _fetch_part(
+        self, content: Any, fetcher: Fetcher | None, splitter: Splitter, fills_in: bool
+    ) -> Part:
+        assert self._step.part is not None
+        number, parts = self._step.part
+        by_rows = fetcher is not None and _loads_by_rows(content, fetcher, splitter)
+        batch, indices = (None, index_list_length(content)) if by_rows else _fetch(content, fetcher)
+        whole = indices or 0 if by_rows else splitter.count(batch, indices)
+        rows = bounds_of(whole, number, parts, splitter.least_part)
+        if not (samples := rows.stop - rows.start) and fills_in:
+            number, rows = 0, bounds_of(whole, 0, parts, splitter.least_part)
+        if not by_rows:
+            batch = splitter.cut(batch, whole, rows)
+        elif fetcher and rows.stop > rows.start:
+            if not fetcher.is_one_gather:
+                seed_generators(derive_seed(self.seed, "loading", number, self.position))
+            batch = fetcher(index_list_part(content, rows))
+        return Part(batch, samples, whole)
 
 
 def _seed(seed: int, device: torch.device) -> None:
@@ -66,26 +135,22 @@ def _seed(seed: int, device: torch.device) -> None:
         torch.get_device_module(device).manual_seed(seed)
 
 
+def _seed_torch(seed: int, device: torch.device) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device != _CPU:
+        torch.get_device_module(device).manual_seed(seed)
+
+
 def _fetch(content: Any, fetcher: Fetcher | None) -> tuple[Any, int | None]:
     """The batch, and how many of a data set's items it was made of, if that is known."""
     if isinstance(content, bytes):
         return pickle.loads(content), None
+    if isinstance(content, Loaded):
+        return content.batch, None
     if fetcher is None:
         raise RuntimeError("An index list arrived before its data set.")
     return fetcher(content), index_list_length(content)
 
 
-def _fetch_part(
-    content: Any, fetcher: Fetcher | None, splitter: Splitter, step: Step, position: int
-) -> tuple[Any, int]:
-    assert step.part is not None
-    if fetcher and fetcher.stacks_samples and splitter.marks is None and type(content) is not bytes:
-        rows = bounds_of(index_list_length(content), *step.part, splitter.least_part)
-        if rows.start == rows.stop:
-            return None, 0
-        seed_generators(derive_seed(step.seed, "loading", step.part[0], position))
-        return fetcher(index_list_part(content, rows)), rows.stop - rows.start
-    batch, indices = _fetch(content, fetcher)
-    samples = splitter.count(batch, indices)
-    rows = bounds_of(samples, *step.part, splitter.least_part)
-    return splitter.cut(batch, samples, rows), rows.stop - rows.start
+def _loads_by_rows(content: Any, fetcher: Fetcher, splitter: Splitter) -> bool:
+    return fetcher.stacks_samples and splitter.marks is None and type(content) is not bytes

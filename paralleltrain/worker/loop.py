@@ -20,7 +20,7 @@ import zmq
 
 from paralleltrain.diagnostics.timing import PhaseTimer
 from paralleltrain.embeddings.access import Access, Store
-from paralleltrain.errors import DataError, NotFiniteError
+from paralleltrain.errors import DataError, NotFiniteError, NotSplitError
 from paralleltrain.input.indices import Fetcher
 from paralleltrain.job.job import Job
 from paralleltrain.job.tasks import Task
@@ -38,10 +38,12 @@ from paralleltrain.worker.embeddings.setup import open_store, prepare_lookups
 from paralleltrain.worker.inputs import StepInputs
 from paralleltrain.worker.peers import Peers
 from paralleltrain.worker.replica import Replica
+from paralleltrain.worker.splitting.trial import raised_on_a_part
 from paralleltrain.worker.workspace import Workspace
 
 # The driver kills a failed worker as soon as it has the report.
 _REPORT_SECONDS = 60
+_TRAINING = (messages.LoadTraining, messages.LoadDataset, messages.Step, messages.EndRound)
 
 
 class _Disbanded(BaseException):
@@ -71,7 +73,7 @@ class Worker:
         #: It has dropped out of an exchange, and skips its commands up to LeaveGroup.
         self._is_cut_off = False
         self._own_path = launch.search_path if launch.store != launch.file else None
-        self._has_kernels = False
+        self._has_kernels = self._is_exact = False
         self._replica: Replica | None = None
         self._fetcher: Fetcher | None = None
         self._task: _RunningTask | None = None
@@ -129,15 +131,31 @@ class Worker:
             if is_skipping and type(command) is not messages.LeaveGroup:
                 continue
             try:
-                handlers[type(command)](command)
-            except (_Disbanded, CutOff) as ending:
+                self._carry_out(handlers[type(command)], command)
+            except (_Disbanded, CutOff, NotSplitError) as ending:
                 self._inputs = self._status.position = None
                 self._is_cut_off = True
                 if isinstance(ending, CutOff):
                     self._connection.send(messages.CUT_OFF, ending.peer)
+                elif isinstance(ending, NotSplitError):
+                    reason = ending.reason.encode(errors="replace").decode()
+                    self._connection.send(messages.NOT_SPLIT, reason, ending.cause)
         if self._device.type != "cpu":
             self._drop_training()
             self._wait_until_peers_have_let_go()
+
+    def _carry_out(self, handler: Callable[[Any], None], command: Any) -> None:
+        """In the synchronous mode, the driver gets to try what fails here."""
+        try:
+            handler(command)
+        except Exception as error:
+            is_training = self._task is None and type(command) in _TRAINING
+            if not (self._is_exact and is_training) or isinstance(error, NotFiniteError | CutOff):
+                raise
+            reason = raised_on_a_part(error)
+            if type(command) is not messages.Step:
+                reason = f"The job cannot be set up on a worker: {type(error).__name__}: {error}"
+            raise NotSplitError(reason, NotSplitError.RAISED) from error
 
     def _wait_until_peers_have_let_go(self) -> None:
         """Of this worker's memory on its device."""
@@ -216,7 +234,7 @@ class Worker:
 
     def _load_training(self, command: messages.LoadTraining) -> None:
         with self._loading():
-            self._replica = None
+            self._replica, self._is_exact = None, command.memory is not None
             gc.collect()  # A replica is in cycles, and would keep its memory beside the next one.
             command.runtime_env.apply(self._own_path)
             # Some imports keep their callers' frames for good, so this one must hold no replica.
@@ -231,6 +249,7 @@ class Worker:
             spec,
             aliased,
             self._open_store("training", command.tables),
+            command.memory,
             self._device,
             self._workspace,
             self._connection,
@@ -293,8 +312,7 @@ class Worker:
             self._timer.begin_step(step.timed)
             if step.settings:
                 self._replica.apply_settings(step.settings)
-            inputs.load(self._fetcher, self._device, self._replica.job.splitter)
-            self._replica.train_on(inputs)
+            self._replica.train_on(inputs, self._fetcher)
         self._inputs = self._status.position = None
 
     def _end_round(self, command: messages.EndRound) -> None:

@@ -8,24 +8,24 @@ import torch
 
 from paralleltrain.diagnostics.timing import Phase, PhaseTimer
 from paralleltrain.embeddings.access import Store
+from paralleltrain.input.indices import Fetcher
 from paralleltrain.job.side_effects import SideEffectWatcher
 from paralleltrain.optim.groups import optimizers_in
 from paralleltrain.protocol.control_block import WorkerStatus
 from paralleltrain.protocol.messages import EndRound, SegmentResult
+from paralleltrain.protocol.synchronous import SynchronousMemory
 from paralleltrain.serialization import wire
 from paralleltrain.state.hyperparameters import Setting, changes, read_settings, write_settings
 from paralleltrain.state.model_state import (
-    BUFFER,
     IRREGULAR,
     LOCAL,
     OPTIMIZER,
-    PARAMETER,
     STRATEGY,
     Key,
     ModelState,
     only,
 )
-from paralleltrain.state.structure import structure_digest
+from paralleltrain.state.structure import structure_digest, tracked_tensors
 from paralleltrain.sync.flat_buffers import Contribution
 from paralleltrain.worker.connection import DriverConnection
 from paralleltrain.worker.embeddings.setup import placed_tables, replicated_tables
@@ -34,8 +34,12 @@ from paralleltrain.worker.flat_state import FlatState
 from paralleltrain.worker.inputs import StepInputs
 from paralleltrain.worker.rounds import Rounds
 from paralleltrain.worker.spec import ReplicaUpdate, TrainingSpec
+from paralleltrain.worker.splitting.other_state import OtherState
+from paralleltrain.worker.splitting.steps import SplitBuiltInStep, SplitStep, SplitUsersStep
+from paralleltrain.worker.splitting.trial import Trial
 from paralleltrain.worker.step import BuiltInStep, UsersStep
 from paralleltrain.worker.strategies.base import Context, Strategy
+from paralleltrain.worker.strategies.replicated import Replicated
 from paralleltrain.worker.workspace import Workspace
 
 
@@ -52,6 +56,7 @@ class Replica:
         spec: TrainingSpec,
         aliased: list[torch.Tensor],
         store: Store | None,
+        memory: SynchronousMemory | None,
         device: torch.device,
         workspace: Workspace,
         connection: DriverConnection,
@@ -60,6 +65,8 @@ class Replica:
     ) -> None:
         self.job = job = spec.job
         self._spec, self._device, self._workspace = spec, device, workspace
+        self._memory = memory
+        self._trial: Trial | None = None
         self._connection, self._status, self._timer = connection, status, timer
         self._rank, collective = workspace.rank, workspace.collective
         self._optimizers = optimizers_in(spec.optimizer)
@@ -72,7 +79,8 @@ class Replica:
         self._tables.follow(self._state, saved)
         self._set_up(spec.strategy, saved)
         workspace.place_owned(spec.strategy.device)
-        self._side_effects = SideEffectWatcher(spec.watchlist, job) if self._rank == 0 else None
+        is_watching = self._rank == 0 and not job.is_exact  # That has the trial.
+        self._side_effects = SideEffectWatcher(spec.watchlist, job) if is_watching else None
         self._flat_state = FlatState(self._state, aliased, workspace, spec.strategy, self._tables)
         #: The hyperparameters and local state, as the driver knows them.
         self._settings: dict[Setting, Any] = {}
@@ -111,6 +119,7 @@ class Replica:
             parameter.grad = None
         self._enter_training_mode()
         self._step.close()
+        self._strategy.close()
         self._set_up(update.strategy, saved)
         self._begin(update.settings)
 
@@ -119,7 +128,14 @@ class Replica:
         write_settings(self._optimizers, scaled)
         self._settings |= scaled
 
-    def train_on(self, inputs: StepInputs) -> None:
+    def train_on(self, inputs: StepInputs, fetcher: Fetcher | None) -> None:
+        if self._trial is None:
+            inputs.load(fetcher, self._device, self.job.splitter)
+            return self._train_on(inputs)
+        with self._trial.around_step(inputs, fetcher):
+            return self._train_on(inputs)
+
+    def _train_on(self, inputs: StepInputs) -> None:
         rounds = self.rounds
         totals, (steps, so_far) = rounds.totals, rounds.contribution
         rounds.began = rounds.began or time.perf_counter()
@@ -154,16 +170,20 @@ class Replica:
         rounds.stopped, rounds.began, rounds.open_round = False, None, None
         # The user's code may have written to what was taken to be unchanged.
         needs_round = audit and (self._flat_state.audit() | self._tables.audit())
-        settings, local = read_settings(self._optimizers), self._state.local_state()
-        own_settings = changes(self._settings, settings) if self._rank == 0 else {}
-        # Irregular state changes in place, so it is sent whole.
-        own_local = changes(self._local, local) | only(local, IRREGULAR)
-        self._settings, self._local = settings, local
-        unscaled = _scale_rates(own_settings, 1 / self._spec.lr_factor)
+        settings, local = self._changes()
+        self._settings, self._local = read_settings(self._optimizers), self._state.local_state()
+        unscaled = _scale_rates(settings, 1 / self._spec.lr_factor) if self._rank == 0 else {}
         warnings = self._side_effects.look(audit) if self._side_effects else []
         warnings += self._step.warnings
-        sent = _sendable(unscaled, warnings), _sendable(own_local, warnings)
+        sent = _sendable(unscaled, warnings), _sendable(local, warnings)
         return SegmentResult(needs_round, *sent, open_round, timings, warnings)
+
+    def _changes(self) -> list[dict[Any, Any]]:
+        """Of the hyperparameters and of the local state, since the driver was last told."""
+        settings, local = read_settings(self._optimizers), self._state.local_state()
+        # Irregular state changes in place, so it is sent whole.
+        own_local = changes(self._local, local) | only(local, IRREGULAR)
+        return [changes(self._settings, settings), own_local]
 
     def _move_to_device(self) -> None:
         """And give it this worker's own state."""
@@ -198,24 +218,36 @@ class Replica:
             timer=self._timer,
             finite=FiniteCheck(weights, self.job.parameter_names()),
             note_gradient=self._tables.note_gradient,
+            state=self._state,
+            model_device=self._device,
+            fd=self._workspace.fd,
+            memory=self._memory,
+            encode_changes=lambda: wire.encode(self._changes()),
         )
         self._strategy = strategy
         strategy.setup(context, saved)
 
     def _begin(self, settings: Mapping[Setting, Any]) -> None:
         job, strategy, tables = self.job, self._strategy, self._tables
-        step = BuiltInStep if job.train_step is None else UsersStep
-        self._step = step(
+        kinds = (SplitBuiltInStep, SplitUsersStep) if job.is_exact else (BuiltInStep, UsersStep)
+        step = self._step = kinds[job.train_step is not None](
             job, self._spec.optimizer, strategy, self._device, self._timer, tables.take_gradients
         )
+        if isinstance(step, SplitStep) and isinstance(strategy, Replicated):
+            other = OtherState(job, self._state, self._spec.watchlist, self._hook_owners())
+            steps = self._trial.steps if self._trial else 0
+            self._trial = Trial(job, self._state, other, strategy, step, self._device, steps)
         self.rounds = Rounds(strategy, self._flat_state, tables, self._connection)
         self._local = self._state.local_state()
         self.apply_settings(settings)
 
     def _read_digest(self) -> bytes | None:
-        tensors = only(self._state.scan(), PARAMETER, BUFFER).items()
-        tracked = {id(each): (key, each.requires_grad) for key, each in tensors}
-        return structure_digest(self.job, self._state, tracked, self._tables.hook_owners())
+        state = self._state
+        parts = self.job, state.optimizers, state.irregular_state()
+        return structure_digest(parts, state, tracked_tensors(state), self._hook_owners())
+
+    def _hook_owners(self) -> list[Any]:
+        return [self._strategy, *self._tables.hook_owners()]
 
 
 def _scale_rates(settings: Mapping[Setting, Any], factor: float) -> dict[Setting, Any]:

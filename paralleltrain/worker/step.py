@@ -3,12 +3,12 @@
 import contextlib
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from paralleltrain.compat.modules import own_buffers
 from paralleltrain.compat.tensor_internals import copy_each, multiply_each, sparse_parts
@@ -23,6 +23,9 @@ from paralleltrain.serialization.tensors import count_not_finite
 from paralleltrain.sync.stepping import Stepper
 from paralleltrain.worker.inputs import StepInputs
 from paralleltrain.worker.strategies.base import Strategy
+
+#: A step's batches, each with what it counts for.
+_Weighed = Sequence[tuple[Any, float]]
 
 
 class TrainingStep(ABC):
@@ -86,26 +89,25 @@ class BuiltInStep(TrainingStep):
         self._steppers = list(map(Stepper, self._optimizers))
         self._parameters = self._in_order(*self._optimizers)
         self.param_groups = [{"params": self._parameters}]
+        self._needs_closure = any(isinstance(each, LBFGS) for each in self._optimizers)
 
     @property
     def saw_all_finite(self) -> bool:
         return all(each.saw_all_finite for each in self._steppers)
 
     def __call__(self, inputs: StepInputs, totals: MetricAccumulator) -> float:
-        job, timer, scaler = self._job, self._timer, self._job.scaler
-        weights = [steps.weight_of(job, batch, samples) for batch, samples in inputs]
-        total = sum(weights)
-        timer.count_step(inputs.counted_batches, total)
+        timer, scaler = self._timer, self._job.scaler
+        weighed = list(self._weighed(inputs))
+        total = sum([weight for _, weight in weighed])
+        timer.count_step(inputs.counted_batches, self._own_part_of(total))
         if not total:
             return 0.0
         self._strategy.before_step(total)
-        timer.switch(Phase.FORWARD)
-        for stepper in self._steppers:
-            stepper.zero_grad()
         self._statistics.remember()
-        for (batch, _), weight in zip(inputs, weights, strict=True):
-            if weight:
-                self._add_gradients(batch, weight, weight / total, totals)
+        if self._needs_closure:
+            self._step_by_closure(inputs, weighed, total, totals)
+            return total
+        self._backward(inputs, weighed, total, totals)
         timer.switch(Phase.OPTIMIZER)
         if scaler is None:
             self.step()
@@ -117,18 +119,55 @@ class BuiltInStep(TrainingStep):
         return total if has_stepped else 0.0
 
     def step(self) -> bool:
-        for optimizer in self._optimizers:
-            self._strategy.after_backward(optimizer)
-        if self._job.max_grad_norm is not None:
-            _clip(self._parameters, self._job.max_grad_norm)
+        self._finish_gradients()
         for optimizer, stepper in zip(self._optimizers, self._steppers, strict=True):
             self._before_update(optimizer)
             self._strategy.optimizer_step(optimizer, stepper.step, None)
         return True
 
+    def _weighed(self, inputs: StepInputs) -> Iterator[tuple[Any, float]]:
+        for batch, samples in inputs:
+            yield batch, steps.weight_of(self._job, batch, samples)
+
+    def _own_part_of(self, weight: float) -> float:
+        return weight
+
+    def _backward(
+        self, inputs: StepInputs, weighed: _Weighed, total: float, totals: MetricAccumulator
+    ) -> float:
+        """Leave the gradients of all the step's batches, and return their mean loss."""
+        self._timer.switch(Phase.FORWARD)
+        for stepper in self._steppers:
+            stepper.zero_grad()
+        loss = 0.0
+        for _, (batch, weight) in zip(inputs, weighed, strict=True):
+            if weight:
+                loss += self._add_gradients(batch, weight, weight / total, totals) * weight / total
+        return loss
+
+    def _finish_gradients(self) -> None:
+        for optimizer in self._optimizers:
+            self._strategy.after_backward(optimizer)
+        if self._job.max_grad_norm is not None:
+            _clip(self._parameters, self._job.max_grad_norm)
+
+    def _step_by_closure(
+        self, inputs: StepInputs, weighed: _Weighed, total: float, totals: MetricAccumulator
+    ) -> None:
+        reports = iter([totals])  # Only the first loss is that of the weights before the step.
+
+        def closure() -> float:
+            loss = self._backward(inputs, weighed, total, next(reports, MetricAccumulator()))
+            self._finish_gradients()
+            self._timer.switch(Phase.OPTIMIZER)
+            return loss
+
+        for optimizer in self._optimizers:
+            self._strategy.optimizer_step(optimizer, optimizer.step, closure)
+
     def _add_gradients(
         self, batch: Any, weight: float, share: float, totals: MetricAccumulator
-    ) -> None:
+    ) -> float:
         job = self._job
         self._timer.switch(Phase.FORWARD)
         with self._autocast():
@@ -136,9 +175,13 @@ class BuiltInStep(TrainingStep):
         loss, means = steps.measured(loss)
         totals.record_means(means, weight)
         self._timer.switch(Phase.BACKWARD)
-        if share != 1:
-            loss = loss * share
-        (loss if job.scaler is None else job.scaler.scale(loss)).backward()
+        self._differentiate(loss, share)
+        return means["loss"]
+
+    def _differentiate(self, loss: torch.Tensor, factor: float) -> None:
+        if factor != 1:
+            loss = loss * factor
+        (loss if self._job.scaler is None else self._job.scaler.scale(loss)).backward()
 
 
 class UsersStep(TrainingStep):
@@ -165,14 +208,22 @@ class UsersStep(TrainingStep):
         ((batch, samples),) = inputs
         weight = steps.weight_of(job, batch, samples)
         self._strategy.before_step(weight)
+        weight = steps.record(self._call(batch), "train_step", weight, totals)
+        timer.count_step(inputs.counted_batches, weight)
+        return weight
+
+    def _call(self, batch: Any) -> Any:
+        timer = self._timer
         timer.switch(Phase.FORWARD)
         timed = timer.inside_users_step(self._optimizers) if timer.is_on else None
         with timed or contextlib.nullcontext(), self._autocast():
             step = self._watched_step if self._is_first else self._step
-            result = step(job.model, batch, self._optimizer)
-        weight = steps.record(result, "train_step", weight, totals)
-        timer.count_step(inputs.counted_batches, weight)
-        return weight
+            return step(self._job.model, batch, self._optimizer)
+
+    def _update(
+        self, optimizer: Optimizer, step: Callable[..., Any], closure: Callable[[], Any] | None
+    ) -> Any:
+        return self._strategy.optimizer_step(optimizer, step, closure)
 
     def _watched_step(self, *arguments: Any) -> Any:
         self._is_first = False
@@ -199,7 +250,7 @@ class UsersStep(TrainingStep):
                 closure, arguments = arguments[0], arguments[1:]
             if closure is None:
                 self._take_gradients(optimizer)
-            return self._strategy.optimizer_step(
+            return self._update(
                 optimizer,
                 lambda *given: own_step(*given, *arguments, **options),
                 closure and functools.partial(followed, closure),

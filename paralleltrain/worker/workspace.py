@@ -34,7 +34,7 @@ class Workspace:
         self.rank = collective.rank
         self.workers = collective.size
         self.device = device
-        self._fd = fd
+        self.fd = fd
         self.collective = collective
         self._owned_device: torch.device | None = None
         self.memory: dict[Bucket, Memory] = {}
@@ -51,7 +51,7 @@ class Workspace:
 
     def _map(self, bucket: Bucket) -> Memory:
         size = flat_buffer_size(bucket.entries)
-        stage = bucket.map_stage(self._fd, self.workers)
+        stage = bucket.map_stage(self.fd, self.workers)
         if bucket.owner == STRATEGY:  # The strategy has its own memory.
             return Memory(np.empty(0, np.uint8), None, stage)
         if bucket.replicas is None:
@@ -66,7 +66,8 @@ class Workspace:
             values = torch.zeros(size, dtype=torch.uint8, device=device or "cpu")
             return Memory(values if device else values.numpy(), None, stage)
         local = on_this_host(self.collective)
-        rows: Any = map_block(self._fd, bucket.replicas)[: local.size * size].reshape(-1, size)
+        rows: Any = map_block(self.fd, bucket.replicas)[: local.size * size].reshape(-1, size)
+        rows[local.rank] = 0  # The gaps between entries count in checksums.
         if self.device and bucket.kind is Kind.CONTINUOUS and local is self.collective:
             rows = share_rows(rows, self.device, local) or rows
         return Memory(rows[local.rank], rows, stage)

@@ -25,7 +25,7 @@ from paralleltrain.cli.options import OPTIONS, flag_of
 from paralleltrain.config import environment
 from paralleltrain.config.settings import CHECKS, TrainingMode
 from paralleltrain.data import save_minibatches
-from paralleltrain.driver import driver
+from paralleltrain.driver import workers as driver
 from paralleltrain.launch.pool import Pool
 from tests.support import FORMATS, ROOT
 

@@ -33,7 +33,7 @@ from paralleltrain import estimator as est
 from paralleltrain.checkpoint import checkpoint
 from paralleltrain.checkpoint.models import read_weights
 from paralleltrain.config import settings
-from paralleltrain.driver import driver
+from paralleltrain.driver import workers as driver
 from paralleltrain.launch.pool import Pool
 from paralleltrain.listeners.base import RoundHooks, hooks_named
 from paralleltrain.metrics.accumulator import MetricAccumulator

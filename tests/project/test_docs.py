@@ -12,7 +12,7 @@ from paralleltrain import ParallelWrapper, cli
 from paralleltrain.checkpoint import checkpoint, weights
 from paralleltrain.cli import config, parser
 from paralleltrain.data import minibatch
-from paralleltrain.driver import driver
+from paralleltrain.driver import workers as driver
 from paralleltrain.listeners import rows
 from paralleltrain.protocol import host_messages
 from paralleltrain.transport import keys

@@ -19,7 +19,7 @@ from torch.utils.data import TensorDataset
 from benchmarks import jobs, recipes
 from examples import demo, gan, mixed_precision, model_forms, recordings, speech
 from paralleltrain import ParallelWrapper, sync
-from paralleltrain.driver import driver
+from paralleltrain.driver import workers as driver
 from tests.support import ROOT
 from tests.support.helpers import adam, assert_identical, optimizer_state, weights_of
 from tests.support.oracle import plain_loop

@@ -11,7 +11,7 @@ from sklearn.metrics import roc_auc_score
 
 from examples import delimited, wide_and_deep
 from examples.delimited import CENSUS, CRITEO, FormatError
-from paralleltrain.driver import driver
+from paralleltrain.driver import workers as driver
 from tests.support import ROOT
 from tests.support.helpers import assert_identical
 

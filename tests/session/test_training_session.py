@@ -19,7 +19,7 @@ from paralleltrain import CheckpointError, DataError, ParallelTrainError, data, 
 from paralleltrain import session as C
 from paralleltrain.checkpoint import checkpoint
 from paralleltrain.config import settings
-from paralleltrain.driver import driver
+from paralleltrain.driver import workers as driver
 from paralleltrain.listeners import CheckpointListener, Listener
 from paralleltrain.listeners.base import RoundHooks
 from paralleltrain.metrics.accumulator import MetricAccumulator

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from examples import demo
 from paralleltrain import DataError, ParallelTrainError, TransferLearningHelper
 from paralleltrain.data import ExistingMiniBatchDataSetIterator, save_minibatches
-from paralleltrain.driver import driver
+from paralleltrain.driver import workers as driver
 from tests.support import oracle
 from tests.support.helpers import (
     assert_close,

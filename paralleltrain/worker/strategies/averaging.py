@@ -6,6 +6,7 @@ import torch
 
 from paralleltrain.state.layout import as_tensor
 from paralleltrain.state.model_state import Key
+from paralleltrain.state.strategy_state import AVERAGING
 from paralleltrain.sync.averaging import Averager
 from paralleltrain.transport.tiered import on_this_host
 from paralleltrain.worker.strategies.base import Context, RoundEnd, Strategy
@@ -19,7 +20,7 @@ class Averaging(Strategy):
 
     @property
     def name(self) -> str:
-        return "averaging" if type(self) is Averaging else super().name
+        return AVERAGING if type(self) is Averaging else super().name
 
     @property
     def snapshots_in_exchange(self) -> bool:

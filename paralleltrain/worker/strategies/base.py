@@ -11,8 +11,9 @@ from torch.optim import Optimizer
 from paralleltrain.diagnostics.timing import PhaseTimer
 from paralleltrain.metrics.accumulator import MetricAccumulator
 from paralleltrain.protocol.control_block import WorkerStatus
+from paralleltrain.protocol.synchronous import SynchronousMemory
 from paralleltrain.state.layout import as_tensor
-from paralleltrain.state.model_state import Key
+from paralleltrain.state.model_state import Key, ModelState
 from paralleltrain.sync.flat_buffers import Contribution, FlatBuffer, shares_of
 from paralleltrain.sync.group import Group
 from paralleltrain.transport.collective import Collective
@@ -36,6 +37,13 @@ class Context:
     finite: FiniteCheck
     #: Must be told of a gradient that did not come from this worker's own backward pass.
     note_gradient: Callable[[Key, torch.Tensor], None]
+    state: ModelState
+    model_device: torch.device
+    #: The shared file, and in the synchronous mode what the driver has set aside in it.
+    fd: int
+    memory: SynchronousMemory | None
+    #: The hyperparameters and local state that this segment's steps have changed, as a message.
+    encode_changes: Callable[[], bytes]
 
 
 @dataclass(slots=True)
@@ -90,6 +98,10 @@ class Strategy(ABC):
     buffers: Sequence[str] = ()
     #: It calls `optimizer.step` itself, whose first call has slow imports.
     calls_optimizer = False
+    #: Every replica has the same state after each step, also what no flat buffer can hold.
+    are_replicas_equal = False
+    #: The trained weights and their optimizer state are the driver's own, and in no snapshot.
+    shares_weights = False
 
     context: Context
     #: Where the owned weights' flat buffers lie; None for the host.
@@ -109,6 +121,9 @@ class Strategy(ABC):
     def setup(self, context: Context, state: Mapping[Key, torch.Tensor]) -> None:
         """Begin on a worker. `state` is empty, or an earlier `state_dict`: copy what you keep."""
         self.context = context
+
+    def close(self) -> None:  # noqa: B027
+        """Undo what `setup` has done to the model, as another strategy takes over."""
 
     def state_dict(self) -> dict[Key, torch.Tensor]:
         """This worker's own state, which survives deaths and goes into checkpoints.

@@ -67,7 +67,7 @@ class JointSteps(RuleStrategy):
             )
         number = self.context.optimizers.index(optimizer)
         weights = self._weights[number]
-        self.context.finite.check_gradients(weights)
+        self.context.finite.check_gradients(weights.values())
         forms = bytes(_form(each.grad) for each in weights.values())
         offer = _Offer(number, self._step_weight, forms, self._settings(number))
         while self._take_turn(offer) != number:

@@ -1,0 +1,245 @@
+"""Training and evaluating in the user's own process: a plain loop, which is right for any step."""
+
+import contextlib
+import math
+import signal
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from paralleltrain.config.job_checks import check_model, check_optimizers
+from paralleltrain.diagnostics.timing import PhaseTimer, Timings
+from paralleltrain.driver import lazy
+from paralleltrain.driver.plan import Plan
+from paralleltrain.driver.segment import SegmentPlan
+from paralleltrain.errors import DataError, DivergedError, NotFiniteError, WorkerError
+from paralleltrain.input.cursor import Batch, Cursor
+from paralleltrain.input.indices import Fetcher, fetcher_for, has_fixed_order, packed
+from paralleltrain.input.seeds import generators_kept
+from paralleltrain.job.tasks import Collector
+from paralleltrain.metrics.accumulator import MetricAccumulator
+from paralleltrain.optim.groups import parameters_in
+from paralleltrain.protocol.messages import Step
+from paralleltrain.serialization import wire
+from paralleltrain.state.hyperparameters import step_scheduler
+from paralleltrain.state.train_state import TrainState
+from paralleltrain.system.signals import DeferredSignals
+from paralleltrain.worker.finite import FiniteCheck
+from paralleltrain.worker.inputs import StepInputs
+from paralleltrain.worker.step import BuiltInStep, TrainingStep, UsersStep
+from paralleltrain.worker.strategies.base import RoundEnd, Strategy
+
+# Read at once from a sampler whose order is fixed.
+_INDEX_LISTS = 256
+
+
+class _Alone(Strategy):
+    """With no other replica, it only keeps a gradient that is not finite from the weights."""
+
+    def __init__(self, finite: FiniteCheck) -> None:
+        self._finite = finite
+        self.steps = 0
+
+    def after_backward(self, optimizer: Optimizer) -> None:
+        self.steps += 1
+        if not hasattr(optimizer, "found_inf"):  # With that, a GradScaler has it skip the step.
+            self._finite.check_gradients(parameters_in(optimizer))
+
+    def end_round(self, round: RoundEnd) -> None:
+        pass
+
+    def snapshot(self, round: RoundEnd) -> None:
+        pass
+
+
+class InProcess:
+    """It reads a batch only when the one before has been trained, and copies none."""
+
+    def __init__(self, plan: Plan, state: TrainState, warn: Callable[[str], None]) -> None:
+        self._plan, self._state, self._job, self._warn = plan, state, state.job, warn
+        self.timer = PhaseTimer(self._device)
+
+    @property
+    def _device(self) -> torch.device:
+        own = self._job.device
+        return torch.device(self._plan.role.placement.devices[0]) if own.type == "cpu" else own
+
+    def train(self, cursor: Cursor, plan: SegmentPlan, around_steps: Any = None) -> None:
+        """Train a segment. However it ends, the batches that have not been are in the cursor."""
+        job, state, size = self._job, self._state, self._plan.settings.accumulate
+        check_model(job)
+        check_optimizers(job, state.optimizer)
+        reader = _Reader(cursor, copies=size > 1)
+        lazy.shape_for(state, cursor, reader.first_batch, None)
+        kind = BuiltInStep if job.train_step is None else UsersStep
+        strategy = _Alone(FiniteCheck({}, job.parameter_names()))
+        with self._running(is_training=True) as device, DeferredSignals(signal.SIGINT) as interrupt:
+            step = kind(job, state.optimizer, strategy, device, self.timer)
+            try:
+                self._train(reader, plan, step, device, interrupt, around_steps)
+            except Exception:
+                interrupt.check()
+                raise
+            finally:
+                step.close()
+        for warning in step.warnings:
+            self._warn(warning)
+        if (timings := self.timer.take()) is not None:
+            plan.on_timings(0, Timings(*timings))
+
+    def _train(
+        self,
+        reader: "_Reader",
+        plan: SegmentPlan,
+        step: TrainingStep,
+        device: torch.device,
+        interrupt: DeferredSignals,
+        around_steps: Any,
+    ) -> None:
+        cursor, scheduling = reader.cursor, self._plan.scheduling
+        size, began = self._plan.settings.accumulate, time.perf_counter()
+        most_batches = min(plan.max_batches, plan.pause_after)
+        most_samples = min(plan.max_samples, plan.pause_after_samples)
+        batches = samples = 0
+        while not plan.should_stop():
+            interrupt.check()
+            position, totals = cursor.position, MetricAccumulator()
+            self.timer.begin_step(batches in plan.timed)
+            count = int(min(size - position % size, plan.max_batches - batches))
+            with self._noticing_failure_to_read(cursor):
+                taken = reader.take(count, plan.max_samples - samples)
+            if not taken:
+                return
+            inputs = reader.inputs(position, taken)
+            try:
+                if scheduling.by_samples is not None:
+                    scheduling.by_samples(plan.samples_before + samples, _samples_in(taken))
+                inputs.load(reader.fetcher, device, None)
+                if around_steps is None:
+                    step(inputs, totals)
+                else:
+                    with around_steps(inputs):
+                        step(inputs, totals)
+            except BaseException as error:
+                cursor.give_back(taken)
+                if not isinstance(error, Exception):
+                    raise
+                self._state.passes.after_failure(cursor, inputs.position)
+                raise _reported(error, inputs.position) from error
+            if cursor.position % size == 0 or cursor.finished:
+                for scheduler in scheduling.per_step:
+                    step_scheduler(scheduler)
+            now = time.perf_counter()
+            totals.batches, totals.samples, totals.seconds = len(taken), inputs.samples, now - began
+            began, batches, samples = now, batches + len(taken), samples + _samples_in(taken)
+            self._state.count_round(totals, cursor, needs_flush=False)
+            plan.on_round(totals)
+            if batches >= most_batches or samples >= most_samples or plan.should_pause():
+                return
+
+    def run_task(self, cursor: Cursor, collector: Collector) -> None:
+        reader = _Reader(cursor, copies=False)
+        lazy.shape_for(self._state, cursor, reader.first_batch, collector.task)
+        self.timer.pause_operators()
+        with self._running(is_training=False) as device:
+            while taken := reader.take(1, math.inf):
+                inputs = reader.inputs(cursor.position - 1, taken)
+                try:
+                    inputs.load(reader.fetcher, device, None)
+                    # Copied, as a model may reuse its output's memory for the next batch.
+                    result = wire.encode(collector.task(self._job, *next(iter(inputs))))
+                except Exception as error:
+                    raise _reported(error, inputs.position) from error
+                collector.add(wire.decode(result))
+
+    @contextlib.contextmanager
+    def _noticing_failure_to_read(self, cursor: Cursor) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            if cursor.has_failed:
+                self._state.passes.after_failure(cursor, None)
+
+    @contextlib.contextmanager
+    def _running(self, is_training: bool) -> Iterator[torch.device]:
+        """The model is where the first worker would have it, and in that worker's mode."""
+        job, device, home = self._job, self._device, self._job.device
+        roots = nn.ModuleList(job.modules())
+        modes = [(each, each.training) for each in roots.modules()]
+        switches = not (is_training and job.model.training)
+        if switches:
+            (job.model if is_training else roots).train(is_training)
+        others = [] if device.type == "cpu" else [device]
+        try:
+            with (
+                generators_kept(),
+                torch.random.fork_rng(others, enabled=bool(others), device_type=device.type),
+                torch.set_grad_enabled(is_training),
+            ):
+                self._move(roots, device, device != home)
+                yield device
+        finally:
+            self._move(roots, home, device != home)
+            for module, mode in modes if switches else ():
+                module.training = mode
+            if is_training and job.train_step is None:
+                roots.zero_grad()
+
+    def _move(self, roots: nn.Module, device: torch.device, is_needed: bool) -> None:
+        if is_needed:
+            roots.to(device)
+            for optimizer in self._state.optimizers:
+                optimizer.load_state_dict(optimizer.state_dict())  # It follows the weights.
+
+
+class _Reader:
+    def __init__(self, cursor: Cursor, copies: bool) -> None:
+        self.cursor = cursor
+        cursor.background, cursor.copies_batches = False, copies
+        self.fetcher: Fetcher | None = fetcher_for(cursor.data) if cursor.index_lists else None
+        self._ahead = _INDEX_LISTS if self.fetcher and has_fixed_order(cursor.data) else 0
+        self._packs = self.fetcher is not None and self.fetcher.is_one_gather
+
+    def take(self, count: int, max_samples: float) -> list[Batch]:
+        """Empty only at the end of the pass."""
+        cursor = self.cursor
+        if self._ahead and (taken := cursor.take(count, max_samples)):
+            return taken
+        wanted = 0
+        while True:  # One by one, as `max_samples` may be reached before `count`.
+            wanted += 1
+            cursor.read_ahead(max(wanted, self._ahead), lambda: None)
+            if (taken := cursor.take(count, max_samples)) or cursor.finished:
+                return taken
+
+    def first_batch(self) -> Any:
+        taken = self.take(1, math.inf)
+        self.cursor.give_back(taken)
+        return self.cursor.loaded(taken[0]) if taken else None
+
+    def inputs(self, position: int, batches: list[Batch]) -> StepInputs:
+        contents: list[Any] = [each.unpickled() for each in batches]
+        contents = list(map(packed, contents)) if self._packs else contents
+        return StepInputs(
+            Step(position, self.cursor.seed_at(position), contents, None, False, None)
+        )
+
+
+def _samples_in(batches: list[Batch]) -> int:
+    return sum([each.samples for each in batches])
+
+
+def _reported(error: Exception, position: int) -> Exception:
+    """As a worker's would be, so that a program catches the same errors wherever it trains."""
+    if isinstance(error, DataError):
+        return DataError(f"{error} (At batch {position}.)")
+    kind = DivergedError if isinstance(error, NotFiniteError) else WorkerError
+    summary = "".join(traceback.format_exception_only(error)).strip()
+    summary = str(error) if kind is DivergedError else summary
+    text = "".join(traceback.format_exception(error))
+    return kind(f"The step failed at batch {position}: {summary}", 0, text)

@@ -1,0 +1,41 @@
+"""The ways of splitting a step, of which the trial picks one that gives a plain loop's result."""
+
+import enum
+from dataclasses import dataclass, field
+from typing import Any
+
+
+class Sums(enum.Enum):
+    """Which calls of `sum()` give the whole batch's. `x.sum() / len(x)` needs the part's own."""
+
+    ALL = enum.auto()
+    DIFFERENTIABLE = enum.auto()
+    NONE = enum.auto()
+
+
+@dataclass
+class Shapes:
+    """What a pass over a whole batch has met, for a pass over a part to compare with."""
+
+    #: By the place in the code, the sizes of what was summed there.
+    sizes: dict[str, list[float]] = field(default_factory=dict)
+    #: Of each leaf of the model's output and the target; None for one that is no tensor.
+    outputs: list[Any] = field(default_factory=list)
+    has_batch_norm: bool = False
+    #: The loss came straight from one of torch's own loss functions.
+    is_loss_standard: bool = False
+
+
+@dataclass
+class Method:
+    #: The loss is given the whole batch's outputs. Otherwise each worker gives it its own, and
+    #: means and sums are taken over all workers.
+    gathers: bool = False
+    sums: Sums = Sums.ALL
+    #: While the trial tries this method, what it learns the rest from.
+    reference: Shapes | None = None
+    #: By the place in the code, whether what is summed there is split; None if that varies.
+    is_split: dict[str, bool | None] = field(default_factory=dict)
+    #: For each gathered leaf, the axis of the samples, if it has one.
+    axes: list[int | None] = field(default_factory=list)
+    has_batch_norm: bool = True

@@ -1,0 +1,84 @@
+"""Gathering the model's outputs and the targets, so that a loss sees the whole batch."""
+
+import struct
+from typing import Any
+
+import torch
+
+from paralleltrain.input.batches import leaves_of, map_leaves
+from paralleltrain.serialization.tensors import tensor_bytes, tensor_from_bytes
+from paralleltrain.worker.exchange import Exchange, Tag
+from paralleltrain.worker.splitting.method import Method
+
+
+def shapes_of(value: Any) -> list[list[int] | None]:
+    return [list(each.shape) if torch.is_tensor(each) else None for each in leaves_of(value)]
+
+
+def gathered(value: Any, method: Method, exchange: Exchange) -> Any:
+    """`value` with each tensor joined along its samples' axis. One with no such axis is averaged.
+
+    Every worker then computes the same loss, so the backward pass needs no exchange.
+    """
+    if method.reference is not None:
+        method.axes = _find_axes(shapes_of(value), method.reference.outputs, exchange)
+    leaves = list(zip(leaves_of(value), method.axes, strict=True))
+    tensors = [(each, axis) for each, axis in leaves if torch.is_tensor(each)]
+    header = struct.Struct(f"<d{len(tensors)}q")
+    lengths = [0 if axis is None else each.shape[axis] for each, axis in tensors]
+    own = [tensor_bytes(each).data for each, _ in tensors] if exchange.share else []
+    received = exchange.gather(Tag.OUTPUTS, b"".join([header.pack(exchange.share, *lengths), *own]))
+    parts: list[dict[int, torch.Tensor]] = [{} for _ in tensors]
+    shares = {}
+    for rank, data in enumerate(received):
+        share, *lengths = header.unpack_from(data)
+        if not share:
+            continue
+        shares[rank], start = share, header.size
+        for found, (like, axis), length in zip(parts, tensors, lengths, strict=True):
+            shape = torch.Size(length if n == axis else size for n, size in enumerate(like.shape))
+            stop = start + shape.numel() * like.element_size()
+            found[rank] = tensor_from_bytes(data[start:stop], like.dtype, shape).to(like.device)
+            start = stop
+        if start != len(data):
+            raise ValueError("The shapes of the model's outputs depend on all samples of a batch.")
+    joined = iter(
+        _Gathered.apply(each, axis, found, shares, exchange)
+        for (each, axis), found in zip(tensors, parts, strict=True)
+    )
+    return map_leaves(lambda leaf: next(joined) if torch.is_tensor(leaf) else leaf, value)
+
+
+def _find_axes(own: list[Any], whole: list[Any], exchange: Exchange) -> list[int | None]:
+    first = exchange.values(Tag.OUTPUTS, own)[0]
+    if len(first) != len(whole):
+        raise ValueError("The loss is given a list with an item for each sample.")
+    pairs = (zip(a or (), b or (), strict=True) for a, b in zip(first, whole, strict=True))
+    return [next((n for n, (a, b) in enumerate(sizes) if a != b), None) for sizes in pairs]
+
+
+class _Gathered(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any,
+        own: torch.Tensor,
+        axis: int | None,
+        parts: dict[int, torch.Tensor],
+        shares: dict[int, float],
+        exchange: Exchange,
+    ) -> torch.Tensor:
+        rank, workers = exchange.rank, exchange.workers
+        if axis is not None:
+            start = sum(each.shape[axis] for r, each in parts.items() if r < rank in parts)
+            context.constants = workers * (rank in parts), (axis, start, own.shape[axis])
+            return torch.cat(list(parts.values()), axis)
+        context.constants = workers * shares.get(rank, 0), None
+        first, *others = parts.values()
+        if all(torch.equal(first, each) for each in others):
+            return first
+        return torch.stack([each * shares[r] for r, each in parts.items()]).sum(0)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+        factor, rows = context.constants
+        return (gradient if rows is None else gradient.narrow(*rows)) * factor, *[None] * 4

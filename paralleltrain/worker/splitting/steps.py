@@ -1,0 +1,193 @@
+"""The built-in step and a train_step, on a part of each batch."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from paralleltrain.diagnostics.timing import Phase
+from paralleltrain.job import steps
+from paralleltrain.metrics.accumulator import MetricAccumulator
+from paralleltrain.worker.exchange import Tag
+from paralleltrain.worker.inputs import Part, StepInputs
+from paralleltrain.worker.splitting import outputs
+from paralleltrain.worker.splitting.whole_batch import WholeBatch
+from paralleltrain.worker.step import BuiltInStep, TrainingStep, UsersStep
+from paralleltrain.worker.strategies.replicated import Replicated
+
+_NOTHING = contextlib.nullcontext()
+
+
+class SplitStep(TrainingStep):
+    _strategy: Replicated
+
+    @functools.cached_property
+    def whole_batch(self) -> WholeBatch:
+        return WholeBatch(self._strategy.exchange)
+
+    def rehearse(self, part: Part, observe: Callable[[], None]) -> MetricAccumulator:
+        """Go through the step, but call `observe` in place of each update of the weights."""
+        raise NotImplementedError
+
+    def _weigh(self, part: Part) -> tuple[float, float]:
+        """What the whole batch counts for, and this worker's share of that."""
+        exchange = self._strategy.exchange
+        share = exchange.share = part.samples / max(part.whole_samples, 1)
+        if self._job.batch_weight is None:
+            return part.whole_samples, share
+        own = steps.weight_of(self._job, part.batch, part.samples)
+        total = self._total("batch_weight", own)
+        return (own, share) if total is None else (total, bool(share and total) and own / total)
+
+    def _total(self, name: str, weight: float) -> float | None:
+        if self._strategy.exchange.workers == 1:
+            return None
+        return self.whole_batch.total(name, weight, weight)
+
+    def _joined(self, means: dict[str, float]) -> dict[str, float]:
+        exchange = self._strategy.exchange
+        if exchange.is_alone:
+            return means
+        parts = [each for each in exchange.values(Tag.METRICS, [exchange.share, means]) if each[0]]
+        if all(own == parts[0][1] for _, own in parts):
+            return parts[0][1]
+        return {name: sum(share * own[name] for share, own in parts) for name in parts[0][1]}
+
+    def _record(self, means: dict[str, float], weight: float, totals: MetricAccumulator) -> None:
+        # Every worker reports the whole batch's means, so that none is lost with a worker.
+        exchange = self._strategy.exchange
+        totals.record_means(means, weight if exchange.is_alone else weight / exchange.workers)
+
+    def _spanning_parts(self) -> contextlib.AbstractContextManager[Any]:
+        return _NOTHING if self._strategy.exchange.workers == 1 else self.whole_batch
+
+
+class SplitBuiltInStep(SplitStep, BuiltInStep):
+    def rehearse(self, part: Part, observe: Callable[[], None]) -> MetricAccumulator:
+        totals = MetricAccumulator()
+        weight, share = self._weigh(part)
+        if weight:
+            self._add_gradients((part.batch, share), weight, 1.0, totals)
+            observe()
+        return totals
+
+    def _weighed(self, inputs: StepInputs) -> Iterator[tuple[Any, float]]:
+        for part in inputs.parts:
+            weight, share = self._weigh(part)
+            yield (part.batch, share), weight
+
+    def _own_part_of(self, weight: float) -> float:
+        return weight / self._strategy.exchange.workers
+
+    def _backward(self, *arguments: Any) -> float:
+        with self._strategy.collecting_gradients():
+            return super()._backward(*arguments)
+
+    def _add_gradients(
+        self, batch: Any, weight: float, share: float, totals: MetricAccumulator
+    ) -> float:
+        job, exchange, method = self._job, self._strategy.exchange, self.whole_batch.method
+        batch, exchange.share = batch
+        gathers = method.gathers and not exchange.is_alone
+        self._timer.switch(Phase.FORWARD)
+        with self._autocast():
+            with _NOTHING if gathers and not method.has_batch_norm else self._spanning_parts():
+                given = steps.forward(job, batch, "train_step")
+            loss = self._loss(given, gathers)
+        loss, means = steps.measured(loss)
+        self._timer.switch(Phase.BACKWARD)
+        self._differentiate(loss, share if gathers else share * exchange.root_gradient)
+        means = means if gathers else self._joined(means)
+        self._record(means, weight, totals)
+        return means["loss"]
+
+    def _loss(self, given: tuple[Any, Any], gathers: bool) -> Any:
+        job, exchange, whole = self._job, self._strategy.exchange, self.whole_batch
+        if exchange.workers == 1 or job.loss is None:
+            return steps.loss_of(job, *given, "train_step")
+        if gathers:
+            given = outputs.gathered(given, whole.method, exchange)
+        with (
+            exchange.drawing_alike() if gathers or exchange.is_alone else _NOTHING,
+            _NOTHING if gathers else whole,
+        ):
+            loss = steps.loss_of(job, *given, "train_step")
+        if exchange.is_alone:
+            whole.shapes.outputs = outputs.shapes_of(given)
+            whole.shapes.is_loss_standard, whole.last_loss = loss is whole.last_loss, None
+        return loss
+
+    def step(self) -> bool:
+        if self._strategy.steps_weights:
+            return self._strategy.step_weights(self._job.max_grad_norm)
+        return super().step()
+
+
+class SplitUsersStep(SplitStep, UsersStep):
+    """Gradients are combined as each `backward` ends, so the step's code sees the whole batch's."""
+
+    _observe: Callable[[], None] | None = None
+
+    def rehearse(self, part: Part, observe: Callable[[], None]) -> MetricAccumulator:
+        totals, self._observe = MetricAccumulator(), observe
+        try:
+            self._run(part, totals)
+        finally:
+            self._observe = None
+        return totals
+
+    def __call__(self, inputs: StepInputs, totals: MetricAccumulator) -> float:
+        weight = self._run(inputs.parts[0], totals)
+        self._timer.count_step(inputs.counted_batches, weight / self._strategy.exchange.workers)
+        return weight
+
+    def _run(self, part: Part, totals: MetricAccumulator) -> float:
+        exchange, whole = self._strategy.exchange, self.whole_batch
+        weight, share = self._weigh(part)
+        exchange.share = share if weight else exchange.share
+        whole.on_backward = None if exchange.is_alone else self._backward
+        with self._spanning_parts():
+            result = self._call(part.batch)
+        means, own_weight = steps.reported(result, "train_step")
+        if own_weight is not None:
+            total = self._total("StepResult.weight", own_weight)
+            weight = own_weight if total is None else total
+        self._record(self._joined(means), weight, totals)
+        return weight
+
+    def _backward(self, backward: Any, loss: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+        with self._strategy.collecting_gradients():
+            backward(loss * self._strategy.exchange.root_gradient, *args, **kwargs)
+
+    def _update(
+        self, optimizer: Optimizer, step: Callable[..., Any], closure: Callable[[], Any] | None
+    ) -> Any:
+        closure = closure and functools.partial(self._evaluate, closure)
+        if self._observe is not None:
+            loss = closure and closure()
+            with self._paused(True):
+                self._observe()
+            return loss
+        with self._paused(True):
+            return super()._update(optimizer, step, closure)
+
+    def _evaluate(self, closure: Callable[[], Any]) -> Any:
+        """An optimizer may decide by a closure's loss, so all workers must see the same."""
+        with self._paused(False):
+            loss = closure()
+        if loss is None:
+            return None
+        joined = self._joined({"loss": steps.as_number(loss, "A closure's result")})["loss"]
+        return torch.full_like(loss, joined) if isinstance(loss, torch.Tensor) else joined
+
+    @contextlib.contextmanager
+    def _paused(self, is_paused: bool) -> Iterator[None]:
+        whole = self.whole_batch
+        before, whole.is_paused = whole.is_paused, is_paused
+        try:
+            yield
+        finally:
+            whole.is_paused = before

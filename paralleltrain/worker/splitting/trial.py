@@ -1,0 +1,273 @@
+"""The trial: a step on a whole batch and on an uneven split of it, both undone, must agree."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from paralleltrain.compat.modules import own_parameters
+from paralleltrain.compat.operators import is_batch_norm
+from paralleltrain.errors import NotSplitError
+from paralleltrain.input.batches import map_leaves, to_device
+from paralleltrain.input.indices import Fetcher
+from paralleltrain.input.positions import batch_checksum
+from paralleltrain.input.seeds import seed_generators
+from paralleltrain.job.job import Job
+from paralleltrain.serialization import tree
+from paralleltrain.state.model_state import ATTRIBUTE, SCALER, Key, ModelState
+from paralleltrain.transport.tiered import on_this_host
+from paralleltrain.worker.exchange import OutOfStepError, Tag
+from paralleltrain.worker.inputs import Part, StepInputs
+from paralleltrain.worker.splitting.comparison import (
+    Effects,
+    Tolerance,
+    difference,
+    mean_gradients,
+    sketch,
+)
+from paralleltrain.worker.splitting.method import Method, Shapes, Sums
+from paralleltrain.worker.splitting.other_state import OtherState
+from paralleltrain.worker.splitting.rehearsal import Rehearsal
+from paralleltrain.worker.splitting.steps import SplitStep
+from paralleltrain.worker.strategies.replicated import Replicated
+
+# The fewest rows that make two unequal parts of more than one row each.
+_LEAST_ROWS = 5
+# From so many elements for each sample, gathering the outputs costs more than a loss's own mean.
+_LARGE_OUTPUT = 4096
+_LOSS_SCALE = "the GradScaler's state"
+
+
+class Trial:
+    """Loads each step's parts, after a trial if one is due. Raises NotSplitError if that fails.
+
+    A trial is due at the first step after the user could change anything, and at steps 2, 4, 8...
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        state: ModelState,
+        other_state: OtherState,
+        strategy: Replicated,
+        step: SplitStep,
+        device: torch.device,
+        steps: int,
+    ) -> None:
+        assert job.splitter is not None
+        self._job, self._splitter, self._state, self._other = job, job.splitter, state, other_state
+        self._strategy, self._exchange, self._step = strategy, strategy.exchange, step
+        self._device = device
+        #: Those that this replica has taken.
+        self.steps = steps
+        self._is_first = True
+        self._is_verified = False
+        #: Whether a part may be one row, which code that calls `squeeze()` gets wrong.
+        self._allows_one_row: bool | None = None
+        # Elsewhere, the whole batch may not fit in one worker's memory.
+        collective = strategy.context.collective
+        self._takes_all_rows = device.type == "cpu" and on_this_host(collective) is collective
+        self._needs_all_rows = False
+        self._refuted: list[tuple[bool, Sums]] = []
+        self._largest_gradient = 0.0
+
+    @contextlib.contextmanager
+    def around_step(self, inputs: StepInputs, fetcher: Fetcher | None) -> Iterator[None]:
+        self.steps += 1
+        is_due, self._is_first = self._is_first or self.steps.bit_count() == 1, False
+        self._load(inputs, fetcher)
+        samples, workers = inputs.parts[0].whole_samples, self._exchange.workers
+        is_untried = not self._is_verified or (
+            self._allows_one_row is None and samples < 2 * workers
+        )
+        # One sample is not split, so the trial can find only a model that writes to its weights.
+        runs = workers > 1 and (is_due or is_untried if samples > 1 else is_due and is_untried)
+        if is_due or runs:
+            self._other.remember()
+            self._check_loading(inputs, fetcher)
+        if runs:
+            with self._strategy.rehearsing():
+                self._run(inputs, fetcher, samples)
+            self._load(inputs, fetcher)
+        self._exchange.seed = inputs.seed
+        yield
+        if is_due or runs:
+            self._other.check()
+
+    def _load(self, inputs: StepInputs, fetcher: Fetcher | None) -> None:
+        least = (1 if self._allows_one_row else 2) if self._is_verified else 1 << 62
+        inputs.load_parts(fetcher, self._device, self._splitter, least)
+
+    def _check_loading(self, inputs: StepInputs, fetcher: Fetcher | None) -> None:
+        first = batch_checksum(inputs.parts[0].batch)
+        self._load(inputs, fetcher)
+        if batch_checksum(inputs.parts[0].batch) != first:
+            raise NotSplitError(
+                "The data set gives other samples when it is asked for the same ones again, so it "
+                "has state, such as a position or a random generator of its own. Have it depend on "
+                "the index and on the global generators alone, or give its DataLoader num_workers."
+            )
+
+    def _run(self, inputs: StepInputs, fetcher: Fetcher | None, samples: int) -> None:
+        workers = self._exchange.workers
+        if not (self._needs_all_rows or (self._takes_all_rows and not self._is_verified)):
+            rows = min(max(math.ceil(samples / workers), _LEAST_ROWS), samples)
+        else:
+            rows = samples
+        batch = inputs.first_rows(fetcher, self._splitter, rows)
+        reference = self._reference(batch, rows, inputs.seed, may_fail=rows < samples)
+        if reference is None:  # A loss may count on the size of the batch.
+            self._needs_all_rows = True
+            return self._run(inputs, fetcher, samples)
+        if samples == 1 or not reference[0].is_telling:
+            return None
+        failure = None
+        if samples < 2 * workers and self._allows_one_row is not False:
+            failure = self._try_methods(batch, rows, 1, inputs.seed, *reference)
+            self._allows_one_row = failure is None
+        if rows >= 4 and (failure or samples >= 2 * workers or not self._allows_one_row):
+            failure = self._try_methods(batch, rows, max(rows // 3, 2), inputs.seed, *reference)
+        if failure is not None and (rows >= 4 or not self._is_verified):
+            raise failure
+        return None
+
+    def _reference(
+        self, batch: Any, rows: int, seed: int, may_fail: bool
+    ) -> tuple[Effects, Shapes] | None:
+        """Worker 0 takes the step alone, and tells the others."""
+        exchange, whole, own = self._exchange, self._step.whole_batch, None
+        if exchange.rank == 0:
+            exchange.is_alone, whole.shapes = True, Shapes()
+            try:
+                own = [list(self._pass(batch, rows, slice(0, rows), seed)), vars(whole.shapes)]
+            except Exception:
+                if not may_fail:
+                    raise
+            finally:
+                exchange.is_alone = False
+            self._other.check()
+        found = exchange.values(Tag.TRIAL, own)[0]
+        if found is None:
+            return None
+        effects = Effects(*found[0])
+        has_stepped = any(effects.gradients) or _LOSS_SCALE in effects.values
+        if self._job.train_step is not None and not has_stepped:
+            raise NotSplitError(
+                "The train_step did not step an optimizer with gradients from backward(). Workers "
+                "can follow it only if it does so for each batch."
+            )
+        if effects.is_telling:
+            self._largest_gradient = max(self._largest_gradient, effects.largest_gradient)
+        return effects, Shapes(**found[1])
+
+    def _try_methods(
+        self, batch: Any, rows: int, first: int, seed: int, effects: Effects, shapes: Shapes
+    ) -> NotSplitError | None:
+        """Adopt the first method that is exact if worker 0 has `first` rows, worker 1 the rest."""
+        whole, failures = self._step.whole_batch, []
+        before, methods = whole.method, self._methods(shapes, rows)
+        for method in methods:
+            whole.method = method
+            try:
+                parts = self._split_pass(batch, rows, first, seed)
+            except OutOfStepError as error:
+                failures.append(error.reason)
+                continue
+            finally:
+                method.reference = None
+            if self._state.scalers and not all(each.is_telling for each in parts[:2]):
+                whole.method = before  # A part overflows at a lower loss scale than the whole.
+                return None
+            if (name := self._difference(effects, parts)) is None:
+                self._is_verified = True
+                # A later batch may happen not to show what is wrong with those.
+                self._refuted += [
+                    (m.gathers, m.sums) for m in methods[: len(failures)] if first > 1
+                ]
+                return None
+            failures.append(
+                f"The step mixes the samples of a batch: {name} comes out otherwise when the batch "
+                "is split. Move what mixes them into loss(f) or into the DataLoader's collate_fn."
+            )
+        whole.method = before
+        return NotSplitError(failures[0])
+
+    def _methods(self, shapes: Shapes, rows: int) -> list[Method]:
+        methods = [Method(sums=each) for each in Sums]
+        if self._job.train_step is None and self._job.loss is not None:
+            size = sum(math.prod(each) for each in shapes.outputs if each is not None)
+            is_second = shapes.is_loss_standard and size >= _LARGE_OUTPUT * rows
+            methods.insert(is_second, Method(gathers=True))
+        has_batch_norm = shapes.has_batch_norm or any(map(is_batch_norm, self._state.modules))
+        common: dict[str, Any] = {"reference": shapes, "has_batch_norm": has_batch_norm}
+        methods = [each for each in methods if (each.gathers, each.sums) not in self._refuted]
+        return [dataclasses.replace(each, **common) for each in methods]
+
+    def _split_pass(self, batch: Any, rows: int, first: int, seed: int) -> list[Effects]:
+        exchange = self._exchange
+        own = slice(first, rows) if exchange.rank == 1 else slice(0, first)
+        try:
+            effects = self._pass(batch, rows, own, seed, counts=exchange.rank == bool(own.start))
+        except Exception as error:
+            raise exchange.report_failure(raised_on_a_part(error)) from error
+        return [Effects(*each) for each in exchange.values(Tag.TRIAL, list(effects))]
+
+    def _difference(self, whole: Effects, parts: list[Effects]) -> str | None:
+        if self._job.train_step is None:
+            parts = [each._replace(gradients=mean_gradients(parts)) for each in parts[:2]]
+        tolerance = Tolerance.of(whole.epsilon, self._device)
+        found = (difference(whole, each, tolerance, self._largest_gradient) for each in parts[:2])
+        return next(filter(None, found), None)
+
+    def _pass(self, batch: Any, rows: int, own: slice, seed: int, counts: bool = True) -> Effects:
+        batch = map_leaves(_copy, self._splitter.cut(batch, rows, own))
+        part = Part(to_device(batch, self._device), (own.stop - own.start) * counts, rows)
+        self._strategy.context.status.beat()
+        seed_generators(seed)
+        torch.manual_seed(seed + own.start + own.stop)
+        self._exchange.seed = seed
+        names, gradients = self._job.parameter_names(), []
+
+        def observe() -> None:
+            having = ((p, p.grad) for p in self._job.parameters() if p.grad is not None)
+            gradients.append({names[id(p)]: sketch(gradient) for p, gradient in having})
+
+        rehearsal = Rehearsal(self._state, self._strategy.shared_weights, own, seed)
+        with rehearsal.undone():
+            with rehearsal:
+                totals = self._step.rehearse(part, observe)
+            tensors = {self._name(k): sketch(v) for k, v in rehearsal.changed_tensors().items()}
+            values = {self._name(k): v for k, v in rehearsal.changed_values().items()}
+        metrics = {f"the reported {name}": value for name, value in totals.means().items()}
+        return Effects(gradients, metrics, tensors, tree.without_objects(values), rehearsal.epsilon)
+
+    def _name(self, key: Key) -> str:
+        if key[0] == SCALER:
+            return _LOSS_SCALE
+        if isinstance(key[0], int):
+            return f"the optimizer's {key[2]} (optimizer {key[0]}, group {key[1]})"
+        module = self._state.modules[key[1]]
+        paths = (
+            path
+            for prefix, root in self._job.named_roots().items()
+            for path, each in root.named_modules(prefix=prefix)
+            if each is module
+        )
+        kind = "attribute" if key[0] == ATTRIBUTE else "buffer"
+        kind = "parameter" if key[2] in own_parameters(module) else kind
+        return f"the {kind} {next(paths)}.{key[2] or 'extra_state'}"
+
+
+def raised_on_a_part(error: BaseException) -> str:
+    return (
+        f"On a part of a batch, the step raised {type(error).__name__}: {error}. Workers need "
+        "batches with a row for each sample, and a step that takes any number of rows."
+    )
+
+
+def _copy(leaf: Any) -> Any:
+    """A step may change its batch in place."""
+    return leaf.clone() if isinstance(leaf, torch.Tensor) and not leaf.requires_grad else leaf

@@ -1,0 +1,186 @@
+"""Making the user's own calls of batch norm, losses, `mean` and `sum` span all workers' parts."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd.function import once_differentiable
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from paralleltrain.worker.exchange import Exchange, Tag
+from paralleltrain.worker.splitting.batch_norm import batch_norm
+from paralleltrain.worker.splitting.method import Method, Shapes, Sums
+
+_LOSSES = [
+    getattr(functional, name)
+    for name in dir(functional)
+    if name.endswith("_loss") or "cross_entropy" in name or name == "kl_div"
+]
+_Function = Callable[..., Any]
+
+
+class WholeBatch(TorchFunctionMode):
+    """Inside this context those functions give what they would for the whole batch.
+
+    While the exchange `is_alone`, they run as they are, and what they meet is noted in `shapes`.
+    """
+
+    def __init__(self, exchange: Exchange) -> None:
+        super().__init__()
+        self.exchange = exchange
+        self.method = Method()
+        self.shapes = Shapes()
+        #: Is given `Tensor.backward` and its arguments, in place of its being called.
+        self.on_backward: _Function | None = None
+        self.is_paused = False
+        self.last_loss: torch.Tensor | None = None
+        self._handlers: dict[Any, _Function] = {
+            functional.batch_norm: self._batch_norm,
+            torch.Tensor.backward: self._backward,
+            **dict.fromkeys((torch.mean, torch.Tensor.mean), self._mean),
+            **dict.fromkeys((torch.sum, torch.Tensor.sum), self._sum),
+            **dict.fromkeys(_LOSSES, self._loss),
+        }
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        handler = self._handlers.get(function)
+        if handler is None or self.is_paused:
+            return function(*args, **kwargs or {})
+        return handler(function, *args, **kwargs or {})
+
+    def total(self, place: str, value: float, size: float) -> float | None:
+        """The sum of all parts' values; None if they come from what every worker has whole.
+
+        Args:
+            place: Names the caller.
+            size: Differs between a part and the whole batch if, and only if, the value is split.
+        """
+        method, reference = self.method, self.method.reference
+        if self.exchange.is_alone:
+            self.shapes.sizes.setdefault(place, []).append(size)
+            return None
+        is_split = method.is_split.get(place)
+        if is_split is False and reference is None:
+            return None
+        is_smaller = reference is not None and size not in reference.sizes.get(place, [size])
+        rows = self.exchange.numbers(Tag.REDUCTION, self.exchange.share, value, size, is_smaller)
+        rows = [each[1:] for each in rows if each[0]]
+        if reference is not None:
+            is_split = any(each[2] for each in rows)
+            if method.is_split.setdefault(place, is_split) != is_split:
+                method.is_split[place] = None
+        elif is_split is None:  # The trial has not been here.
+            is_split = len(set(rows)) > 1
+        return sum(each[0] for each in rows) if is_split else None
+
+    @property
+    def _is_local(self) -> bool:
+        return self.exchange.is_alone or self.method.gathers
+
+    def _batch_norm(self, function: _Function, *args: Any, **kwargs: Any) -> torch.Tensor:
+        self.shapes.has_batch_norm |= kwargs["training"]
+        if self.exchange.is_alone or not kwargs["training"]:
+            return function(*args, **kwargs)
+        return batch_norm(self.exchange, *args, **kwargs)
+
+    def _backward(self, function: _Function, *args: Any, **kwargs: Any) -> None:
+        if self.on_backward is None:
+            return function(*args, **kwargs)
+        return self.on_backward(function, *args, **kwargs)
+
+    def _mean(self, function: _Function, *args: Any, **kwargs: Any) -> torch.Tensor:
+        own = function(*args, **kwargs)
+        if self._is_local or not _reduces_all(own, args, kwargs):
+            return own
+        return self._joined_mean(own if args[0].numel() else args[0].sum(), args[0].numel())
+
+    def _sum(self, function: _Function, *args: Any, **kwargs: Any) -> torch.Tensor:
+        own = function(*args, **kwargs)
+        return self._joined_sum(own, args[0].numel()) if _reduces_all(own, args, kwargs) else own
+
+    def _loss(self, function: _Function, *args: Any, **kwargs: Any) -> torch.Tensor:
+        reduction = _reduction_in(kwargs)
+        if reduction == "none" or not args:
+            return function(*args, **kwargs)
+        if reduction == "sum":
+            loss = self._joined_sum(function(*args, **kwargs), args[0].numel())
+        elif self._is_local:
+            loss = function(*args, **kwargs)
+        else:
+            count = _denominator(function, *args, **kwargs)
+            if not count:  # The mean of nothing is NaN, and would spoil the others'.
+                kwargs |= {n: None for n in ("size_average", "reduce") if n in kwargs}
+                kwargs["reduction"] = "sum"
+            loss = self._joined_mean(function(*args, **kwargs), count)
+        if self.exchange.is_alone:
+            self.last_loss = loss
+        return loss
+
+    def _joined_mean(self, own: torch.Tensor, count: float) -> torch.Tensor:
+        count = count if self.exchange.share else 0
+        rows = self.exchange.numbers(Tag.REDUCTION, own.item(), count)
+        if not (total := sum(each for _, each in rows)):
+            return _Joined.apply(own, float("nan"), 0.0, self.exchange)
+        mean = sum(value * (each / total) for value, each in rows if each)
+        return _Joined.apply(own, mean, count / total, self.exchange)
+
+    def _joined_sum(self, own: torch.Tensor, size: int) -> torch.Tensor:
+        sums = self.method.sums
+        is_wanted = sums is Sums.ALL or (sums is Sums.DIFFERENTIABLE and own.requires_grad)
+        if not self.exchange.is_alone and (self.method.gathers or not is_wanted):
+            return own
+        total = self.total(_caller(), own.item(), size)
+        if total is None:
+            return own
+        return _Joined.apply(own, total, float(self.exchange.share > 0), self.exchange)
+
+
+class _Joined(torch.autograd.Function):
+    """A number that all workers have, in which this worker's own has a certain coefficient."""
+
+    @staticmethod
+    def forward(
+        context: Any, own: torch.Tensor, joined: float, coefficient: float, exchange: Exchange
+    ) -> torch.Tensor:
+        context.constants = coefficient, exchange
+        return torch.full_like(own, joined)
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+        coefficient, exchange = context.constants
+        total = sum(each for (each,) in exchange.numbers(Tag.REDUCTION_BACKWARD, gradient.item()))
+        return torch.full_like(gradient, total * coefficient if coefficient else 0), *[None] * 3
+
+
+def _reduces_all(result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if len(args) != 1 or not kwargs.keys() <= {"dtype"} or type(result) is not torch.Tensor:
+        return False
+    return not result.is_complex()
+
+
+def _reduction_in(kwargs: dict[str, Any]) -> str:
+    average, reduce = kwargs.get("size_average"), kwargs.get("reduce")
+    if average is None and reduce is None:
+        return kwargs.get("reduction", "none")
+    return "none" if reduce is False else "sum" if average is False else "mean"
+
+
+def _denominator(function: _Function, input: torch.Tensor, *others: Any, **options: Any) -> float:
+    """What a loss's mean is over, up to a factor that all parts have in common."""
+    if function not in (functional.cross_entropy, functional.nll_loss):
+        return input.numel()
+    target, weight = others[0], options["weight"]
+    if target.is_floating_point():
+        return input.numel()
+    counted = target[target != options["ignore_index"]]
+    return len(counted) if weight is None else weight[counted.long()].double().sum().item()
+
+
+def _caller() -> str:
+    frame: Any = sys._getframe(1)
+    while frame.f_globals.get("__name__", "").startswith(("torch.", __name__)):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_code.co_firstlineno}:{frame.f_lasti}"
