@@ -8,9 +8,10 @@ import torch
 
 from paralleltrain import earlystopping as es
 from paralleltrain.checkpoint import checkpoint, weights
-from tests.formats import make, tables
+from tests.formats import former_default, make, tables
 from tests.support import FORMATS
-from tests.support.helpers import assert_identical
+from tests.support.helpers import assert_identical, listener
+from tests.synchronous.cases import IN_THE_DRIVER
 
 
 @pytest.mark.parametrize("version", range(1, checkpoint.VERSION + 1))
@@ -24,6 +25,30 @@ def test_checkpoints_of_every_format_version_resume(build, tmp_path, version, mo
     # Another processor may round differently.
     torch.testing.assert_close(dict(wrapper.model.state_dict()), wanted, rtol=1e-5, atol=1e-6)
     assert list(result.score_vs_epoch) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("name", former_default.STOPS)
+@pytest.mark.parametrize("where", [IN_THE_DRIVER, {"workers": 2}], ids=["driver", "workers"])
+def test_checkpoints_of_the_former_default_go_on_synchronously(synchronous, tmp_path, name, where):
+    def stored(moment):
+        return safetensors.torch.load_file(source / f"{moment}.safetensors")
+
+    def check_what_was_opened(event):
+        assert_identical(former_default.tensors_of(event.wrapper), stored("stopped"))
+        opened_at.append(event.batches)
+
+    source, opened_at, stop = former_default.folder_of(name), [], former_default.STOPS[name]
+    wrapper = synchronous(
+        former_default.new_model(),
+        checkpoints=shutil.copytree(source, tmp_path / "run"),
+        listeners=listener(on_fit_start=check_what_was_opened),
+        **former_default.OPTIONS | where,
+    )
+    result = wrapper.fit(former_default.data(), former_default.EPOCHS, resume=True)
+    assert (opened_at, result.rounds, result.fallback) == ([stop], 30 - stop, None)
+    assert [epoch["samples"] for epoch in result.history] == [80] * 3
+    found = former_default.tensors_of(wrapper)
+    torch.testing.assert_close(found, stored("continued"), rtol=0, atol=1e-9)
 
 
 @pytest.mark.parametrize(
