@@ -28,6 +28,7 @@ from paralleltrain.errors import DataError, ParallelTrainError, WorkerError
 from paralleltrain.input.seeds import ambient_seed
 from paralleltrain.job.tasks import BatchPrediction, Collector, Evaluation, Prediction
 from paralleltrain.launch.cluster.roles import Role
+from paralleltrain.launch.nesting import refuse_in_worker
 from paralleltrain.listeners.base import check_listeners
 from paralleltrain.results import FitResult
 from paralleltrain.state.train_state import TrainState
@@ -48,6 +49,7 @@ class Builder(ConfigBuilder):
             reuse: A wrapper that you have finished with, and must not use again. It hands over
                 its workers if they are on this machine and placed as wanted, and else is closed.
         """
+        refuse_in_worker()
         if reuse is not None and not isinstance(reuse, ParallelWrapper):
             raise TypeError(f"reuse takes a ParallelWrapper, not {type(reuse).__name__}.")
         if reuse is not None and reuse.is_distributed:  # Hosts meet anew for each wrapper.

@@ -60,9 +60,11 @@ def main() -> None:
         # The thread must remove its socket's name, so the kernel only wakes one that is stopped.
         _set_death_signal(launch["parent_fd"], signal.SIGCONT)
         return Server(ServerLaunch(**launch)).serve()
+    from paralleltrain.launch.nesting import mark_as_worker
     from paralleltrain.protocol.messages import Launch
     from paralleltrain.worker.loop import Worker
 
+    mark_as_worker()
     Worker(Launch(**launch)).serve(on_connected=lambda: _set_death_signal(launch["parent_fd"]))
 
 
