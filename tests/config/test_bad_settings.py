@@ -121,12 +121,12 @@ def test_a_wrong_variable_is_named(name, text):
         settings_from({f"PARALLELTRAIN_{name}": text}, outranked=())
 
 
-def test_explicit_calls_outrank_the_environment(build, monkeypatch, caplog):
+def test_explicit_calls_outrank_the_environment(synchronous, monkeypatch, caplog):
     monkeypatch.setenv("PARALLELTRAIN_WORKERS", "3")
     monkeypatch.setenv("PARALLELTRAIN_AVERAGING_FREQUENCY", "2")
     monkeypatch.setenv("PARALLELTRAIN_TIMOUT", "5")
-    for options, rounds in (({"from_env": ()}, 2), ({}, 4)):
-        with build(network(), workers=2, **options) as wrapper:
+    for options, rounds in (({"from_env": ()}, 2), ({}, 8)):
+        with synchronous(network(), workers=2, **options) as wrapper:
             assert len(wrapper.worker_pids) == 2
             assert wrapper.fit(loader(32)).rounds == rounds
     assert "Did you mean PARALLELTRAIN_TIMEOUT" in caplog.text

@@ -217,7 +217,7 @@ def test_a_host_gives_up_on_a_coordinator_that_is_lost(cluster):
     wrapper = cluster.build(network(), 1, least=2, train_step=lambda *_: os.getpid())
     host = cluster.add(wait_seconds=3)
     pid = int(wrapper.fit([0, 1]).loss * 2) - wrapper.worker_pids[0]
-    wrapper._driver._pool.kill()
+    wrapper._driver._workers._pool.kill()
     wrapper.close()
     assert "nothing is listening there" in str(host.outcome())
     with pytest.raises(ProcessLookupError):

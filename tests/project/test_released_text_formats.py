@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from paralleltrain.cli import config
-from paralleltrain.driver import driver
 from paralleltrain.listeners import rows
 from paralleltrain.transport import keys
 from tests.formats import text
@@ -47,7 +46,7 @@ def test_a_log_keeps_its_rows_and_gains_rows_with_the_same_columns(build, tmp_pa
 
 @each_version_of("config")
 def test_a_config_file_trains_the_same_model(lender, monkeypatch, tmp_path, source):
-    monkeypatch.setattr(driver, "Pool", lender)
+    monkeypatch.setattr("paralleltrain.driver.workers.Pool", lender)
     monkeypatch.syspath_prepend(tmp_path / "job")  # Undoes what the command adds.
     trained = safetensors.torch.load_file(text.train_job(source, tmp_path / "job"))
     wanted = safetensors.torch.load_file(source / "trained.safetensors")

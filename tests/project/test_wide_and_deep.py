@@ -11,7 +11,6 @@ from sklearn.metrics import roc_auc_score
 
 from examples import delimited, wide_and_deep
 from examples.delimited import CENSUS, CRITEO, FormatError
-from paralleltrain.driver import workers as driver
 from tests.support import ROOT
 from tests.support.helpers import assert_identical
 
@@ -147,7 +146,7 @@ def files(save):
 @pytest.fixture
 def run(lender, monkeypatch, tmp_path, capsys, one_thread):
     """Runs the example on borrowed workers, and returns its output, AUC and predictions."""
-    monkeypatch.setattr(driver, "Pool", lender)
+    monkeypatch.setattr("paralleltrain.driver.workers.Pool", lender)
 
     def run(files, flags):
         out = tmp_path / "predictions"
