@@ -39,7 +39,6 @@ wrapper = (
     .optimizer(torch.optim.Adam(model.parameters(), lr=1e-2))
     .loss(torch.nn.functional.cross_entropy)
     .workers(2)
-    .averaging_frequency(3)
     .build()
 )
 wrapper.close()
