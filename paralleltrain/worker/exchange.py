@@ -34,8 +34,10 @@ class Exchange:
     def __init__(self, collective: Collective) -> None:
         self._collective = collective
         self.rank, self.workers = collective.rank, collective.size
-        #: This worker's share of the current batch. With none, it runs a copy of the first part,
-        #: so that it takes part in every exchange, and adds nothing to any.
+        #: Without rows of the current batch, this worker runs a copy of the first part, so that it
+        #: takes part in every exchange, and adds nothing to any.
+        self.has_rows = True
+        #: Its share of what that batch counts for. By a `batch_weight`, rows may count for nothing.
         self.share = 1.0
         #: This worker has the whole batch, and exchanges nothing.
         self.is_alone = collective.size == 1

@@ -8,17 +8,9 @@ from torch import nn
 from torch.nn import functional
 
 from tests.support.helpers import listener
-from tests.synchronous.cases import IN_THE_DRIVER, Case, assert_same, network
+from tests.synchronous.cases import assert_same
+from tests.synchronous.places import CASE, PLACES
 
-PLACES = {
-    "shared weights": {"workers": 3},
-    "replicas": {"workers": 2, "transport": "zmq"},
-    "driver": IN_THE_DRIVER,
-}
-CASE = Case(
-    lambda: network(nn.Softsign(), nn.BatchNorm1d(8)),
-    optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=0.01),
-)
 STEPS, EVERY = 12, 3
 
 # Each is a generator, which makes its next change after every few steps.

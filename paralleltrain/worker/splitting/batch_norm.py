@@ -40,7 +40,7 @@ def _statistics(
     exchange: Exchange, input: torch.Tensor, dtype: torch.dtype
 ) -> tuple[float, torch.Tensor, torch.Tensor]:
     own_mean, own_variance = batch_statistics(input, dtype)
-    own_count = input.numel() // input.shape[1] if exchange.share else 0
+    own_count = input.numel() // input.shape[1] if exchange.has_rows else 0
     own = torch.stack([own_mean, own_variance]).cpu().double()
     table = exchange.table(Tag.BATCH_NORM, torch.cat([own, own.new_full(own[:1].shape, own_count)]))
     means, variances, counts = table.numpy().transpose(1, 0, 2)
@@ -64,14 +64,14 @@ class _Normalize(torch.autograd.Function):
         exchange: Exchange,
     ) -> torch.Tensor:
         context.save_for_backward(input, weight, mean, variance)
-        context.constants = eps, count, exchange, exchange.share
+        context.constants = eps, count, exchange, exchange.has_rows
         return torch.batch_norm(input, weight, bias, mean, variance, False, 0.0, eps, False)
 
     @staticmethod
     @once_differentiable
     def backward(context: Any, gradient: torch.Tensor) -> tuple[Optional, ...]:
         input, weight, mean, variance = context.saved_tensors
-        eps, count, exchange, share = context.constants
+        eps, count, exchange, has_rows = context.constants
         needs_input, needs_weight, needs_bias = context.needs_input_grad[:3]
         scale = torch.ones_like(mean) if weight is None else weight
         # That takes the statistics for constants. What flows through them is added below.
@@ -86,7 +86,7 @@ class _Normalize(torch.autograd.Function):
             offset = -scale * inverse * means[1] - slope * mean
             shape = (1, -1, *[1] * (input.ndim - 2))
             for_input.addcmul_(input, slope.view(shape)).add_(offset.view(shape))
-            if not share:
+            if not has_rows:
                 for_input.zero_()
         return (
             for_input if needs_input else None,

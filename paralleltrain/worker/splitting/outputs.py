@@ -24,15 +24,16 @@ def gathered(value: Any, method: Method, exchange: Exchange) -> Any:
         method.axes = _find_axes(shapes_of(value), method.reference.outputs, exchange)
     leaves = list(zip(leaves_of(value), method.axes, strict=True))
     tensors = [(each, axis) for each, axis in leaves if torch.is_tensor(each)]
-    header = struct.Struct(f"<d{len(tensors)}q")
+    header = struct.Struct(f"<?d{len(tensors)}q")
     lengths = [0 if axis is None else each.shape[axis] for each, axis in tensors]
-    own = [tensor_bytes(each).data for each, _ in tensors] if exchange.share else []
-    received = exchange.gather(Tag.OUTPUTS, b"".join([header.pack(exchange.share, *lengths), *own]))
+    own = [tensor_bytes(each).data for each, _ in tensors] if exchange.has_rows else []
+    heading = header.pack(exchange.has_rows, exchange.share, *lengths)
+    received = exchange.gather(Tag.OUTPUTS, b"".join([heading, *own]))
     parts: list[dict[int, torch.Tensor]] = [{} for _ in tensors]
     shares = {}
     for rank, data in enumerate(received):
-        share, *lengths = header.unpack_from(data)
-        if not share:
+        has_rows, share, *lengths = header.unpack_from(data)
+        if not has_rows:
             continue
         shares[rank], start = share, header.size
         for found, (like, axis), length in zip(parts, tensors, lengths, strict=True):
@@ -73,6 +74,7 @@ class _Gathered(torch.autograd.Function):
             context.constants = workers * (rank in parts), (axis, start, own.shape[axis])
             return torch.cat(list(parts.values()), axis)
         context.constants = workers * shares.get(rank, 0), None
+        parts = {r: each for r, each in parts.items() if shares[r]}
         first, *others = parts.values()
         if all(torch.equal(first, each) for each in others):
             return first

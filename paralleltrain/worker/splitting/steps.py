@@ -35,6 +35,7 @@ class SplitStep(TrainingStep):
     def _weigh(self, part: Part) -> tuple[float, float]:
         """What the whole batch counts for, and this worker's share of that."""
         exchange = self._strategy.exchange
+        exchange.has_rows = part.samples > 0
         share = exchange.share = part.samples / max(part.whole_samples, 1)
         if self._job.batch_weight is None:
             return part.whole_samples, share
@@ -70,14 +71,14 @@ class SplitBuiltInStep(SplitStep, BuiltInStep):
         totals = MetricAccumulator()
         weight, share = self._weigh(part)
         if weight:
-            self._add_gradients((part.batch, share), weight, 1.0, totals)
+            self._add_gradients((part, share), weight, 1.0, totals)
             observe()
         return totals
 
     def _weighed(self, inputs: StepInputs) -> Iterator[tuple[Any, float]]:
         for part in inputs.parts:
             weight, share = self._weigh(part)
-            yield (part.batch, share), weight
+            yield (part, share), weight
 
     def _own_part_of(self, weight: float) -> float:
         return weight / self._strategy.exchange.workers
@@ -90,12 +91,13 @@ class SplitBuiltInStep(SplitStep, BuiltInStep):
         self, batch: Any, weight: float, share: float, totals: MetricAccumulator
     ) -> float:
         job, exchange, method = self._job, self._strategy.exchange, self.whole_batch.method
-        batch, exchange.share = batch
+        part, exchange.share = batch
+        exchange.has_rows = part.samples > 0
         gathers = method.gathers and not exchange.is_alone
         self._timer.switch(Phase.FORWARD)
         with self._autocast():
             with _NOTHING if gathers and not method.has_batch_norm else self._spanning_parts():
-                given = steps.forward(job, batch, "train_step")
+                given = steps.forward(job, part.batch, "train_step")
             loss = self._loss(given, gathers)
         loss, means = steps.measured(loss)
         self._timer.switch(Phase.BACKWARD)

@@ -65,7 +65,7 @@ class WholeBatch(TorchFunctionMode):
         if is_split is False and reference is None:
             return None
         is_smaller = reference is not None and size not in reference.sizes.get(place, [size])
-        rows = self.exchange.numbers(Tag.REDUCTION, self.exchange.share, value, size, is_smaller)
+        rows = self.exchange.numbers(Tag.REDUCTION, self.exchange.has_rows, value, size, is_smaller)
         rows = [each[1:] for each in rows if each[0]]
         if reference is not None:
             is_split = any(each[2] for each in rows)
@@ -119,7 +119,7 @@ class WholeBatch(TorchFunctionMode):
         return loss
 
     def _joined_mean(self, own: torch.Tensor, count: float) -> torch.Tensor:
-        count = count if self.exchange.share else 0
+        count = count if self.exchange.has_rows else 0
         rows = self.exchange.numbers(Tag.REDUCTION, own.item(), count)
         if not (total := sum(each for _, each in rows)):
             return _Joined.apply(own, float("nan"), 0.0, self.exchange)
@@ -134,7 +134,7 @@ class WholeBatch(TorchFunctionMode):
         total = self.total(_caller(), own.item(), size)
         if total is None:
             return own
-        return _Joined.apply(own, total, float(self.exchange.share > 0), self.exchange)
+        return _Joined.apply(own, total, float(self.exchange.has_rows), self.exchange)
 
 
 class _Joined(torch.autograd.Function):
