@@ -1,4 +1,4 @@
-"""Builder.cluster: discovery, the ranks' meeting, and real runs under torchrun and Ray."""
+"""Builder.cluster: discovery, the ranks' meeting, and real runs under torchrun, SLURM and Ray."""
 
 import importlib.util
 import math
@@ -24,6 +24,8 @@ from paralleltrain.state.values import same_value
 from paralleltrain.transport.addresses import Address
 from paralleltrain.worker.strategies.averaging import Averaging
 from tests.support import ROOT
+from tests.support.cluster_jobs import plain_loop
+from tests.support.helpers import assert_close
 
 TORCHRUN = {
     "RANK": "3",
@@ -227,26 +229,52 @@ def run_isolated(script, folder):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_two_torchrun_agents_end_with_the_same_results(short_folder):
-    agent = (
-        '"$PYTHON" -m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --node-rank {} '
-        '-m tests.support.cluster_jobs rank "$FOLDER"'
-    )
-    run_isolated(f"{agent.format(1)} & {agent.format(0)}; wait $!", short_folder)
-    first, second = (torch.load(short_folder / f"{rank}.pt") for rank in range(2))
+def result_on_both_ranks(folder, job):
+    """Of the job's first fit."""
+    first, second = (torch.load(folder / f"{job}-{rank}.pt") for rank in range(2))
     assert (first.pop("epochs heard"), second.pop("epochs heard")) == (4, 0)
-    assert (first["fit"]["samples"], first["fit"]["rounds"]) == (192, 12)
     assert "shapes cannot be multiplied" in first["failure"]
     assert (first.pop("warned"), second.pop("warned")) == (False, True)
     assert [name for name in first if not same_value(first[name], second[name])] == []
+    if job != "averaging":
+        assert_close(first["fitted"], dict(plain_loop(job, epochs=2)))
+    return first["fit"]
+
+
+def assert_split(fit, batches):
+    assert (fit["samples"], fit["rounds"], fit["fallback"]) == (8 * batches, batches, None)
+    assert fit["bytes_sent"] > 0
+
+
+def test_two_torchrun_agents_end_with_the_same_results(short_folder):
+    agent = (
+        '"$PYTHON" -m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --node-rank {} '
+        '-m tests.support.cluster_jobs "$FOLDER" averaging synchronous fallback'
+    )
+    run_isolated(f"{agent.format(1)} & {agent.format(0)}; wait $!", short_folder)
+    averaged = result_on_both_ranks(short_folder, "averaging")
+    assert (averaged["samples"], averaged["rounds"]) == (192, 12)
+    assert_split(result_on_both_ranks(short_folder, "synchronous"), 24)
+    assert result_on_both_ranks(short_folder, "fallback")["fallback"]
+
+
+def test_two_slurm_tasks_end_with_a_plain_loops_result(short_folder):
+    task = (
+        "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_TASKS_PER_NODE=2 "
+        'SLURM_NODEID=0 SLURM_PROCID={0} SLURM_LOCALID={0} SLURM_SUBMIT_DIR="$FOLDER" '
+        '"$PYTHON" -m tests.support.cluster_jobs "$FOLDER" synchronous'
+    )
+    run_isolated(f"{task.format(1)} & {task.format(0)}; wait $!", short_folder)
+    assert_split(result_on_both_ranks(short_folder, "synchronous"), 24)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray")
 def test_ray_restarts_an_actor_and_nothing_outlives_close(short_folder):
-    run_isolated('"$PYTHON" -m tests.support.cluster_jobs ray "$FOLDER"', short_folder)
+    run_isolated('"$PYTHON" -m tests.support.cluster_jobs "$FOLDER" ray', short_folder)
     seen = torch.load(short_folder / "ray.pt")
-    assert (seen["first"]["samples"], seen["first"]["rounds"]) == (96, 6)
-    assert (seen["second"]["samples"], seen["second"]["rounds"]) == (96, 6)
+    assert_split(seen["first"], 12)
+    assert_split(seen["second"], 12)
+    assert_close(seen["model"], plain_loop("ray", epochs=3))
     assert seen["left"] == []
 
 

@@ -1,4 +1,4 @@
-"""Scripts for torchrun and Ray: `python -m tests.support.cluster_jobs rank|ray FOLDER`."""
+"""Scripts for torchrun, SLURM and Ray: `python -m tests.support.cluster_jobs FOLDER JOB...`."""
 
 import io
 import logging
@@ -13,6 +13,7 @@ from torch import nn
 from paralleltrain import ParallelWrapper, WorkerError
 from paralleltrain import earlystopping as es
 from paralleltrain.listeners import Listener
+from tests.support.helpers import weights_of
 
 
 class Epochs(Listener):
@@ -22,16 +23,49 @@ class Epochs(Listener):
         self.seen += 1
 
 
+class Centring(nn.Module):
+    """It mixes the samples, so that no batch can be split."""
+
+    def forward(self, inputs):
+        return inputs - inputs.mean(0)
+
+
 def batches():
-    x = torch.randn(96, 4, generator=torch.Generator().manual_seed(0))
+    x = torch.randn(96, 4, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     return list(zip(x.split(8), (x[:, 0] > 0).long().split(8), strict=True))
 
 
-def builder(engine):
-    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 2))
+def new_model(job, rank=0):
+    torch.manual_seed(rank)
+    middle = Centring() if job == "fallback" else nn.BatchNorm1d(8)
+    return nn.Sequential(nn.Linear(4, 8, bias=False), middle, nn.Linear(8, 2)).double()
+
+
+def adam(model):
+    return torch.optim.Adam(model.parameters(), lr=0.05)
+
+
+def schedule(optimizer):
+    return torch.optim.lr_scheduler.MultiStepLR(optimizer, [5])
+
+
+def plain_loop(job, epochs):
+    """Rank 0's weights afterwards."""
+    model = new_model(job)
+    scheduler = schedule(optimizer := adam(model))
+    for inputs, labels in batches() * epochs:
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(inputs), labels).backward()
+        optimizer.step()
+        scheduler.step()
+    return model.state_dict()
+
+
+def builder(model, engine):
     return (
         ParallelWrapper.Builder(model)
-        .optimizer(torch.optim.Adam(model.parameters(), lr=0.05))
+        .optimizer(adam)
+        .scheduler(schedule)
         .loss(nn.functional.cross_entropy)
         .devices(["cpu"])
         .threads_per_worker(1)
@@ -41,22 +75,23 @@ def builder(engine):
     )
 
 
-def on_a_rank(folder):
+def on_a_rank(folder, job):
     rank = int(os.environ.get("RANK") or os.environ["SLURM_PROCID"])
-    torch.manual_seed(rank)
     data, epochs, seen = batches(), Epochs(), {}
-    made = builder("auto").listeners(epochs)
-    made.scheduler(lambda each: torch.optim.lr_scheduler.MultiStepLR(each, [5]))
+    made = builder(new_model(job, rank), "auto").workers(1).listeners(epochs)
+    if job == "averaging":
+        made.averaging_frequency(1)
     config = es.EarlyStoppingConfiguration.Builder().score_calculator(es.DataSetLoss(data))
     config.epoch_termination_conditions(es.MaxEpochs(2))
     with made.build() as wrapper:
         seen["fit"] = vars(wrapper.fit(data, epochs=2, validation=data))
+        seen["fitted"] = weights_of(wrapper.model)
         seen["evaluate"] = wrapper.evaluate(data, ["accuracy"])
         seen["predict"] = wrapper.predict([x for x, _ in data])
         best = es.EarlyStoppingParallelTrainer(config.build(), wrapper, data).fit()
         seen["best"] = best.best_model.state_dict(), best.score_vs_epoch
         try:
-            wrapper.fit([*data[:4], (torch.zeros(8, 5), data[0][1])])
+            wrapper.fit([*data[:4], (torch.zeros(8, 5).double(), data[0][1])])
         except WorkerError as error:
             seen["failure"] = str(error)
         logging.getLogger("paralleltrain").addHandler(logging.StreamHandler(log := io.StringIO()))
@@ -65,7 +100,7 @@ def on_a_rank(folder):
     seen["warned"] = "1 more call(s)" in log.getvalue()
     for name in ("model", "optimizer", "scheduler"):
         seen[name] = getattr(wrapper, name).state_dict()
-    torch.save({**seen, "epochs heard": epochs.seen}, folder / f"{rank}.pt")
+    torch.save({**seen, "epochs heard": epochs.seen}, folder / f"{job}-{rank}.pt")
 
 
 def ours():
@@ -86,7 +121,7 @@ def on_ray(folder):
     (folder / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
     ray.init("local", num_cpus=1, include_dashboard=False, object_store_memory=100 << 20)
     data = batches()
-    with builder("ray").workers(2).build() as wrapper:
+    with builder(new_model("ray"), "ray").workers(2).build() as wrapper:
         first = wrapper.fit(data)
         # The process namespace is this test's own, so these are its processes.
         (actor,) = (each for each in ours() if "ray::" in each.cmdline()[0])
@@ -96,8 +131,9 @@ def on_ray(folder):
         second = wrapper.fit(data)
     _, left = psutil.wait_procs(ours(), timeout=5)  # Ray ends an actor in the background.
     seen = {"first": vars(first), "second": vars(second), "left": [p.cmdline() for p in left]}
-    torch.save(seen, folder / "ray.pt")
+    torch.save({**seen, "model": wrapper.model.state_dict()}, folder / "ray.pt")
 
 
 if __name__ == "__main__":
-    {"rank": on_a_rank, "ray": on_ray}[sys.argv[1]](Path(sys.argv[2]))
+    for job in sys.argv[2:]:
+        on_ray(Path(sys.argv[1])) if job == "ray" else on_a_rank(Path(sys.argv[1]), job)
