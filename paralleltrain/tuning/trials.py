@@ -8,7 +8,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from paralleltrain.config.optimizers import make_optimizer
 from paralleltrain.config.wrapper_config import WrapperConfig
-from paralleltrain.errors import DivergedError
+from paralleltrain.errors import DivergedError, NotPicklableError
 from paralleltrain.input import positions
 from paralleltrain.listeners import Event, Listener
 from paralleltrain.optim.groups import optimizers_in
@@ -28,19 +28,25 @@ class Trial(NamedTuple):
     loss: float
 
 
+class FallbackError(Exception):
+    """The job trains in the user's process whatever the settings. Its message says why."""
+
+
 class _Recorder(Listener):
     """Keeps the events of the fit's start and of its rounds, and stops it after `seconds`."""
 
     needs_weights = False
 
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
+    def __init__(self, seconds: float, expects_workers: bool) -> None:
+        self._seconds, self._expects_workers = seconds, expects_workers
 
     def on_fit_start(self, event: Event) -> None:
         self.events = [event]
 
     def on_round_end(self, event: Event) -> None:
         self.events.append(event)
+        if self._expects_workers and not event.wrapper.worker_pids:
+            event.wrapper.stop_fit()
         if len(self.events) > LEAST_ROUNDS:
             timed = event.training_seconds - self.events[UNTIMED_ROUNDS].training_seconds
             if timed >= self._seconds:
@@ -58,21 +64,31 @@ class Trials:
         self.is_adversarial = False
 
     def run(self, settings: dict[str, Any], seconds: float, batches: int | None = None) -> Trial:
-        """Train for about so long, or else for exactly `batches`."""
-        recorder = _Recorder(seconds if batches is None else math.inf)
-        config = _copy_for_a_trial(self._config, settings)
+        """Train for about so long, or else for exactly `batches`. Raises FallbackError."""
+        is_exact = self._config.chosen().is_exact
+        try:
+            config = _copy_for_a_trial(self._config, settings)
+        except NotPicklableError as error:
+            if is_exact:
+                raise FallbackError(str(error)) from error
+            raise
         self.is_adversarial = config.is_adversarial(config.optimizer)
-        steps = (batches or 0) / config.chosen().accumulate
-        builder = ParallelWrapper.Builder.from_config(config)
-        builder.scheduler(_warm_ups(config.optimizer, steps)).listeners(recorder)
+        limit = seconds if batches is None else math.inf
+        recorder = _Recorder(limit, expects_workers=is_exact and config.names_workers)
+        builder = ParallelWrapper.Builder.from_config(config).listeners(recorder)
+        if not is_exact:  # There, only speed counts, and any rate will do.
+            steps = (batches or 0) / config.chosen().accumulate
+            builder.scheduler(_warm_ups(config.optimizer, steps))
         wrapper = self._wrapper = builder.build(reuse=self._wrapper)
         try:
-            wrapper.fit(self._data, epochs=None, max_batches=batches)
+            result = wrapper.fit(self._data, epochs=None, max_batches=batches)
         except DivergedError:
             return Trial(settings, 0.0, 0.0, math.inf)
         finally:
             positions.set_order_state(self._data, self._order)
-        return _summary(settings, recorder.events)
+        if result.fallback is not None:
+            raise FallbackError(result.fallback)
+        return _summary(settings, recorder.events, is_exact)
 
     def close(self) -> None:
         if self._wrapper is not None:
@@ -86,11 +102,12 @@ def _copy_for_a_trial(config: WrapperConfig, settings: dict[str, Any]) -> Wrappe
             (config.model, config.optimizer, config.functions)
         )
     quiet = {"progress": False, "report_score_after_averaging": False, "warm_start": 0}
+    mode = {"training_mode": config.chosen().training_mode}
     return WrapperConfig(
         model,
         make_optimizer(optimizer, model),
         functions=functions,
-        settings={"seed": 0} | config.given() | quiet | settings,
+        settings={"seed": 0} | config.given() | quiet | mode | settings,
         parts=config.parts,
         table_placement=config.table_placement,
         split=config.split,
@@ -108,15 +125,20 @@ def _warm_ups(optimizer: Any, steps: float) -> dict[int, LambdaLR]:
     }
 
 
-def _summary(settings: dict[str, Any], events: list[Event]) -> Trial:
-    first, last = events[min(UNTIMED_ROUNDS, len(events) - 2)], events[-1]
-    seconds = max(last.training_seconds - first.training_seconds, 1e-9)
+def _summary(settings: dict[str, Any], events: list[Event], is_exact: bool) -> Trial:
+    rounds = list(itertools.pairwise(events))
+    # Workers check the split at steps 2, 4, 8..., which a long fit hardly notices.
+    timed = [r for r in rounds[UNTIMED_ROUNDS:] if not is_exact or r[1].rounds.bit_count() > 1]
+
+    def total(name: str) -> float:
+        return sum(getattr(end, name) - getattr(start, name) for start, end in timed or rounds[-1:])
+
+    seconds = max(total("training_seconds"), 1e-9)
     tail = [
         (each.samples - before.samples, each.loss)
-        for before, each in itertools.pairwise(events)
-        if each.batches > last.batches * (1 - _TAIL) and not math.isnan(each.loss)
+        for before, each in rounds
+        if each.batches > events[-1].batches * (1 - _TAIL) and not math.isnan(each.loss)
     ]
     samples = sum(count for count, _ in tail)
     loss = sum(count * each for count, each in tail) / samples if samples else math.inf
-    speeds = (last.batches - first.batches) / seconds, (last.samples - first.samples) / seconds
-    return Trial(settings, *speeds, loss)
+    return Trial(settings, total("batches") / seconds, total("samples") / seconds, loss)

@@ -1,7 +1,9 @@
 """`tune`. Where speed decides, sleeping makes the differences far larger than any noise."""
 
 import copy
+import os
 import re
+import threading
 import time
 
 import pytest
@@ -9,10 +11,13 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import OneCycleLR
 
-from paralleltrain import ParallelTrainError, ParallelWrapper, sync, tune
+from paralleltrain import ParallelTrainError, ParallelWrapper, TrainingMode, sync, tune
+from paralleltrain.driver import workers as driver
 from paralleltrain.tuning import search
 from paralleltrain.tuning.trials import Trials
+from tests.support.defaults import PlainTwin, named_or_not
 from tests.support.helpers import (
+    adam,
     assert_identical,
     listener,
     loader,
@@ -39,7 +44,61 @@ def slow_step(model, batch, optimizer):
     return cross_entropy_step(model, batch, optimizer)
 
 
-def test_it_chooses_more_workers_and_a_higher_rate_and_touches_nothing(capsys, tmp_path):
+def loss_with_nap(seconds):
+    def loss(output, target):
+        time.sleep(seconds())
+        return nn.functional.cross_entropy(output, target)
+
+    return loss
+
+
+@named_or_not
+def test_by_default_it_chooses_by_speed_and_keeps_a_plain_loops_result(capsys, workers):
+    plain, data = PlainTwin(), loader(40, 8)
+    builder = ParallelWrapper.Builder(plain.model).optimizer(adam).progress(False)
+    builder.loss(loss_with_nap(lambda: 0.05 * (torch.get_num_threads() > 1)))
+    tune(builder.workers(workers) if workers else builder, data, seconds=0.3)
+    assert builder.config.given() == {"progress": False, "workers": 2, "threads_per_worker": 1}
+    printed = capsys.readouterr().out
+    assert printed.endswith("next time: .workers(2).threads_per_worker(1)\n")
+    assert ("default" in printed) is not bool(workers)
+    with builder.build() as wrapper:
+        assert wrapper.fit(data, 2).fallback is None
+    plain.assert_trained(plain.model.state_dict(), data, 2)
+
+
+def test_it_sets_nothing_where_the_users_process_is_fastest(capsys, lender, monkeypatch):
+    monkeypatch.setattr(driver, "Pool", lender)
+    own = os.getpid()
+    builder = ParallelWrapper.Builder(network()).optimizer(adam)
+    tune(
+        builder.loss(loss_with_nap(lambda: 0.05 * (os.getpid() != own))), loader(40, 8), seconds=0.1
+    )
+    assert builder.config.given() == {}
+    assert re.search(r"default +default +[\d,]+ +chosen", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(("kept", "why"), [([], "The step changes"), ([threading.Lock()], "lock")])
+def test_it_sets_nothing_for_a_job_that_cannot_be_split(capsys, kept, why):
+    def step(model, batch, optimizer):
+        kept.append(0)
+        return cross_entropy_step(model, batch, optimizer)
+
+    builder, before = builder_for(network()).train_step(step), list(kept)
+    tune(builder, loader(40, 8))
+    assert (builder.config.tuned, kept) == (set(), before)
+    assert re.match(f"Nothing was chosen, .* own process.*{why}", capsys.readouterr().out)
+
+
+def test_whole_batches_keep_their_mode_and_rate():
+    builder = tune(builder_for(network()).full_batch(False).workers(2), loader(64), seconds=0.1)
+    assert builder.config.tuned == {"threads_per_worker"}
+    assert builder.config.chosen().training_mode is TrainingMode.SYNCHRONOUS
+
+
+def test_when_averaging_it_chooses_more_workers_and_a_higher_rate_and_touches_nothing(
+    capsys, tmp_path
+):
     model, heard = network(nn.BatchNorm1d(8)), []
     data = loader(640, 32, shuffle=True, generator=torch.Generator().manual_seed(1))
     optimizer = torch.optim.SGD(model.parameters(), 0.02, momentum=0.9)
@@ -47,6 +106,7 @@ def test_it_chooses_more_workers_and_a_higher_rate_and_touches_nothing(capsys, t
     scheduler = OneCycleLR(optimizer, 0.02, total_steps=30)
     builder = builder_for(model).optimizer(optimizer).scheduler(scheduler).train_step(slow_step)
     builder.listeners(listener(on_fit_start=heard.append)).checkpoints(tmp_path / "saved")
+    builder.training_mode("averaging")
 
     def everything():
         states = weights_of(model), optimizer_state(optimizer), optimizer.param_groups[0]["lr"]
@@ -91,7 +151,7 @@ def test_it_makes_rounds_rarer_where_they_are_dear(monkeypatch):
 
 def test_trials_start_alike_on_the_same_workers():
     data, settings = loader(64, shuffle=True, generator=torch.Generator()), {"workers": 2}
-    trials = Trials(builder_for(network(nn.Dropout())).config, data)
+    trials = Trials(builder_for(network(nn.Dropout())).training_mode("averaging").config, data)
     try:
         first = trials.run(settings, 1, batches=30)
         pids = trials._wrapper.worker_pids
