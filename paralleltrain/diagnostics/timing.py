@@ -39,6 +39,8 @@ class Timings(NamedTuple):
     seconds: list[float]
     #: [phase, start, stop]
     spans: list[list[Any]]
+    #: Measured in the user's process, which counts as worker 0.
+    in_process: bool = False
 
 
 #: For each operator: calls, and the total, least and most seconds of its own.
@@ -86,7 +88,7 @@ class PhaseTimer:
             synchronize([self._device])
         now = time.perf_counter()
         self._seconds[self._phase] += now - self._since
-        if self._spans and self._spans[-1][0] == self._phase and self._spans_left:
+        if self._spans and self._spans[-1][::2] == [self._phase, self._since] and self._spans_left:
             self._spans[-1][2] = now
         elif self._spans_left:
             self._spans_left -= 1
@@ -98,6 +100,17 @@ class PhaseTimer:
         if self.is_on and threading.get_ident() == self._thread:
             return self._during(phase)
         return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Around what is no part of the training, and so counts for no phase or operator."""
+        was_on, was_recording = self.is_on, self._is_recording
+        self.switch(self._phase)
+        self._record(False)
+        self.is_on = False
+        yield
+        self._record(was_recording)
+        self.is_on, self._since = was_on, time.perf_counter()
 
     @contextlib.contextmanager
     def inside_users_step(self, optimizers: Sequence[Optimizer]) -> Iterator[None]:

@@ -104,7 +104,7 @@ class Driver:
     def end_profile(self) -> list[Operators]:
         own, self._profile = self._in_process.timer.end(), None
         others = self._workers.end_profile() if self._workers else []
-        return others if self._active else [own]
+        return [own, *others]
 
     def announce(self, payload: bytes) -> None:
         """Give this to each remote host's agent, and wait until those that live have it."""

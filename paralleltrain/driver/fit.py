@@ -106,6 +106,7 @@ class Fit:
                 self._notify("on_checkpoint", self._listeners(), self._latest.means())
         if self._recording:
             self._recording.operator_tables = self._driver.end_profile()
+            self._recording.fallback = self._driver.fallback
         self._notify("on_fit_end", self._listeners(), self._latest.means())
         own, history = self._own, copy.deepcopy(self._counted.history)
         return FitResult(

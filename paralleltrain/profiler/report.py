@@ -8,41 +8,10 @@ from typing import Any, NamedTuple
 from paralleltrain import checks
 from paralleltrain.diagnostics import tables
 from paralleltrain.diagnostics.timing import Operators, Phase, Timings, add_operator
+from paralleltrain.profiler.bottleneck import bottleneck
 
 SORTED_KEYS = ("total", "calls", "min", "max", "ave")
 _OPERATORS_SHOWN = 20
-# Below this share of the time, removing an overhead would hardly be noticed.
-_NOTABLE_SHARE = 0.15
-
-#: The phases of each overhead, what they are, and what shortens them.
-_OVERHEADS = [
-    (
-        ["data"],
-        "waiting for data",
-        "Make batches cheaper to load: all workers load from a map-style DataLoader at once, and "
-        "fastest from a TensorDataset. If loading is slow only at times, raise prefetch_buffer",
-    ),
-    (["exchange"], "the exchange", "Raise averaging_frequency"),
-    (["encoding"], "the sync rule's encoding", "Raise averaging_frequency"),
-    (
-        ["waiting"],
-        "waiting for other workers",
-        "Raise averaging_frequency, even out the batches' sizes, and keep workers times "
-        "threads_per_worker within the free cores",
-    ),
-    (
-        ["caller"],
-        "waiting for listeners, validation, checkpoints and the ends of epochs",
-        "Set needs_weights = False or every_batches on listeners with on_round_end, and validate "
-        "or save less often",
-    ),
-    (["optimizer"], "the optimizer", "Raise the batch size, or give the optimizer fused=True"),
-]
-_COMPUTING = (
-    ["forward", "backward"],
-    "the model's own forward and backward",
-    "Raise workers or threads_per_worker if cores or GPUs are idle",
-)
 
 
 class Operator(NamedTuple):
@@ -62,7 +31,7 @@ class Profile:
     Attributes:
         phases: For each worker that had a timed batch, its seconds in "data", "forward",
             "backward", "optimizer", "encoding", "exchange", "waiting" (for other workers) and
-            "caller" (listeners, validation and checkpoints).
+            "caller" (listeners, validation and checkpoints). Your own process counts as worker 0.
         batches: How many were timed, on all workers together.
         seconds: How long they took.
         rate: Samples per second, or whatever `batch_weight` counts.
@@ -76,6 +45,9 @@ class Profile:
         recorded: Sequence[Operators],
         sorted_key: str | None,
         unit: str,
+        *,
+        is_synchronous: bool = False,
+        fallback: str | None = None,
     ) -> None:
         self._timings = {worker: list(timings[worker]) for worker in sorted(timings)}
         self._unit = unit
@@ -88,7 +60,13 @@ class Profile:
         self.seconds = max(sum(own.values()) for own in self.phases.values())
         self.rate = sum(each.weight for each in every) / self.seconds
         self.operators = _operators(recorded, sorted_key)
-        self.bottleneck = _bottleneck(list(self.phases.values()))
+        self._in_process = sum(each.batches for each in every if each.in_process)
+        self.bottleneck = bottleneck(
+            list(self.phases.values()),
+            is_synchronous=is_synchronous,
+            in_process=2 * self._in_process > self.batches,
+            fallback=fallback,
+        )
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the phases as a Chrome trace, with a lane for each worker."""
@@ -100,9 +78,8 @@ class Profile:
         events: list[dict[str, Any]] = []
         for worker, spans in lanes.items():
             lane = {"pid": 0, "tid": worker}
-            events.append(
-                {"name": "thread_name", "ph": "M", "args": {"name": f"worker {worker}"}} | lane
-            )
+            name = {"name": self._label(worker)}
+            events.append({"name": "thread_name", "ph": "M", "args": name} | lane)
             for phase, start, stop in spans:
                 times = {"ts": 1e6 * (start - zero), "dur": 1e6 * (stop - start)}
                 events.append({"name": Phase(phase).name.lower(), "ph": "X", **lane, **times})
@@ -112,13 +89,15 @@ class Profile:
 
     def __repr__(self) -> str:
         rows = [
-            [f"worker {worker}", *(f"{1000 * seconds:,.1f}" for seconds in own.values())]
+            [self._label(worker), *(f"{1000 * seconds:,.1f}" for seconds in own.values())]
             for worker, own in self.phases.items()
         ]
         parts = [
             f"{self.batches:,} batches in {self.seconds:.3g} s: {self.rate:,.0f} {self._unit}/s",
             tables.text([["ms", *(phase.name.lower() for phase in Phase)], *rows]),
         ]
+        if 0 < self._in_process < self.batches:
+            parts.append(f"Worker 0 includes {self._in_process:,} batch(es) in your own process.")
         if self.operators:
             rows = [
                 [each.name, f"{each.calls:,}", *(f"{1000 * seconds:,.3f}" for seconds in each[2:])]
@@ -130,6 +109,9 @@ class Profile:
             )
         return "\n\n".join([*parts, self.bottleneck])
 
+    def _label(self, worker: int) -> str:
+        return "your process" if self._in_process == self.batches else f"worker {worker}"
+
 
 def _operators(recorded: Sequence[Operators], sorted_key: str | None) -> list[Operator]:
     table: Operators = {}
@@ -140,15 +122,3 @@ def _operators(recorded: Sequence[Operators], sorted_key: str | None) -> list[Op
         for name, (calls, total, least, most) in table.items()
     ]
     return sorted(operators, key=lambda each: -getattr(each, sorted_key) if sorted_key else 0)
-
-
-def _bottleneck(workers: Sequence[Mapping[str, float]]) -> str:
-    whole = sum(sum(own.values()) for own in workers)
-
-    def share(cause: tuple[list[str], str, str]) -> float:
-        return sum(own[name] for own in workers for name in cause[0]) / whole
-
-    cause = max(_OVERHEADS, key=share)
-    if share(cause) < min(_NOTABLE_SHARE, share(_COMPUTING)):
-        cause = _COMPUTING
-    return f"The bottleneck is {cause[1]}, at {share(cause):.0%} of the workers' time. {cause[2]}."

@@ -30,6 +30,8 @@ class Recording:
     #: By worker.
     timings: dict[int, list[Timings]] = field(default_factory=dict)
     operator_tables: list[Operators] = field(default_factory=list)
+    is_synchronous: bool = False
+    fallback: str | None = None
 
     def check_skip(self, round_batches: int) -> None:
         if 0 < self.batches.start < round_batches:
@@ -98,16 +100,25 @@ class Profiler(Listener):
     @property
     def result(self) -> Profile:
         """What was measured in the last fit."""
-        timings, skipped = self.recording.timings, self.recording.batches.start
+        recording = self.recording
+        timings, skipped = recording.timings, recording.batches.start
         if not any(each.batches for own in timings.values() for each in own):
             raise ParallelTrainError(
                 f"No batch was timed, as no fit has gone beyond the {skipped} to skip. "
                 "Train for longer with this listener, or lower first_batches_to_skip."
             )
-        return Profile(timings, self.recording.operator_tables, self._sorted_key, self._unit)
+        return Profile(
+            timings,
+            recording.operator_tables,
+            self._sorted_key,
+            self._unit,
+            is_synchronous=recording.is_synchronous,
+            fallback=recording.fallback,
+        )
 
     def on_fit_start(self, event: Event) -> None:
         self.recording.timings, self.recording.operator_tables = {}, []
+        self.recording.is_synchronous = event.wrapper.settings.training_mode.name == "SYNCHRONOUS"
 
 
 def recording_among(listeners: Sequence[Any]) -> Recording | None:

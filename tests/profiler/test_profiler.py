@@ -9,10 +9,11 @@ import pytest
 import torch
 from torch import nn
 
-from paralleltrain import ParallelTrainError, TrainingMode, sync
+from paralleltrain import ParallelTrainError, TrainingMode, WorkerError, sync
 from paralleltrain.diagnostics.timing import Phase, Timings
 from paralleltrain.profiler import Profile, Profiler, profile
 from tests.support import oracle
+from tests.support.defaults import PlainTwin, named_or_not, options_for
 from tests.support.helpers import adam, assert_identical, listener, loader, network
 
 NAP = 0.01
@@ -103,9 +104,41 @@ def test_a_profile_is_no_part_of_a_checkpointed_run(build, tmp_path, caplog):
     assert wrapper.fit(loader(20), epochs=2, resume=True).batches == 10
 
 
-def timings(**seconds):
+@named_or_not
+def test_by_default_it_times_a_plain_loop_and_not_the_trials(synchronous, workers):
+    plain, data = PlainTwin(), loader(40, 8)
+    profiler = Profiler(first_batches_to_skip=1, max_batch_num=9)
+    slow = listener(False, on_round_end=lambda _: time.sleep(NAP))
+    options = {"optimizer": adam, "listeners": (profiler, slow), **options_for(workers)}
+    assert synchronous(plain.model, **options).fit(data, 2, validation=data).fallback is None
+    plain.assert_trained(plain.model.state_dict(), data, 2)
+    found, processes = profiler.result, workers or 1
+    calls = {each.name: each.calls for each in found.operators}
+    assert (found.batches, len(found.phases), calls["aten::tanh"]) == (8, processes, 8 * processes)
+    assert found.rate == pytest.approx(64 / found.seconds)
+    assert ("\nyour process " in str(found)) is not bool(workers)
+    assert "averaging_frequency" not in found.bottleneck
+    assert workers or found.phases[0]["caller"] >= 8 * NAP
+
+
+def test_it_says_why_a_job_has_no_workers_and_stops_recording_if_that_fails(synchronous):
+    def step(model, batch, optimizer):
+        seen.append(1 / (6 - len(seen)))
+        return oracle.cross_entropy_step(model, batch, optimizer)
+
+    seen = []
+    wrapper = synchronous(network(), train_step=step)
+    found = profile(wrapper, loader(40, 8), max_batch_num=4, first_batches_to_skip=0)
+    assert (found.batches, len(seen)) == (4, 4)
+    assert "in your own process, without workers. The step changes" in found.bottleneck
+    with pytest.raises(WorkerError, match="ZeroDivisionError"):
+        profile(wrapper, loader(40, 8), first_batches_to_skip=0)
+    assert not torch.autograd._profiler_enabled()
+
+
+def timings(in_process=False, **seconds):
     phases = [seconds.get(phase.name.lower(), 0.0) for phase in Phase]
-    return {0: [Timings(1, 1.0, phases, [])]}
+    return {0: [Timings(1, 1.0, phases, [], in_process)]}
 
 
 @pytest.mark.parametrize(
@@ -119,6 +152,21 @@ def timings(**seconds):
 )
 def test_the_bottleneck_is_named_with_its_setting(seconds, words):
     assert re.search(words, Profile(timings(**seconds), [], None, "samples").bottleneck)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "words"),
+    [
+        ({"forward": 1, "exchange": 2}, "exchange, at 67%.* Raise the batch size"),
+        ({"forward": 1, "waiting": 1}, "other workers, at 50%.* fewer workers"),
+        ({"forward": 1, "in_process": True}, r"100% of the time.* workers\(n\)"),
+        ({"data": 1, "in_process": True}, "num_workers"),
+    ],
+)
+def test_the_synchronous_mode_has_its_own_advice(seconds, words):
+    found = Profile(timings(**seconds), [], None, "samples", is_synchronous=True).bottleneck
+    assert re.search(words, found)
+    assert not re.search("averaging_frequency|prefetch_buffer", found)
 
 
 @pytest.mark.parametrize(

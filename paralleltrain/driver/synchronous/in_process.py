@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from paralleltrain.config.job_checks import check_model, check_optimizers
-from paralleltrain.diagnostics.timing import PhaseTimer, Timings
+from paralleltrain.diagnostics.timing import Phase, PhaseTimer, Timings
 from paralleltrain.driver import lazy
 from paralleltrain.driver.plan import Plan
 from paralleltrain.driver.segment import SegmentPlan
@@ -87,10 +87,11 @@ class InProcess:
                 raise
             finally:
                 step.close()
+                self.timer.pause_operators()
         for warning in step.warnings:
             self._warn(warning)
         if (timings := self.timer.take()) is not None:
-            plan.on_timings(0, Timings(*timings))
+            plan.on_timings(0, Timings(*timings)._replace(in_process=True))
 
     def _train(
         self,
@@ -138,6 +139,7 @@ class InProcess:
             totals.batches, totals.samples, totals.seconds = len(taken), inputs.samples, now - began
             began, batches, samples = now, batches + len(taken), samples + _samples_in(taken)
             self._state.count_round(totals, cursor, needs_flush=False)
+            self.timer.switch(Phase.CALLER)
             plan.on_round(totals)
             if batches >= most_batches or samples >= most_samples or plan.should_pause():
                 return
@@ -145,7 +147,6 @@ class InProcess:
     def run_task(self, cursor: Cursor, collector: Collector) -> None:
         reader = _Reader(cursor, copies=False)
         lazy.shape_for(self._state, cursor, reader.first_batch, collector.task)
-        self.timer.pause_operators()
         with self._running(is_training=False) as device:
             while taken := reader.take(1, math.inf):
                 inputs = reader.inputs(cursor.position - 1, taken)

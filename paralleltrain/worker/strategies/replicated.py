@@ -60,10 +60,10 @@ class Replicated(Strategy):
     @contextlib.contextmanager
     def rehearsing(self) -> Iterator[None]:
         """Around a trial, which is no part of the training."""
-        collective, timer = self.context.collective, self.context.timer
-        bytes_sent, was_timing, timer.is_on = collective.bytes_sent, timer.is_on, False
-        yield
-        collective.bytes_sent, timer.is_on = bytes_sent, was_timing
+        bytes_sent = self.context.collective.bytes_sent
+        with self.context.timer.paused():
+            yield
+        self.context.collective.bytes_sent = bytes_sent
 
     @contextlib.contextmanager
     def collecting_gradients(self) -> Iterator[None]:
