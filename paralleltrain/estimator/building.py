@@ -7,6 +7,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from paralleltrain.config.optimizers import idle_optimizer
 from paralleltrain.errors import ParallelTrainError
 from paralleltrain.estimator.arguments import ModeKeys
@@ -18,14 +20,14 @@ from paralleltrain.wrapper import Builder, ParallelWrapper
 
 def builder_for(spec: EstimatorSpec, config: RunConfig, **calls: Any) -> Builder:
     """`calls` are more of the Builder's methods with their arguments. None skips one."""
-    trains, steps = spec.mode == ModeKeys.TRAIN, config.iterations_per_loop
+    trains = spec.mode == ModeKeys.TRAIN
     calls |= {
         "optimizer": spec.optimizer if trains else idle_optimizer,
         "scheduler": spec.scheduler if trains else None,
         "seed": config.tf_random_seed,
         # Defaults stay unset, for `from_env` to fill.
         "prefetch_buffer": None if config.enable_data_pre_proc else 0,
-        "averaging_frequency": steps if steps > 1 else None,
+        "averaging_frequency": config.iterations_per_loop,
     }
     builder = Builder(spec.model).progress(False)
     for method, argument in calls.items():
@@ -84,7 +86,12 @@ class WrapperCache:
             builder = Builder.from_config(local)
         wrapper = builder.build(reuse=self.wrapper)
         if self._session and self._session.log_device_placement:
-            threads = wrapper.placement.threads
-            for number, device in enumerate(wrapper.placement.devices):
-                print(f"Worker {number} is on {device}, with {threads} thread(s).", file=sys.stderr)
+            print(_placement_of(wrapper), file=sys.stderr)
         return wrapper
+
+
+def _placement_of(wrapper: ParallelWrapper) -> str:
+    if not wrapper.worker_pids and not wrapper.is_distributed:
+        return f"The call begins in this process, on cpu, with {torch.get_num_threads()} thread(s)."
+    devices, threads = enumerate(wrapper.placement.devices), wrapper.placement.threads
+    return "\n".join(f"Worker {n} is on {each}, with {threads} thread(s)." for n, each in devices)

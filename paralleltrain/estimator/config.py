@@ -73,7 +73,7 @@ class RunConfig:
     keep_checkpoint_every_n_hours: float | None = None
     log_step_count_steps: int | None = 100
     session_config: SessionConfig | None = None
-    iterations_per_loop: int = 1
+    iterations_per_loop: int | None = None
     precision_mode: str = _FULL_PRECISION
     enable_data_pre_proc: bool = True
     hcom_parallel: bool = False

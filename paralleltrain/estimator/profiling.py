@@ -69,8 +69,9 @@ def _checked_options(name: str, given: Any) -> dict[str, Any]:
 
 class WritingProfiler(Profiler):
     def __init__(self, config: ProfilingConfig, model_dir: Path, wrapper: ParallelWrapper) -> None:
-        settings, workers = wrapper.settings, wrapper.placement.awaited_workers
-        round_steps = workers * settings.averaging_frequency * settings.accumulate
+        settings = wrapper.settings
+        turns = 1 if settings.full_batch else wrapper.placement.awaited_workers
+        round_steps = turns * settings.averaging_frequency * settings.accumulate
         self._options = options = config._options
         super().__init__(
             first_batches_to_skip=round_steps,

@@ -71,7 +71,7 @@ def test_a_config_is_immutable_and_replace_copies_it():
 
 def test_the_other_defaults_are_those_of_the_originals():
     config, wishes = est.RunConfig(), est.EvalSpec(list)
-    assert (config.iterations_per_loop, config.session_config) == (1, None)
+    assert (config.iterations_per_loop, config.session_config) == (None, None)
     assert (config.hcom_parallel, config.enable_data_pre_proc) == (False, True)
     assert (wishes.steps, wishes.start_delay_secs, wishes.throttle_secs) == (100, 120, 600)
     assert not est.ProfilingConfig().enable_profiling

@@ -37,6 +37,8 @@ from paralleltrain.driver import workers as driver
 from paralleltrain.launch.pool import Pool
 from paralleltrain.listeners.base import RoundHooks, hooks_named
 from paralleltrain.metrics.accumulator import MetricAccumulator
+from tests.support import helpers
+from tests.support.defaults import PlainTwin, named_or_not
 
 X = torch.randn(96, 4, generator=torch.Generator().manual_seed(1))
 Y = (X[:, 0] > 0).long()
@@ -175,9 +177,30 @@ def scalars(folder, tag):
     return [(each.step, each.value) for each in EventAccumulator(str(folder)).Reload().Scalars(tag)]
 
 
+@named_or_not
+@pytest.mark.parametrize("loss", [cross_entropy, nn.CrossEntropyLoss()], ids=["function", "module"])
+def test_by_default_it_trains_as_a_plain_loop(make, log, capsys, workers, loss):
+    plain, data, hook = PlainTwin(), helpers.loader(48, 8), Recorder()
+    session = est.SessionConfig(log_device_placement=True)
+    placement = {} if workers else {"chip": None, "session_config": session}
+    params = {"model": plain.model, "loss": loss, "optimizer": helpers.adam}
+    estimator = make(params=params, **placement).train(lambda: data, [hook], steps=4)
+    estimator.train(lambda: data, [hook], max_steps=12, epochs=None)
+    losses = plain.assert_trained(read_weights(estimator.model_dir), data, 2)
+    assert [each["loss"] for each in hook.results] == pytest.approx(losses)
+    assert (len(hook.session.worker_pids), log("without workers")) == (workers or 0, [])
+    assert ("begins in this process" in capsys.readouterr().err) is not bool(workers)
+    output = plain.model.eval()(data.dataset.tensors[0])
+    found = [each["logits"] for each in estimator.predict(lambda: data)]
+    torch.testing.assert_close(torch.stack(found), output)
+    wanted = cross_entropy(output, data.dataset.tensors[1]).item()
+    assert estimator.evaluate(lambda: data)["loss"] == pytest.approx(wanted)
+
+
 @pytest.mark.parametrize(
     ("input_fn", "config", "options"),
     [
+        (in_order, {"iterations_per_loop": 1}, {"averaging_frequency": 1}),
         (shuffled, {"iterations_per_loop": 3}, {"averaging_frequency": 3}),
         (own_generator, {"enable_data_pre_proc": False}, {"prefetch_buffer": 0}),
         (drawn, {"precision_mode": "allow_mix_precision"}, {"precision": "bf16"}),
@@ -191,7 +214,7 @@ def scalars(folder, tag):
         ),
     ],
 )
-def test_it_gives_the_wrappers_own_bits(make, build, input_fn, config, options):
+def test_it_gives_the_wrappers_own_bits(make, synchronous, input_fn, config, options):
     def schedule(optimizer):
         return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 
@@ -199,7 +222,7 @@ def test_it_gives_the_wrappers_own_bits(make, build, input_fn, config, options):
         assert estimator.train(input_fn, max_steps=20, epochs=None) is estimator
     torch.manual_seed(5)
     model, data = network(), input_fn()
-    wrapper = build(model, optimizer=adam, scheduler=schedule, seed=5, **options)
+    wrapper = synchronous(model, optimizer=adam, scheduler=schedule, seed=5, **options)
     wrapper.fit(data if isinstance(data, DataLoader) else Passes(input_fn), None, max_batches=20)
     assert same(read_weights(estimator.model_dir), model.state_dict())
 
@@ -239,7 +262,7 @@ def test_train_reads_its_checkpoint_once_and_gets_past_a_damaged_one(make, monke
 def test_a_call_that_ended_on_a_generators_last_batch_does_not_starve_the_next(make):
     estimator, hook = make(enable_data_pre_proc=False).train(generated, steps=12), Recorder()
     assert step_of(estimator.train(generated, [hook], steps=2)) == 14
-    assert hook.calls == ["begin", "session 12", "before", "after 14", "end"]
+    assert hook.calls == ["begin", "session 12", "before", "after 13", "before", "after 14", "end"]
 
 
 @pytest.mark.parametrize("is_on", [True, False])
@@ -356,7 +379,7 @@ def test_features_may_be_a_dict_and_a_loss_may_have_weights(make):
     assert 0 <= hook.results[0]["hits"] <= 1
     output = nn.functional.linear(X, **read_weights(estimator.model_dir))
     loss = estimator.evaluate(lambda: [({"x": X}, Y)])["loss"]
-    assert loss == pytest.approx(cross_entropy(output, Y).item() - 6)
+    assert loss == pytest.approx(cross_entropy(output, Y).item() - 12)
     found = torch.stack(list(estimator.predict(lambda: [{"x": X}])))
     torch.testing.assert_close(found, output.abs())
 
@@ -394,9 +417,9 @@ def test_logging_and_counting(make, log):
     ]
     make(log_step_count_steps=6).train(shuffled, hooks)
     by_step = {each["global_step"]: each for each in record.results}
-    assert log("right") == [f"Step {n}: right = {by_step[n]['hits']:.6g}" for n in (2, 6, 10)]
+    assert log("right") == [f"Step {n}: right = {by_step[n]['hits']:.6g}" for n in (1, 5, 10)]
     assert log("last ") == [f"last {by_step[12]['loss']}"]
-    assert (len(log("rarely")), len(log("often")), len(log(": loss ="))) == (1, 6, 3)
+    assert (len(log("rarely")), len(log("often")), len(log(": loss ="))) == (1, 12, 3)
     speeds = [each.split() for each in log("global_step/sec")]
     assert [each[1] for each in speeds] == ["6:", "12:"]
     assert all(1 < float(each[-1]) < 1e6 for each in speeds)
@@ -422,12 +445,12 @@ def test_nan_raises_or_stops_and_infinity_does_neither(make, log):
 
     lenient = [est.NanTensorHook(fail_on_nan_loss=False)]
     assert step_of(make(params=plus(math.inf)).train(shuffled)) == 12
-    assert step_of(make(params=plus(math.nan)).train(shuffled, [*lenient, Recorder()])) == 2
-    assert log("NaN at step 2. Stopping")
-    with pytest.raises(DivergedError, match="NaN at step 2"):
+    assert step_of(make(params=plus(math.nan)).train(shuffled, [*lenient, Recorder()])) == 1
+    assert log("NaN at step 1. Stopping")
+    with pytest.raises(DivergedError, match=r"NaN at step 1\."):
         make(params=plus(math.nan)).train(shuffled)
     estimator = make().train(lambda: [(X * math.nan, Y)], lenient)
-    assert log("no longer finite")
+    assert "is not finite" in log("Stopping without a new checkpoint")[0]
     assert estimator.latest_checkpoint() is None
 
 
@@ -441,7 +464,7 @@ def test_checkpoints_and_summaries_follow_the_config(make):
     assert kept(save_checkpoints_steps=2, keep_checkpoint_max=None) == [1, 2, 3, 4, 5, 6]
     assert kept(save_checkpoints_secs=None) == [1]
     timed = {"save_checkpoints_secs": 1e-6, "keep_checkpoint_every_n_hours": 3.5e-6 / 3600}
-    assert kept(keep_checkpoint_max=1, **timed) == [4, 6]
+    assert kept(keep_checkpoint_max=1, **timed) == [4, 8, 12]
     folder = make(save_summary_steps=4).train(shuffled).model_dir
     assert [step for step, _ in scalars(folder, "round/hits")] == [4, 8, 12]
     assert not list(Path(make(save_summary_steps=0).train(shuffled).model_dir).glob("events*"))
@@ -534,11 +557,11 @@ def test_profiling_writes_what_its_options_ask_for(make, tmp_path):
     options = {"output": str(tmp_path / "p"), "training_trace": "on", "aicpu": "off"}
     make(profiling_config=est.ProfilingConfig(True, json.dumps(options))).train(shuffled)
     assert {each.name for each in (tmp_path / "p").iterdir()} == {"summary.txt", "trace.json"}
-    assert (tmp_path / "p" / "summary.txt").read_text().startswith("10 batches")
+    assert (tmp_path / "p" / "summary.txt").read_text().startswith("11 batches")
     estimator = make(profiling_config=est.ProfilingConfig(True, {"task_trace": "on"}))
     table = Path(estimator.train(shuffled, steps=4).model_dir, "profile", "operators.csv")
     rows = {row["name"]: row for row in csv.DictReader(table.read_text().splitlines())}
-    assert rows["aten::addmm"]["calls"] == "4"
+    assert rows["aten::addmm"]["calls"] == "12"  # Two layers on two workers, in three steps.
     estimator = make(profiling_config=est.ProfilingConfig(False)).train(shuffled, steps=4)
     assert not Path(estimator.model_dir, "profile").exists()
 
