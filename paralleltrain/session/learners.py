@@ -45,7 +45,9 @@ class Learner:
         if unit_gain and (momentum is None or not isinstance(optimizer, SGD)):
             raise ValueError("unit_gain is for SGD with a momentum schedule. Leave it out.")
 
-    def _prepare(self) -> None:
+    def _prepare(self, samples_before: int, sweep: int) -> None:
+        # The workers lay out the optimizer's state by whether it has momentum.
+        self._set_momentum(samples_before, sweep, 1)
         # torch would begin with the whole first gradient, whatever the dampening.
         for group in self.optimizer.param_groups if self._unit_gain else ():
             for parameter in (each for each in group["params"] if each.requires_grad):
@@ -53,12 +55,16 @@ class Learner:
                 state.setdefault("momentum_buffer", torch.zeros_like(parameter))
 
     def _set(self, samples_before: int, sweep: int, samples: int) -> None:
-        for group in self.optimizer.param_groups:
-            if self._lr is not None:
+        if self._lr is not None:
+            for group in self.optimizer.param_groups:
                 group["lr"] = self._lr.at(samples_before, sweep, samples)
-            if self._momentum is None:
-                continue
-            momentum = self._momentum.at(samples_before, sweep, samples)
+        self._set_momentum(samples_before, sweep, samples)
+
+    def _set_momentum(self, samples_before: int, sweep: int, samples: int) -> None:
+        if self._momentum is None:
+            return
+        momentum = self._momentum.at(samples_before, sweep, samples)
+        for group in self.optimizer.param_groups:
             if "betas" in group:
                 group["betas"] = (momentum, *group["betas"][1:])
             else:
@@ -144,7 +150,7 @@ def builder_for(
             )
         builder.scheduler(follow_schedules, interval="sample")
     for learner in learners:
-        learner._prepare()
+        learner._prepare(*position(0))
     return builder
 
 

@@ -25,6 +25,7 @@ from paralleltrain.listeners.base import RoundHooks
 from paralleltrain.metrics.accumulator import MetricAccumulator
 from paralleltrain.session import DataUnit
 from paralleltrain.session.sources import minibatches
+from tests.support.defaults import PlainTwin, named_or_not, with_workers
 from tests.support.helpers import (
     adam,
     assert_close,
@@ -74,11 +75,27 @@ def sizes_seen():
     return writer, lambda: [b - a for a, b in itertools.pairwise(totals)]
 
 
-def test_a_session_gives_the_wrappers_bits(build):
+@named_or_not
+def test_by_default_it_trains_as_a_plain_loop(workers):
+    plain = PlainTwin()
+    learner = C.Learner(adam(plain.model), lr=[0.01], momentum=[0.9])
+    trainer = C.Trainer(plain.model, (cross_entropy, error), learner, (), with_workers(workers))
+    result = train(trainer, cv_config=C.CrossValidationConfig(source(), 16)).fit
+    plain.assert_trained(plain.model.state_dict(), loader(30, 8), 2)
+    assert (result.fallback, result.bytes_sent > 0) == (None, bool(workers))
+
+
+@pytest.mark.parametrize("mode", ["synchronous", "averaging"])
+def test_a_session_gives_the_wrappers_bits(build, mode):
+    def configure(builder):
+        two_workers(builder.training_mode(mode))
+
     model = network(nn.Dropout(0.2))
     twin = copy.deepcopy(model)
-    build(twin, optimizer=adam, full_batch=True, seed=3).fit(loader(30, 8, shuffle=True), 2)
-    result = train(trainer_of(model, adam(model)), source(2, randomize=True))
+    wrapper = build(twin, optimizer=adam, training_mode=mode, full_batch=True, seed=3)
+    wrapper.fit(loader(30, 8, shuffle=True), 2)
+    trainer = C.Trainer(model, (cross_entropy, error), adam(model), configure=configure)
+    result = train(trainer, source(2, randomize=True))
     assert_identical(model.state_dict(), twin.state_dict())
     assert [each["samples"] for each in result.fit.history] == [30, 30]
 
@@ -183,7 +200,8 @@ def test_momentum_sgd_follows_its_schedules(unit_gain):
                 weight.data.sub_(rate * len(y) * velocity)
     rates = C.learning_parameter_schedule([0.02, 0.01], minibatch_size=1)
     momenta = C.momentum_as_time_constant_schedule(40)
-    train(trainer_of(model, C.momentum_sgd(model.parameters(), rates, momenta, unit_gain)))
+    learner = C.momentum_sgd(model.parameters(), rates, momenta, unit_gain)
+    assert train(trainer_of(model, learner)).fit.fallback is None
     assert_close(model.state_dict(), twin.state_dict())
 
 
