@@ -13,7 +13,7 @@ from paralleltrain.cli.shortcuts import SCORES
 from paralleltrain.cli.sources import GivenOptions
 from paralleltrain.config.optimizers import make_optimizer
 from paralleltrain.errors import ParallelTrainError
-from paralleltrain.tuning.explanation import SETTINGS
+from paralleltrain.tuning.search import tunable
 from paralleltrain.wrapper import Builder, ParallelWrapper
 
 logger = logging.getLogger("paralleltrain")
@@ -110,9 +110,10 @@ def tune(given: GivenOptions) -> None:
     builder = assembly.builder(given, assembly.model(given))
     data = assembly.data(given)
     tuning.tune(builder, data, **given.keywords("seconds", prefix="tune_"))
-    chosen = builder.config.chosen()
-    flags = (f"{flag_of(name)} {getattr(chosen, name)}" for name in SETTINGS)
-    printing.show(f"As flags: {' '.join(flags)}")
+    chosen = builder.config.given()
+    flags = [f"{flag_of(n)} {chosen[n]}" for n in tunable(builder.config) if n in chosen]
+    if flags:
+        printing.show(f"As flags: {' '.join(flags)}")
 
 
 def _check_training(given: GivenOptions) -> None:
@@ -171,7 +172,7 @@ def _fit(
     # A limit may end the run past its last validation.
     if result.history and not given.keywords(*_LIMITS):
         figures |= {n: value for n, value in result.history[-1].items() if n.startswith("val_")}
-    return figures
+    return figures | {"fallback": result.fallback}
 
 
 def _stopping_config(given: GivenOptions, validation: Any) -> es.EarlyStoppingConfiguration:
@@ -215,5 +216,6 @@ def _fit_until_stopped(
         "stopped_by": result.termination_details,
         "best_epoch": result.best_model_epoch if result.best_model_epoch >= 0 else None,
         "best_score": result.best_model_score,
+        "fallback": result.fallback,
     }
     return figures, result.termination_details if has_diverged else None

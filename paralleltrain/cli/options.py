@@ -36,7 +36,7 @@ def flag_of(name: str) -> str:
 def _settings() -> Iterator[Option]:
     scoring = ["workers", "devices", "threads_per_worker", "prefetch_buffer", "channels_last"]
     scoring += ["full_batch", "precision", "seed", "timeout", "max_worker_failures"]
-    untuned = ("progress", "report_score_after_averaging", "warm_start")
+    untuned = ("progress", "report_score_after_averaging")
     commands = dict.fromkeys(scoring, _ALL) | dict.fromkeys(untuned, ("train", "profile"))
     metavars = {"devices": values.ITEM, "precision": "fp32|bf16|fp16", "timeout": "SECONDS"}
     metavars["clip_grad_norm"] = "X"
@@ -44,11 +44,13 @@ def _settings() -> Iterator[Option]:
     helps = {
         "devices": "Such as cuda:0,cuda:1 or cpu. Default: every GPU, else the CPU.",
         "channels_last": "Put the model's 4-D weights in torch.channels_last. Default: no.",
-        "training_mode": "How the replicas stay in step. Default: averaging.",
-        "warm_start": "Train the first N batches synchronously, as DDP does. Default: 0.",
+        "training_mode": "How the replicas stay in step. Default: synchronous, which gives a plain "
+        "loop's result; averaging if one of its settings is given.",
+        "full_batch": "Split each batch among the workers. Default: in the synchronous mode only.",
+        "warm_start": "Before averaging or sharing begins, train N batches as DDP does.",
         "workspace_mode": "Whether buffers are kept between calls. Default: single, which does.",
         "lr_scaling": "Multiply learning rates by 1, by the root of the number of workers, or by "
-        "that number. Default: none.",
+        "that number. With no mode named, it averages. Default: none.",
         "progress": "Show progress on standard error. Default: yes.",
         "seed": "Fixes the initial weights, shuffling and every worker's random draws.",
     }

@@ -37,6 +37,7 @@ class EarlyStoppingResult:
         score_name, score_vs_epoch: What was scored, and each scored epoch's score.
         loss_vs_epoch: Each epoch's mean training loss.
         training_seconds, scoring_seconds: The time spent on each.
+        fallback: As in `FitResult`. None also if training diverged.
     """
 
     termination_reason: TerminationReason
@@ -50,6 +51,7 @@ class EarlyStoppingResult:
     loss_vs_epoch: dict[int, float] = field(repr=False)
     training_seconds: float
     scoring_seconds: float
+    fallback: str | None = None
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """A matplotlib Figure of the loss and the score by epoch, also saved to `path`."""

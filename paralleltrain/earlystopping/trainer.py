@@ -66,8 +66,9 @@ class EarlyStoppingParallelTrainer:
         wrapper, own_listeners = self._wrapper, self._wrapper.listeners
         tracker = EarlyStopping(self._config, self._listener)
         wrapper.set_listeners(*own_listeners, tracker)
+        fallback = None
         try:
-            wrapper.fit(self._data, epochs=None, validation=validation, resume=resume)
+            fallback = wrapper.fit(self._data, None, validation=validation, resume=resume).fallback
         except DivergedError as error:
             tracker.note_divergence(error)
         finally:
@@ -90,4 +91,5 @@ class EarlyStoppingParallelTrainer:
             "loss_vs_epoch": history.losses,
             "training_seconds": history.training_seconds,
             "scoring_seconds": history.scoring_seconds,
+            "fallback": fallback,
         }

@@ -69,7 +69,7 @@ class Listener:
         """Before the first batch."""
 
     def on_round_end(self, event: Event) -> None:
-        """After each exchange between the replicas."""
+        """After each exchange between the replicas: in the synchronous mode, after each step."""
 
     def on_epoch_end(self, event: Event) -> None:
         """After each whole pass over the data, its validation and its scheduler step."""

@@ -28,6 +28,8 @@ from paralleltrain.data import save_minibatches
 from paralleltrain.driver import workers as driver
 from paralleltrain.launch.pool import Pool
 from tests.support import FORMATS, ROOT
+from tests.support.defaults import named_or_not
+from tests.support.oracle import plain_loop
 
 CODE = """\
 import os, signal
@@ -44,6 +46,9 @@ def rows(seed, count):
     x = torch.randn(count, 4, generator=torch.Generator().manual_seed(seed))
     return TensorDataset(x, (x[:, 0] > 0).long())
 
+def exact(): return nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 2)).double()
+def doubles(): return [(x.double(), y) for x, y in held_out()]
+def mixing(): return nn.Sequential(nn.Linear(4, 2), nn.Softmax(0))
 def data(): return DataLoader(rows(0, 64), 8, shuffle=True)
 def held_out(): return DataLoader(rows(1, 24), 8)
 def contrary(): return [(x, 1 - y) for x, y in held_out()]
@@ -127,13 +132,13 @@ def run(capsys):
 
 
 @pytest.fixture
-def twin(build, code):
+def twin(synchronous, code):
     """The wrapper that job.toml describes."""
 
     def twin(**options):
         torch.manual_seed(3)
         adam = {"optimizer": lambda model: torch.optim.Adam(model.parameters(), lr=0.05)}
-        return build(code["Net"](), seed=3, **adam | options)
+        return synchronous(code["Net"](), seed=3, **adam | options)
 
     return twin
 
@@ -149,6 +154,35 @@ def given(*words, **variables):
 
 def line_of(name):
     return next(n for n, line in enumerate(CODE.splitlines(), 1) if name in line)
+
+
+@named_or_not
+def test_by_default_it_trains_as_a_plain_loop(run, code, workers):
+    flags = (
+        "--training-mode synchronous" if workers else "--unset workers,devices,threads_per_worker"
+    )
+    printed = run(f"train --model job.py:exact --data job.py:doubles --epochs 2 --json {flags}")
+    torch.manual_seed(3)
+    model = code["exact"]()
+    plain_loop(model, torch.optim.Adam(model.parameters(), lr=0.05), code["doubles"](), 2)
+    saved = safetensors.torch.load_file("out/model.safetensors")
+    torch.testing.assert_close(saved, dict(model.state_dict()), rtol=1e-9, atol=1e-10)
+    assert json.loads(printed.out)["fallback"] is None
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "train",
+        "train --validation job.py:held_out --early-stopping loss --epochs 1",
+        "profile --max-batch-num 4 --first-batches-to-skip 1 --no-operators",
+        "tune --unset threads_per_worker",
+    ],
+)
+def test_each_command_says_why_a_job_is_not_split(run, command):
+    printed = run(f"{command} --model job.py:mixing")
+    assert "The step mixes the samples" in printed.out
+    assert printed.err.count("without workers. The step mixes the samples") == 1
 
 
 def test_train_gives_the_bits_of_the_wrapper_and_evaluate_its_scores(run, twin, code):
@@ -238,7 +272,7 @@ def test_ctrl_c_saves_and_resume_ends_as_an_unbroken_run(run, twin, code):
 
     resumed = run(f"{job} --resume --report-every-rounds 4 --tensorboard board")
     assert "after 12 batches" in resumed.err
-    assert "Round 8: " in resumed.err
+    assert "Round 16: " in resumed.err
     (wrapper := twin()).fit(code["data"](), 3)
     assert_saved(wrapper.model)
     assert len(list(Path("run").glob("checkpoint-*"))) == 2
@@ -294,6 +328,7 @@ def test_tune_prints_flags_that_train_takes(run):
     chosen = given(*printed.out.rpartition("As flags: ")[2].split())
     assert (chosen["workers"], chosen["lr_scaling"]) == (2, "sqrt")
     assert f".averaging_frequency({chosen['averaging_frequency']})" in printed.out
+    assert run("tune").out.endswith("\nAs flags: --workers 2 --threads-per-worker 1\n")
 
 
 def test_listen_waits_for_min_workers(run, monkeypatch):
@@ -417,6 +452,7 @@ def test_a_wrong_config_file_is_refused(run, text, message):
         ("train --optimizer adan", "Did you mean adam?"),
         ("train --momentum 0.9", "no effect on the optimizer adam"),
         ("train --optimizer job.py:optimizer", "--unset lr"),
+        ("train --training-mode synchronous --averaging-frequency 2", "under SYNCHRONOUS"),
         ("train --resume", "needs --checkpoints"),
         ("train --patience 1", "needs --early-stopping"),
         ("train --key-file key", "needs --listen"),

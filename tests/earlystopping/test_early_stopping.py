@@ -18,6 +18,7 @@ from paralleltrain.earlystopping import TerminationReason as Reason
 from paralleltrain.metrics.targets import rows_of
 from tests.support import oracle, resumable
 from tests.support.checkpoints import alone, saved
+from tests.support.defaults import PlainTwin, named_or_not, options_for
 from tests.support.early_stopping import configure, search
 from tests.support.helpers import (
     Journal,
@@ -50,6 +51,19 @@ class Recorder(es.EarlyStoppingListener):
 
     def on_completion(self, result):
         self.calls.append(result)
+
+
+@named_or_not
+def test_by_default_it_trains_as_a_plain_loop(synchronous, workers):
+    plain, data = PlainTwin(), loader(30, 8)
+    wrapper = synchronous(plain.model, optimizer=adam, **options_for(workers))
+    config = configure((es.DataSetLoss(data),), es.MaxEpochs(3))
+    result = es.EarlyStoppingParallelTrainer(config, wrapper, data).fit()
+    plain.assert_trained(result.best_model.state_dict(), data, 3)
+    assert (result.fallback, len(wrapper.worker_pids)) == (None, workers or 0)
+    inputs, labels = samples(30)
+    loss = nn.functional.cross_entropy(result.best_model(inputs), labels)
+    assert result.best_model_score == pytest.approx(loss.item())
 
 
 @pytest.mark.parametrize(("direction", "best"), [("maximize", 1), ("minimize", 0)])

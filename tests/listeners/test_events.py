@@ -11,6 +11,7 @@ import torch
 
 from paralleltrain import Listener, ParallelTrainError
 from paralleltrain.listeners import PerformanceListener, ScoreIterationListener
+from tests.support.defaults import PlainTwin, named_or_not, options_for
 from tests.support.helpers import (
     Journal,
     adam,
@@ -196,3 +197,18 @@ def test_listeners_may_count_samples_and_hear_of_checkpoints(build, tmp_path, ne
 def test_a_stop_at_a_checkpoint_trains_no_further(build, tmp_path):
     stop = listener(on_checkpoint=lambda event: event.wrapper.stop_fit())
     assert build(network(), listeners=stop, checkpoints=(tmp_path, 4)).fit(loader(60)).batches == 4
+
+
+@named_or_not
+def test_by_default_listeners_follow_a_plain_loop(synchronous, workers):
+    def look(event):
+        plain.assert_trained(event.model.state_dict(), batches[: event.batches])
+        looks.append(event.wrapper.evaluate(batches)["samples"])
+
+    plain, batches, looks, losses = PlainTwin(), list(loader(46, 8)), [], []
+    looking = listener(on_round_end=look, every_batches=2)
+    following = listener(False, on_round_end=lambda event: losses.append(event.loss))
+    options = {"optimizer": adam, "listeners": (looking, following), **options_for(workers)}
+    result = synchronous(plain.model, **options).fit(batches)
+    assert losses == pytest.approx(plain.assert_trained(plain.model.state_dict(), batches))
+    assert (result.fallback, result.rounds, looks) == (None, 6, [46] * 3)

@@ -16,6 +16,7 @@ from paralleltrain import DataError, ParallelTrainError, TransferLearningHelper
 from paralleltrain.data import ExistingMiniBatchDataSetIterator, save_minibatches
 from paralleltrain.driver import workers as driver
 from tests.support import oracle
+from tests.support.defaults import named_or_not, with_workers
 from tests.support.helpers import (
     assert_close,
     assert_identical,
@@ -120,9 +121,8 @@ def spread_step(model, batch, optimizer):
 
 @pytest.fixture
 def warm(lender, monkeypatch):
-    """Wrappers borrow their workers. Gives a `configure` for so many of them."""
+    """Wrappers borrow their workers."""
     monkeypatch.setattr(driver, "Pool", lender)
-    return lambda count: lambda b: b.workers(count).devices(["cpu"]).threads_per_worker(1)
 
 
 @pytest.fixture
@@ -167,7 +167,8 @@ def test_training_the_unfrozen_model_is_training_the_whole_with_its_start_frozen
     assert_identical(again(*x) if isinstance(x, tuple) else again(x), twin.eval()(batches[0][0]))
 
 
-def test_one_worker_is_a_plain_loop_on_the_whole_model(warm, tmp_path):
+@named_or_not
+def test_by_default_it_is_a_plain_loop_on_the_whole_model(warm, tmp_path, workers):
     model = VGG16(dropout=0).double()
     helper, batches = TransferLearningHelper(model, "features.35"), batches_for(model)
     twin = copy.deepcopy(model)
@@ -178,12 +179,13 @@ def test_one_worker_is_a_plain_loop_on_the_whole_model(warm, tmp_path):
         2,
         optimizer=momentum,
         loss=F.cross_entropy,
-        configure=warm(1),
+        configure=with_workers(workers),
         validation=features,
     )
     in_a_plain_loop(twin, batches, [f"features.{n}" for n in range(36)], epochs=2)
     assert_close(model.state_dict(), twin.state_dict())
     assert (result.samples, "val_loss" in result.history[-1]) == (32, True)
+    assert (result.fallback, result.bytes_sent > 0) == (None, bool(workers))
 
 
 def test_two_workers_on_the_unfrozen_model_train_the_whole(build):
