@@ -117,7 +117,6 @@ def main(argv: list[str] | None = None) -> None:
         .loss(nn.functional.cross_entropy)
         .scheduler(torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, total_steps=steps))
         .workers(options.workers)
-        .averaging_frequency(3)
         .build()
     )
     with wrapper:

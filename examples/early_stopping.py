@@ -35,8 +35,6 @@ def search(model: nn.Module, train: TensorDataset, valid: TensorDataset, out: Pa
         ParallelWrapper.Builder(model)
         .optimizer(torch.optim.Adam(model.parameters(), lr=2e-3))
         .loss(nn.functional.cross_entropy)
-        .workers(2)
-        .averaging_frequency(3)
         .checkpoints(out / "checkpoints", every_seconds=10, keep=2)
         .listeners(CSVListener(out / "epochs.csv"))
         .build()

@@ -46,7 +46,6 @@ def main(argv: list[str] | None = None) -> None:
         tf_random_seed=0,
         save_checkpoints_steps=200,
         log_step_count_steps=200,
-        iterations_per_loop=5,
         session_config=est.SessionConfig(workers=2),
     )
     hook = est.LoggingTensorHook({"training accuracy": "hits"}, every_n_iter=50)

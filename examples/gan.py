@@ -30,10 +30,11 @@ def make_optimizers(gan: nn.ModuleDict) -> dict[str, torch.optim.Optimizer]:
 
 
 def ring():
-    """Endless batches, each with real points for every critic step."""
+    """Endless batches, in which each row has a real point for every critic step."""
     count = CRITIC_STEPS * BATCH_SIZE
     while True:
-        yield MODES[torch.randint(len(MODES), (count,))] + SPREAD * torch.randn(count, 2)
+        points = MODES[torch.randint(len(MODES), (count,))] + SPREAD * torch.randn(count, 2)
+        yield torch.stack(points.chunk(CRITIC_STEPS), 1)
 
 
 def generate(gan: nn.ModuleDict, count: int) -> torch.Tensor:
@@ -41,7 +42,7 @@ def generate(gan: nn.ModuleDict, count: int) -> torch.Tensor:
 
 
 def train_step(gan: nn.ModuleDict, batch: torch.Tensor, optimizers: dict) -> StepResult:
-    for real in batch.chunk(CRITIC_STEPS):
+    for real in batch.unbind(1):
         with torch.no_grad():
             fake = generate(gan, len(real))
         between = real.lerp(fake, torch.rand_like(real[:, :1])).requires_grad_()
@@ -51,7 +52,7 @@ def train_step(gan: nn.ModuleDict, batch: torch.Tensor, optimizers: dict) -> Ste
         optimizers["critic"].zero_grad()
         (0.1 * (slope.norm(dim=1) - 1).square().mean() - distance).backward()
         optimizers["critic"].step()
-    loss = -gan.critic(generate(gan, BATCH_SIZE)).mean()
+    loss = -gan.critic(generate(gan, len(batch))).mean()
     optimizers["generator"].zero_grad()
     loss.backward()
     optimizers["generator"].step()
@@ -73,7 +74,8 @@ def train(gan: nn.ModuleDict, mode: TrainingMode | str, workers: int, batches: i
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m examples.gan", description=__doc__)
-    parser.add_argument("--mode", choices=["averaging", "shared_gradients"], default="averaging")
+    modes = ["synchronous", "averaging", "shared_gradients"]
+    parser.add_argument("--mode", choices=modes, default="synchronous")
     parser.add_argument("--workers", type=positive, default=2)
     parser.add_argument("--batches", type=positive, default=3000)
     options = parser.parse_args(argv)

@@ -45,7 +45,6 @@ def main(argv: list[str] | None = None) -> None:
         ParallelWrapper.Builder(model)
         .optimizer(torch.optim.Adam(model.parameters(), lr=2e-3))
         .loss(nn.functional.cross_entropy)
-        .averaging_frequency(5)
         .cluster("ray" if options.ray else "auto")
     )
     if options.ray:

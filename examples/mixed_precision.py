@@ -56,7 +56,6 @@ def main(argv: list[str] | None = None) -> None:
         .precision(options.precision)
         .clip_grad_norm(MAX_NORM)
         .workers(options.workers)
-        .lr_scaling("linear")
     )
     if options.plateau:
         plateau = lr_scheduler.ReduceLROnPlateau(optimizer, "max", patience=0, threshold=0.01)

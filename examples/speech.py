@@ -105,7 +105,6 @@ def main(argv: list[str] | None = None) -> None:
         .loss(nn.functional.cross_entropy)
         .batch_weight(count_frames)
         .clip_grad_norm(MAX_NORM)
-        .lr_scaling("sqrt")
         .listeners(profiler)
     )
     if options.device == "cpu":

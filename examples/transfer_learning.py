@@ -46,7 +46,7 @@ def train_head(helper: TransferLearningHelper, folder: Path, epochs: int, worker
     decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs * len(features))
 
     def configure(builder: ParallelWrapper.Builder) -> None:
-        builder.scheduler(decay).workers(workers).lr_scaling("linear").from_env()
+        builder.scheduler(decay).workers(workers).from_env()
 
     shuffled = DataLoader(features, batch_size=None, shuffle=True)
     helper.fit_featurized(shuffled, epochs, optimizer=optimizer, loss=loss, configure=configure)

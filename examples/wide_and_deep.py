@@ -164,7 +164,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--vocabulary", type=positive, default=VOCABULARY, help="rows of a table (%(default)s)")
     add("--width", type=positive, default=WIDTH, help="of the deep table (%(default)s)")
     add("--plain", action="store_true", help="train in one plain PyTorch loop, for comparison")
-    add("--workers", type=positive, help="(one for each GPU or core)")
+    add("--workers", type=positive, help="(one for each GPU, or chosen for the job)")
     add(
         "--placement",
         type=str.lower,
@@ -177,9 +177,13 @@ def _parser() -> argparse.ArgumentParser:
         "--row-averaging",
         type=str.lower,
         choices=["all", "touched"],
-        help="for replicas: over all workers (default), or those that touched the row",
+        help="average the replicas, each row over all workers or those that touched it",
     )
-    add("--full-batch", action="store_true", help="split each batch among the workers")
+    add(
+        "--full-batch",
+        action="store_true",
+        help="split each batch among the workers also with a placed table or --row-averaging",
+    )
     add("--checkpoints", type=_path, metavar="FOLDER", help="save each minute, and at the end")
     add("--resume", action="store_true", help="go on from there; --epochs is then the total")
     return parser

@@ -26,13 +26,15 @@ from tests.support.oracle import plain_loop
 
 
 @pytest.fixture
-def warm(lender, monkeypatch):
-    """Code that builds its own wrapper borrows workers of one thread."""
+def warm(lender, monkeypatch, caplog):
+    """Code that builds its own wrapper borrows workers of one thread, and must train on them."""
     build = ParallelWrapper.Builder.build
     monkeypatch.setattr(driver, "Pool", lender)
     monkeypatch.setattr(
         ParallelWrapper.Builder, "build", lambda self: build(self.threads_per_worker(1))
     )
+    yield
+    assert [each for each in caplog.get_records("call") if "without workers" in each.message] == []
 
 
 @pytest.mark.timeout(620)
@@ -59,9 +61,10 @@ def test_the_notebook_fine_tunes_distilgpt2_with_lora(hub, tmp_path, monkeypatch
     assert "Generated: Zorp flarn." in text
     saved = safetensors.torch.load_file(tmp_path / "out" / "adapter_model.safetensors")
     assert all(each.any() for each in saved.values())
-    # Two workers each send the adapters and Adam's two moments of them.
+    assert "without workers" not in text
+    # Two workers each send as much as the adapters' gradients.
     sent = float(re.search(r"Sent per round: ([\d.]+) MB", text)[1])
-    assert sent == pytest.approx(6 * sum(each.nbytes for each in saved.values()) / 1e6, abs=0.1)
+    assert sent == pytest.approx(2 * sum(each.nbytes for each in saved.values()) / 1e6, abs=0.1)
 
 
 @pytest.mark.usefixtures("warm", "one_thread")
@@ -168,9 +171,9 @@ def test_adversarial_networks_are_flushed_as_if_an_epoch_had_ended(build):
 
 
 @pytest.mark.usefixtures("warm")
-@pytest.mark.parametrize("mode", ["averaging", "shared_gradients"])
-def test_the_gan_example_runs(mode, capsys):
-    gan.main(["--mode", mode, "--batches", "10"])
+@pytest.mark.parametrize("flags", [[], ["--mode", "averaging"], ["--mode", "shared_gradients"]])
+def test_the_gan_example_runs(flags, capsys):
+    gan.main([*flags, "--batches", "10"])
     assert re.fullmatch(r"Modes covered: \d of 8\n", capsys.readouterr().out)
 
 
