@@ -26,6 +26,8 @@ from benchmarks import (
     soak,
     sparse,
     suite,
+    synchronous,
+    tasks,
     warm,
     workloads,
 )
@@ -67,6 +69,17 @@ def _overhead(options: argparse.Namespace) -> dict[str, Any]:
     setup = _announce(f"{options.workers} workers of batch {workloads.BATCH_SIZE}; {source}")
     seconds = overhead.run(data, options.workers, options.repeats, options.quick)
     return {"setup": setup, "seconds": seconds}
+
+
+def _synchronous(options: argparse.Namespace) -> dict[str, Any]:
+    source, quick = tasks.Source(options.quick), options.quick
+    results: dict[str, Any] = {"setup": _announce(workloads.load_data(quick)[0])}
+    if "speed" in options.parts:
+        repeats = 1 if quick else options.repeats
+        results["rates"] = synchronous.speed(options.tasks, source, repeats, options.seconds)
+    if "memory" in options.parts:
+        results["copies"] = synchronous.memory([2] if quick else [1, 2, 4], quick)
+    return results
 
 
 def _serving(options: argparse.Namespace) -> dict[str, Any]:
@@ -195,6 +208,8 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     add(rules, _rules, cells, workers=4, epochs=2, seeds=3)
     command = add(slowlink, _slowlink, {}, workers=2, seeds=3)
     command.add_argument("--megabits", type=positive, nargs="+", default=[100, 1000])
+    cells = {"parts": ["speed", "memory"], "tasks": tasks.NAMES}
+    add(synchronous, _synchronous, cells, repeats=9, seconds=3)
     add(encoding, _encoding, {}, size=10_000_000, repeats=51)
     add(overhead, _overhead, {}, workers=2, repeats=9)
     command = add(serving, _serving, {"workloads": workloads.WORKLOADS}, callers=32, repeats=7)
