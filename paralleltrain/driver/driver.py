@@ -131,11 +131,13 @@ class Driver:
             self._follow_sizing(self._sizing, cursor)
         if (workers := self._active) is None or self._takes_one_step:
             return self._train_here(cursor, segment)
+        before = self.state.counters.all_batches
         refusal = workers.train(cursor, segment)
         if refusal is None:
             return None
         # A cache or a data-dependent initialisation changes state only once.
-        if refusal.cause == NotSplitError.CHANGED_STATE and not self._has_trained_here:
+        is_first = before == self.state.counters.all_batches and not self._has_trained_here
+        if refusal.cause == NotSplitError.CHANGED_STATE and is_first:
             self._takes_one_step = True
             return None
         return self._fall_back(refusal)

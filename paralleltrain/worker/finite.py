@@ -35,7 +35,8 @@ class FiniteCheck:
 
     def check_gradients(self, weights: Iterable[torch.Tensor]) -> None:
         for weight in weights:
-            if (gradient := weight.grad) is not None:
+            gradient = weight.grad
+            if gradient is not None and (gradient.is_sparse or not has_finite_sum(gradient)):
                 self.check_gradient(weight, gradient)
 
     def check_gradient(self, weight: torch.Tensor, gradient: torch.Tensor) -> None:

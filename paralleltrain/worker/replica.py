@@ -17,6 +17,8 @@ from paralleltrain.protocol.synchronous import SynchronousMemory
 from paralleltrain.serialization import wire
 from paralleltrain.state.hyperparameters import Setting, changes, read_settings, write_settings
 from paralleltrain.state.model_state import (
+    ATTRIBUTE,
+    BUFFER,
     IRREGULAR,
     LOCAL,
     OPTIMIZER,
@@ -36,7 +38,7 @@ from paralleltrain.worker.rounds import Rounds
 from paralleltrain.worker.spec import ReplicaUpdate, TrainingSpec
 from paralleltrain.worker.splitting.other_state import OtherState
 from paralleltrain.worker.splitting.steps import SplitBuiltInStep, SplitStep, SplitUsersStep
-from paralleltrain.worker.splitting.trial import Trial
+from paralleltrain.worker.splitting.trial import Findings, Trial
 from paralleltrain.worker.step import BuiltInStep, UsersStep
 from paralleltrain.worker.strategies.base import Context, Strategy
 from paralleltrain.worker.strategies.replicated import Replicated
@@ -67,6 +69,7 @@ class Replica:
         self._spec, self._device, self._workspace = spec, device, workspace
         self._memory = memory
         self._trial: Trial | None = None
+        self._findings = Findings()
         self._connection, self._status, self._timer = connection, status, timer
         self._rank, collective = workspace.rank, workspace.collective
         self._optimizers = optimizers_in(spec.optimizer)
@@ -112,12 +115,16 @@ class Replica:
         )
         self._tables.restart()
         local = update.local_state | update.local_states[self._rank]
-        self._state.set_local_state(changes(self._state.local_state(), local))
+        self._state.set_local_state(changed := changes(self._state.local_state(), local))
+        modes = [module.training for module in self._state.modules]
         for module, mode in zip(self._state.modules, update.modes, strict=True):
             module.training = mode
         for parameter in self.job.parameters():
             parameter.grad = None
         self._enter_training_mode()
+        is_alike = modes == [module.training for module in self._state.modules]
+        if only(changed, ATTRIBUTE) or only(update.tensors, BUFFER) or not is_alike:
+            self._findings.data = None  # The step may take another path now.
         self._step.close()
         self._strategy.close()
         self._set_up(update.strategy, saved)
@@ -165,6 +172,8 @@ class Replica:
 
     def end_segment(self, audit: bool) -> SegmentResult:
         self.synchronize()
+        if audit and self._trial:
+            self._trial.audit()
         timings, rounds = self._timer.take(), self.rounds
         open_round = rounds.open_round
         rounds.stopped, rounds.began, rounds.open_round = False, None, None
@@ -235,8 +244,7 @@ class Replica:
         )
         if isinstance(step, SplitStep) and isinstance(strategy, Replicated):
             other = OtherState(job, self._state, self._spec.watchlist, self._hook_owners())
-            steps = self._trial.steps if self._trial else 0
-            self._trial = Trial(job, self._state, other, strategy, step, self._device, steps)
+            self._trial = Trial(job, self._state, other, strategy, step, self._findings)
         self.rounds = Rounds(strategy, self._flat_state, tables, self._connection)
         self._local = self._state.local_state()
         self.apply_settings(settings)

@@ -86,7 +86,7 @@ class BuiltInStep(TrainingStep):
         job = self._job
         self._autocast = autocast(job.precision, device)
         self._statistics = _RunningStatistics(job.modules() if job.scaler else ())
-        self._steppers = list(map(Stepper, self._optimizers))
+        self._steppers = [Stepper(each, job.is_exact) for each in self._optimizers]
         self._parameters = self._in_order(*self._optimizers)
         self.param_groups = [{"params": self._parameters}]
         self._needs_closure = any(isinstance(each, LBFGS) for each in self._optimizers)

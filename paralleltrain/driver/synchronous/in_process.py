@@ -43,10 +43,8 @@ class _Alone(Strategy):
 
     def __init__(self, finite: FiniteCheck) -> None:
         self._finite = finite
-        self.steps = 0
 
     def after_backward(self, optimizer: Optimizer) -> None:
-        self.steps += 1
         if not hasattr(optimizer, "found_inf"):  # With that, a GradScaler has it skip the step.
             self._finite.check_gradients(parameters_in(optimizer))
 
@@ -112,8 +110,11 @@ class InProcess:
             position, totals = cursor.position, MetricAccumulator()
             self.timer.begin_step(batches in plan.timed)
             count = int(min(size - position % size, plan.max_batches - batches))
-            with self._noticing_failure_to_read(cursor):
+            try:
                 taken = reader.take(count, plan.max_samples - samples)
+            finally:
+                if cursor.has_failed:
+                    self._state.passes.after_failure(cursor, None)
             if not taken:
                 return
             inputs = reader.inputs(position, taken)
@@ -157,14 +158,6 @@ class InProcess:
                 except Exception as error:
                     raise _reported(error, inputs.position) from error
                 collector.add(wire.decode(result))
-
-    @contextlib.contextmanager
-    def _noticing_failure_to_read(self, cursor: Cursor) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            if cursor.has_failed:
-                self._state.passes.after_failure(cursor, None)
 
     @contextlib.contextmanager
     def _running(self, is_training: bool) -> Iterator[torch.device]:

@@ -1,4 +1,4 @@
-"""Quicker ways through torch's optimizers, which give the very bits of their own `step`."""
+"""Quicker ways through torch's optimizers, which as a rule give the bits of their own `step`."""
 
 from paralleltrain.sync.stepping.stepper import Stepper, is_torchs_own
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from paralleltrain.compat.optimizer_steps import has_step_hooks, try_fused_adam
+from paralleltrain.compat.optimizer_steps import has_own_step, has_step_hooks, try_fused_step
 from paralleltrain.sync.stepping import updates
 
 _UPDATES: dict[type, type[updates.Update]] = {
@@ -36,11 +36,16 @@ class _Known(NamedTuple):
 
 
 class Stepper:
-    """`zero_grad` and `step` for one optimizer."""
+    """`zero_grad` and `step` for one optimizer.
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer = optimizer
-        self._kernels = _KernelStep(optimizer) if _suits_kernels(optimizer) else None
+    Args:
+        may_fuse: The step need have the optimizer's result only up to rounding.
+    """
+
+    def __init__(self, optimizer: Optimizer, may_fuse: bool = False) -> None:
+        self._optimizer, self._may_fuse = optimizer, may_fuse
+        uses_kernels = not may_fuse and _suits_kernels(optimizer)
+        self._kernels = _KernelStep(optimizer) if uses_kernels else None
         #: The last step has written every parameter, and seen that all are finite.
         self.saw_all_finite = False
 
@@ -54,11 +59,11 @@ class Stepper:
 
     def step(self) -> None:
         optimizer, self.saw_all_finite = self._optimizer, False
-        if "step" in vars(optimizer) or not is_torchs_own(optimizer):
+        if has_own_step(optimizer) or not is_torchs_own(optimizer):
             optimizer.step()
         elif self._kernels is not None and self._kernels.try_step():
             self.saw_all_finite = self._kernels.saw_all_finite
-        elif type(optimizer) not in (Adam, AdamW) or not try_fused_adam(optimizer):
+        elif type(optimizer) not in _UPDATES or not try_fused_step(optimizer, self._may_fuse):
             _bare_step(optimizer)
 
 

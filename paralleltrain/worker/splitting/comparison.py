@@ -1,12 +1,14 @@
 """Whether the passes over a batch's parts have had the effect of the pass over all of it."""
 
+import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from paralleltrain.compat.tensor_internals import sparse_parts
+from paralleltrain.job.job import Job
 from paralleltrain.state.values import same_value
 
 # A prime, so that sums that are zero by construction, as over a softmax's classes, do not line up.
@@ -72,6 +74,33 @@ def sketch(tensor: torch.Tensor) -> torch.Tensor:
     sums = flat[:whole].view(-1, _SKETCH_LENGTH).sum(0, dtype=wide).cpu().double()
     sums[: len(flat) - whole] += flat[whole:].cpu()
     return sums
+
+
+class GradientSketches:
+    """Notes a pass's gradients at each update of the weights, by the parameters' names."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._names = job, job.parameter_names()
+        self._taken: dict[str, torch.Tensor] = {}
+        self.updates: list[dict[str, torch.Tensor]] = []
+
+    @contextlib.contextmanager
+    def taken_early(self) -> Iterator[None]:
+        """The built-in step reads no gradient, so each can go as soon as it is made."""
+        with contextlib.ExitStack() as hooks:
+            for each in self._job.parameters() if self._job.train_step is None else ():
+                if each.requires_grad:
+                    hooks.enter_context(each.register_post_accumulate_grad_hook(self._take))
+            yield
+
+    def observe(self) -> None:
+        having = ((each, each.grad) for each in self._job.parameters() if each.grad is not None)
+        self.updates.append(self._taken | {self._names[id(p)]: sketch(g) for p, g in having})
+
+    def _take(self, parameter: torch.Tensor) -> None:
+        assert parameter.grad is not None
+        name = self._names[id(parameter)]
+        self._taken[name], parameter.grad = sketch(parameter.grad) + self._taken.get(name, 0), None
 
 
 def mean_gradients(parts: Sequence[Effects]) -> list[dict[str, torch.Tensor]]:

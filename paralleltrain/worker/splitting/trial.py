@@ -11,7 +11,7 @@ import torch
 from paralleltrain.compat.modules import own_parameters
 from paralleltrain.compat.operators import is_batch_norm
 from paralleltrain.errors import NotSplitError
-from paralleltrain.input.batches import map_leaves, to_device
+from paralleltrain.input.batches import leaves_of, map_leaves, to_device
 from paralleltrain.input.indices import Fetcher
 from paralleltrain.input.positions import batch_checksum
 from paralleltrain.input.seeds import seed_generators
@@ -23,6 +23,7 @@ from paralleltrain.worker.exchange import OutOfStepError, Tag
 from paralleltrain.worker.inputs import Part, StepInputs
 from paralleltrain.worker.splitting.comparison import (
     Effects,
+    GradientSketches,
     Tolerance,
     difference,
     mean_gradients,
@@ -41,10 +42,26 @@ _LARGE_OUTPUT = 4096
 _LOSS_SCALE = "the GradScaler's state"
 
 
+@dataclasses.dataclass
+class Findings:
+    """What a replica's trials have found. They outlast a call, unless the user changes the job."""
+
+    steps: int = 0
+    #: What the last trial's batch came from, and its form.
+    data: Any = None
+    #: None until one has been seen to be exact. Until then, worker 0 takes each batch whole.
+    method: Method | None = None
+    refuted: list[tuple[bool, Sums]] = dataclasses.field(default_factory=list)
+    #: Whether a part may be one row, which code that calls `squeeze()` gets wrong.
+    allows_one_row: bool | None = None
+    needs_all_rows: bool = False
+    largest_gradient: float = 0.0
+
+
 class Trial:
     """Loads each step's parts, after a trial if one is due. Raises NotSplitError if that fails.
 
-    A trial is due at the first step after the user could change anything, and at steps 2, 4, 8...
+    A trial is due at steps 1, 2, 4, 8 and so on, and at the first step on other data.
     """
 
     def __init__(
@@ -54,39 +71,34 @@ class Trial:
         other_state: OtherState,
         strategy: Replicated,
         step: SplitStep,
-        device: torch.device,
-        steps: int,
+        findings: Findings,
     ) -> None:
         assert job.splitter is not None
         self._job, self._splitter, self._state, self._other = job, job.splitter, state, other_state
         self._strategy, self._exchange, self._step = strategy, strategy.exchange, step
-        self._device = device
-        #: Those that this replica has taken.
-        self.steps = steps
+        self._device, self._found = strategy.context.model_device, findings
         self._is_first = True
-        self._is_verified = False
-        #: Whether a part may be one row, which code that calls `squeeze()` gets wrong.
-        self._allows_one_row: bool | None = None
+        step.whole_batch.method = findings.method or Method()
         # Elsewhere, the whole batch may not fit in one worker's memory.
         collective = strategy.context.collective
-        self._takes_all_rows = device.type == "cpu" and on_this_host(collective) is collective
-        self._needs_all_rows = False
-        self._refuted: list[tuple[bool, Sums]] = []
-        self._largest_gradient = 0.0
+        self._fits_all_rows = self._device.type == "cpu" and on_this_host(collective) is collective
 
     @contextlib.contextmanager
     def around_step(self, inputs: StepInputs, fetcher: Fetcher | None) -> Iterator[None]:
-        self.steps += 1
-        is_due, self._is_first = self._is_first or self.steps.bit_count() == 1, False
+        found = self._found
+        found.steps += 1
+        is_due = found.steps.bit_count() == 1
+        if self._is_first:
+            self._other.remember()
         self._load(inputs, fetcher)
+        if self._is_first:
+            data = fetcher, _form_of(inputs.parts[0].batch)
+            is_due, found.data, self._is_first = is_due or data != found.data, data, False
         samples, workers = inputs.parts[0].whole_samples, self._exchange.workers
-        is_untried = not self._is_verified or (
-            self._allows_one_row is None and samples < 2 * workers
-        )
+        is_untried = not found.method or (found.allows_one_row is None and samples < 2 * workers)
         # One sample is not split, so the trial can find only a model that writes to its weights.
         runs = workers > 1 and (is_due or is_untried if samples > 1 else is_due and is_untried)
-        if is_due or runs:
-            self._other.remember()
+        if is_due and fetcher and not fetcher.is_one_gather:
             self._check_loading(inputs, fetcher)
         if runs:
             with self._strategy.rehearsing():
@@ -97,8 +109,13 @@ class Trial:
         if is_due or runs:
             self._other.check()
 
+    def audit(self) -> None:
+        """For what steps between two trials have changed."""
+        if not self._is_first:
+            self._other.check()
+
     def _load(self, inputs: StepInputs, fetcher: Fetcher | None) -> None:
-        least = (1 if self._allows_one_row else 2) if self._is_verified else 1 << 62
+        least = (1 if self._found.allows_one_row else 2) if self._found.method else 1 << 62
         inputs.load_parts(fetcher, self._device, self._splitter, least)
 
     def _check_loading(self, inputs: StepInputs, fetcher: Fetcher | None) -> None:
@@ -113,24 +130,24 @@ class Trial:
 
     def _run(self, inputs: StepInputs, fetcher: Fetcher | None, samples: int) -> None:
         workers = self._exchange.workers
-        if not (self._needs_all_rows or (self._takes_all_rows and not self._is_verified)):
+        if not (self._found.needs_all_rows or (self._fits_all_rows and not self._found.method)):
             rows = min(max(math.ceil(samples / workers), _LEAST_ROWS), samples)
         else:
             rows = samples
         batch = inputs.first_rows(fetcher, self._splitter, rows)
         reference = self._reference(batch, rows, inputs.seed, may_fail=rows < samples)
         if reference is None:  # A loss may count on the size of the batch.
-            self._needs_all_rows = True
+            self._found.needs_all_rows = True
             return self._run(inputs, fetcher, samples)
         if samples == 1 or not reference[0].is_telling:
             return None
         failure = None
-        if samples < 2 * workers and self._allows_one_row is not False:
+        if samples < 2 * workers and self._found.allows_one_row is not False:
             failure = self._try_methods(batch, rows, 1, inputs.seed, *reference)
-            self._allows_one_row = failure is None
-        if rows >= 4 and (failure or samples >= 2 * workers or not self._allows_one_row):
+            self._found.allows_one_row = failure is None
+        if rows >= 4 and (failure or samples >= 2 * workers or not self._found.allows_one_row):
             failure = self._try_methods(batch, rows, max(rows // 3, 2), inputs.seed, *reference)
-        if failure is not None and (rows >= 4 or not self._is_verified):
+        if failure is not None and (rows >= 4 or not self._found.method):
             raise failure
         return None
 
@@ -160,7 +177,9 @@ class Trial:
                 "can follow it only if it does so for each batch."
             )
         if effects.is_telling:
-            self._largest_gradient = max(self._largest_gradient, effects.largest_gradient)
+            self._found.largest_gradient = max(
+                self._found.largest_gradient, effects.largest_gradient
+            )
         return effects, Shapes(**found[1])
 
     def _try_methods(
@@ -182,9 +201,9 @@ class Trial:
                 whole.method = before  # A part overflows at a lower loss scale than the whole.
                 return None
             if (name := self._difference(effects, parts)) is None:
-                self._is_verified = True
+                self._found.method = method
                 # A later batch may happen not to show what is wrong with those.
-                self._refuted += [
+                self._found.refuted += [
                     (m.gathers, m.sums) for m in methods[: len(failures)] if first > 1
                 ]
                 return None
@@ -203,7 +222,7 @@ class Trial:
             methods.insert(is_second, Method(gathers=True))
         has_batch_norm = shapes.has_batch_norm or any(map(is_batch_norm, self._state.modules))
         common: dict[str, Any] = {"reference": shapes, "has_batch_norm": has_batch_norm}
-        methods = [each for each in methods if (each.gathers, each.sums) not in self._refuted]
+        methods = [each for each in methods if (each.gathers, each.sums) not in self._found.refuted]
         return [dataclasses.replace(each, **common) for each in methods]
 
     def _split_pass(self, batch: Any, rows: int, first: int, seed: int) -> list[Effects]:
@@ -219,7 +238,9 @@ class Trial:
         if self._job.train_step is None:
             parts = [each._replace(gradients=mean_gradients(parts)) for each in parts[:2]]
         tolerance = Tolerance.of(whole.epsilon, self._device)
-        found = (difference(whole, each, tolerance, self._largest_gradient) for each in parts[:2])
+        found = (
+            difference(whole, each, tolerance, self._found.largest_gradient) for each in parts[:2]
+        )
         return next(filter(None, found), None)
 
     def _pass(self, batch: Any, rows: int, own: slice, seed: int, counts: bool = True) -> Effects:
@@ -229,20 +250,17 @@ class Trial:
         seed_generators(seed)
         torch.manual_seed(seed + own.start + own.stop)
         self._exchange.seed = seed
-        names, gradients = self._job.parameter_names(), []
-
-        def observe() -> None:
-            having = ((p, p.grad) for p in self._job.parameters() if p.grad is not None)
-            gradients.append({names[id(p)]: sketch(gradient) for p, gradient in having})
-
+        gradients = GradientSketches(self._job)
         rehearsal = Rehearsal(self._state, self._strategy.shared_weights, own, seed)
         with rehearsal.undone():
-            with rehearsal:
-                totals = self._step.rehearse(part, observe)
+            with gradients.taken_early(), rehearsal:
+                totals = self._step.rehearse(part, gradients.observe)
             tensors = {self._name(k): sketch(v) for k, v in rehearsal.changed_tensors().items()}
             values = {self._name(k): v for k, v in rehearsal.changed_values().items()}
         metrics = {f"the reported {name}": value for name, value in totals.means().items()}
-        return Effects(gradients, metrics, tensors, tree.without_objects(values), rehearsal.epsilon)
+        return Effects(
+            gradients.updates, metrics, tensors, tree.without_objects(values), rehearsal.epsilon
+        )
 
     def _name(self, key: Key) -> str:
         if key[0] == SCALER:
@@ -266,6 +284,10 @@ def raised_on_a_part(error: BaseException) -> str:
         f"On a part of a batch, the step raised {type(error).__name__}: {error}. Workers need "
         "batches with a row for each sample, and a step that takes any number of rows."
     )
+
+
+def _form_of(batch: Any) -> list[Any]:
+    return [(type(each), getattr(each, "ndim", None)) for each in leaves_of(batch)]
 
 
 def _copy(leaf: Any) -> Any:
