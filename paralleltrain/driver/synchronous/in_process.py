@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
@@ -36,6 +37,9 @@ from paralleltrain.worker.strategies.base import RoundEnd, Strategy
 
 # Read at once from a sampler whose order is fixed.
 _INDEX_LISTS = 256
+# Once it has freed so large a block, glibc keeps smaller ones for reuse. Otherwise every step's
+# activations come from the system anew, page by page.
+_LARGE_ALLOCATION = 31 << 20
 
 
 class _Alone(Strategy):
@@ -61,6 +65,7 @@ class InProcess:
     def __init__(self, plan: Plan, state: TrainState, warn: Callable[[str], None]) -> None:
         self._plan, self._state, self._job, self._warn = plan, state, state.job, warn
         self.timer = PhaseTimer(self._device)
+        np.empty(_LARGE_ALLOCATION, np.uint8)
 
     @property
     def _device(self) -> torch.device:

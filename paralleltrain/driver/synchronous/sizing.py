@@ -18,14 +18,14 @@ from paralleltrain.worker.inputs import StepInputs
 
 # Nominal seconds on one core: for an operator's call, a multiplication or addition, an element that
 # an operator writes, a weight that workers exchange, and all else in a step on workers.
-_CALL, _ARITHMETIC, _ELEMENT, _WEIGHT, _ROUND = 6e-6, 2e-11, 5e-10, 1e-9, 5e-4
+_CALL, _ARITHMETIC, _ELEMENT, _WEIGHT, _ROUND = 6e-6, 3e-11, 5e-10, 3e-9, 1e-3
 # With n threads, an operator is taken to run n to this power times as fast.
-_THREAD_EXPONENT = 0.8
+_THREAD_EXPONENT = 0.87
 # What loading one sample takes, from a data set that is more than tensors.
 _SAMPLE = 5e-5
 _START_SECONDS = 4.0
 _LEAST_ROWS = 4
-_LEAST_GAIN = 1.05
+_LEAST_GAIN = 1.1
 
 
 class StepCost(NamedTuple):
