@@ -15,9 +15,9 @@ from paralleltrain.sync.encoded import (
     ResidualClipping,
     ThresholdAlgorithm,
 )
+from paralleltrain.sync.mean_gradient import MeanGradient
 from paralleltrain.sync.outer import BlockMomentum, OuterNesterov
 from paralleltrain.sync.rule import GradientRule, SyncRule
-from paralleltrain.sync.synchronous import Synchronous
 from paralleltrain.sync.top_k import TopKAccumulator
 from paralleltrain.worker.strategies.averaging import Averaging
 from paralleltrain.worker.strategies.base import Strategy
@@ -104,9 +104,9 @@ def _strategy(settings: Settings, parts: Parts, workers: int) -> Strategy:
     elif settings.training_mode is TrainingMode.AVERAGING:
         strategy = Averaging()
     elif settings.is_exact:
-        strategy = Replicated()
+        strategy = Replicated()  # Where it can, SynchronousState puts Sharded in its place.
     elif settings.training_mode is TrainingMode.SYNCHRONOUS:
-        strategy = JointSteps([Synchronous()] * workers, WHOLE_BATCHES)
+        strategy = JointSteps([MeanGradient()] * workers, WHOLE_BATCHES)
     else:
         created = _created_rules(parts, workers)
         kind = JointSteps if isinstance(created[0], GradientRule) else RuleStrategy
@@ -119,7 +119,7 @@ def _strategy(settings: Settings, parts: Parts, workers: int) -> Strategy:
 
 @functools.cache
 def warm_start_strategy(workers: int) -> Strategy:
-    strategy = JointSteps([Synchronous()] * workers, "warm start")
+    strategy = JointSteps([MeanGradient()] * workers, "warm start")
     strategy.private_optimizer = workers > 1
     return strategy
 

@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from paralleltrain.driver.balancing import RoundRobin
+from paralleltrain.driver.assignment import RoundRobin
 from paralleltrain.errors import DataError
 from paralleltrain.input.cursor import Batch, Cursor, UnsendableBatchError
 from paralleltrain.input.indices import fetcher_for, packed

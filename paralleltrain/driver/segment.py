@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from paralleltrain.diagnostics.timing import Timings
-from paralleltrain.driver.balancing import RoundRobin
+from paralleltrain.driver.assignment import RoundRobin
 from paralleltrain.driver.dispatcher import Dispatcher
 from paralleltrain.driver.in_flight import InFlightRounds
 from paralleltrain.driver.schedule import Schedule

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from paralleltrain.config.job_checks import check_model, check_optimizers
 from paralleltrain.config.modes import warm_start_strategy
-from paralleltrain.driver.balancing import LoadBalancer, RoundRobin
+from paralleltrain.driver.assignment import LoadBalancer, RoundRobin
 from paralleltrain.driver.dispatcher import Dispatcher
 from paralleltrain.driver.embeddings.manager import TableManager
 from paralleltrain.driver.in_flight import InFlightRounds

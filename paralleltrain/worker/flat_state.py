@@ -13,6 +13,7 @@ from paralleltrain.serialization.tensors import tensor_bytes
 from paralleltrain.state.frozen import FrozenTensors
 from paralleltrain.state.layout import Bucket, Entry, Layout, RowEntry, as_tensor, placed
 from paralleltrain.state.model_state import (
+    AGREED,
     BUFFER,
     OPTIMIZER,
     PARAMETER,
@@ -250,9 +251,16 @@ class FlatState:
                 each.entry.view(stage, each.offset).copy_(each.view)
 
     def stage_strategy(self, state: Mapping[Key, torch.Tensor], half: int) -> None:
+        left = dict(state)
         for bucket, memory in self._workspace.memory.items():
+            stage = memory.stage[half]
             for entry, offset in placed(bucket.entries) if bucket.owner == STRATEGY else ():
-                entry.view(memory.stage[half, self._workspace.rank], offset).copy_(state[entry.key])
+                entry.view(stage[self._workspace.rank], offset).copy_(left.pop(entry.key))
+        for key in (key for key in left if key[0] != AGREED):
+            raise ValueError(
+                f"The strategy's state_dict has the key {key!r}, which no snapshot would keep. "
+                "Make all state in setup, under keys of the form (STRATEGY, name)."
+            )
 
     def publish(self) -> None:
         """Give the agreed values to whatever does not live in the flat buffers."""

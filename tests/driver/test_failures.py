@@ -163,13 +163,13 @@ def test_a_sleeping_worker_times_out_by_name(build, transport):
 
 
 def test_the_time_that_a_start_took_is_not_silence(monkeypatch):
-    monkeypatch.setattr("paralleltrain.launch.processes.has_ended", lambda _: False)
-    seat = SimpleNamespace(beats=0, is_loading=False)
-    occupant = WorkerProcess(0, 0, None, seat, None, is_replacement=True)
-    assert occupant.fate(elapsed=10, timeout=1) is None
-    occupant.ready = True
-    assert occupant.fate(elapsed=0.1, timeout=1) is None
-    assert "timed out" in occupant.fate(elapsed=2, timeout=1)[0]
+    monkeypatch.setattr("paralleltrain.launch.processes.cause_of_death", lambda _: None)
+    status = SimpleNamespace(beats=0, is_loading=False)
+    worker = WorkerProcess(0, None, status, None, is_replacement=True)
+    assert worker.failure(elapsed=10, timeout=1) is None
+    worker.ready = True
+    assert worker.failure(elapsed=0.1, timeout=1) is None
+    assert "timed out" in worker.failure(elapsed=2, timeout=1)[0]
 
 
 def test_a_stopped_worker_times_out_but_a_slow_listener_does_not(build):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch.optim.lr_scheduler import StepLR
 
 from paralleltrain import TrainingMode, sync
-from paralleltrain.driver.balancing import LoadBalancer
+from paralleltrain.driver.assignment import LoadBalancer
 from tests.support.helpers import Journal, assert_close, listener, loader, network, numbered
 from tests.support.oracle import Simulation, cross_entropy_step
 

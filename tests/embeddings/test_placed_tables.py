@@ -181,7 +181,7 @@ def test_an_optimizers_hooks_see_a_tables_gradient(placed, own_step):
 
 
 def test_tune_keeps_a_round_to_one_step():
-    builder = ParallelWrapper.Builder(rec.Recommender())
+    builder = ParallelWrapper.Builder(rec.Recommender()).training_mode("averaging")
     assert len(search._frequencies(builder._config)) > 1
     assert list(search._frequencies(builder.table_placement(HostDeviceMix())._config)) == [1]
 

@@ -36,7 +36,7 @@ def test_workers_take_over_at_a_step_that_counts_decide(synchronous, slow_steps)
     assert wrapper.worker_pids == []
     result = wrapper.fit(batches)
     assert (len(wrapper.worker_pids), result.fallback, result.batches) == (3, None, 50)
-    assert sent.count(0) == 15
+    assert sent.count(0) == 1 + 5 + 10  # To count a step, to be worth a start, and during it.
     assert_same(model, CASE.plain_loop()[0])
 
 

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from paralleltrain import CheckpointError, sync
+from paralleltrain import CheckpointError, WorkerError, sync
 from paralleltrain.state.model_state import STRATEGY
 from paralleltrain.worker.strategies.averaging import Averaging
 from tests.support.helpers import assert_close, assert_identical, loader, momentum, network
@@ -25,6 +25,26 @@ class Median(Averaging):
         super().end_round(round)
         for weights in round.weights:
             weights.copy_(torch.stack(round.group.all_gather(weights)).median(0).values)
+
+
+class ForgetsToOwn(Median):
+    owns_weights = False
+
+
+class MisnamesState(Averaging):
+    def state_dict(self):
+        return {"count": torch.zeros(1)}
+
+
+class MakesStateLate(Averaging):
+    count = None
+
+    def end_round(self, round):
+        super().end_round(round)
+        self.count = torch.ones(1)
+
+    def state_dict(self):
+        return {} if self.count is None else {(STRATEGY, "count"): self.count}
 
 
 class SignedGradients(Averaging):
@@ -113,3 +133,12 @@ def test_a_strategys_state_is_checkpointed_under_its_name(build, tmp_path):
 def test_a_strategy_refuses_the_parts_of_a_mode(build):
     with pytest.raises(ValueError, match="outer_optimizer has no effect under Median"):
         build(network(), training_mode=Median(), outer_optimizer=sync.BlockMomentum())
+
+
+@pytest.mark.parametrize(
+    ("kind", "advice"),
+    [(ForgetsToOwn, "owns_weights"), (MisnamesState, "STRATEGY"), (MakesStateLate, "in setup")],
+)
+def test_a_strategy_that_would_lose_its_work_is_told_so(build, kind, advice):
+    with pytest.raises(WorkerError, match=advice):
+        build(network(), training_mode=kind()).fit(loader(8))

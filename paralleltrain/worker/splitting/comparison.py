@@ -95,7 +95,8 @@ class GradientSketches:
 
     def observe(self) -> None:
         having = ((each, each.grad) for each in self._job.parameters() if each.grad is not None)
-        self.updates.append(self._taken | {self._names[id(p)]: sketch(g) for p, g in having})
+        found = self._taken | {self._names[id(p)]: sketch(g) for p, g in having}
+        self.updates.append({name: found[name] for name in self._names.values() if name in found})
 
     def _take(self, parameter: torch.Tensor) -> None:
         assert parameter.grad is not None

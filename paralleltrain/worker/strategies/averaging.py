@@ -16,6 +16,7 @@ class Averaging(Strategy):
     """Averages all state that it does not own.
 
     A subclass that sets `owns_weights` extends `end_round` to bring `round.weights` into step.
+    If it lets them differ, it also overrides `agreed_weights`.
     """
 
     @property
@@ -44,7 +45,7 @@ class Averaging(Strategy):
 
     def agreed_weights(self, round: RoundEnd) -> list[torch.Tensor]:
         """What the driver's model gets for `round.weights`. Every worker must have the same."""
-        return round.weights
+        return round.weights if round.owned else []
 
     def _stage_share(self, values: torch.Tensor, staged: torch.Tensor) -> None:
         host = on_this_host(self.context.collective)

@@ -65,6 +65,8 @@ class RoundEnd:
     @property
     def weights(self) -> list[torch.Tensor]:
         """`owned` as one flat tensor for each dtype. Change them in place."""
+        if not self.owned:
+            raise TypeError("Only a strategy that sets owns_weights = True gets round.weights.")
         return [as_tensor(each.values).view(each.dtype) for each in self.owned]
 
     @property
@@ -128,7 +130,8 @@ class Strategy(ABC):
     def state_dict(self) -> dict[Key, torch.Tensor]:
         """This worker's own state, which survives deaths and goes into checkpoints.
 
-        Each of the `buffers` goes under the key `(STRATEGY, its name, *the weight's key)`.
+        `setup` must make all of it. Each of the `buffers` goes under the key
+        `(STRATEGY, its name, *the weight's key)`, and any other tensor under `(STRATEGY, a name)`.
         """
         return {}
 

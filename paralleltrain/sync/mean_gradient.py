@@ -1,4 +1,4 @@
-"""Synchronous steps: the exact mean of the gradients, as in DDP."""
+"""The mean of whole batches' gradients, as in DDP: for warm starts and `full_batch(False)`."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from paralleltrain.sync.group import Group
 from paralleltrain.sync.rule import GradientRule
 
 
-class Synchronous(GradientRule):
+class MeanGradient(GradientRule):
     def combine(
         self,
         gradients: Sequence[torch.Tensor],
