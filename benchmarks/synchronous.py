@@ -1,10 +1,12 @@
 """The default mode's speed beside one tuned process at the same batch size, and its memory."""
 
 import contextlib
+import multiprocessing
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -71,11 +73,17 @@ def memory(worker_counts: Sequence[int], quick: bool) -> dict[int, float]:
     size = 4 * layers * (width + 1) * width
     copies = {}
     for workers in worker_counts:
-        idle = _peak_bytes(workers, 8, layers)
-        copies[workers] = (_peak_bytes(workers, width, layers) - idle) / size
+        idle, peak = (_in_new_process(_peak_bytes, workers, each, layers) for each in (8, width))
+        copies[workers] = (peak - idle) / size
     rows = [[str(n), f"{each:.2f}", str(4 + n)] for n, each in copies.items()]
     print(report.table([["Workers", f"Peak ÷ {size / 1e6:,.0f} MB of parameters", "4 + W"], *rows]))
     return copies
+
+
+def _in_new_process(function: Callable[..., int], *arguments: int) -> int:
+    """So that no reading includes what an earlier model has left."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def _peak_bytes(workers: int, width: int, layers: int) -> int:

@@ -70,6 +70,8 @@ class Placement:
     transport: str
     timeout_seconds: float
     listening: Listening | None = None
+    #: Whether a step is so long that compact memory is worth a slower `malloc`.
+    has_large_model: bool = False
 
     def __post_init__(self) -> None:
         gpus = [each for each in self.devices if each != "cpu"]

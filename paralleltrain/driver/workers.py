@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from paralleltrain.config.placement import Placement
@@ -29,6 +30,8 @@ from paralleltrain.serialization import pickling
 from paralleltrain.state.train_state import TrainState
 
 logger = logging.getLogger("paralleltrain")
+
+_LARGE_MODEL = 10_000_000
 
 _Result = TypeVar("_Result")
 
@@ -67,7 +70,8 @@ class Workers:
         return self._pool
 
     def _start(self, pool: Pool | None = None) -> None:
-        self._pool = pool or Pool(self.plan.role.placement)
+        is_large = self.state.job.dense_gradient_size() >= _LARGE_MODEL
+        self._pool = pool or Pool(replace(self.plan.role.placement, has_large_model=is_large))
         self._tables.start(self._pool)
         self._shared_loader: Any = None
         self._shared_dataset: ObjectRef | None = None

@@ -116,3 +116,4 @@ class ServerLaunch(NamedTuple):
     parent_fd: int
     listener: int
     secret: int
+    has_large_model: bool = False

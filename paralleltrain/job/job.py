@@ -57,6 +57,12 @@ class Job:
     def placed_tables(self) -> dict[str, nn.Parameter]:
         return tables_in(self.named_roots()) if self.table_placement else {}
 
+    def dense_gradient_size(self) -> int:
+        """In elements, without sparse tables and lazy parameters."""
+        tables = set(map(id, tables_in(self.named_roots()).values()))
+        trained = (p for p in self.parameters() if p.requires_grad and id(p) not in tables)
+        return sum(each.numel() for each in trained if not nn.parameter.is_lazy(each))
+
     def frozen_addresses(self) -> set[int]:
         """Where the storages of the parameters without gradients begin."""
         frozen = (each for each in self.parameters() if not each.requires_grad and is_dense(each))

@@ -112,6 +112,7 @@ class LocalHost:
                 device=placement.devices[slot],
                 flat_buffers_on_device=placement.flat_buffers_on_device,
                 threads=placement.threads,
+                has_large_model=placement.has_large_model,
                 transport=placement.transport,
                 search_path=search_path(),
                 folder=group_folder or self._listen(resources),

@@ -34,7 +34,7 @@ _KILL_SECONDS = 10
 _LONGEST_FOLDER = 60
 
 
-def worker_environment(threads: int) -> dict[str, str]:
+def worker_environment(threads: int, has_large_model: bool = False) -> dict[str, str]:
     defaults = {
         # Left alone, glibc unmaps each step's gradients and faults them in again for the next.
         "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
@@ -44,6 +44,10 @@ def worker_environment(threads: int) -> dict[str, str]:
         # torch's profiler would print a line at each start and stop.
         "KINETO_LOG_LEVEL": "6",
     }
+    if has_large_model:
+        # glibc's thread cache keeps the scraps around an aligned block, so that the block's place
+        # is too small for the next gradient. Without the cache, a tiny step takes 3% longer.
+        defaults["GLIBC_TUNABLES"] = "glibc.malloc.tcache_count=0"
     return {**defaults, **os.environ, **dict.fromkeys(_THREAD_VARIABLES, str(threads))}
 
 
@@ -93,7 +97,7 @@ def start_worker(launch: Any, inherited: Iterable[int]) -> subprocess.Popen[byte
     return subprocess.Popen(
         [sys.executable, "-u", _BOOTSTRAP, str(os.getpid()), json.dumps(launch._asdict())],
         stdin=subprocess.DEVNULL,
-        env=worker_environment(launch.threads),
+        env=worker_environment(launch.threads, launch.has_large_model),
         pass_fds=tuple(inherited),
         start_new_session=True,
     )

@@ -28,6 +28,7 @@ class Launch(NamedTuple):
     #: Whether flat buffers lie on that device, where they can.
     flat_buffers_on_device: bool
     threads: int
+    has_large_model: bool
     transport: str
     search_path: list[str]
     #: A private folder for the sockets' names, which goes once all are connected.

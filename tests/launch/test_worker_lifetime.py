@@ -50,6 +50,18 @@ def test_workers_stay_warm_open_no_port_and_leave_no_file(
     assert not any(map(psutil.pid_exists, pids))
 
 
+@pytest.mark.real_start
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_only_large_gradients_turn_off_the_allocators_cache(build, monkeypatch, is_frozen):
+    monkeypatch.delenv("GLIBC_TUNABLES", raising=False)
+    model = torch.nn.Linear(4000, 2500)
+    model.weight.requires_grad_(not is_frozen)
+    with build(model, workers=1, fresh=True) as wrapper:
+        wrapper.evaluate([(torch.zeros(1, 4000), torch.zeros(1).long())])
+        found = psutil.Process(wrapper.worker_pids[0]).environ().get("GLIBC_TUNABLES")
+    assert found == (None if is_frozen else "glibc.malloc.tcache_count=0")
+
+
 def test_a_fit_leaves_the_callers_process_as_it_was(build, group):
     def state():
         handlers = [signal.getsignal(each) for each in signal.Signals]
