@@ -191,7 +191,7 @@ class ConfigBuilder:
         return self._set("precision", precision)
 
     def accumulate(self, batches: int) -> Self:
-        """Make one step of so many consecutive batches, as if they were joined. Default: 1."""
+        """Make one step on the mean loss of so many consecutive batches. Default: 1."""
         return self._set("accumulate", batches)
 
     def clip_grad_norm(self, max_norm: float) -> Self:
