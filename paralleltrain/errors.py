@@ -67,6 +67,8 @@ class NotSplitError(BaseException):
     #: The step mixes samples; it raised; it changed state that cannot be kept; or it needs weights
     #: of its own on each worker.
     INEXACT, RAISED, CHANGED_STATE, NEEDS_REPLICAS = "inexact", "raised", "state", "replicas"
+    #: The step ran code that no trial has seen. The reason holds what trials have seen.
+    UNTRIED = "untried"
 
     def __init__(self, reason: str, cause: str = INEXACT) -> None:
         super().__init__(reason, cause)

@@ -82,7 +82,3 @@ def batch_norm_backward(
     return torch.ops.aten.native_batch_norm_backward(
         gradient, input, weight, mean, variance, *saved, False, eps, [needs_input, True, True]
     )
-
-
-def is_batch_norm(module: torch.nn.Module) -> bool:
-    return isinstance(module, torch.nn.modules.batchnorm._BatchNorm)

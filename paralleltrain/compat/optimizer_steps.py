@@ -11,6 +11,8 @@ _STATE = ("exp_avg", "exp_avg_sq", "step")
 SLOW_IMPORTS = ["torch._dynamo"]
 #: Schedulers warn unless they find this attribute set on their optimizer.
 HAS_STEPPED = "_opt_called"
+#: And this one on its `step`, as a sign that the step sets the former.
+NOTES_STEPS = "_wrapped_by_lr_sched"
 
 
 def takes_hooks(optimizer: Optimizer) -> bool:
@@ -21,7 +23,7 @@ def takes_hooks(optimizer: Optimizer) -> bool:
 def has_own_step(optimizer: Optimizer) -> bool:
     """Whether the instance has one, other than the wrapper by which a scheduler notes calls."""
     step = vars(optimizer).get("step")
-    if hasattr(step, "_wrapped_by_lr_sched"):
+    if hasattr(step, NOTES_STEPS):
         return getattr(step, "__wrapped__", None) is not type(optimizer).step
     return step is not None
 

@@ -56,6 +56,7 @@ class Workers:
         self._tables = manager(state.job, state.optimizers)
         self._failures, self._warn = failures, warn
         self._may_share_weights = True
+        self._coverage: str | None = None
         self._refusal: NotSplitError | None = None
         self._start(pool)
 
@@ -101,6 +102,8 @@ class Workers:
     def _note_refusal(self, refusal: NotSplitError | None) -> None:
         if refusal is not None and refusal.cause == NotSplitError.NEEDS_REPLICAS:
             self._may_share_weights = False
+        elif refusal is not None and refusal.cause == NotSplitError.UNTRIED:
+            self._coverage = refusal.reason
         elif refusal is not None:
             self._refusal = refusal
 
@@ -182,6 +185,9 @@ class Workers:
         if self._trainer.replicas.is_stale:
             self._shape_lazy_layers(cursor, None)
         self._trainer.load(segment.is_checkpointed)
+        if self._coverage is not None:
+            self._pool.post_to_all(messages.RestoreCoverage(self._coverage))
+            self._coverage = None
         self._pool.expect(self._failures, self.state.modules_needed)
         if cursor.index_lists and not self._share_for_training(cursor.data):
             self.state.passes.discard(cursor)

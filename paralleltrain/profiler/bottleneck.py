@@ -18,7 +18,7 @@ _CAUSES = {
 _FREE_CORES = "keep workers times threads_per_worker within the free cores"
 _ADVICE = {
     "data": "Make batches cheaper to load: all workers load from a map-style DataLoader at once, "
-    "and fastest from a TensorDataset. If loading is slow only at times, raise prefetch_buffer",
+    "and tensors in memory load fastest. If loading is slow only at times, raise prefetch_buffer",
     "exchange": "Raise averaging_frequency",
     "encoding": "Raise averaging_frequency",
     "waiting": f"Raise averaging_frequency, even out the batches' sizes, and {_FREE_CORES}",

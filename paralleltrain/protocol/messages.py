@@ -107,6 +107,12 @@ class LoadDataset(NamedTuple):
     ref: ObjectRef
 
 
+class RestoreCoverage(NamedTuple):
+    """What the trials of the last group's replicas had seen."""
+
+    encoded: str
+
+
 class Step(NamedTuple):
     #: Of its first batch, in the pass.
     position: int

@@ -54,7 +54,10 @@ class Exchange:
             return [each[:-1] for each in received]
         if failures := [each[:-1] for each in received if each.endswith(Tag.FAILED)]:
             raise OutOfStepError(failures[0].decode(errors="replace"))
-        raise OutOfStepError("The step takes different paths for different parts of a batch.")
+        raise OutOfStepError(
+            "The step takes different paths for different parts of a batch. Call its losses, means "
+            "and sums for every batch, with a mask in place of a condition on the samples."
+        )
 
     def numbers(self, tag: Tag, *numbers: float) -> list[tuple[float, ...]]:
         form = f"<{len(numbers)}d"

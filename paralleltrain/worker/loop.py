@@ -115,6 +115,7 @@ class Worker:
             messages.UpdateReplica: self._update_replica,
             messages.LoadTraining: self._load_training,
             messages.LoadDataset: self._load_dataset,
+            messages.RestoreCoverage: self._restore_coverage,
             messages.BeginProfile: self._begin_profile,
             messages.EndProfile: self._end_profile,
             messages.BeginTask: self._begin_task,
@@ -292,6 +293,10 @@ class Worker:
     def _close_stores(self, *uses: str) -> None:
         for use in self._stores.keys() & uses:
             self._stores.pop(use).close()
+
+    def _restore_coverage(self, command: messages.RestoreCoverage) -> None:
+        assert self._replica is not None
+        self._replica.findings.coverage.restore(command.encoded)
 
     def _load_dataset(self, command: messages.LoadDataset) -> None:
         with self._loading():

@@ -69,7 +69,7 @@ class Replica:
         self._spec, self._device, self._workspace = spec, device, workspace
         self._memory = memory
         self._trial: Trial | None = None
-        self._findings = Findings()
+        self.findings = Findings()
         self._connection, self._status, self._timer = connection, status, timer
         self._rank, collective = workspace.rank, workspace.collective
         self._optimizers = optimizers_in(spec.optimizer)
@@ -124,7 +124,7 @@ class Replica:
         self._enter_training_mode()
         is_alike = modes == [module.training for module in self._state.modules]
         if only(changed, ATTRIBUTE) or only(update.tensors, BUFFER) or not is_alike:
-            self._findings.data = None  # The step may take another path now.
+            self.findings.data = None  # The step may take another path now.
         self._step.close()
         self._strategy.close()
         self._set_up(update.strategy, saved)
@@ -244,7 +244,7 @@ class Replica:
         )
         if isinstance(step, SplitStep) and isinstance(strategy, Replicated):
             other = OtherState(job, self._state, self._spec.watchlist, self._hook_owners())
-            self._trial = Trial(job, self._state, other, strategy, step, self._findings)
+            self._trial = Trial(job, self._state, other, strategy, step, self.findings)
         self.rounds = Rounds(strategy, self._flat_state, tables, self._connection)
         self._local = self._state.local_state()
         self.apply_settings(settings)

@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import LBFGS, Optimizer
 
 from paralleltrain.compat.modules import own_buffers
+from paralleltrain.compat.optimizer_steps import HAS_STEPPED, NOTES_STEPS
 from paralleltrain.compat.tensor_internals import copy_each, multiply_each, sparse_parts
 from paralleltrain.diagnostics.timing import Phase, PhaseTimer
 from paralleltrain.job import steps
@@ -198,6 +199,7 @@ class UsersStep(TrainingStep):
             step = self._with_hooks(each)
             if self._job.precision != "fp32":
                 step = outside_autocast(step, device)
+            setattr(step, NOTES_STEPS, True)
             self._unwrap.enter_context(steps.step_replaced(each, step))
 
     def close(self) -> None:
@@ -250,6 +252,7 @@ class UsersStep(TrainingStep):
                 closure, arguments = arguments[0], arguments[1:]
             if closure is None:
                 self._take_gradients(optimizer)
+            setattr(optimizer, HAS_STEPPED, True)
             return self._update(
                 optimizer,
                 lambda *given: own_step(*given, *arguments, **options),

@@ -356,6 +356,17 @@ def masked_mean_with_penalty(model, inputs, target):
     return ((model(inputs) - target).square() * mask).sum() / mask.sum() + penalty / 100
 
 
+def with_rare_term(term):
+    """A step whose `term(errors, mask)` selects nothing at most steps."""
+
+    def loss_of(model, inputs, labels):
+        output = model(inputs)
+        mask = inputs[:, 0] > 2.1
+        return functional.cross_entropy(output, labels) + term(output[:, 0].abs(), mask)
+
+    return Case(train_step=step_with(loss_of))
+
+
 def gradient_penalty(model, inputs, _):
     inputs = inputs.clone().requires_grad_()
     (slope,) = torch.autograd.grad(model(inputs).sum(), inputs, create_graph=True)
@@ -424,6 +435,9 @@ CASES = {
         train_step=step_with(lambda m, x, y: functional.mse_loss(m(x), y, reduction="sum")),
     ),
     "step with a masked mean": Case(batch=numbers, train_step=step_with(masked_mean_with_penalty)),
+    "step with a rare sum": with_rare_term(lambda errors, mask: errors[mask].sum()),
+    "step with a rare mean": with_rare_term(lambda e, k: e[k].sum() / k.sum().clamp(min=1)),
+    "step with a rare sum for each sample": with_rare_term(lambda e, k: e[k].sum() / len(k)),
     "step with a gradient penalty": Case(train_step=step_with(gradient_penalty)),
     "step with two optimizers": Case(
         rivals,

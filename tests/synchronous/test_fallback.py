@@ -19,6 +19,7 @@ from tests.synchronous.cases import (
     network,
     numbers,
     step_with,
+    with_rare_term,
 )
 
 LOSSES = []
@@ -53,14 +54,26 @@ def observing(model, inputs):
 
 
 def observing_late(model, inputs):
-    """No trial falls on step 21."""
+    """No trial falls on step 21, which calls no new function."""
     model.calls += 1
-    return observing(model, inputs) if model.calls == 21 else inputs
+    observing(model, inputs * (model.calls == 21))
+    return inputs
 
 
 def mixing_late(model, inputs):
     model.calls += 1
     return inputs - inputs.mean(0) if model.calls >= 16 else inputs
+
+
+def mixing_at_times(model, inputs):
+    """No trial is due at a multiple of 10."""
+    model.calls += 1
+    return inputs if model.calls % 10 else inputs - inputs.mean(0)
+
+
+def mixing_with_known_code(model, inputs):
+    model.calls += 1
+    return inputs - inputs.mean(0) * (model.calls > 12)
 
 
 def remembering_size(model, inputs):
@@ -122,6 +135,11 @@ CASES = {
     "observer": (wrapping(observing), "the buffer model.seen"),
     "late observer": (wrapping(observing_late, calls=int), "has changed a buffer"),
     "late mixing": (wrapping(mixing_late, calls=int), "mixes the samples"),
+    "mixing at times": (wrapping(mixing_at_times, calls=int), "mixes the samples"),
+    "rare selection's length": (
+        with_rare_term(lambda errors, mask: errors[mask].sum() / max(len(errors[mask]), 1)),
+        "mixes the samples",
+    ),
     "attribute": (wrapping(remembering_size, size=int), "the attribute model.size"),
     "global counter": (wrapping(counting_globally), "test_fallback.COUNT"),
     "global list": (Case(train_step=logging_step), "test_fallback.LOSSES"),
@@ -164,6 +182,34 @@ def test_it_gives_a_plain_loops_result_and_says_why(synchronous, name, caplog):
     assert getattr(model, "calls", None) == getattr(wanted, "calls", None)
     assert counted == COUNT
     assert logged == pytest.approx(losses if name == "global list" else [], rel=1e-12)
+
+
+def test_a_late_finding_says_which_steps_had_no_trial(synchronous):
+    model, options, batches = wrapping(mixing_with_known_code, calls=int).made(20)
+    assert "The 7 step(s) before" in synchronous(model, **options).fit(batches).fallback
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_step_may_step_its_own_scheduler(synchronous):
+    def made():
+        model, options, batches = Case().made(6)
+        optimizer = options["optimizer"](model)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
+
+        def step(*arguments):
+            loss = step_with(lambda m, x, y: functional.cross_entropy(m(x), y))(*arguments)
+            scheduler.step()
+            return loss
+
+        return model, optimizer, step, batches
+
+    wanted, optimizer, step, batches = made()
+    for batch in batches:
+        step(wanted, batch, optimizer)
+    model, optimizer, step, batches = made()
+    wrapper = synchronous(model, optimizer=optimizer, loss=None, train_step=step)
+    assert "scheduler()" in wrapper.fit(batches).fallback
+    assert_same(model, wanted)
 
 
 def test_evaluation_and_later_fits_stay_there_too(synchronous):

@@ -1,6 +1,7 @@
 """The ways of splitting a step, of which the trial picks one that gives a plain loop's result."""
 
 import enum
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +22,6 @@ class Shapes:
     sizes: dict[str, list[float]] = field(default_factory=dict)
     #: Of each leaf of the model's output and the target; None for one that is no tensor.
     outputs: list[Any] = field(default_factory=list)
-    has_batch_norm: bool = False
     #: The loss came straight from one of torch's own loss functions.
     is_loss_standard: bool = False
 
@@ -34,8 +34,28 @@ class Method:
     sums: Sums = Sums.ALL
     #: While the trial tries this method, what it learns the rest from.
     reference: Shapes | None = None
-    #: By the place in the code, whether what is summed there is split; None if that varies.
-    is_split: dict[str, bool | None] = field(default_factory=dict)
     #: For each gathered leaf, the axis of the samples, if it has one.
     axes: list[int | None] = field(default_factory=list)
-    has_batch_norm: bool = True
+
+    @property
+    def name(self) -> str:
+        return "GATHERS" if self.gathers else self.sums.name
+
+
+@dataclass
+class Coverage:
+    """What all trials so far have seen, of which one batch may show only some."""
+
+    #: The names of torch's functions, and the places at which a sum was not zero.
+    code: set[str] = field(default_factory=set)
+    #: The names of the methods that were not exact.
+    refuted: list[str] = field(default_factory=list)
+    #: By method and place, whether what is summed there is split; None if that varies.
+    is_split: dict[str, bool | None] = field(default_factory=dict)
+
+    def encode(self) -> str:
+        return json.dumps([sorted(self.code), self.refuted, self.is_split])
+
+    def restore(self, encoded: str) -> None:
+        code, self.refuted, self.is_split = json.loads(encoded)
+        self.code = set(code)

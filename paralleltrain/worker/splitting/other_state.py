@@ -47,7 +47,8 @@ class OtherState:
                 name = next((n for n, each in attributes if each != self._attributes.get(n)), name)
             raise NotSplitError(
                 f"The step changes {name}. Workers can keep only parameters, buffers and numbers "
-                "on modules in step: keep it in one of those, or change it in a listener.",
+                "on modules in step. Keep it in one of those, return it from forward, change it in "
+                "a listener or, if it is a scheduler, give it to the Builder's scheduler().",
                 NotSplitError.CHANGED_STATE,
             )
 

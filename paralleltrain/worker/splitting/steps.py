@@ -96,7 +96,7 @@ class SplitBuiltInStep(SplitStep, BuiltInStep):
         gathers = method.gathers and not exchange.is_alone
         self._timer.switch(Phase.FORWARD)
         with self._autocast():
-            with _NOTHING if gathers and not method.has_batch_norm else self._spanning_parts():
+            with self._spanning_parts():
                 given = steps.forward(job, part.batch, "train_step")
             loss = self._loss(given, gathers)
         loss, means = steps.measured(loss)

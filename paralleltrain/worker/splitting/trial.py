@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from paralleltrain.compat.modules import own_parameters
-from paralleltrain.compat.operators import is_batch_norm
 from paralleltrain.errors import NotSplitError
 from paralleltrain.input.batches import leaves_of, map_leaves, to_device
 from paralleltrain.input.indices import Fetcher
@@ -29,7 +28,7 @@ from paralleltrain.worker.splitting.comparison import (
     mean_gradients,
     sketch,
 )
-from paralleltrain.worker.splitting.method import Method, Shapes, Sums
+from paralleltrain.worker.splitting.method import Coverage, Method, Shapes, Sums
 from paralleltrain.worker.splitting.other_state import OtherState
 from paralleltrain.worker.splitting.rehearsal import Rehearsal
 from paralleltrain.worker.splitting.steps import SplitStep
@@ -51,7 +50,9 @@ class Findings:
     data: Any = None
     #: None until one has been seen to be exact. Until then, worker 0 takes each batch whole.
     method: Method | None = None
-    refuted: list[tuple[bool, Sums]] = dataclasses.field(default_factory=list)
+    coverage: Coverage = dataclasses.field(default_factory=Coverage)
+    #: The step of the last trial that confirmed the method.
+    confirmed: int = 0
     #: Whether a part may be one row, which code that calls `squeeze()` gets wrong.
     allows_one_row: bool | None = None
     needs_all_rows: bool = False
@@ -61,7 +62,8 @@ class Findings:
 class Trial:
     """Loads each step's parts, after a trial if one is due. Raises NotSplitError if that fails.
 
-    A trial is due at steps 1, 2, 4, 8 and so on, and at the first step on other data.
+    A trial is due at steps 1, 2, 4, 8 and so on, and at the first step on other data. A step that
+    runs code which no trial has seen becomes the first step of new replicas.
     """
 
     def __init__(
@@ -79,14 +81,16 @@ class Trial:
         self._device, self._found = strategy.context.model_device, findings
         self._is_first = True
         step.whole_batch.method = findings.method or Method()
+        step.whole_batch.coverage = findings.coverage
         # Elsewhere, the whole batch may not fit in one worker's memory.
         collective = strategy.context.collective
         self._fits_all_rows = self._device.type == "cpu" and on_this_host(collective) is collective
 
     @contextlib.contextmanager
     def around_step(self, inputs: StepInputs, fetcher: Fetcher | None) -> Iterator[None]:
-        found = self._found
+        found, whole = self._found, self._step.whole_batch
         found.steps += 1
+        has_method = found.method is not None
         is_due = found.steps.bit_count() == 1
         if self._is_first:
             self._other.remember()
@@ -101,10 +105,12 @@ class Trial:
         if is_due and fetcher and not fetcher.is_one_gather:
             self._check_loading(inputs, fetcher)
         if runs:
+            whole.is_learning = True
             with self._strategy.rehearsing():
                 self._run(inputs, fetcher, samples)
             self._load(inputs, fetcher)
-        self._exchange.seed = inputs.seed
+        # A step runs some code that its trial does not, such as a GradScaler's.
+        self._exchange.seed, whole.is_learning = inputs.seed, not has_method
         yield
         if is_due or runs:
             self._other.check()
@@ -148,8 +154,18 @@ class Trial:
         if rows >= 4 and (failure or samples >= 2 * workers or not self._found.allows_one_row):
             failure = self._try_methods(batch, rows, max(rows // 3, 2), inputs.seed, *reference)
         if failure is not None and (rows >= 4 or not self._found.method):
-            raise failure
+            raise self._with_doubt(failure)
+        self._found.confirmed = self._found.steps
         return None
+
+    def _with_doubt(self, failure: NotSplitError) -> NotSplitError:
+        unchecked = self._found.steps - self._found.confirmed - 1
+        if not (self._found.method and unchecked):
+            return failure
+        return NotSplitError(
+            f"{failure.reason} The {unchecked} step(s) before this one had no trial, and may "
+            "differ from a plain loop's."
+        )
 
     def _reference(
         self, batch: Any, rows: int, seed: int, may_fail: bool
@@ -159,7 +175,8 @@ class Trial:
         if exchange.rank == 0:
             exchange.is_alone, whole.shapes = True, Shapes()
             try:
-                own = [list(self._pass(batch, rows, slice(0, rows), seed)), vars(whole.shapes)]
+                effects = self._pass(batch, rows, slice(0, rows), seed)
+                own = [list(effects), vars(whole.shapes), list(whole.coverage.code)]
             except Exception:
                 if not may_fail:
                     raise
@@ -170,6 +187,7 @@ class Trial:
         if found is None:
             return None
         effects = Effects(*found[0])
+        whole.coverage.code.update(found[2])
         has_stepped = any(effects.gradients) or _LOSS_SCALE in effects.values
         if self._job.train_step is not None and not has_stepped:
             raise NotSplitError(
@@ -203,13 +221,12 @@ class Trial:
             if (name := self._difference(effects, parts)) is None:
                 self._found.method = method
                 # A later batch may happen not to show what is wrong with those.
-                self._found.refuted += [
-                    (m.gathers, m.sums) for m in methods[: len(failures)] if first > 1
-                ]
+                whole.coverage.refuted += [m.name for m in methods[: len(failures)] if first > 1]
                 return None
             failures.append(
                 f"The step mixes the samples of a batch: {name} comes out otherwise when the batch "
-                "is split. Move what mixes them into loss(f) or into the DataLoader's collate_fn."
+                "is split. Move what mixes them into loss(f) or into the DataLoader's collate_fn, "
+                'or see "What falls back" in the manual.'
             )
         whole.method = before
         return NotSplitError(failures[0])
@@ -220,10 +237,8 @@ class Trial:
             size = sum(math.prod(each) for each in shapes.outputs if each is not None)
             is_second = shapes.is_loss_standard and size >= _LARGE_OUTPUT * rows
             methods.insert(is_second, Method(gathers=True))
-        has_batch_norm = shapes.has_batch_norm or any(map(is_batch_norm, self._state.modules))
-        common: dict[str, Any] = {"reference": shapes, "has_batch_norm": has_batch_norm}
-        methods = [each for each in methods if (each.gathers, each.sums) not in self._found.refuted]
-        return [dataclasses.replace(each, **common) for each in methods]
+        methods = [each for each in methods if each.name not in self._found.coverage.refuted]
+        return [dataclasses.replace(each, reference=shapes) for each in methods]
 
     def _split_pass(self, batch: Any, rows: int, first: int, seed: int) -> list[Effects]:
         exchange = self._exchange
@@ -280,8 +295,9 @@ class Trial:
 
 
 def raised_on_a_part(error: BaseException) -> str:
+    text = str(error).rstrip(". \n")
     return (
-        f"On a part of a batch, the step raised {type(error).__name__}: {error}. Workers need "
+        f"On a part of a batch, the step raised {type(error).__name__}: {text}. Workers need "
         "batches with a row for each sample, and a step that takes any number of rows."
     )
 

@@ -9,9 +9,10 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from paralleltrain.errors import NotSplitError
 from paralleltrain.worker.exchange import Exchange, Tag
 from paralleltrain.worker.splitting.batch_norm import batch_norm
-from paralleltrain.worker.splitting.method import Method, Shapes, Sums
+from paralleltrain.worker.splitting.method import Coverage, Method, Shapes, Sums
 
 _LOSSES = [
     getattr(functional, name)
@@ -25,6 +26,7 @@ class WholeBatch(TorchFunctionMode):
     """Inside this context those functions give what they would for the whole batch.
 
     While the exchange `is_alone`, they run as they are, and what they meet is noted in `shapes`.
+    Unless `is_learning`, code beyond the `coverage` ends the step, to be taken again after a trial.
     """
 
     def __init__(self, exchange: Exchange) -> None:
@@ -32,6 +34,9 @@ class WholeBatch(TorchFunctionMode):
         self.exchange = exchange
         self.method = Method()
         self.shapes = Shapes()
+        self.coverage = Coverage()
+        self.is_learning = True
+        self._covered: set[Any] = set()
         #: Is given `Tensor.backward` and its arguments, in place of its being called.
         self.on_backward: _Function | None = None
         self.is_paused = False
@@ -45,8 +50,12 @@ class WholeBatch(TorchFunctionMode):
         }
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        handler = self._handlers.get(function)
-        if handler is None or self.is_paused:
+        if self.is_paused:
+            return function(*args, **kwargs or {})
+        if not torch.compiler.is_compiling() and function not in self._covered:
+            self._cover(getattr(function, "__qualname__", type(function).__name__))
+            self._covered.add(function)
+        if (handler := self._handlers.get(function)) is None:
             return function(*args, **kwargs or {})
         return handler(function, *args, **kwargs or {})
 
@@ -61,26 +70,33 @@ class WholeBatch(TorchFunctionMode):
         if self.exchange.is_alone:
             self.shapes.sizes.setdefault(place, []).append(size)
             return None
-        is_split = method.is_split.get(place)
+        known, key = self.coverage.is_split, f"{method.name}:{place}"
+        is_split = known.get(key)
         if is_split is False and reference is None:
             return None
         is_smaller = reference is not None and size not in reference.sizes.get(place, [size])
         rows = self.exchange.numbers(Tag.REDUCTION, self.exchange.has_rows, value, size, is_smaller)
         rows = [each[1:] for each in rows if each[0]]
-        if reference is not None:
-            is_split = any(each[2] for each in rows)
-            if method.is_split.setdefault(place, is_split) != is_split:
-                method.is_split[place] = None
-        elif is_split is None:  # The trial has not been here.
+        sizes = {each[1] for each in rows}
+        if reference is not None and sizes != {0}:  # An empty selection shows nothing.
+            is_split = len(sizes) > 1 or any(each[2] for each in rows)
+            if known.setdefault(key, is_split) != is_split:
+                known[key] = None
+        elif is_split is None:
             is_split = len(set(rows)) > 1
         return sum(each[0] for each in rows) if is_split else None
+
+    def _cover(self, code: str) -> None:
+        if code not in self.coverage.code:
+            self.coverage.code.add(code)
+            if not self.is_learning:
+                raise NotSplitError(self.coverage.encode(), NotSplitError.UNTRIED)
 
     @property
     def _is_local(self) -> bool:
         return self.exchange.is_alone or self.method.gathers
 
     def _batch_norm(self, function: _Function, *args: Any, **kwargs: Any) -> torch.Tensor:
-        self.shapes.has_batch_norm |= kwargs["training"]
         if self.exchange.is_alone or not kwargs["training"]:
             return function(*args, **kwargs)
         return batch_norm(self.exchange, *args, **kwargs)
@@ -127,11 +143,13 @@ class WholeBatch(TorchFunctionMode):
         return _Joined.apply(own, mean, count / total, self.exchange)
 
     def _joined_sum(self, own: torch.Tensor, size: int) -> torch.Tensor:
-        sums = self.method.sums
+        sums, place = self.method.sums, _caller()
+        if place not in self.coverage.code and own.item():  # All methods agree on a zero.
+            self._cover(place)
         is_wanted = sums is Sums.ALL or (sums is Sums.DIFFERENTIABLE and own.requires_grad)
         if not self.exchange.is_alone and (self.method.gathers or not is_wanted):
             return own
-        total = self.total(_caller(), own.item(), size)
+        total = self.total(place, own.item(), size)
         if total is None:
             return own
         return _Joined.apply(own, total, float(self.exchange.has_rows), self.exchange)
