@@ -1,18 +1,19 @@
-"""Pickling what torch.compile has wrapped, so that each worker compiles it the same way.
+"""Pickling what torch.compile has wrapped, and keeping the compiler out of the library's code."""
 
-By itself torch refuses a compiled function, forgets `Module.compile()`, and drops some options.
-"""
-
+import contextlib
 import functools
 import inspect
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 #: The attribute in which `Module.compile` leaves the compiled call.
 COMPILED_CALL = "_compiled_call_impl"
+_STATIC_MARK = "_dynamo_static_input_type"
 
 
 def may_have_compiled() -> bool:
@@ -20,8 +21,41 @@ def may_have_compiled() -> bool:
     return "torch._dynamo" in sys.modules
 
 
+def is_compiler(value: Any) -> bool:
+    """Whether it holds the options of a torch.compile, and caches that fill as it is used."""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    return frames is not None and type(value) is frames.OptimizeContext
+
+
+def attributes_of(tensor: torch.Tensor) -> dict[str, Any]:
+    """Without the mark that the compiler leaves on each parameter and buffer that it meets."""
+    return {name: value for name, value in vars(tensor).items() if name != _STATIC_MARK}
+
+
+def eagerly() -> contextlib.AbstractContextManager[Any]:
+    """Inside this context, compiled code runs as it was written."""
+    if not may_have_compiled():
+        return contextlib.nullcontext()
+    return torch.compiler.set_stance("force_eager")
+
+
+def between_graphs(function: Callable[..., Any], reason: str) -> Callable[..., Any]:
+    """The function, such that compiled code ends its graph to call it."""
+    return torch.compiler.disable(function, reason=reason) if may_have_compiled() else function
+
+
+def never_compile_alone(function: Callable[..., Any]) -> None:
+    """Let the function become part of a caller's graph, but have no graphs of its own."""
+    if frames := sys.modules.get("torch._dynamo.eval_frame"):
+        skip = frames.FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames.FrameExecStrategy(skip, skip))
+
+
 def reduce_compiled(value: Any) -> Any:
-    """For `reducer_override`: NotImplemented, unless `value` needs help."""
+    """For `reducer_override`: NotImplemented, unless `value` needs help.
+
+    By itself torch refuses a compiled function, forgets `Module.compile()`, and drops some options.
+    """
     frames = sys.modules.get("torch._dynamo.eval_frame")
     if frames is None:
         return NotImplemented
@@ -35,7 +69,7 @@ def reduce_compiled(value: Any) -> Any:
         wrapped = inspect.getclosurevars(value).nonlocals
         if isinstance(wrapped.get("self"), frames._TorchDynamoContext) and not _has_a_name(value):
             return _wrap, (wrapped["self"], vars(value)["_torchdynamo_orig_callable"])
-    if type(value) is frames.OptimizeContext:
+    if is_compiler(value):
         kind, arguments, options = value.__reduce__()
         if hasattr(value, "fullgraph"):  # In torch 2.8 it is part of the callback.
             options |= {"fullgraph": value.fullgraph}

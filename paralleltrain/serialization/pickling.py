@@ -20,7 +20,7 @@ import torch
 from torch import nn
 
 from paralleltrain.compat import huggingface
-from paralleltrain.compat.compiled import reduce_compiled
+from paralleltrain.compat.compiled import attributes_of, reduce_compiled
 from paralleltrain.compat.tensor_internals import gradient_hooks, write_count
 from paralleltrain.serialization.tensors import (
     dense_strides,
@@ -265,8 +265,8 @@ class SharingPickler(_Pickler):
         return super().reducer_override(value)
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
-        hooks = gradient_hooks(tensor)
-        state = (vars(tensor), *hooks) if vars(tensor) or any(hooks) else None
+        attributes, hooks = attributes_of(tensor), gradient_hooks(tensor)
+        state = (attributes, *hooks) if attributes or any(hooks) else None
         making = self._substitutes.get(id(tensor)) or self._as_view(tensor)
         return *making, state, None, None, _set_tensor_state
 
@@ -306,7 +306,7 @@ class _FingerprintPickler(_Pickler):
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         identity = (id(tensor), tensor.data_ptr(), write_count(tensor), tensor.requires_grad)
-        return OrderedDict, (), (identity, vars(tensor), gradient_hooks(tensor))
+        return OrderedDict, (), (identity, attributes_of(tensor), gradient_hooks(tensor))
 
 
 def _buffer_of(tensor: torch.Tensor) -> pickle.PickleBuffer:

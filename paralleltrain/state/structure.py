@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from paralleltrain.compat.compiled import is_compiler
 from paralleltrain.compat.modules import own_parameters
 from paralleltrain.compat.optimizer_steps import HAS_STEPPED
 from paralleltrain.serialization.pickling import SharingPickler
@@ -52,6 +53,8 @@ class _StructurePickler(SharingPickler):
     def reducer_override(self, value: Any) -> Any:
         if id(value) in self._ignored:
             return tuple, ()
+        if is_compiler(value):
+            return int, (id(value),)
         reduced = super().reducer_override(value)
         if id(value) not in self._owners:
             return reduced

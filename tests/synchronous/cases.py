@@ -356,12 +356,12 @@ def masked_mean_with_penalty(model, inputs, target):
     return ((model(inputs) - target).square() * mask).sum() / mask.sum() + penalty / 100
 
 
-def with_rare_term(term):
+def with_rare_term(term, least=2.1):
     """A step whose `term(errors, mask)` selects nothing at most steps."""
 
     def loss_of(model, inputs, labels):
         output = model(inputs)
-        mask = inputs[:, 0] > 2.1
+        mask = inputs[:, 0] > least
         return functional.cross_entropy(output, labels) + term(output[:, 0].abs(), mask)
 
     return Case(train_step=step_with(loss_of))

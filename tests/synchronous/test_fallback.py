@@ -137,7 +137,7 @@ CASES = {
     "late mixing": (wrapping(mixing_late, calls=int), "mixes the samples"),
     "mixing at times": (wrapping(mixing_at_times, calls=int), "mixes the samples"),
     "rare selection's length": (
-        with_rare_term(lambda errors, mask: errors[mask].sum() / max(len(errors[mask]), 1)),
+        with_rare_term(lambda e, mask: e[mask].sum() / max(len(e[mask]), 1), least=1.7),
         "mixes the samples",
     ),
     "attribute": (wrapping(remembering_size, size=int), "the attribute model.size"),

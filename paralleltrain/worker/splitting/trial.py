@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from paralleltrain.compat.compiled import eagerly
 from paralleltrain.compat.modules import own_parameters
 from paralleltrain.errors import NotSplitError
 from paralleltrain.input.batches import leaves_of, map_leaves, to_device
@@ -268,7 +269,7 @@ class Trial:
         gradients = GradientSketches(self._job)
         rehearsal = Rehearsal(self._state, self._strategy.shared_weights, own, seed)
         with rehearsal.undone():
-            with gradients.taken_early(), rehearsal:
+            with eagerly(), gradients.taken_early(), rehearsal:
                 totals = self._step.rehearse(part, gradients.observe)
             tensors = {self._name(k): sketch(v) for k, v in rehearsal.changed_tensors().items()}
             values = {self._name(k): v for k, v in rehearsal.changed_values().items()}

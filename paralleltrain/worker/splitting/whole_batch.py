@@ -1,6 +1,9 @@
 """Making the user's own calls of batch norm, losses, `mean` and `sum` span all workers' parts."""
 
+import functools
+import itertools
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +12,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from paralleltrain.compat.compiled import between_graphs, never_compile_alone
 from paralleltrain.errors import NotSplitError
 from paralleltrain.worker.exchange import Exchange, Tag
 from paralleltrain.worker.splitting.batch_norm import batch_norm
@@ -19,6 +23,8 @@ _LOSSES = [
     for name in dir(functional)
     if name.endswith("_loss") or "cross_entropy" in name or name == "kl_div"
 ]
+_REDUCTIONS = (torch.mean, torch.Tensor.mean, torch.sum, torch.Tensor.sum)
+_EXCHANGES = "Workers exchange what spans the batch here. Compile without fullgraph=True."
 _Function = Callable[..., Any]
 
 
@@ -41,13 +47,15 @@ class WholeBatch(TorchFunctionMode):
         self.on_backward: _Function | None = None
         self.is_paused = False
         self.last_loss: torch.Tensor | None = None
-        self._handlers: dict[Any, _Function] = {
+        handlers: dict[Any, _Function] = {
             functional.batch_norm: self._batch_norm,
             torch.Tensor.backward: self._backward,
             **dict.fromkeys((torch.mean, torch.Tensor.mean), self._mean),
             **dict.fromkeys((torch.sum, torch.Tensor.sum), self._sum),
             **dict.fromkeys(_LOSSES, self._loss),
         }
+        self._handlers = {key: between_graphs(each, _EXCHANGES) for key, each in handlers.items()}
+        never_compile_alone(WholeBatch.__torch_function__)
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.is_paused:
@@ -55,9 +63,10 @@ class WholeBatch(TorchFunctionMode):
         if not torch.compiler.is_compiling() and function not in self._covered:
             self._cover(getattr(function, "__qualname__", type(function).__name__))
             self._covered.add(function)
-        if (handler := self._handlers.get(function)) is None:
-            return function(*args, **kwargs or {})
-        return handler(function, *args, **kwargs or {})
+        handler, kwargs = self._handlers.get(function), kwargs or {}
+        if handler is None or (function in _REDUCTIONS and _names_axes(args, kwargs)):
+            return function(*args, **kwargs)
+        return handler(function, *args, **kwargs)
 
     def total(self, place: str, value: float, size: float) -> float | None:
         """The sum of all parts' values; None if they come from what every worker has whole.
@@ -84,6 +93,10 @@ class WholeBatch(TorchFunctionMode):
                 known[key] = None
         elif is_split is None:
             is_split = len(set(rows)) > 1
+            if not is_split and key not in known and len(rows) > 1 and rows[0][0]:
+                raise NotSplitError(f"No trial has shown whether the sum at {place} is of samples.")
+        if sum(each[1] for each in rows) > 1:  # With fewer terms, a mean looks like a sum.
+            self._cover(f"{place}:several")
         return sum(each[0] for each in rows) if is_split else None
 
     def _cover(self, code: str) -> None:
@@ -108,13 +121,13 @@ class WholeBatch(TorchFunctionMode):
 
     def _mean(self, function: _Function, *args: Any, **kwargs: Any) -> torch.Tensor:
         own = function(*args, **kwargs)
-        if self._is_local or not _reduces_all(own, args, kwargs):
+        if self._is_local or not _is_real(own):
             return own
         return self._joined_mean(own if args[0].numel() else args[0].sum(), args[0].numel())
 
     def _sum(self, function: _Function, *args: Any, **kwargs: Any) -> torch.Tensor:
         own = function(*args, **kwargs)
-        return self._joined_sum(own, args[0].numel()) if _reduces_all(own, args, kwargs) else own
+        return self._joined_sum(own, args[0].numel()) if _is_real(own) else own
 
     def _loss(self, function: _Function, *args: Any, **kwargs: Any) -> torch.Tensor:
         reduction = _reduction_in(kwargs)
@@ -173,10 +186,12 @@ class _Joined(torch.autograd.Function):
         return torch.full_like(gradient, total * coefficient if coefficient else 0), *[None] * 3
 
 
-def _reduces_all(result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    if len(args) != 1 or not kwargs.keys() <= {"dtype"} or type(result) is not torch.Tensor:
-        return False
-    return not result.is_complex()
+def _names_axes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return len(args) != 1 or len(kwargs) > ("dtype" in kwargs)
+
+
+def _is_real(result: Any) -> bool:
+    return type(result) is torch.Tensor and not result.is_complex()
 
 
 def _reduction_in(kwargs: dict[str, Any]) -> str:
@@ -201,4 +216,12 @@ def _caller() -> str:
     frame: Any = sys._getframe(1)
     while frame.f_globals.get("__name__", "").startswith(("torch.", __name__)):
         frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_code.co_firstlineno}:{frame.f_lasti}"
+    return _place_of(frame.f_code, frame.f_lasti)
+
+
+@functools.lru_cache(4096)
+def _place_of(code: types.CodeType, offset: int) -> str:
+    """By lines and columns, which torch.compile keeps when it rewrites the code."""
+    if sys.version_info < (3, 11):
+        return f"{code.co_filename}:{code.co_firstlineno}:{offset}"
+    return f"{code.co_filename}:{next(itertools.islice(code.co_positions(), offset // 2, None))}"
