@@ -44,7 +44,7 @@ def test_a_compiled_model_normalizes_by_the_whole_batch(synchronous):
 
 
 @needs_columns
-@pytest.mark.parametrize("given, wanted", [(masked_mean,) * 2, (doubled_if_compiled, doubled)])
+@pytest.mark.parametrize(("given", "wanted"), [(masked_mean,) * 2, (doubled_if_compiled, doubled)])
 def test_a_compiled_loss_spans_the_whole_batch(synchronous, given, wanted):
     step = step_with(torch.compile(given, backend="eager"))
     model, options, batches = Case(train_step=step, sizes=(12,)).made(12)
