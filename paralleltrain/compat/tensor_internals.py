@@ -33,7 +33,8 @@ def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 def has_other_views(tensor: torch.Tensor) -> bool:
     """Whether another tensor, anywhere, uses its memory."""
     # One reference is the tensor's own, and one is that of the storage's Python object.
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+    storage = tensor.untyped_storage()  # In torch 2.8 that one counts only while it is held.
+    return torch._C._storage_Use_Count(storage._cdata) > 2
 
 
 def is_view(tensor: torch.Tensor) -> bool:

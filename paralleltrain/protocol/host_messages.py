@@ -60,7 +60,7 @@ def versions() -> dict[str, str]:
         "the protocol": str(VERSION),
         "paralleltrain": __version__,
         "Python": f"{platform.python_implementation()} {'.'.join(map(str, sys.version_info[:2]))}",
-        "torch": torch.__version__.partition("+")[0],
+        "torch": str(torch.__version__).partition("+")[0],
         "the byte order": sys.byteorder,
     }
 

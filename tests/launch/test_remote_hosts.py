@@ -296,6 +296,12 @@ def test_strangers_garbage_and_oversized_frames_leave_a_run_alone(cluster, monke
     assert max(map(len, unpacked)) < messaging.PIECE_BYTES
 
 
+def test_a_torch_without_a_suffix_in_its_version_can_join(cluster, monkeypatch):
+    version = torch.__version__
+    monkeypatch.setattr(torch, "__version__", type(version)(version.partition("+")[0]))
+    assert cluster.build(network(), 1, 1).fit(loader(40)).bytes_sent
+
+
 @pytest.mark.parametrize("name", ["the protocol", "Python", "torch"])
 def test_a_mismatch_is_named_on_both_sides(cluster, monkeypatch, caplog, name):
     def versions(usual=host_messages.versions):
