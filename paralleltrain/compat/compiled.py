@@ -23,7 +23,7 @@ def may_have_compiled() -> bool:
 
 def is_compiler(value: Any) -> bool:
     """Whether it holds the options of a torch.compile, and caches that fill as it is used."""
-    frames = sys.modules.get("torch._dynamo.eval_frame")
+    frames = _eval_frame()
     return frames is not None and type(value) is frames.OptimizeContext
 
 
@@ -46,7 +46,7 @@ def between_graphs(function: Callable[..., Any], reason: str) -> Callable[..., A
 
 def never_compile_alone(function: Callable[..., Any]) -> None:
     """Let the function become part of a caller's graph, but have no graphs of its own."""
-    if frames := sys.modules.get("torch._dynamo.eval_frame"):
+    if frames := _eval_frame():
         skip = frames.FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames.FrameExecStrategy(skip, skip))
 
@@ -56,7 +56,7 @@ def reduce_compiled(value: Any) -> Any:
 
     By itself torch refuses a compiled function, forgets `Module.compile()`, and drops some options.
     """
-    frames = sys.modules.get("torch._dynamo.eval_frame")
+    frames = _eval_frame()
     if frames is None:
         return NotImplemented
     if isinstance(value, nn.Module) and vars(value).get(COMPILED_CALL) is not None:
@@ -75,6 +75,11 @@ def reduce_compiled(value: Any) -> Any:
             options |= {"fullgraph": value.fullgraph}
         return functools.partial(kind, **options), arguments
     return NotImplemented
+
+
+def _eval_frame() -> Any:
+    """None as long as nothing has imported it."""
+    return sys.modules.get("torch._dynamo.eval_frame")
 
 
 def _wrap(compiler: Any, function: Any) -> Any:

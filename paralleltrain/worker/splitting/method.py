@@ -46,7 +46,7 @@ class Method:
 class Coverage:
     """What all trials so far have seen, of which one batch may show only some."""
 
-    #: The names of torch's functions, and the places at which a sum was not zero.
+    #: The names of torch's functions, and the places where a sum was not zero or had several terms.
     code: set[str] = field(default_factory=set)
     #: The names of the methods that were not exact.
     refuted: list[str] = field(default_factory=list)

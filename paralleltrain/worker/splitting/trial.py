@@ -233,13 +233,12 @@ class Trial:
         return NotSplitError(failures[0])
 
     def _methods(self, shapes: Shapes, rows: int) -> list[Method]:
-        methods = [Method(sums=each) for each in Sums]
+        methods = [Method(sums=each, reference=shapes) for each in Sums]
         if self._job.train_step is None and self._job.loss is not None:
             size = sum(math.prod(each) for each in shapes.outputs if each is not None)
             is_second = shapes.is_loss_standard and size >= _LARGE_OUTPUT * rows
-            methods.insert(is_second, Method(gathers=True))
-        methods = [each for each in methods if each.name not in self._found.coverage.refuted]
-        return [dataclasses.replace(each, reference=shapes) for each in methods]
+            methods.insert(is_second, Method(gathers=True, reference=shapes))
+        return [each for each in methods if each.name not in self._found.coverage.refuted]
 
     def _split_pass(self, batch: Any, rows: int, first: int, seed: int) -> list[Effects]:
         exchange = self._exchange

@@ -23,7 +23,8 @@ _LOSSES = [
     for name in dir(functional)
     if name.endswith("_loss") or "cross_entropy" in name or name == "kl_div"
 ]
-_REDUCTIONS = (torch.mean, torch.Tensor.mean, torch.sum, torch.Tensor.sum)
+_MEANS, _SUMS = (torch.mean, torch.Tensor.mean), (torch.sum, torch.Tensor.sum)
+_REDUCTIONS = _MEANS + _SUMS
 _EXCHANGES = "Workers exchange what spans the batch here. Compile without fullgraph=True."
 _Function = Callable[..., Any]
 
@@ -47,14 +48,14 @@ class WholeBatch(TorchFunctionMode):
         self.on_backward: _Function | None = None
         self.is_paused = False
         self.last_loss: torch.Tensor | None = None
-        handlers: dict[Any, _Function] = {
-            functional.batch_norm: self._batch_norm,
-            torch.Tensor.backward: self._backward,
-            **dict.fromkeys((torch.mean, torch.Tensor.mean), self._mean),
-            **dict.fromkeys((torch.sum, torch.Tensor.sum), self._sum),
-            **dict.fromkeys(_LOSSES, self._loss),
+        uncompiled = functools.partial(between_graphs, reason=_EXCHANGES)
+        self._handlers: dict[Any, _Function] = {
+            functional.batch_norm: uncompiled(self._batch_norm),
+            torch.Tensor.backward: uncompiled(self._backward),
+            **dict.fromkeys(_MEANS, uncompiled(self._mean)),
+            **dict.fromkeys(_SUMS, uncompiled(self._sum)),
+            **dict.fromkeys(_LOSSES, uncompiled(self._loss)),
         }
-        self._handlers = {key: between_graphs(each, _EXCHANGES) for key, each in handlers.items()}
         never_compile_alone(WholeBatch.__torch_function__)
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -93,6 +94,7 @@ class WholeBatch(TorchFunctionMode):
                 known[key] = None
         elif is_split is None:
             is_split = len(set(rows)) > 1
+            # Parts may have equal counts by chance. Only for zeros does that not matter.
             if not is_split and key not in known and len(rows) > 1 and rows[0][0]:
                 raise NotSplitError(f"No trial has shown whether the sum at {place} is of samples.")
         if sum(each[1] for each in rows) > 1:  # With fewer terms, a mean looks like a sum.
