@@ -83,4 +83,4 @@ class ServerClient:
         return value
 
     def close(self) -> None:
-        self._context.destroy(linger=0)
+        messaging.destroy(self._context, linger=0)

@@ -106,7 +106,7 @@ class _Session:
         except OSError as error:
             raise _Disconnected(f"its address cannot be reached ({error})") from None
         context = zmq.Context()
-        resources.callback(context.destroy)
+        resources.callback(messaging.destroy, context)
         socket = self._socket = curve.client(context, agent.secret, address)
         self._monitor = socket.get_monitor_socket(messaging.ENDINGS | _REJECTIONS)
         self._monitor.linger = 0

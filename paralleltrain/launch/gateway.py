@@ -136,7 +136,7 @@ class Gateway:
         #: Hosts that are not told goodbye try to come back.
         self.says_goodbye = True
         context = zmq.Context()
-        resources.callback(context.destroy)
+        resources.callback(messaging.destroy, context)
         try:
             self.address = listening.address.resolved()
             self._socket, self._authenticator = curve.server(

@@ -84,7 +84,7 @@ class LocalHost:
         resources.callback(self.control_block.close)
         self._doorbells = [pipe(resources) for _ in range(slots) if self.placement.shared_memory]
         context = zmq.Context()
-        resources.callback(context.destroy)
+        resources.callback(messaging.destroy, context)
         self.socket = open_socket(context, zmq.ROUTER)
         resources.callback(self.socket.close)
         self._group_folder = resources.enter_context(contextlib.ExitStack())

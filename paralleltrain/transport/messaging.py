@@ -4,6 +4,7 @@ A message is `[kind, *fields]` in the wire format. Over TCP it travels in pieces
 one ZeroMQ message, or through an Outbox where it must not hold up other connections.
 """
 
+import signal
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,6 +22,16 @@ WAIT_MS, BUSY_WAIT_MS = 100, 2
 ENDINGS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
 _MOST_MESSAGE_BYTES = 1 << 32
 _MORE, _LAST, _INSTEAD = b"+", b".", b"!"
+
+
+def destroy(context: zmq.Context[Any], linger: int | None = None) -> None:
+    """pyzmq gives up at any handled signal, such as SIGCHLD, and leaks a thread and descriptors."""
+    deferred = signal.valid_signals() - {signal.SIGINT, signal.SIGTERM}
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, deferred)
+    try:
+        context.destroy(linger)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def pack(kind: str, *fields: Any) -> bytes:

@@ -53,7 +53,7 @@ class TcpCollective(ZeroMQCollective):
         self.all_gather(b"")  # Each must go on authenticating peers until all are admitted.
 
     def close(self) -> None:
-        self._context.destroy()
+        messaging.destroy(self._context)
 
     def _send(self, peer: int, frames: Sequence[Any]) -> None:
         pieces: list[Any] = [b""]

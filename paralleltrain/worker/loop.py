@@ -30,6 +30,7 @@ from paralleltrain.protocol.object_store import ObjectRef
 from paralleltrain.serialization import wire
 from paralleltrain.sync.averaging import compile_mean
 from paralleltrain.system.shared_memory import Block
+from paralleltrain.transport import messaging
 from paralleltrain.transport.collective import Collective
 from paralleltrain.transport.tcp import CutOff
 from paralleltrain.transport.tiered import on_this_host
@@ -104,7 +105,7 @@ class Worker:
         finally:
             self._close_stores("training", "task")
             self._peers.leave()
-            self._context.destroy()
+            messaging.destroy(self._context)
 
     def _run_commands(self) -> None:
         handlers: dict[type, Callable[[Any], None]] = {
