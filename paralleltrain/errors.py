@@ -56,6 +56,10 @@ class NotEnoughMemoryError(ParallelTrainError, MemoryError):
     """The replicas or the data do not fit in this machine's memory."""
 
 
+class SideEffectError(ParallelTrainError):
+    """A step changes something that the named training mode cannot bring back from its workers."""
+
+
 class NotSplitError(BaseException):
     """Workers cannot give a plain loop's result. It passes through a step that catches exceptions.
 

@@ -16,6 +16,7 @@ from torch import nn
 from paralleltrain import checks
 from paralleltrain.builder import ConfigBuilder
 from paralleltrain.checks import check_batches
+from paralleltrain.compat.switches import without_stale_casts
 from paralleltrain.config.placement import Placement
 from paralleltrain.config.settings import Settings, WorkspaceMode
 from paralleltrain.config.wrapper_config import WrapperConfig
@@ -353,7 +354,7 @@ class ParallelWrapper:
             )
         try:
             # Tensors made in inference mode could not be trained afterwards.
-            with torch.inference_mode(False):
+            with torch.inference_mode(False), without_stale_casts():
                 yield
         finally:
             self._lock.release()

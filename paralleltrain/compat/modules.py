@@ -3,6 +3,7 @@
 import collections
 import operator
 from collections.abc import Callable, Collection, Mapping
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -12,6 +13,20 @@ _Table = Callable[[nn.Module], dict[str, torch.Tensor | None]]
 own_parameters: _Table = operator.attrgetter("_parameters")
 own_buffers: _Table = operator.attrgetter("_buffers")
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+#: What every module has in its `__dict__`.
+BOOKKEEPING = frozenset(vars(nn.Module()))
+
+
+def global_hooks() -> list[tuple[ModuleType, str]]:
+    """The variables that hold hooks for all modules, if there are any such hooks."""
+    owner = nn.modules.module
+    names = [name for name in vars(owner) if name.startswith("_global_")]
+    has_any = any(vars(owner)[name] for name in names if name.endswith("_hooks"))
+    return [(owner, name) for name in names] if has_any else []
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    return [hook for name in _HOOKS for hook in getattr(module, name).values()]
 
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:

@@ -13,6 +13,22 @@ SLOW_IMPORTS = ["torch._dynamo"]
 HAS_STEPPED = "_opt_called"
 #: And this one on its `step`, as a sign that the step sets the former.
 NOTES_STEPS = "_wrapped_by_lr_sched"
+#: What torch, a scheduler or a GradScaler keeps in an optimizer's `__dict__`.
+BASE_ATTRIBUTES = frozenset(
+    (
+        *("defaults", "state", "param_groups", "step", "grad_scale", "found_inf", HAS_STEPPED),
+        *("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks", "_zero_grad_profile_name"),
+        *("_optimizer_state_dict_pre_hooks", "_optimizer_state_dict_post_hooks"),
+        *("_optimizer_load_state_dict_pre_hooks", "_optimizer_load_state_dict_post_hooks"),
+        "_warned_capturable_if_run_uncaptured",
+    )
+)
+
+
+def step_hooks(optimizer: Optimizer) -> list[Any]:
+    """Its own."""
+    names = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
+    return [hook for name in names for hook in vars(optimizer).get(name, {}).values()]
 
 
 def takes_hooks(optimizer: Optimizer) -> bool:

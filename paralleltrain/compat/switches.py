@@ -1,7 +1,7 @@
 """torch's process-wide switches that decide how an operator computes."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial, reduce
 from typing import Any
 
@@ -31,6 +31,7 @@ _PRECISIONS = (
     "mkldnn.rnn.fp32_precision",
 )
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
+_AUTOCAST_DEVICES = ("cpu", "cuda")
 
 _Switch = tuple[Callable[[], Any], Callable[[Any], None]]
 
@@ -44,6 +45,19 @@ def set_switches(values: Mapping[str, Any]) -> None:
     for name, (get, set_to) in _switches().items():
         if name in values and _value(get) != values[name]:
             set_to(values[name])
+
+
+@contextlib.contextmanager
+def without_stale_casts() -> Iterator[None]:
+    """An enclosing autocast would keep its copies of the weights through all of their updates."""
+    was_enabled = torch.is_autocast_cache_enabled()
+    if any(map(torch.is_autocast_enabled, _AUTOCAST_DEVICES)):
+        torch.clear_autocast_cache()
+        torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)
 
 
 def _value(get: Callable[[], Any]) -> Any:
@@ -61,6 +75,13 @@ def _switches() -> dict[str, _Switch]:
         "determinism": (torch.get_deterministic_debug_mode, _set_determinism),
         "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
     }
+    found["autocast cache"] = torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled
+    for device in _AUTOCAST_DEVICES:
+        for name, get, set_to in (
+            ("autocast", torch.is_autocast_enabled, torch.set_autocast_enabled),
+            ("autocast dtype", torch.get_autocast_dtype, torch.set_autocast_dtype),
+        ):
+            found[f"{device} {name}"] = partial(get, device), partial(set_to, device)
     has_precisions = hasattr(torch.backends, "fp32_precision")
     for path in _ATTRIBUTES + (_PRECISIONS if has_precisions else ()):
         *parents, name = path.split(".")

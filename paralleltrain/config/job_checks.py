@@ -33,7 +33,8 @@ def check_model(job: Job) -> None:
 
 
 def check_optimizers(job: Job, optimizer: Any) -> None:
-    own = {id(parameter) for parameter in job.parameters()}
+    """The job takes in what they train outside the model."""
+    job.adopt(parameters_in(*optimizers_in(optimizer)))
     for each in optimizers_in(optimizer):
         if isinstance(each, torch.optim.LBFGS) and not job.is_exact:
             raise ValueError(
@@ -43,12 +44,12 @@ def check_optimizers(job: Job, optimizer: Any) -> None:
         if isinstance(each, torch.optim.LBFGS) and job.scaler is not None:
             raise ValueError("LBFGS cannot scale its loss, as 'fp16' needs. Use precision('bf16').")
         held = parameters_in(each)
-        if foreign := sum(id(parameter) not in own for parameter in held):
+        if foreign := len(job.lacks(held)):
             raise ValueError(
                 f"{foreign} of the {len(held)} parameters in the {type(each).__name__} optimizer "
-                "do not belong to the model. Create the optimizer from this model's "
-                "parameters(), after any change to its layers, or put all modules that it "
-                "trains in one nn.ModuleDict."
+                "do not belong to the model, and neither the loss nor a step refers to them. "
+                "Create the optimizer from this model's parameters(), after any change to its "
+                "layers."
             )
 
 

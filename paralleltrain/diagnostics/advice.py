@@ -11,7 +11,6 @@ from torch import nn
 from torch.optim.lr_scheduler import (
     CosineAnnealingLR,
     ExponentialLR,
-    LRScheduler,
     MultiStepLR,
     StepLR,
 )
@@ -79,14 +78,6 @@ def on_listeners(listeners: Iterable[Any], hooks: Sequence[str]) -> None:
                 (closest,) = difflib.get_close_matches(name, hooks, 1, 0)
                 owner = type(listener).__name__
                 logger.warning("%s.%s is never called. Did you mean %s?", owner, name, closest)
-
-
-def on_types_sent(types: Iterable[type]) -> None:
-    if any(issubclass(each, LRScheduler) for each in types):
-        logger.warning(
-            "Your model or step refers to a scheduler. Each worker gets a copy, so stepping it "
-            "there does not move yours. Give it to the Builder's scheduler(), which steps it."
-        )
 
 
 def on_step_schedulers(schedulers: Iterable[Any]) -> None:

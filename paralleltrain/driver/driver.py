@@ -1,5 +1,6 @@
 """The driver's side of a wrapper: it keeps the passes over the data, and says where steps run."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -16,7 +17,7 @@ from paralleltrain.driver.synchronous.in_process import InProcess
 from paralleltrain.driver.synchronous.sizing import Sizing
 from paralleltrain.driver.synchronous.state import obstacle_in
 from paralleltrain.driver.workers import Workers
-from paralleltrain.errors import NotSplitError, ParallelTrainError
+from paralleltrain.errors import NotSplitError, ParallelTrainError, SideEffectError
 from paralleltrain.input.cursor import Cursor, no_batches
 from paralleltrain.input.indices import fetcher_for
 from paralleltrain.input.positions import DataPosition
@@ -45,6 +46,8 @@ class Driver:
         self._sizing = Sizing(state, plan.role.placement) if plan.chooses_workers else None
         self._refusal: NotSplitError | None = None
         self._has_trained_here = self._takes_one_step = False
+        #: By the kind of task. The first time, it may only have filled a cache.
+        self._tasks_with_side_effects: collections.Counter[type] = collections.Counter()
         self._profile: tuple[bool, bool] | None = None
         self._workers: Workers | None = None
         if self._sizing is None:
@@ -135,6 +138,10 @@ class Driver:
         refusal = workers.train(cursor, segment)
         if refusal is None:
             return None
+        if not self.state.job.is_exact:
+            raise SideEffectError(
+                f"{refusal.reason} Or use the default training mode, which trains any step."
+            )
         # A cache or a data-dependent initialisation changes state only once.
         is_first = before == self.state.counters.all_batches and not self._has_trained_here
         if refusal.cause == NotSplitError.CHANGED_STATE and is_first:
@@ -148,16 +155,18 @@ class Driver:
         if self._active and state.job.is_exact and (obstacle := obstacle_in(state)):
             self._fall_back(obstacle)
         seed = derive_seed(seed, "task", state.tasks_begun + 1)
-        if (workers := self._active) is not None:
+        kind = type(collector.task)
+        workers = self._active if self._tasks_with_side_effects[kind] < 2 else None
+        if workers is not None:
             workers.check_task(collector.task)
         state.tasks_begun += 1
         dataset = workers.share_for_task(data) if workers else None
         index_lists = bool(dataset) if workers else fetcher_for(data) is not None
         with contextlib.closing(self._open(data, seed, index_lists)) as cursor:
-            if workers is None:
-                self._in_process.run_task(cursor, collector)
-            else:
-                workers.run_task(cursor, dataset, collector)
+            if workers is None or not workers.run_task(cursor, dataset, collector):
+                self._tasks_with_side_effects[kind] += workers is not None
+                with self.noticing_changes():
+                    self._in_process.run_task(cursor, collector)
         if cursor.position == 0:
             raise no_batches(cursor)
 

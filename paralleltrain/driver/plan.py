@@ -12,7 +12,6 @@ from paralleltrain.config.placement import Placement
 from paralleltrain.config.settings import Settings
 from paralleltrain.config.tables import check_tables
 from paralleltrain.config.wrapper_config import WrapperConfig
-from paralleltrain.diagnostics import advice
 from paralleltrain.job.job import Job
 from paralleltrain.launch.cluster.roles import Role, take_role
 from paralleltrain.optim.groups import optimizers_in
@@ -72,5 +71,5 @@ def _check(
         job_checks.check_memory(job, optimizer, placement, copies)
     if not job.is_exact:
         with job.naming_what_fails_to_pickle(optimizer=optimizer, **{"The sync rule": strategy}):
-            advice.on_types_sent(pickling.contents_of((job, optimizer, strategy)).types)
+            pickling.fingerprint((job, optimizer, strategy))
     job_checks.check_own_step(job, settings.accumulate)

@@ -1,10 +1,12 @@
 """Keeping the workers' replicas up to date with the `TrainState`."""
 
 import contextlib
+import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from paralleltrain.compat.openmp import on_one_thread
+from paralleltrain.compat.tensor_internals import write_count
 from paralleltrain.config.job_checks import check_finite
 from paralleltrain.driver.embeddings.manager import TableManager
 from paralleltrain.launch.pool import Pool
@@ -17,6 +19,7 @@ from paralleltrain.state.hyperparameters import is_constant, read_settings
 from paralleltrain.state.layout import SnapshotId
 from paralleltrain.state.model_state import BUFFER, OPTIMIZER, PARAMETER, STRATEGY, Key, only
 from paralleltrain.state.per_worker import OpenRound
+from paralleltrain.state.reachable.places import checksum
 from paralleltrain.state.snapshots import SnapshotStore
 from paralleltrain.state.structure import structure_digest
 from paralleltrain.state.train_state import TrainState
@@ -31,7 +34,6 @@ class _Built(NamedTuple):
     strategy: Strategy
     memory: SynchronousMemory | None
     digest: bytes | None
-    watched_values: dict[Any, Any]
 
 
 class Replicas:
@@ -46,6 +48,7 @@ class Replicas:
         self.is_stale = True
         #: The last round that they trained since they were last sent anything.
         self.snapshot: SnapshotId | None = None
+        self._checksums: dict[tuple[int, int, int], object] = {}
 
     def forget(self) -> None:
         """They must be built anew."""
@@ -67,7 +70,7 @@ class Replicas:
         if strategy.owns_weights:
             check_finite(state.job, state.optimizer)
         reopened = state.take_reopened()
-        now = _Built(strategy, memory, self._digest(), state.watchlist.values)
+        now = _Built(strategy, memory, self._digest())
         if not reopened and now == self._built and (update := self._update(now)):
             ref = self._pool.objects.put("changes", *pickling.dump_shared(update))
             command = messages.UpdateReplica(RuntimeEnv.capture(), ref, is_checkpointed)
@@ -75,17 +78,19 @@ class Replicas:
         else:
             self._build(now, lr_factor, reopened, is_checkpointed)
         self._built, self.snapshot, self.is_stale = now, None, False
+        self._checksums = {}
         return reopened or []
 
     @contextlib.contextmanager
     def noticing_changes(self) -> Iterator[None]:
         """Around user code that runs between segments: what it changes reaches the workers."""
         self.is_stale |= self.snapshot is None
-        before = None if self.is_stale else self._fingerprint()
+        before = None if self.is_stale else self._fingerprint(reads_all=False)
         yield
         if self.is_stale or not self._pool.is_open:
             return
-        if self._fingerprint() != before or self._changed_keys() or self._tables.has_stale_copies():
+        is_changed = self._fingerprint(reads_all=True) != before or self._changed_keys()
+        if is_changed or self._tables.has_stale_copies():
             self.is_stale, self._state.open_rounds = True, None
 
     def _build(
@@ -109,7 +114,6 @@ class Replicas:
             has_own_optimizers=state.per_worker.has_optimizers,
             open_rounds=reopened,
             is_first=not state.counters.all_batches,
-            watchlist=state.watchlist,
         )
         state.modules_needed += spec.slow_imports
         with job.naming_what_fails_to_pickle(optimizer=state.optimizer):
@@ -172,13 +176,32 @@ class Replicas:
             if not is_frozen(key, each)
         }
         parts = state.job, state.optimizers, state.model_state.irregular_state()
-        return structure_digest(parts, state.model_state, tracked)
+        return structure_digest(parts, state.model_state, tracked, with_variables=True)
 
-    def _fingerprint(self) -> bytes:
-        """Quicker than a digest, as it reads no tensor. Steps carry the hyperparameters."""
-        job, optimizers = self._state.job, self._state.optimizers
+    def _fingerprint(self, reads_all: bool) -> Any:
+        """Quicker than a digest, as it reads only what no snapshot has.
+
+        Args:
+            reads_all: Otherwise a tensor that torch has not written to keeps its last checksum.
+        """
+        job, model_state = self._state.job, self._state.model_state
+        optimizers = model_state.stateful_optimizers
+        # Steps carry the hyperparameters.
         groups = [[group["params"] for group in each.param_groups] for each in optimizers]
+        parts = job, groups, [each.state for each in optimizers], model_state.irregular_state()
         try:
-            return pickling.fingerprint((job, groups, [each.state for each in optimizers]))
+            stream, contents = pickling.fingerprint_and_contents(parts)
         except Exception:  # The next load says what does not pickle.
-            return b""
+            return None
+        everything, held = model_state.scan(with_placed=True), model_state.scan()
+        known = {id(v) for key, v in everything.items() if key not in held or not is_frozen(key, v)}
+        unread = {
+            (id(each), each.data_ptr(), write_count(each)): each
+            for each in contents.tensors
+            if id(each) not in known
+        }
+        last = {} if reads_all else self._checksums
+        with on_one_thread():
+            self._checksums = {k: last[k] if k in last else checksum(v) for k, v in unread.items()}
+        arrays = list(map(zlib.crc32, contents.large_buffers))
+        return stream, self._checksums, arrays, RuntimeEnv.capture()

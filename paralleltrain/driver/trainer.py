@@ -24,16 +24,10 @@ from paralleltrain.launch.pool import Pool
 from paralleltrain.metrics.accumulator import MetricAccumulator
 from paralleltrain.protocol.messages import SegmentResult
 from paralleltrain.serialization import wire
-from paralleltrain.state.model_state import IRREGULAR, only
 from paralleltrain.state.per_worker import OpenRound
 from paralleltrain.state.snapshots import SnapshotStore
 from paralleltrain.state.train_state import TrainState
 from paralleltrain.system.signals import DeferredSignals
-
-_NOT_AVERAGED = (
-    "Optimizer state that holds more than dense tensors and numbers is not averaged. "
-    "Each worker keeps its own, and your optimizer gets worker 0's."
-)
 
 
 class Trainer:
@@ -216,11 +210,6 @@ class Trainer:
         # Of a short round and the flush after it, the first has the state to go on from.
         if state.open_rounds is None and (kept := [r.open_round for r in results if r.open_round]):
             state.open_rounds = [OpenRound(*wire.decode(each)) for each in kept]
-        is_averaged = self._workers > 1 and not (
-            self._strategy.private_optimizer or self._strategy.are_replicas_equal
-        )
-        if is_averaged and only(results[0].local_state, IRREGULAR):
-            self._warn(_NOT_AVERAGED)
         for each in results:
             for warning in each.warnings:
                 self._warn(warning)

@@ -136,6 +136,7 @@ class Workers:
             if self._pool.is_short or self._pool.has_joining_workers:
                 self._regroup(whole=True)
         self._trainer.replicas.is_stale = True
+        self._pool.output.forget()
         self.forget_dataset()
 
     def forget_dataset(self) -> None:
@@ -220,8 +221,13 @@ class Workers:
         with self._ending_workers_on_failure():
             return self._share(data, "evaluation data")
 
-    def run_task(self, cursor: Cursor, dataset: ObjectRef | None, collector: Collector) -> None:
-        self._surviving(lambda: self._run_task(cursor, dataset, collector))
+    def run_task(self, cursor: Cursor, dataset: ObjectRef | None, collector: Collector) -> bool:
+        """False if it has side effects. The batches that are left are then in the cursor."""
+        self._surviving(lambda: self._refusal or self._run_task(cursor, dataset, collector))
+        refusal, self._refusal = self._refusal, None
+        if refusal is not None:
+            logger.info("This process evaluates and predicts by itself. %s", refusal.reason)
+        return refusal is None
 
     def _run_task(self, cursor: Cursor, dataset: ObjectRef | None, collector: Collector) -> None:
         job, pool = self.state.job, self._pool

@@ -2,13 +2,14 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
 from torch import nn
 
+from paralleltrain.compat.modules import children_of, own_parameters
 from paralleltrain.embeddings.ids import tables_in
 from paralleltrain.embeddings.placements import TablePlacement
 from paralleltrain.errors import NotPicklableError
@@ -35,6 +36,8 @@ class Job:
     splitter: Splitter | None = None
     #: The result must be a plain loop's, so what cannot be split trains in the driver.
     is_exact: bool = False
+    #: The networks and tensors that the optimizers train beside the model and the loss.
+    outside: nn.Module = field(default_factory=nn.Module)
     #: The built-in step's, under fp16. Checkpoints number scalers in order, so it comes last.
     scaler: torch.amp.GradScaler | None = None
 
@@ -47,12 +50,34 @@ class Job:
         return list(self.named_roots().values())
 
     def named_roots(self) -> dict[str, nn.Module]:
-        """The model, and the loss if it may have state of its own, as checkpoints name them."""
+        """The model, and what else has state of its own, as checkpoints name them."""
         roots = {"model": self.model, "loss": self.loss}
+        if own_parameters(self.outside) or children_of(self.outside):
+            roots["outside"] = self.outside
         return {name: root for name, root in roots.items() if isinstance(root, nn.Module)}
 
     def parameters(self) -> list[nn.Parameter]:
         return list(nn.ModuleList(self.modules()).parameters())
+
+    def adopt(self, trained: Sequence[torch.Tensor]) -> None:
+        """Put in `outside` those of them that only the user's functions refer to."""
+        if not (foreign := self.lacks(trained)):
+            return
+        contents = pickling.contents_of(self, strict=False)
+        own = set(map(id, nn.ModuleList(self.modules()).modules()))
+        for network in (each for each in contents.networks if id(each) not in own):
+            if held := foreign.keys() & map(id, network.parameters()):
+                name = f"{type(network).__name__}{len(children_of(self.outside))}"
+                self.outside.add_module(name, network)
+                foreign = {key: each for key, each in foreign.items() if key not in held}
+        loose = own_parameters(self.outside)
+        for tensor in (each for each in contents.tensors if id(each) in foreign):
+            loose[f"tensor{len(loose)}"] = tensor
+
+    def lacks(self, tensors: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
+        """Those that are not among its parameters, by their ids."""
+        own = set(map(id, self.parameters()))
+        return {id(each): each for each in tensors if id(each) not in own}
 
     def placed_tables(self) -> dict[str, nn.Parameter]:
         return tables_in(self.named_roots()) if self.table_placement else {}
@@ -72,7 +97,7 @@ class Job:
         """By the parameter's id."""
         return {
             id(parameter): name
-            for prefix, root in (("loss", self.loss), ("", self.model))
+            for prefix, root in (("outside", self.outside), ("loss", self.loss), ("", self.model))
             if isinstance(root, nn.Module)
             for name, parameter in root.named_parameters(prefix)
         }

@@ -18,6 +18,7 @@ from paralleltrain.launch.host import LocalHost, Member, Reply, WorkerDeath
 from paralleltrain.launch.processes import START_SECONDS
 from paralleltrain.protocol import host_messages, messages
 from paralleltrain.protocol.object_store import ObjectStore
+from paralleltrain.protocol.output import OutputRelay
 from paralleltrain.serialization import wire
 from paralleltrain.state.layout import SnapshotId
 from paralleltrain.transport import keys, messaging
@@ -46,6 +47,7 @@ class Pool:
         #: The position of the batch at which a worker raised an exception, if one did.
         self.failed_position: int | None = None
         self._refusal: NotSplitError | None = None
+        self.output = OutputRelay()
         resources, self._finalizer = processes.owned_by(self)
         try:
             self._start(resources)
@@ -341,6 +343,8 @@ class Pool:
         if reply[0] == messages.FAILED and (sender in self._outboxes or sender.host is self._local):
             self.failed_position = reply[-1]
             raise reported_failure(*self._name(sender), *reply[1:])
+        if reply[0] in (messages.PRINTED, messages.LOGGED):
+            return self.output.show(sender, *reply)
         if sender not in self._outboxes or reply[0] == messages.READY:
             return
         if reply[0] == messages.LEFT:

@@ -226,6 +226,8 @@ DONE = "done"
 CUT_OFF = "cut off"
 #: [the fields of a NotSplitError]
 NOT_SPLIT = "not split"
+#: [the seed of the step or None, a text or the fields of a LogRecord]
+PRINTED, LOGGED = "printed", "logged"
 #: [summary, traceback, what is to blame, the batch's position or None]
 FAILED = "failed"
 BAD_DATA, DIVERGED, RAISED = "data", "diverged", "raised"

@@ -1,5 +1,6 @@
 """What workers take over from the driver's process at each call."""
 
+import logging
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -14,10 +15,14 @@ class RuntimeEnv(NamedTuple):
     search_path: list[str]
     folder: str
     switches: Mapping[str, Any]
+    #: Of the loggers that have one, by name, and the level up to which all are disabled.
+    log_levels: Mapping[str, int]
+    disabled_level: int
 
     @classmethod
     def capture(cls) -> "RuntimeEnv":
-        return cls(search_path(), os.getcwd(), read_switches())
+        disabled = logging.root.manager.disable
+        return cls(search_path(), os.getcwd(), read_switches(), _log_levels(), disabled)
 
     def apply(self, own_path: Sequence[str] | None = None) -> None:
         """`own_path` is that of a remote host, which may lack the driver's folders."""
@@ -25,6 +30,19 @@ class RuntimeEnv(NamedTuple):
         if own_path is None or os.path.isdir(self.folder):
             os.chdir(self.folder)
         set_switches(self.switches)
+        own = _log_levels()
+        for name in own.keys() | self.log_levels.keys():
+            if own.get(name) != self.log_levels.get(name):
+                logging.getLogger(name).setLevel(self.log_levels.get(name, logging.NOTSET))
+        if logging.root.manager.disable != self.disabled_level:
+            logging.disable(self.disabled_level)
+
+
+def _log_levels() -> dict[str, int]:
+    """But for torch's, which sets those of its compiler as it imports that."""
+    loggers = [("", logging.root), *logging.root.manager.loggerDict.items()]
+    levels = ((name, getattr(each, "level", 0)) for name, each in loggers)
+    return {name: level for name, level in levels if level and not name.startswith("torch.")}
 
 
 def search_path() -> list[str]:

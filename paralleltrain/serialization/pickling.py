@@ -6,6 +6,7 @@ import functools
 import importlib
 import io
 import pickle
+import random
 import sys
 import threading
 import types
@@ -22,12 +23,15 @@ from torch import nn
 from paralleltrain.compat import huggingface
 from paralleltrain.compat.compiled import attributes_of, reduce_compiled
 from paralleltrain.compat.tensor_internals import gradient_hooks, write_count
+from paralleltrain.serialization.patches import poses_as_imported, under_its_own_name
 from paralleltrain.serialization.tensors import (
     dense_strides,
     is_dense,
     tensor_bytes,
     tensor_from_bytes,
 )
+from paralleltrain.serialization.user_code import Reach, is_code
+from paralleltrain.serialization.variables import Outgoing
 
 #: Smaller buffers travel inside the stream; larger ones are shared.
 SHARED_BUFFER_BYTES = 1 << 16
@@ -40,7 +44,8 @@ def dump_shared(
 ) -> tuple[bytes, list[memoryview]]:
     """A pickle, and the large buffers that belong to it, uncopied.
 
-    It loads as the value, and a list of those of its tensors that share memory with another.
+    It loads as the value, and a list of those of its tensors that share memory with another. The
+    variables that its code can reach come with it; see `variables.Variables`.
 
     Args:
         substitutes: By a tensor's id, the function and arguments that make what takes its place.
@@ -54,13 +59,13 @@ def dump_shared(
         return raw.nbytes < SHARED_BUFFER_BYTES
 
     pickler = SharingPickler(keep_inside, substitutes or {})
-    return pickler.dumps((value, pickler.aliases)), buffers
+    return pickler.dumps((value, pickler.variables(pickler.aliases))), buffers
 
 
 def aliased_in(value: Any) -> list[torch.Tensor]:
     """Those of its tensors that share memory with another."""
     pickler = SharingPickler(lambda _: False, {})
-    pickler.dumps(value)
+    pickler.dumps((value, pickler.variables()))
     return pickler.aliases.tensors
 
 
@@ -89,32 +94,37 @@ def load_in_driver(stream: bytes, buffers: Iterable[np.ndarray] = ()) -> Any:
 
 def fingerprint(value: Any) -> bytes:
     """Bytes that change when `value` does. Tensors count by identity and version, not content."""
-    return _FingerprintPickler().dumps(value)
+    return fingerprint_and_contents(value)[0]
+
+
+def fingerprint_and_contents(value: Any) -> tuple[bytes, "Contents"]:
+    pickler = _FingerprintPickler()
+    return pickler.dumps((value, pickler.variables())), pickler.contents
 
 
 @dataclass
 class Contents:
     """What would travel with a value."""
 
-    types: set[type] = field(default_factory=set)
     #: In a repeatable order.
     scalers: list[torch.amp.GradScaler] = field(default_factory=list)
     #: Those that a worker must import.
     modules: list[str] = field(default_factory=list)
     #: Outer ones first.
     networks: list[nn.Module] = field(default_factory=list)
-    #: Classes and functions.
-    code: list[Any] = field(default_factory=list)
+    #: Those whose values a fingerprint lacks.
+    tensors: list[torch.Tensor] = field(default_factory=list)
+    large_buffers: list[memoryview] = field(default_factory=list)
 
 
 def contents_of(value: Any, strict: bool = True) -> Contents:
     """It copies nothing large. If `strict`, it raises for what does not pickle."""
     try:
-        (pickler := _FingerprintPickler()).dumps(value)
+        (pickler := _FingerprintPickler()).dumps((value, pickler.variables()))
     except Exception:
         if strict:
             raise
-        (pickler := _SkippingPickler()).dumps(value)
+        (pickler := _SkippingPickler()).dumps((value, pickler.variables()))
     by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
     pickler.contents.modules = sorted(
         name
@@ -130,7 +140,12 @@ class _Pickler(cloudpickle.Pickler):
     def __init__(self, buffer_callback: Callable[[Any], bool] | None = None) -> None:
         self._stream = io.BytesIO()
         self._registered: list[types.ModuleType] = []
+        self._reach = Reach()
         super().__init__(self._stream, protocol=5, buffer_callback=buffer_callback)
+
+    def variables(self, last: Any = None) -> Any:
+        """To be pickled after a value, so that its code has been met. It loads as `last`."""
+        return Outgoing(self._reach, _can_be_sent, last)
 
     def dumps(self, value: Any) -> bytes:
         with _by_value_lock:
@@ -144,6 +159,10 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) in (torch.Tensor, nn.Parameter) and is_dense(value):
             return self._reduce_tensor(value)
+        if is_code(value):
+            self._reach.add(value)
+        if id(value) in GLOBAL_GENERATORS:
+            return _global_generator, (GLOBAL_GENERATORS[id(value)],)
         if isinstance(value, torch.optim.Optimizer):
             return _reduce_optimizer(value)
         if isinstance(value, nn.Module):
@@ -156,6 +175,8 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, types.CodeType):
             # cloudpickle leaves the file's name out, and tracebacks would show no source.
             return _restore_code, (cloudpickle.dumps(value), value.co_filename)
+        if isinstance(value, types.FunctionType) and poses_as_imported(value):
+            return _itself, (under_its_own_name(value),)
         if isinstance(value, type | types.FunctionType):
             self._send_by_value_if_needed(value.__module__)
         return super().reducer_override(value)
@@ -180,6 +201,29 @@ class _Pickler(cloudpickle.Pickler):
         ):
             cloudpickle.register_pickle_by_value(module)
             self._registered.append(module)
+
+
+def _can_be_sent(value: Any) -> bool:
+    try:
+        if type(value) not in (bool, int, float, str, type(None)):
+            SharingPickler(lambda _: False, {}).dumps(value)
+    except Exception:
+        return False
+    return True
+
+
+def _itself(value: Any) -> Any:
+    return value
+
+
+def _global_generator(number: int) -> Any:
+    """`from random import random` gives a method of one, which must not get a copy."""
+    owners: Any = random.random, np.random.rand
+    return (torch.default_generator, *(each.__self__ for each in owners))[number]
+
+
+#: Their numbers, by their ids.
+GLOBAL_GENERATORS = {id(_global_generator(number)): number for number in range(3)}
 
 
 def _is_module_subclass(value: Any) -> bool:
@@ -286,16 +330,20 @@ class SharingPickler(_Pickler):
 
 class _FingerprintPickler(_Pickler):
     def __init__(self) -> None:
-        super().__init__(lambda buffer: buffer.raw().nbytes < SHARED_BUFFER_BYTES)
-        self.contents = Contents()
+        self.contents = contents = Contents()
+
+        def keep_inside(buffer: pickle.PickleBuffer) -> bool:
+            if (raw := buffer.raw()).nbytes >= SHARED_BUFFER_BYTES:
+                contents.large_buffers.append(raw)
+            return raw.nbytes < SHARED_BUFFER_BYTES
+
+        super().__init__(keep_inside)
         self.modules: set[str] = set()
 
     def reducer_override(self, value: Any) -> Any:
-        self.contents.types.add(type(value))
         if isinstance(value, types.ModuleType):
             self.modules.add(value.__name__)
         elif isinstance(value, type | types.FunctionType):
-            self.contents.code.append(value)
             if "<" not in value.__qualname__:
                 self.modules.add(value.__module__)
         elif isinstance(value, nn.Module):
@@ -305,6 +353,7 @@ class _FingerprintPickler(_Pickler):
         return super().reducer_override(value)
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
+        self.contents.tensors.append(tensor)
         identity = (id(tensor), tensor.data_ptr(), write_count(tensor), tensor.requires_grad)
         return OrderedDict, (), (identity, attributes_of(tensor), gradient_hooks(tensor))
 

@@ -1,6 +1,6 @@
 """The state that training changes, addressed alike in the driver's objects and in a replica."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from paralleltrain.compat.huggingface import HOOKS_INSTALLED
 from paralleltrain.compat.modules import own_buffers, own_parameters
 from paralleltrain.input.batches import map_leaves
 from paralleltrain.job.job import Job
-from paralleltrain.optim.groups import parameters_in
+from paralleltrain.optim.groups import optimizer_attributes, parameters_in, with_inner
 from paralleltrain.serialization.tensors import is_dense
 from paralleltrain.state.values import NUMBERS, copy_of, same_value
 
@@ -22,7 +22,8 @@ PARAMETER, BUFFER, OPTIMIZER = "parameter", "buffer", "optimizer"
 #: name) for encoded small values, and in an open round also (AGREED, *a weight's key).
 STRATEGY, REPLICA, AGREED = "strategy", "", "agreed"
 #: Local state: (ATTRIBUTE, module number, name, or "" for its extra state), (SCALER, its number),
-#: and (IRREGULAR, optimizer number, parameter number or the optimizer's own key).
+#: and (IRREGULAR, optimizer number, parameter number, the optimizer's own key, or a dot and the
+#: name of its attribute).
 LOCAL = ATTRIBUTE, SCALER, IRREGULAR = "attribute", "scaler", "irregular"
 #: In an open round, with a table's module number and name: the ids that have changed in a
 #: replicated one, and the gradients that wait for a placed one.
@@ -50,6 +51,14 @@ class ModelState:
     ) -> None:
         self.modules = list(nn.ModuleList(job.modules()).modules())[1:]
         self.optimizers = optimizers
+        #: With those that they wrap. A key's optimizer number is a place in this list.
+        self.stateful_optimizers = with_inner(optimizers)
+        homes = (type(each).__module__ for each in self.stateful_optimizers)
+        self._has_subclass = not all(
+            each.startswith(("torch.", "paralleltrain.")) for each in homes
+        )
+        #: Whether the optimizers may have had any at the last `scan`.
+        self.had_irregular_state = True
         self.scalers = scalers
         self._device = device
         self._placed = list(job.placed_tables().values())
@@ -74,11 +83,14 @@ class ModelState:
             for name, buffer in own_buffers(module).items():
                 if buffer is not None and is_dense(buffer):
                     found[BUFFER, number, name] = buffer
+        self.had_irregular_state = self._has_subclass
         for number, position, owner, state in self._parameter_states():
-            if _is_flat(state):
-                for name, value in state.items():
-                    if id(owner) not in placed or getattr(value, "ndim", 0) != 2:
-                        found[OPTIMIZER, number, position, name] = value
+            if not _is_flat(state):
+                self.had_irregular_state = True
+                continue
+            for name, value in state.items():
+                if id(owner) not in placed or getattr(value, "ndim", 0) != 2:
+                    found[OPTIMIZER, number, position, name] = value
         return found
 
     def optimizer_state(self) -> dict[Key, Any]:
@@ -103,7 +115,7 @@ class ModelState:
     def put(self, key: Key, value: Any) -> None:
         """Make `value` itself what `key` holds."""
         if key[0] == OPTIMIZER:
-            optimizer = self.optimizers[key[1]]
+            optimizer = self.stateful_optimizers[key[1]]
             optimizer.state[self._owner(key)[1]][key[3]] = value
         elif key[0] == BUFFER:
             own_buffers(self.modules[key[1]])[key[2]] = value
@@ -112,7 +124,7 @@ class ModelState:
 
     def remove(self, key: Key) -> None:
         if key[0] == OPTIMIZER:
-            states, parameter = self.optimizers[key[1]].state, self._owner(key)[1]
+            states, parameter = self.stateful_optimizers[key[1]].state, self._owner(key)[1]
             states[parameter].pop(key[3], None)
             if not states[parameter]:
                 del states[parameter]
@@ -148,9 +160,12 @@ class ModelState:
             for number, position, _, state in self._parameter_states()
             if not _is_flat(state)
         }
-        for number, optimizer in enumerate(self.optimizers):
+        for number, optimizer in self._with_own_state():
             states: Mapping[Any, Any] = optimizer.state
             found |= {(IRREGULAR, number, k): v for k, v in states.items() if isinstance(k, str)}
+        for number, optimizer in enumerate(self.stateful_optimizers):
+            own = optimizer_attributes(optimizer).items()
+            found |= {(IRREGULAR, number, f".{name}"): value for name, value in own}
         return found
 
     def set_local_state(self, values: Mapping[Key, Any]) -> None:
@@ -158,31 +173,40 @@ class ModelState:
             return leaf.to(self._device) if isinstance(leaf, torch.Tensor) else leaf
 
         for key, value in values.items():
-            if key[0] == IRREGULAR:
+            if key[0] == IRREGULAR and str(key[2]).startswith("."):
+                setattr(self.stateful_optimizers[key[1]], key[2][1:], map_leaves(move, value))
+            elif key[0] == IRREGULAR:
                 owner: Any = key[2] if isinstance(key[2], str) else self._owner(key)[1]
-                self.optimizers[key[1]].state[owner] = map_leaves(move, value)
+                self.stateful_optimizers[key[1]].state[owner] = map_leaves(move, value)
             elif key[0] == SCALER:
                 if value and key[1] < len(self.scalers):
                     self.scalers[key[1]].load_state_dict(value)
             elif key[2]:
-                setattr(self.modules[key[1]], key[2], value)
+                setattr(self.modules[key[1]], key[2], map_leaves(move, value))
             else:
                 self.modules[key[1]].set_extra_state(value)
 
     def held_parameters(self) -> Iterator[tuple[int, int, torch.Tensor]]:
         """Each optimizer's, with its number and their positions in it."""
-        for number, optimizer in enumerate(self.optimizers):
+        for number, optimizer in self._with_own_state():
             for position, parameter in enumerate(parameters_in(optimizer)):
                 yield number, position, parameter
 
+    def _with_own_state(self) -> Iterable[tuple[int, Optimizer]]:
+        """A wrapper may have the very `state` of the optimizer that it wraps."""
+        found: dict[int, tuple[int, Optimizer]] = {}
+        for number, optimizer in enumerate(self.stateful_optimizers):
+            found.setdefault(id(optimizer.state), (number, optimizer))
+        return found.values()
+
     def _parameter_states(self) -> Iterator[tuple[int, int, torch.Tensor, dict[str, Any]]]:
         for number, position, parameter in self.held_parameters():
-            if state := self.optimizers[number].state.get(parameter):
+            if state := self.stateful_optimizers[number].state.get(parameter):
                 yield number, position, parameter, state
 
     def _owner(self, key: Key) -> tuple[dict[str, Any], torch.Tensor]:
         position = key[2]
-        for group in self.optimizers[key[1]].param_groups:
+        for group in self.stateful_optimizers[key[1]].param_groups:
             if position < len(group["params"]):
                 return group, group["params"][position]
             position -= len(group["params"])

@@ -13,6 +13,7 @@ from torch import nn
 from paralleltrain.compat.compiled import is_compiler
 from paralleltrain.compat.modules import own_parameters
 from paralleltrain.compat.optimizer_steps import HAS_STEPPED
+from paralleltrain.optim.groups import optimizer_attributes
 from paralleltrain.serialization.pickling import SharingPickler
 from paralleltrain.state.hyperparameters import is_constant
 from paralleltrain.state.model_state import BUFFER, PARAMETER, ModelState, only, plain_attributes
@@ -24,18 +25,29 @@ def tracked_tensors(state: ModelState) -> dict[int, Any]:
     return {id(each): (key, each.requires_grad) for key, each in tensors}
 
 
+def derived_weights(module: nn.Module) -> list[str]:
+    """weight_norm, spectral_norm and pruning compute a weight anew before each forward pass."""
+    sources = (name.rpartition("_") for name in own_parameters(module))
+    return [name for name, _, end in sources if end in ("v", "orig") and name in vars(module)]
+
+
 def structure_digest(
-    value: Any, state: ModelState, tracked: Mapping[int, Any], ignored: Iterable[Any] = ()
+    value: Any,
+    state: ModelState,
+    tracked: Mapping[int, Any],
+    ignored: Iterable[Any] = (),
+    with_variables: bool = False,
 ) -> bytes | None:
     """None if something cannot be pickled, such as what a step has left on a worker's model.
 
     Args:
         tracked: By their ids, the tensors whose values do not count, and what does.
         ignored: Objects that do not count at all.
+        with_variables: Those of imported modules and classes count too.
     """
     pickler = _StructurePickler(state, tracked, ignored)
     try:
-        stream = pickler.dumps(value)
+        stream = pickler.dumps((value, pickler.variables() if with_variables else None))
     except Exception:
         return None
     return hashlib.sha256(stream + repr(pickler.checksums).encode()).digest()
@@ -48,7 +60,8 @@ class _StructurePickler(SharingPickler):
         self.checksums: list[int] = []
         super().__init__(self._note, {key: (tuple, (form,)) for key, form in tracked.items()})
         self._ignored = set(map(id, (*ignored, *state.scalers)))
-        self._owners = set(map(id, (*state.modules, *state.optimizers)))
+        self._owners = set(map(id, (*state.modules, *state.stateful_optimizers)))
+        self._groups = {id(group) for each in state.optimizers for group in each.param_groups}
 
     def reducer_override(self, value: Any) -> Any:
         if id(value) in self._ignored:
@@ -60,7 +73,7 @@ class _StructurePickler(SharingPickler):
             return reduced
         parts = list(value.__reduce_ex__(5) if reduced is NotImplemented else reduced)
         if len(parts) > 2 and type(parts[2]) is dict:
-            parts[2] = _without_tracked_values(value, parts[2])
+            parts[2] = _without_tracked_values(value, parts[2], self._groups)
         return tuple(parts)
 
     def _note(self, buffer: Any) -> bool:
@@ -68,15 +81,13 @@ class _StructurePickler(SharingPickler):
         return False
 
 
-def _without_tracked_values(owner: Any, state: dict[str, Any]) -> dict[str, Any]:
+def _without_tracked_values(owner: Any, state: dict[str, Any], known: set[int]) -> dict[str, Any]:
     if isinstance(owner, nn.Module):
-        # weight_norm, spectral_norm and pruning compute a weight anew before each forward pass.
-        sources = (name.rpartition("_") for name in own_parameters(owner))
-        derived = [name for name, _, end in sources if end in ("v", "orig") and name in state]
-        return state | dict.fromkeys([*plain_attributes(owner), *derived])
+        return state | dict.fromkeys([*plain_attributes(owner), *derived_weights(owner)])
     groups = [
-        {name: None if is_constant(value) else value for name, value in sorted(group.items())}
+        {n: None if id(group) in known and is_constant(v) else v for n, v in sorted(group.items())}
         for group in owner.param_groups
     ]
-    own = {n: value for n, value in state.items() if n not in ("state", "step", HAS_STEPPED)}
+    tracked = "state", "step", HAS_STEPPED, *optimizer_attributes(owner)
+    own = {name: value for name, value in state.items() if name not in tracked}
     return own | {"param_groups": groups}

@@ -12,7 +12,6 @@ from paralleltrain.embeddings.pieces import table_checksum
 from paralleltrain.input.cursor import Cursor
 from paralleltrain.input.passes import UnfinishedPasses
 from paralleltrain.job.job import Job
-from paralleltrain.job.side_effects import Watchlist
 from paralleltrain.metrics.accumulator import MetricAccumulator
 from paralleltrain.optim.groups import optimizers_in
 from paralleltrain.serialization import pickling
@@ -127,7 +126,7 @@ class TrainState:
         job = self.job
         with job.naming_what_fails_to_pickle():
             contents = pickling.contents_of(job, strict=not job.is_exact)
-        self.modules_needed, self.watchlist = contents.modules, Watchlist.of(job, contents)
+        self.modules_needed = contents.modules
         self.model_state = ModelState(job, self.optimizers, contents.scalers, job.device)
         self._received = set(self.model_state.optimizer_state())
 

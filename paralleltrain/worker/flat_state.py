@@ -86,8 +86,9 @@ class FlatState:
         self.is_on_device = False
         self._holders: dict[Key, tuple[int, ...]] = {}
         self._outdated = True
-        #: The flat buffers that hold parameters, as flat tensors.
+        #: The flat buffers that hold parameters, and modules' buffers, as flat tensors.
         self.parameter_flat_buffers: list[torch.Tensor] = []
+        self.buffer_flat_buffers: list[torch.Tensor] = []
         #: What is exchanged and staged row by row, and not with its flat buffer.
         self.row_entries: list[RowEntry] = []
         self._agreed: dict[Key, bytes] = {}
@@ -177,13 +178,13 @@ class FlatState:
                 "only plain averaging can follow. Make the change in a listener or between fits."
             )
         self._holders = dict(layout.holders)
-        self._bound, self.parameter_flat_buffers = [], []
+        self._bound, self.parameter_flat_buffers, self.buffer_flat_buffers = [], [], []
         for bucket, memory in self._workspace.memory.items():
             if bucket.owner == STRATEGY:
                 continue
-            if bucket.owner == PARAMETER and bucket.kind not in (Kind.DISCRETE, Kind.ROWS):
-                flat = as_tensor(memory.values).view(bucket.entries[0].dtype)
-                self.parameter_flat_buffers.append(flat)
+            lists = {PARAMETER: self.parameter_flat_buffers, BUFFER: self.buffer_flat_buffers}
+            if bucket.owner in lists and bucket.kind not in (Kind.DISCRETE, Kind.ROWS):
+                lists[bucket.owner].append(as_tensor(memory.values).view(bucket.entries[0].dtype))
             bindings = []
             for entry, offset in placed(bucket.entries):
                 binding = _Binding(entry, offset, entry.view(memory.values, offset))

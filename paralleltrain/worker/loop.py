@@ -13,7 +13,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import zmq
@@ -22,12 +22,10 @@ from paralleltrain.diagnostics.timing import PhaseTimer
 from paralleltrain.embeddings.access import Access, Store
 from paralleltrain.errors import DataError, NotFiniteError, NotSplitError
 from paralleltrain.input.indices import Fetcher
-from paralleltrain.job.job import Job
-from paralleltrain.job.tasks import Task
 from paralleltrain.protocol import messages
 from paralleltrain.protocol.control_block import ControlBlock
 from paralleltrain.protocol.object_store import ObjectRef
-from paralleltrain.serialization import wire
+from paralleltrain.serialization.variables import Variables
 from paralleltrain.sync.averaging import compile_mean
 from paralleltrain.system.shared_memory import Block
 from paralleltrain.transport import messaging
@@ -37,9 +35,11 @@ from paralleltrain.transport.tiered import on_this_host
 from paralleltrain.worker.connection import DriverConnection
 from paralleltrain.worker.embeddings.setup import open_store, prepare_lookups
 from paralleltrain.worker.inputs import StepInputs
+from paralleltrain.worker.output import Output
 from paralleltrain.worker.peers import Peers
 from paralleltrain.worker.replica import Replica
 from paralleltrain.worker.splitting.trial import raised_on_a_part
+from paralleltrain.worker.task import RunningTask
 from paralleltrain.worker.workspace import Workspace
 
 # The driver kills a failed worker as soon as it has the report.
@@ -49,12 +49,6 @@ _TRAINING = (messages.LoadTraining, messages.LoadDataset, messages.Step, message
 
 class _Disbanded(BaseException):
     """Ends a wait for peers, also from inside a user's step that catches exceptions."""
-
-
-class _RunningTask(NamedTuple):
-    job: Job
-    task: Task
-    fetcher: Fetcher | None
 
 
 class Worker:
@@ -68,6 +62,8 @@ class Worker:
         ).statuses[launch.slot]
         self._context = zmq.Context()
         self._connection = DriverConnection(self._context, launch, self._beat, self._wait_for_peers)
+        self._output = Output(self._connection.send)
+        self._variables = Variables("data", "training", "task data", "task")
         self._timer = PhaseTimer(self._device)
         self._peers = Peers(launch, self._context, self._wait_for_peers)
         self._workspace: Workspace | None = None
@@ -77,7 +73,7 @@ class Worker:
         self._has_kernels = self._is_exact = False
         self._replica: Replica | None = None
         self._fetcher: Fetcher | None = None
-        self._task: _RunningTask | None = None
+        self._task: RunningTask | None = None
         #: Of placed tables: for training, and for a task.
         self._stores: dict[str, Store] = {}
         #: Those of the step that is running.
@@ -231,8 +227,9 @@ class Worker:
             importlib.invalidate_caches()
             yield
 
-    def _open(self, ref: ObjectRef) -> Any:
-        return ref.open(self._launch.store)[0]
+    def _open(self, ref: ObjectRef, use: str) -> Any:
+        with self._variables.opening(use):
+            return ref.open(self._launch.store)[0]
 
     def _load_training(self, command: messages.LoadTraining) -> None:
         with self._loading():
@@ -245,11 +242,13 @@ class Worker:
 
     def _new_replica(self, command: messages.LoadTraining) -> Replica:
         assert self._workspace is not None
-        spec, aliased = command.ref.open(self._launch.store)
+        with self._variables.opening("training"):
+            spec, aliased = command.ref.open(self._launch.store)
         _survive_sigterm(command.is_checkpointed)
         return Replica(
             spec,
             aliased,
+            self._variables.values("training"),
             self._open_store("training", command.tables),
             command.memory,
             self._device,
@@ -269,7 +268,7 @@ class Worker:
         with self._status.loading():
             command.runtime_env.apply(self._own_path)
             _survive_sigterm(command.is_checkpointed)
-            self._replica.update(self._open(command.ref))
+            self._replica.update(command.ref.open(self._launch.store)[0])
 
     def _load_for_good(self, modules: list[str]) -> None:
         """As at the start, the collector has nothing to find among imports and numba's tables."""
@@ -302,23 +301,22 @@ class Worker:
     def _load_dataset(self, command: messages.LoadDataset) -> None:
         with self._loading():
             self._fetcher = None
-            self._fetcher = self._open(command.ref)
+            self._fetcher = self._open(command.ref, "data")
 
     def _step(self, step: messages.Step) -> None:
         inputs = self._inputs = StepInputs(step)
         self._status.position = step.position
-        if self._task is not None:
-            job, task, fetcher = self._task
-            inputs.load(fetcher, self._device, job.splitter)
-            with torch.no_grad():
-                # Encoded now, as a model may reuse its output's memory for the next batch.
-                results = [wire.encode(task(job, batch, samples)) for batch, samples in inputs]
-            self._connection.add_result(step.position, results)
-        elif self._replica is not None and not self._replica.rounds.stopped:
-            self._timer.begin_step(step.timed)
-            if step.settings:
-                self._replica.apply_settings(step.settings)
-            self._replica.train_on(inputs, self._fetcher)
+        self._output.begin(step.seed)
+        try:
+            if self._task is not None:
+                self._connection.add_result(step.position, self._task.run(inputs))
+            elif self._replica is not None and not self._replica.rounds.stopped:
+                self._timer.begin_step(step.timed)
+                if step.settings:
+                    self._replica.apply_settings(step.settings)
+                self._replica.train_on(inputs, self._fetcher)
+        finally:
+            self._output.end()
         self._inputs = self._status.position = None
 
     def _end_round(self, command: messages.EndRound) -> None:
@@ -341,20 +339,23 @@ class Worker:
         with self._loading():
             self._timer.pause_operators()
             command.runtime_env.apply(self._own_path)
-            job, task = self._open(command.ref)
+            job, task = self._open(command.ref, "task")
             prepare_lookups(job, self._open_store("task", command.tables), self._device)
             for module in job.modules():
                 module.to(self._device).eval()
-            fetcher = self._open(command.dataset) if command.dataset else None
-            self._task = _RunningTask(job, task, fetcher)
+            fetcher = self._open(command.dataset, "task data") if command.dataset else None
+            variables = self._variables.values("task")
+            self._task = RunningTask(job, task, fetcher, variables, self._device)
 
     def _end_task(self, _: messages.EndTask) -> None:
         self._task = None
+        self._variables.drop("task data", "task")
         self._close_stores("task")
         self._connection.send(messages.DONE, None)
 
     def _drop_training(self) -> None:
         self._replica = self._fetcher = None
+        self._variables.drop("data", "training", "task data", "task")
         self._close_stores("training", "task")
         if self._workspace is not None:
             self._workspace.use(())

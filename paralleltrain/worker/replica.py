@@ -8,8 +8,8 @@ import torch
 
 from paralleltrain.diagnostics.timing import Phase, PhaseTimer
 from paralleltrain.embeddings.access import Store
+from paralleltrain.errors import NotSplitError
 from paralleltrain.input.indices import Fetcher
-from paralleltrain.job.side_effects import SideEffectWatcher
 from paralleltrain.optim.groups import optimizers_in
 from paralleltrain.protocol.control_block import WorkerStatus
 from paralleltrain.protocol.messages import EndRound, SegmentResult
@@ -27,6 +27,8 @@ from paralleltrain.state.model_state import (
     ModelState,
     only,
 )
+from paralleltrain.state.reachable.places import Place
+from paralleltrain.state.reachable.walk import places_in
 from paralleltrain.state.structure import structure_digest, tracked_tensors
 from paralleltrain.sync.flat_buffers import Contribution
 from paralleltrain.worker.connection import DriverConnection
@@ -35,8 +37,8 @@ from paralleltrain.worker.finite import FiniteCheck
 from paralleltrain.worker.flat_state import FlatState
 from paralleltrain.worker.inputs import StepInputs
 from paralleltrain.worker.rounds import Rounds
+from paralleltrain.worker.side_effects import LocalSideEffects, SideEffects
 from paralleltrain.worker.spec import ReplicaUpdate, TrainingSpec
-from paralleltrain.worker.splitting.other_state import OtherState
 from paralleltrain.worker.splitting.steps import SplitBuiltInStep, SplitStep, SplitUsersStep
 from paralleltrain.worker.splitting.trial import Findings, Trial
 from paralleltrain.worker.step import BuiltInStep, UsersStep
@@ -50,6 +52,7 @@ class Replica:
 
     Args:
         aliased: The spec's tensors that share memory with another.
+        variables: The modules' and classes' variables that came with the spec.
         store: Where placed tables lie, if there are any.
     """
 
@@ -57,6 +60,7 @@ class Replica:
         self,
         spec: TrainingSpec,
         aliased: list[torch.Tensor],
+        variables: Mapping[str, Any],
         store: Store | None,
         memory: SynchronousMemory | None,
         device: torch.device,
@@ -67,7 +71,7 @@ class Replica:
     ) -> None:
         self.job = job = spec.job
         self._spec, self._device, self._workspace = spec, device, workspace
-        self._memory = memory
+        self._memory, self._variables, self._steps = memory, variables, 0
         self._trial: Trial | None = None
         self.findings = Findings()
         self._connection, self._status, self._timer = connection, status, timer
@@ -82,8 +86,6 @@ class Replica:
         self._tables.follow(self._state, saved)
         self._set_up(spec.strategy, saved)
         workspace.place_owned(spec.strategy.device)
-        is_watching = self._rank == 0 and not job.is_exact  # That has the trial.
-        self._side_effects = SideEffectWatcher(spec.watchlist, job) if is_watching else None
         self._flat_state = FlatState(self._state, aliased, workspace, spec.strategy, self._tables)
         #: The hyperparameters and local state, as the driver knows them.
         self._settings: dict[Setting, Any] = {}
@@ -125,6 +127,7 @@ class Replica:
         is_alike = modes == [module.training for module in self._state.modules]
         if only(changed, ATTRIBUTE) or only(update.tensors, BUFFER) or not is_alike:
             self.findings.data = None  # The step may take another path now.
+        self._steps = 0
         self._step.close()
         self._strategy.close()
         self._set_up(update.strategy, saved)
@@ -137,10 +140,19 @@ class Replica:
 
     def train_on(self, inputs: StepInputs, fetcher: Fetcher | None) -> None:
         if self._trial is None:
-            inputs.load(fetcher, self._device, self.job.splitter)
-            return self._train_on(inputs)
+            return self._train_alone(inputs, fetcher)
         with self._trial.around_step(inputs, fetcher):
             return self._train_on(inputs)
+
+    def _train_alone(self, inputs: StepInputs, fetcher: Fetcher | None) -> None:
+        assert isinstance(self._side_effects, LocalSideEffects)
+        inputs.load(fetcher, self._device, self.job.splitter)
+        with self._side_effects.around_step(inputs.seed, self._rank * bool(self.job.splitter)):
+            self._train_on(inputs)
+        self._steps += 1
+        if self._steps == 1:  # Now, while nothing is lost by stopping.
+            _check_sendable(self._changes())
+        self._side_effects.check(thorough=self._steps.bit_count() == 1)
 
     def _train_on(self, inputs: StepInputs) -> None:
         rounds = self.rounds
@@ -172,8 +184,8 @@ class Replica:
 
     def end_segment(self, audit: bool) -> SegmentResult:
         self.synchronize()
-        if audit and self._trial:
-            self._trial.audit()
+        if audit:
+            self._side_effects.check(thorough=True)
         timings, rounds = self._timer.take(), self.rounds
         open_round = rounds.open_round
         rounds.stopped, rounds.began, rounds.open_round = False, None, None
@@ -182,10 +194,11 @@ class Replica:
         settings, local = self._changes()
         self._settings, self._local = read_settings(self._optimizers), self._state.local_state()
         unscaled = _scale_rates(settings, 1 / self._spec.lr_factor) if self._rank == 0 else {}
-        warnings = self._side_effects.look(audit) if self._side_effects else []
-        warnings += self._step.warnings
-        sent = _sendable(unscaled, warnings), _sendable(local, warnings)
-        return SegmentResult(needs_round, *sent, open_round, timings, warnings)
+        if self._rank == 0 and isinstance(self._side_effects, LocalSideEffects):
+            local |= self._side_effects.assigned_tensors()
+        _check_sendable(unscaled, local)
+        warnings = list(self._step.warnings)
+        return SegmentResult(needs_round, unscaled, local, open_round, timings, warnings)
 
     def _changes(self) -> list[dict[Any, Any]]:
         """Of the hyperparameters and of the local state, since the driver was last told."""
@@ -225,7 +238,7 @@ class Replica:
             device=self._workspace.device,
             status=self._status,
             timer=self._timer,
-            finite=FiniteCheck(weights, self.job.parameter_names()),
+            finite=FiniteCheck(weights, self.job),
             note_gradient=self._tables.note_gradient,
             state=self._state,
             model_device=self._device,
@@ -242,12 +255,19 @@ class Replica:
         step = self._step = kinds[job.train_step is not None](
             job, self._spec.optimizer, strategy, self._device, self._timer, tables.take_gradients
         )
-        if isinstance(step, SplitStep) and isinstance(strategy, Replicated):
-            other = OtherState(job, self._state, self._spec.watchlist, self._hook_owners())
-            self._trial = Trial(job, self._state, other, strategy, step, self.findings)
         self.rounds = Rounds(strategy, self._flat_state, tables, self._connection)
         self._local = self._state.local_state()
         self.apply_settings(settings)
+        self._side_effects: SideEffects
+        if isinstance(step, SplitStep) and isinstance(strategy, Replicated):
+            self._side_effects = SideEffects(self._places())
+            self._trial = Trial(job, self._state, self._side_effects, strategy, step, self.findings)
+        else:
+            workers = self._workspace.workers
+            self._side_effects = LocalSideEffects(self._places, self._state, workers)
+
+    def _places(self) -> list[Place]:
+        return places_in(self.job, self._state, self._variables, self._hook_owners())
 
     def _read_digest(self) -> bytes | None:
         state = self._state
@@ -265,13 +285,11 @@ def _scale_rates(settings: Mapping[Setting, Any], factor: float) -> dict[Setting
     }
 
 
-def _sendable(values: Mapping[Key, Any], warnings: list[str]) -> dict[Key, Any]:
-    sendable = {}
-    for key, value in values.items():
-        try:
-            wire.encode(value)
-        except (TypeError, OverflowError) as error:
-            warnings.append(f"Part of the trained state stays on its worker: {error}")
-        else:
-            sendable[key] = value
-    return sendable
+def _check_sendable(*values: Any) -> None:
+    try:
+        wire.encode(list(values))
+    except (TypeError, OverflowError) as error:
+        raise NotSplitError(
+            f"Part of the trained state cannot come back from a worker: {error} Keep the state of "
+            "optimizers and layers in tensors, numbers and plain containers."
+        ) from error

@@ -13,6 +13,7 @@ from paralleltrain.state.layout import SnapshotId
 from paralleltrain.state.model_state import REPLICA, STRATEGY, only
 from paralleltrain.state.per_worker import OpenRound
 from paralleltrain.sync.flat_buffers import Contribution
+from paralleltrain.sync.mean import nested_mean
 from paralleltrain.worker.connection import DriverConnection
 from paralleltrain.worker.embeddings.tables import Tables
 from paralleltrain.worker.flat_state import FlatState
@@ -25,6 +26,8 @@ _MOST_SECONDS_BETWEEN_SNAPSHOTS = 5.0
 _HEADER = struct.Struct("<qdB")
 #: One worker's vote carries each of these, and each brings a snapshot.
 _NEW_LAYOUT, _STOP, _SNAPSHOT = 1, 2, 4
+#: The optimizers have state that no flat buffer holds, and that is to be averaged.
+_IRREGULAR = 8
 _NOTHING = contextlib.nullcontext()
 
 
@@ -39,6 +42,8 @@ class Rounds:
         self._collective = strategy.context.collective
         self._status, self._timer = strategy.context.status, strategy.context.timer
         self._count = 0
+        is_apart = strategy.private_optimizer or strategy.are_replicas_equal
+        self._averages_optimizers = self._collective.size > 1 and not is_apart
         self._snapshot_due = 0.0
         #: Rounds that have ended, and are reported once they or a later one have a snapshot.
         self._unreported: dict[int, list[Any]] = {}
@@ -65,7 +70,9 @@ class Rounds:
         self._tables.end_round(command.number, self.contribution.weight, self.totals)
         strategy.before_exchange()
         contributions, votes = self._vote(command.number, are_finite)
-        half = status.free_half
+        if votes & _IRREGULAR:
+            self._average_irregular(contributions)
+        half, votes = status.free_half, votes & ~_IRREGULAR
         owned, others = state.flat_buffers(half)
         round = RoundEnd(
             self._collective, contributions, owned, others, half, command.is_flush, self.totals
@@ -102,6 +109,8 @@ class Rounds:
         )
         votes = is_outdated * _NEW_LAYOUT | wants_snapshot * _SNAPSHOT
         votes |= self._status.stop_requested * _STOP
+        if self._averages_optimizers and self._strategy.context.state.had_irregular_state:
+            votes |= _IRREGULAR
         self._timer.switch(Phase.WAITING)
         headers = collective.all_gather(_HEADER.pack(*self.contribution, votes))
         self._timer.switch(Phase.EXCHANGE)
@@ -117,9 +126,15 @@ class Rounds:
             collective.all_gather(b"")
         return contributions, votes
 
+    def _average_irregular(self, contributions: list[Contribution]) -> None:
+        state = self._strategy.context.state
+        gathered = self._collective.all_gather(wire.encode(state.irregular_state()))
+        state.set_local_state(nested_mean(list(map(wire.decode, gathered)), contributions))
+
     def _collect(self, are_finite: bool) -> None:
         self._state.collect()
         rows = self._tables.changed_rows()
+        self._strategy.context.finite.check_buffers(self._state.buffer_flat_buffers)
         if not are_finite:
             self._strategy.context.finite.check_weights(self._state.parameter_flat_buffers + rows)
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from paralleltrain.compat.optimizer_steps import SLOW_IMPORTS
 from paralleltrain.job.job import Job
-from paralleltrain.job.side_effects import Watchlist
 from paralleltrain.optim.groups import optimizers_in
 from paralleltrain.state.hyperparameters import Setting
 from paralleltrain.state.model_state import Key
@@ -32,7 +31,6 @@ class TrainingSpec:
     open_rounds: list[OpenRound] | None
     #: The wrapper has trained nothing yet.
     is_first: bool
-    watchlist: Watchlist
 
     @property
     def slow_imports(self) -> list[str]:

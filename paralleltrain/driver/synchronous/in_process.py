@@ -51,6 +51,7 @@ class _Alone(Strategy):
     def after_backward(self, optimizer: Optimizer) -> None:
         if not hasattr(optimizer, "found_inf"):  # With that, a GradScaler has it skip the step.
             self._finite.check_gradients(parameters_in(optimizer))
+            self._finite.check_buffers()
 
     def end_round(self, round: RoundEnd) -> None:
         pass
@@ -80,7 +81,7 @@ class InProcess:
         reader = _Reader(cursor, copies=size > 1)
         lazy.shape_for(state, cursor, reader.first_batch, None)
         kind = BuiltInStep if job.train_step is None else UsersStep
-        strategy = _Alone(FiniteCheck({}, job.parameter_names()))
+        strategy = _Alone(FiniteCheck({}, job))
         with self._running(is_training=True) as device, DeferredSignals(signal.SIGINT) as interrupt:
             step = kind(job, state.optimizer, strategy, device, self.timer)
             try:

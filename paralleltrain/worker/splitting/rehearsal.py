@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import io
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -24,6 +23,7 @@ from paralleltrain.state.model_state import (
     ModelState,
     only,
 )
+from paralleltrain.worker.output import silenced
 
 #: Arguments that hold the rate of a dropout within a larger operator.
 _DROPOUT_RATES = ("dropout_p", "dropout")
@@ -69,7 +69,7 @@ class Rehearsal(operators.OperatorMode):
         for each in parameters:
             each.grad = None
         try:
-            with contextlib.redirect_stdout(io.StringIO()):
+            with silenced():
                 yield
         finally:
             for table, before in buffers:

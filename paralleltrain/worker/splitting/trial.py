@@ -21,6 +21,8 @@ from paralleltrain.state.model_state import ATTRIBUTE, SCALER, Key, ModelState
 from paralleltrain.transport.tiered import on_this_host
 from paralleltrain.worker.exchange import OutOfStepError, Tag
 from paralleltrain.worker.inputs import Part, StepInputs
+from paralleltrain.worker.output import refusing_writes
+from paralleltrain.worker.side_effects import SideEffects
 from paralleltrain.worker.splitting.comparison import (
     Effects,
     GradientSketches,
@@ -30,7 +32,6 @@ from paralleltrain.worker.splitting.comparison import (
     sketch,
 )
 from paralleltrain.worker.splitting.method import Coverage, Method, Shapes, Sums
-from paralleltrain.worker.splitting.other_state import OtherState
 from paralleltrain.worker.splitting.rehearsal import Rehearsal
 from paralleltrain.worker.splitting.steps import SplitStep
 from paralleltrain.worker.strategies.replicated import Replicated
@@ -71,13 +72,14 @@ class Trial:
         self,
         job: Job,
         state: ModelState,
-        other_state: OtherState,
+        side_effects: SideEffects,
         strategy: Replicated,
         step: SplitStep,
         findings: Findings,
     ) -> None:
         assert job.splitter is not None
-        self._job, self._splitter, self._state, self._other = job, job.splitter, state, other_state
+        self._job, self._splitter, self._state = job, job.splitter, state
+        self._side_effects = side_effects
         self._strategy, self._exchange, self._step = strategy, strategy.exchange, step
         self._device, self._found = strategy.context.model_device, findings
         self._is_first = True
@@ -94,7 +96,7 @@ class Trial:
         has_method = found.method is not None
         is_due = found.steps.bit_count() == 1
         if self._is_first:
-            self._other.remember()
+            self._side_effects.refuse_unsendable()
         self._load(inputs, fetcher)
         if self._is_first:
             data = fetcher, _form_of(inputs.parts[0].batch)
@@ -107,19 +109,14 @@ class Trial:
             self._check_loading(inputs, fetcher)
         if runs:
             whole.is_learning = True
-            with self._strategy.rehearsing():
+            with self._strategy.rehearsing(), refusing_writes():
                 self._run(inputs, fetcher, samples)
             self._load(inputs, fetcher)
         # A step runs some code that its trial does not, such as a GradScaler's.
         self._exchange.seed, whole.is_learning = inputs.seed, not has_method
-        yield
-        if is_due or runs:
-            self._other.check()
-
-    def audit(self) -> None:
-        """For what steps between two trials have changed."""
-        if not self._is_first:
-            self._other.check()
+        with refusing_writes() if workers > 1 else contextlib.nullcontext():
+            yield
+        self._side_effects.check(thorough=is_due or runs)
 
     def _load(self, inputs: StepInputs, fetcher: Fetcher | None) -> None:
         least = (1 if self._found.allows_one_row else 2) if self._found.method else 1 << 62
@@ -183,7 +180,7 @@ class Trial:
                     raise
             finally:
                 exchange.is_alone = False
-            self._other.check()
+            self._side_effects.check(thorough=True)
         found = exchange.values(Tag.TRIAL, own)[0]
         if found is None:
             return None

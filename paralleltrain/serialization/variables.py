@@ -1,0 +1,156 @@
+"""Giving a worker's modules and classes the values that they have in the driver."""
+
+import contextlib
+import functools
+import importlib
+import inspect
+import io
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from paralleltrain.errors import NotPicklableError
+from paralleltrain.serialization.patches import patches_of
+from paralleltrain.serialization.user_code import (
+    Reach,
+    Variable,
+    function_in,
+    home_of,
+    is_code,
+    is_users,
+)
+
+_MISSING = object()
+
+
+class _Setting(NamedTuple):
+    module: str
+    #: Of the class in that module, or empty.
+    qualname: str
+    name: str
+    value: Any
+    #: The code may import its module at any time. Otherwise only a loaded library gets it.
+    is_reached: bool
+
+    @property
+    def path(self) -> str:
+        return ".".join(filter(None, self[:3]))
+
+
+class _Unsendable(NamedTuple):
+    """A lock or an open file, say. A worker's import must have made one of its own."""
+
+    kind: str
+
+
+@dataclass
+class Outgoing:
+    """The variables for a pickle. Their values may bring more code, and so more of them."""
+
+    reach: Reach
+    can_be_sent: Callable[[Any], bool]
+    #: What it loads as.
+    last: Any
+    sent: set[Variable] = field(default_factory=set)
+
+    def __reduce__(self) -> Any:
+        reached = dict.fromkeys(filter(_is_state, self.reach.new_variables()))
+        found = reached | dict.fromkeys(patches_of(self.reach.classes))
+        new, settings = [each for each in found if each not in self.sent], []
+        self.sent.update(new)
+        for each in new:
+            owner, value = each.owner, each.value
+            if not is_code(function_in(value)):
+                if isinstance(value, io.IOBase) or not self.can_be_sent(value):
+                    value = _Unsendable(type(value).__qualname__)
+                # What the code makes on first use, a worker makes too.
+                is_wanted = each in reached and each not in self.reach.assigned
+                if type(value) is _Unsendable and not is_wanted:
+                    continue
+            qualname = owner.__qualname__ if isinstance(owner, type) else ""
+            settings.append(_Setting(home_of(owner), qualname, each.name, value, each in reached))
+        return _receive, (settings, replace(self) if new else self.last)
+
+
+class Variables:
+    """On a worker: those that came with each of the objects that it has open."""
+
+    _receiving: list[_Setting] | None = None
+
+    def __init__(self, *uses: str) -> None:
+        """Where objects have the same variable, the last of the `uses` decides."""
+        self._settings: dict[str, list[_Setting]] = {each: [] for each in uses}
+        self._originals: list[tuple[Any, str, Any]] = []
+
+    @contextlib.contextmanager
+    def opening(self, use: str) -> Iterator[None]:
+        """Around the loading of a pickle, whose names must mean what they do after an import."""
+        self._undo()
+        Variables._receiving = self._settings[use] = []
+        try:
+            yield
+            self._apply()
+        except BaseException:
+            self.drop(use)
+            raise
+        finally:
+            Variables._receiving = None
+
+    def drop(self, *uses: str) -> None:
+        self._undo()
+        self._settings |= {each: [] for each in uses}
+        self._apply()
+
+    def values(self, use: str) -> dict[str, Any]:
+        return {each.path: each.value for each in self._settings[use]}
+
+    def _apply(self) -> None:
+        for each in (each for settings in self._settings.values() for each in settings):
+            if each.module.partition(".")[0] not in sys.modules and not each.is_reached:
+                continue
+            with contextlib.suppress(ImportError, AttributeError):  # Another host's may lack it.
+                path = filter(None, each.qualname.split("."))
+                owner = functools.reduce(getattr, path, importlib.import_module(each.module))
+                original = vars(owner).get(each.name, _MISSING)
+                if type(each.value) is _Unsendable:
+                    _check_kind(each, original)
+                elif original is not each.value:
+                    setattr(owner, each.name, each.value)
+                    self._originals.append((owner, each.name, original))
+
+    def _undo(self) -> None:
+        while self._originals:
+            owner, name, original = self._originals.pop()
+            if original is _MISSING:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)
+
+
+def _is_state(variable: Variable) -> bool:
+    """Not what is the same after any import, or travels with a class of the script."""
+    owner, value = variable.owner, function_in(variable.value)
+    if home_of(owner) == "__main__" or "<" in getattr(owner, "__qualname__", ""):
+        return False
+    if is_code(value):
+        return home_of(value) == "__main__"
+    # A copy of a sentinel would not be the one that functions have as a default.
+    is_bare = type(value).__bases__ == (object,) and getattr(value, "__dict__", None) == {}
+    is_sentinel = type(value) is object or (is_bare and is_users(home_of(type(value))))
+    return not (is_sentinel or inspect.isroutine(value))
+
+
+def _check_kind(setting: _Setting, own: Any) -> None:
+    if type(own).__qualname__ != setting.value.kind:
+        raise NotPicklableError(
+            f"{setting.path} is a {setting.value.kind}, which cannot be sent to the workers. "
+            "Create it when its module is imported, or use it only in a listener."
+        )
+
+
+def _receive(settings: list[_Setting], rest: Any) -> Any:
+    """Called by a pickle as it loads. In the driver it does nothing."""
+    if Variables._receiving is not None:
+        Variables._receiving += settings
+    return rest

@@ -1,0 +1,1 @@
+"""All that a step can reach and change, other than the state that the engine keeps in step."""

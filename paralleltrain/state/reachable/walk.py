@@ -1,0 +1,224 @@
+"""Finding the places that a job can reach, nearest first."""
+
+import collections
+import enum
+import functools
+import inspect
+import logging
+import pathlib
+import re
+import types
+import weakref
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from paralleltrain.compat.compiled import COMPILED_CALL, is_compiler
+from paralleltrain.compat.huggingface import HOOKS_INSTALLED, reduce_global
+from paralleltrain.compat.modules import BOOKKEEPING, hooks_of, own_buffers, own_parameters
+from paralleltrain.compat.optimizer_steps import BASE_ATTRIBUTES, step_hooks
+from paralleltrain.job.job import Job
+from paralleltrain.optim.groups import optimizer_attributes
+from paralleltrain.serialization.pickling import GLOBAL_GENERATORS
+from paralleltrain.serialization.tensors import is_dense
+from paralleltrain.serialization.user_code import (
+    Reach,
+    function_in,
+    globals_in,
+    home_of,
+    is_code,
+    is_users,
+)
+from paralleltrain.state.model_state import ModelState, plain_attributes
+from paralleltrain.state.reachable import places
+from paralleltrain.state.reachable.places import LONG, MISSING, Place
+from paralleltrain.state.structure import derived_weights, structure_digest, tracked_tensors
+
+_CONSTANTS = (
+    *(type(None), int, float, complex, str, bytes, range, slice, frozenset, enum.Enum, re.Pattern),
+    *(np.generic, np.dtype, np.ufunc, np.memmap, torch.dtype, torch.device, torch.memory_format),
+    *(pathlib.PurePath, logging.Logger, weakref.ref),
+)
+_CONTAINERS = (list, dict, set, collections.deque)
+_Children = Iterable[tuple[str, Any]]
+
+
+def places_in(
+    job: Job,
+    state: ModelState,
+    others: Mapping[str, Any],
+    ignored: Iterable[Any] = (),
+    is_training: bool = True,
+) -> list[Place]:
+    """Args:
+    others: What else the job's code can reach, by name.
+    ignored: The engine's own objects, which its hooks on the model refer to.
+    is_training: The engine keeps buffers, and numbers on modules, in step.
+    """
+    walk = _Walk(state, list(ignored), is_training)
+    optimizers = [("optimizer", each) for each in state.stateful_optimizers]
+    return walk.run([*job.named_roots().items(), *vars(job).items(), *optimizers, *others.items()])
+
+
+class _Walk:
+    def __init__(self, state: ModelState, ignored: list[Any], is_training: bool) -> None:
+        self._is_training, self._reach = is_training, Reach()
+        self._owned = set(map(id, (*state.modules, *state.stateful_optimizers)))
+        self._groups = {id(group) for each in state.optimizers for group in each.param_groups}
+        tracked = tracked_tensors(state)
+        self._digest = functools.partial(
+            structure_digest, state=state, tracked=tracked, ignored=ignored
+        )
+        if not is_training:
+            tracked = {id(p): p for m in state.modules for p in own_parameters(m).values()}
+        kept = [*ignored, *state.scalers, MISSING]
+        #: With the objects, so that no other takes an id.
+        self._seen = {id(each): each for each in kept} | tracked | GLOBAL_GENERATORS
+        self._found: list[Place] = []
+
+    def run(self, roots: _Children) -> list[Place]:
+        waiting = collections.deque(roots)
+        while waiting:
+            path, value = waiting.popleft()
+            if not isinstance(value, _CONSTANTS) and id(value) not in self._seen:
+                self._seen[id(value)] = value
+                waiting += self._visit(path, value)
+            if not waiting:
+                waiting += self._variables()
+        return self._found
+
+    def _variables(self) -> Iterator[tuple[str, Any]]:
+        by_owner: dict[Any, list[str]] = {}
+        for owner, name in self._reach.new_variables():
+            by_owner.setdefault(owner, []).append(name)
+        for owner, names in by_owner.items():
+            yield from self._add(places.Namespace(owner.__name__, owner, vars(owner), names))
+
+    def _visit(self, path: str, value: Any) -> _Children:
+        """Note the value if it can change, and return what it refers to."""
+        if is_code(value := function_in(value)):
+            self._reach.add(value)
+            return self._of_function(value) if isinstance(value, types.FunctionType) else ()
+        if is_compiler(value) or reduce_global(value) is not NotImplemented:
+            return ()
+        if isinstance(value, functools.partial):
+            return [
+                (path, value.func),
+                *_items(f"{path}.args", value.args),
+                *value.keywords.items(),
+            ]
+        if inspect.isroutine(value) and not isinstance(value, nn.Module):
+            return [
+                (path, getattr(value, n, None)) for n in ("__self__", "__func__", "__wrapped__")
+            ]
+        self._reach.add(type(value))
+        if isinstance(value, torch.Tensor | np.ndarray) and value.dtype != object:
+            self._found += [] if nn.parameter.is_lazy(value) else [places.Array(path, value)]
+            return ()
+        if isinstance(value, places.GENERATORS) and type(value).__name__ != "SystemRandom":
+            self._found.append(places.Generator(path, value))
+            return ()
+        if id(value) in self._owned:
+            is_module = isinstance(value, nn.Module)
+            return self._of_module(path, value) if is_module else self._of_optimizer(path, value)
+        if isinstance(value, (*_CONTAINERS, tuple)):
+            return self._of_container(path, value)
+        if hasattr(value, "__dict__") and _pickles_its_attributes(value):
+            return self._add(places.Namespace(path, value, vars(value), skipped=_left_out))
+        self._found.append(places.Opaque(path, value, self._digest))
+        return ()
+
+    def _add(self, place: places.Namespace) -> list[tuple[str, Any]]:
+        self._found.append(place)
+        return [(place.name_of(name), value) for name, value in place.before.items()]
+
+    def _of_container(self, path: str, value: Any) -> _Children:
+        self._found += [] if isinstance(value, tuple) else [places.Container(path, value)]
+        if len(value) <= LONG:
+            return _items(path, value)
+        self._found.append(places.Opaque(path, value, self._digest))
+        return ()
+
+    def _of_function(self, function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+        name, is_own = function.__name__, is_users(home_of(function))
+        if "__wrapped__" in vars(function):
+            yield name, vars(function)["__wrapped__"]
+            if not is_own:  # Such as a compiler's, whose caches are its own affair.
+                return
+        for each in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            yield from self._add(places.Cell(*each))
+        if is_own:
+            home, used = home_of(function), list(globals_in(function.__code__))
+            path = "" if home == "__main__" else home
+            yield from self._add(places.Namespace(path, function, function.__globals__, used))
+            yield from self._add(places.Namespace(name, function, vars(function)))
+            defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+            yield from ((f"a default argument of {name}", each) for each in defaults)
+
+    def _of_module(self, path: str, module: nn.Module) -> Iterator[tuple[str, Any]]:
+        skipped = _kept_in_step if self._is_training else _bookkeeping
+        yield from self._add(places.Namespace(path, module, vars(module), skipped=skipped))
+        yield from ((f"{path}.{name}", each) for name, each in module.named_children())
+        yield from ((f"a hook of {path}", each) for each in hooks_of(module))
+        buffers = own_buffers(module)
+        names = [n for n, each in buffers.items() if not (self._is_training and _is_usual(each))]
+        if names:
+            yield from self._add(places.Namespace(path, buffers, buffers, names))
+
+    def _of_optimizer(self, path: str, optimizer: Optimizer) -> Iterator[tuple[str, Any]]:
+        yield from ((f"a hook of {path}", each) for each in step_hooks(optimizer))
+        yield from ((path, each) for each in optimizer.param_groups if id(each) not in self._groups)
+        if not type(optimizer).__module__.startswith("torch."):
+            place = places.Namespace(path, optimizer, vars(optimizer), skipped=_optimizer_state)
+            yield from self._add(place)
+
+
+def _items(path: str, container: Any) -> _Children:
+    pairs = container.items() if isinstance(container, dict) else enumerate(container)
+    found = ((key, value) for key, value in pairs if not isinstance(value, _CONSTANTS))
+    if path.endswith(("._modules", "._parameters", "._buffers")):
+        return [(f"{path.rpartition('.')[0]}.{key}", value) for key, value in found]
+    return [(f"{path}[{key if isinstance(key, int | str) else ...!r}]", v) for key, v in found]
+
+
+def _is_usual(buffer: torch.Tensor | None) -> bool:
+    return buffer is None or is_dense(buffer)
+
+
+def _pickles_its_attributes(value: Any) -> bool:
+    kind = type(value)
+    is_usual = kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
+    is_usual &= not _has_own_state(value) or is_users(home_of(kind))
+    return is_usual or isinstance(value, nn.Module | types.SimpleNamespace)
+
+
+def _has_own_state(value: Any) -> bool:
+    usual = getattr(object, "__getstate__", None), nn.Module.__getstate__
+    return getattr(type(value), "__getstate__", None) not in usual
+
+
+def _left_out(value: Any) -> Collection[str]:
+    """What its `__getstate__` drops is made on first use, by each process for itself."""
+    try:
+        kept = value.__getstate__() if _has_own_state(value) else None
+    except Exception:
+        kept = None
+    if not isinstance(kept, dict):
+        return (COMPILED_CALL,)
+    return [name for name, each in vars(value).items() if kept.get(name, MISSING) is not each]
+
+
+def _bookkeeping(module: nn.Module) -> Collection[str]:
+    return {*BOOKKEEPING, HOOKS_INSTALLED, *derived_weights(module), *_left_out(module)}
+
+
+def _kept_in_step(module: nn.Module) -> Collection[str]:
+    return {*_bookkeeping(module), *plain_attributes(module)}
+
+
+def _optimizer_state(optimizer: Optimizer) -> Collection[str]:
+    return {*BASE_ATTRIBUTES, *optimizer_attributes(optimizer)}
