@@ -107,6 +107,9 @@ class LocalSideEffects(SideEffects):
         return vars(self._modules[key[1]]).get(key[2])
 
     def _on_change(self, place: Place) -> None:
+        if place.was_moved():
+            self._has_new_objects = True
+            return
         if not isinstance(place, Namespace):
             raise _lost(place.path)
         number = self._numbers.get(id(place.value))

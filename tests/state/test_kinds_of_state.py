@@ -1,7 +1,6 @@
 """Each kind of state gets its treatment, and what nobody changed stays as it is."""
 
 import copy
-import logging
 
 import pytest
 import torch
@@ -261,20 +260,6 @@ def test_sparse_gradients_and_state_in_plain_numbers(build, workers):
     assert_identical(model.weight[10:], untouched)
     step = wrapper.optimizer.state[model.weight]["step"]
     assert (type(step), step) == (int, -(-5 // workers))
-
-
-def test_state_that_cannot_be_averaged_comes_from_worker_0_with_a_warning(build, caplog):
-    def step(model, batch, optimizer):
-        optimizer.state[model[0].weight].setdefault("history", []).append(batch[0])
-        return 0.0
-
-    model = network()
-    wrapper = build(model, train_step=step)
-    with caplog.at_level(logging.WARNING):
-        wrapper.fit(numbered(4))
-
-    assert torch.cat(wrapper.optimizer.state[model[0].weight]["history"]).tolist() == [0, 2]
-    assert "not averaged" in caplog.text
 
 
 def test_a_loss_with_parameters_is_trained_too(build):

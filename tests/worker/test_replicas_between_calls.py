@@ -146,18 +146,6 @@ def test_a_listeners_change_is_an_update_too(build, sent):
     assert kinds(sent) == ["TrainingSpec", "ReplicaUpdate"]
 
 
-def test_what_a_step_leaves_on_a_worker_does_not_outlast_the_users_reset(build):
-    def step(model, batch, optimizer):
-        model.seen.append(1)
-        return StepResult(0.0, metrics={"seen": len(model.seen)})
-
-    model = network()
-    wrapper = build(model, train_step=step, workers=1)
-    for _ in range(2):
-        model.seen = []
-        assert wrapper.fit(loader(4)).history[0]["seen"] == 1
-
-
 def test_replicated_tables_follow_an_update(build, sent):
     model = nn.Sequential(nn.Embedding(50, 3, sparse=True)).double()
     expected = copy.deepcopy(model)

@@ -38,6 +38,10 @@ class Place:
         """Only a `thorough` look reads values."""
         raise NotImplementedError
 
+    def was_moved(self) -> bool:
+        """Whether its change is only that of `Module.to`, to another device or dtype."""
+        return False
+
     def state(self) -> Any:
         """For `restore`, which may be in another process."""
         return MISSING
@@ -137,6 +141,11 @@ class Container(Place):
         now = list(self._items())
         return len(now) != len(self._before) or not all(map(_is_equal, now, self._before))
 
+    def was_moved(self) -> bool:
+        pairs = list(zip(self._items(), self._before, strict=False))
+        is_whole = len(self.value) == len(self._before)
+        return is_whole and all(a is b or _kind(b) not in (None, _kind(a)) for a, b in pairs)
+
     def state(self) -> Any:
         items = dict(self.value) if isinstance(self.value, dict) else list(self.value)
         return items if _is_plain(items) else MISSING
@@ -157,6 +166,7 @@ class Array(Place):
         is_on_host = isinstance(value, np.ndarray) or (is_dense(value) and value.is_cpu)
         self.is_small = is_on_host and value.nbytes <= _SMALL_BYTES
         self._version, self._checksum = self._read_version(), checksum(value)
+        self._kind = _kind(value)
 
     def has_changed(self, thorough: bool) -> bool:
         if self._read_version() == self._version and not thorough:
@@ -164,6 +174,9 @@ class Array(Place):
         is_changed = checksum(self.value) != self._checksum
         self._version = self._version if is_changed else self._read_version()
         return is_changed
+
+    def was_moved(self) -> bool:
+        return _kind(self.value) != self._kind
 
     def state(self) -> Any:
         return self.value.detach() if isinstance(self.value, torch.Tensor) else self.value
@@ -250,6 +263,10 @@ def checksum(value: torch.Tensor | np.ndarray) -> object:
     if value.is_cpu and value.nbytes <= _MOST_ORDERED_BYTES:
         return zlib.crc32(tensor_bytes(value).data)
     return quick_checksum(value)
+
+
+def _kind(value: Any) -> Any:
+    return (value.dtype, value.device) if isinstance(value, torch.Tensor) else None
 
 
 def _stored_values(sparse: torch.Tensor) -> torch.Tensor:

@@ -16,10 +16,11 @@ import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from paralleltrain.compat.compiled import COMPILED_CALL, is_compiler
 from paralleltrain.compat.huggingface import HOOKS_INSTALLED, reduce_global
-from paralleltrain.compat.modules import BOOKKEEPING, hooks_of, own_buffers, own_parameters
+from paralleltrain.compat.modules import BOOKKEEPING, hooks_of, own_buffers
 from paralleltrain.compat.optimizer_steps import BASE_ATTRIBUTES, step_hooks
 from paralleltrain.job.job import Job
 from paralleltrain.optim.groups import optimizer_attributes
@@ -32,8 +33,9 @@ from paralleltrain.serialization.user_code import (
     home_of,
     is_code,
     is_users,
+    names_in,
 )
-from paralleltrain.state.model_state import ModelState, plain_attributes
+from paralleltrain.state.model_state import BUFFER, PARAMETER, ModelState, only, plain_attributes
 from paralleltrain.state.reachable import places
 from paralleltrain.state.reachable.places import LONG, MISSING, Place
 from paralleltrain.state.structure import derived_weights, structure_digest, tracked_tensors
@@ -41,7 +43,7 @@ from paralleltrain.state.structure import derived_weights, structure_digest, tra
 _CONSTANTS = (
     *(type(None), int, float, complex, str, bytes, range, slice, frozenset, enum.Enum, re.Pattern),
     *(np.generic, np.dtype, np.ufunc, np.memmap, torch.dtype, torch.device, torch.memory_format),
-    *(pathlib.PurePath, logging.Logger, weakref.ref),
+    *(pathlib.PurePath, logging.Logger, weakref.ref, RemovableHandle),
 )
 _CONTAINERS = (list, dict, set, collections.deque)
 _Children = Iterable[tuple[str, Any]]
@@ -54,10 +56,12 @@ def places_in(
     ignored: Iterable[Any] = (),
     is_training: bool = True,
 ) -> list[Place]:
-    """Args:
-    others: What else the job's code can reach, by name.
-    ignored: The engine's own objects, which its hooks on the model refer to.
-    is_training: The engine keeps buffers, and numbers on modules, in step.
+    """As they are now.
+
+    Args:
+        others: What else the job's code can reach, by name.
+        ignored: The engine's own objects, which its hooks on the model refer to.
+        is_training: The engine keeps buffers, and numbers on modules, in step.
     """
     walk = _Walk(state, list(ignored), is_training)
     optimizers = [("optimizer", each) for each in state.stateful_optimizers]
@@ -69,15 +73,14 @@ class _Walk:
         self._is_training, self._reach = is_training, Reach()
         self._owned = set(map(id, (*state.modules, *state.stateful_optimizers)))
         self._groups = {id(group) for each in state.optimizers for group in each.param_groups}
-        tracked = tracked_tensors(state)
-        self._digest = functools.partial(
-            structure_digest, state=state, tracked=tracked, ignored=ignored
-        )
-        if not is_training:
-            tracked = {id(p): p for m in state.modules for p in own_parameters(m).values()}
-        kept = [*ignored, *state.scalers, MISSING]
+        kinds = (PARAMETER, BUFFER) if is_training else (PARAMETER,)
+        tracked = only(state.scan(with_placed=True), *kinds)
+        self._digest = lambda each: structure_digest(each, state, tracked_tensors(state), ignored)
+        #: Where they lie, as a view of one changes with it.
+        self._tracked = set(map(_storage_of, tracked.values()))
+        kept = [*ignored, *state.scalers, *tracked.values(), MISSING]
         #: With the objects, so that no other takes an id.
-        self._seen = {id(each): each for each in kept} | tracked | GLOBAL_GENERATORS
+        self._seen = {id(each): each for each in kept} | GLOBAL_GENERATORS
         self._found: list[Place] = []
 
     def run(self, roots: _Children) -> list[Place]:
@@ -117,7 +120,8 @@ class _Walk:
             ]
         self._reach.add(type(value))
         if isinstance(value, torch.Tensor | np.ndarray) and value.dtype != object:
-            self._found += [] if nn.parameter.is_lazy(value) else [places.Array(path, value)]
+            if not nn.parameter.is_lazy(value) and _storage_of(value) not in self._tracked:
+                self._found.append(places.Array(path, value))
             return ()
         if isinstance(value, places.GENERATORS) and type(value).__name__ != "SystemRandom":
             self._found.append(places.Generator(path, value))
@@ -185,6 +189,11 @@ def _items(path: str, container: Any) -> _Children:
     return [(f"{path}[{key if isinstance(key, int | str) else ...!r}]", v) for key, v in found]
 
 
+def _storage_of(value: Any) -> int:
+    is_plain = type(value) in (torch.Tensor, nn.Parameter) and is_dense(value)
+    return (is_plain and value.untyped_storage().data_ptr()) or id(value)
+
+
 def _is_usual(buffer: torch.Tensor | None) -> bool:
     return buffer is None or is_dense(buffer)
 
@@ -217,7 +226,9 @@ def _bookkeeping(module: nn.Module) -> Collection[str]:
 
 
 def _kept_in_step(module: nn.Module) -> Collection[str]:
-    return {*_bookkeeping(module), *plain_attributes(module)}
+    setter = type(module).set_extra_state
+    extra = () if setter is nn.Module.set_extra_state else names_in(setter.__code__)
+    return {*_bookkeeping(module), *plain_attributes(module), *extra}
 
 
 def _optimizer_state(optimizer: Optimizer) -> Collection[str]:
