@@ -11,6 +11,7 @@ a message names. An extension's body is msgpack itself:
     6 set            [items]
 
 A dataclass's fields include those with `init=False`, and attributes set by `__post_init__`.
+`long_messages` has the form of those that are too long for msgpack.
 """
 
 import contextlib
@@ -25,6 +26,7 @@ import msgpack
 import numpy as np
 import torch
 
+from paralleltrain.serialization.long_messages import MARK, SPAN, TailReader, TailWriter
 from paralleltrain.serialization.records import (
     class_member,
     record_attributes,
@@ -41,6 +43,8 @@ from paralleltrain.serialization.tensors import (
 
 _DENSE, _SPARSE, _ARRAY, _TUPLE, _RECORD, _SET = range(1, 7)
 
+#: A message beyond this has the long form.
+MOST_SHORT_BYTES = (1 << 32) - 1
 #: Extensions within extensions. Each level copies its bytes, and takes 40 kB of the C stack.
 MAX_DEPTH = 32
 #: Keys of one dict or set that are not strings. Their hashes are unsalted, so a sender can make
@@ -62,14 +66,26 @@ class WireError(ValueError):
     """The bytes are not a message of this format, or exceed its limits."""
 
 
+class _TooLongError(Exception):
+    """For msgpack."""
+
+
 def encode(value: Any) -> bytes:
     """Raises TypeError for a value that the format cannot hold."""
-    return _pack(value, ())
+    try:
+        return _pack(value, (), None)
+    except _TooLongError:
+        pass
+    tail = TailWriter()
+    return tail.message(_pack(value, (), tail))
 
 
 def decode(data: bytes | memoryview) -> Any:
     """Raises WireError, and nothing else, for bytes that are not a message."""
     try:
+        if data[:1] == MARK:
+            tail = TailReader(data)
+            return _unpack(tail.head, 0, True, tail)
         try:
             return _unpack(data, 0, False)
         except WireError:
@@ -83,18 +99,30 @@ def decode(data: bytes | memoryview) -> Any:
         raise WireError(f"Malformed message: {type(error).__name__}: {error!s:.200}") from error
 
 
-def _pack(value: Any, outer: tuple[int, ...]) -> bytes:
+def _pack(value: Any, outer: tuple[int, ...], tail: TailWriter | None) -> bytes:
     """`outer` has the id of each extension that the value lies in."""
-    return msgpack.packb(value, default=lambda part: _extend(part, outer), strict_types=True)
+    try:
+        packed = msgpack.packb(
+            value if tail is None else tail.extract(value),
+            default=lambda part: _extend(part, outer, tail),
+            strict_types=True,
+        )
+    except ValueError as error:
+        if tail is None and "too large" in str(error):
+            raise _TooLongError from None
+        raise
+    if tail is None and len(packed) > MOST_SHORT_BYTES:
+        raise _TooLongError
+    return packed
 
 
-def _extend(value: Any, outer: tuple[int, ...]) -> Any:
+def _extend(value: Any, outer: tuple[int, ...], tail: TailWriter | None) -> Any:
     inner = (*outer, id(value))
 
     def extension(code: int, *body: Any) -> Any:
         if len(inner) > MAX_DEPTH or id(value) in outer:
             raise TypeError(f"A worker cannot send back values nested over {MAX_DEPTH} deep.")
-        return msgpack.ExtType(code, _pack(list(body), inner))
+        return msgpack.ExtType(code, _pack(list(body), inner, tail))
 
     if isinstance(value, torch.Tensor):
         if value.is_quantized:
@@ -117,10 +145,9 @@ def _extend(value: Any, outer: tuple[int, ...]) -> Any:
         return extension(_TUPLE, *value)
     if isinstance(value, set | frozenset):
         return extension(_SET, *value)
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, list):
-        return list(value)
+    if isinstance(value, Mapping | list):
+        plain = dict(value) if isinstance(value, Mapping) else list(value)
+        return plain if tail is None else tail.extract(plain)
     raise TypeError(
         f"A worker cannot send back a {type(value).__name__}. Return tensors, arrays, numbers or "
         "strings, alone or in tuples, lists, dicts or dataclasses."
@@ -133,7 +160,8 @@ def _derived_fields(record: Any, given: dict[str, Any], outer: tuple[int, ...]) 
     for name, part in record_attributes(record).items():
         if name not in given:
             with contextlib.suppress(OverflowError, TypeError, ValueError):
-                _pack(part, outer)
+                with contextlib.suppress(_TooLongError):
+                    _pack(part, outer, None)
                 derived[name] = part
     return derived
 
@@ -143,9 +171,13 @@ def _require(condition: object, problem: str) -> None:
         raise WireError(f"Malformed message: {problem}.")
 
 
-def _unpack(data: bytes | memoryview, depth: int, checked: bool) -> Any:
+def _unpack(
+    data: bytes | memoryview, depth: int, checked: bool, tail: TailReader | None = None
+) -> Any:
     """Unless `checked`, it takes only what needs no checks: short lists, and strings as keys."""
     hook = _HOOKS[checked][depth]
+    if tail is not None:
+        hook = functools.partial(hook, tail=tail)
     # msgpack would make an object of its own of a timestamp, without asking the hook.
     if not checked:
         return msgpack.unpackb(data, ext_hook=hook, timestamp=2, max_array_len=_FEW)
@@ -159,10 +191,14 @@ def _unpack(data: bytes | memoryview, depth: int, checked: bool) -> Any:
     )
 
 
-def _restore(depth: int, checked: bool, code: int, data: bytes) -> Any:
+def _restore(
+    depth: int, checked: bool, code: int, data: bytes, tail: TailReader | None = None
+) -> Any:
+    if code == SPAN and tail is not None:
+        return tail.read(data)
     _require(depth <= MAX_DEPTH, "it is nested too deeply")
     # A tensor's body has no need of the checks, which would copy it.
-    body = _unpack(data, depth, checked and code not in (_DENSE, _ARRAY))
+    body = _unpack(data, depth, checked and code not in (_DENSE, _ARRAY), tail)
     _require(type(body) is list and code in _RESTORERS, "an unknown extension")
     return _RESTORERS[code](*body)
 

@@ -48,7 +48,7 @@ def divide_cores(
 def available_memory() -> float:
     """Bytes that can still be taken without swapping; all, where the system does not say."""
     kilobytes = _field(_PROC / "meminfo", "MemAvailable:")
-    free = [_installed_memory() if kilobytes is None else kilobytes * 1024]
+    free = [installed_memory() if kilobytes is None else kilobytes * 1024]
     for folder in _cgroup_folders("memory"):
         for limit_file, usage_file, prefix in (
             ("memory.max", "memory.current", ""),
@@ -77,7 +77,7 @@ def require_memory(
         )
 
 
-def _installed_memory() -> float:
+def installed_memory() -> float:
     with contextlib.suppress(ValueError, OSError):
         if (pages := os.sysconf("SC_PHYS_PAGES")) > 0:
             return pages * os.sysconf("SC_PAGE_SIZE")
