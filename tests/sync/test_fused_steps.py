@@ -74,10 +74,21 @@ def test_a_step_gives_torchs_bits(make, rate, decay, length):
     twins.step()
 
 
+def test_kernels_that_differ_from_torch_are_named_and_not_used(monkeypatch, caplog):
+    probe = functools.cache(stepper._kernels_match_torch.__wrapped__)
+    monkeypatch.setattr(stepper, "_kernels_match_torch", probe)
+    monkeypatch.setattr(updates.Momentum, "__call__", lambda *_: True)
+    twins = Twins(WITH_KERNELS[0], [torch.randn(70, requires_grad=True)])
+    twins.step(3)
+    assert "The fused kernels for SGD do not give the bits" in caplog.text
+
+
+@pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"),
+    reason="the kernels round as torch's code for these processors does",
+)
 @pytest.mark.parametrize("make", WITH_KERNELS)
 def test_kernels_take_the_step_and_see_what_is_not_finite(make):
-    if not stepper._kernels_match_torch(getattr(make, "func", make)):
-        pytest.skip("this build of torch rounds otherwise")
     twins = Twins(make, [torch.randn(70, requires_grad=True) for _ in range(2)])
     twins.step(2)
     assert twins.stepper.saw_all_finite

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import logging
 from collections import defaultdict
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from paralleltrain.compat.optimizer_steps import has_own_step, has_step_hooks, try_fused_step
 from paralleltrain.sync.stepping import updates
+
+logger = logging.getLogger("paralleltrain")
 
 _UPDATES: dict[type, type[updates.Update]] = {
     SGD: updates.Momentum,
@@ -171,4 +174,10 @@ def _kernels_match_torch(kind: type[Optimizer]) -> bool:
             if not (uses_kernels and kernels.try_step()):
                 _bare_step(optimizer)
         results.append(parameter)
-    return torch.equal(*results)
+    if not (do_match := torch.equal(*results)):
+        logger.warning(
+            "The fused kernels for %s do not give the bits of this build of torch on this "
+            "processor, so torch's own step is used, which is slower.",
+            kind.__name__,
+        )
+    return do_match
