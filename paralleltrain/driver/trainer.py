@@ -101,6 +101,8 @@ class Trainer:
 
         def count(totals: MetricAccumulator) -> None:
             self._state.count_round(totals, cursor, self._strategy.needs_flush)
+            if totals.batches:
+                self._pool.failures.note_progress(cursor.seed_at(0))
 
         def on_round(totals: MetricAccumulator) -> None:
             count(totals)

@@ -16,6 +16,7 @@ from paralleltrain.launch.failures import FailureBudget, WorkerLostError, report
 from paralleltrain.launch.gateway import Gateway, HostLost, RemoteHost
 from paralleltrain.launch.host import LocalHost, Member, Reply, WorkerDeath
 from paralleltrain.launch.processes import START_SECONDS
+from paralleltrain.launch.waiting import should_stop_waiting
 from paralleltrain.protocol import host_messages, messages
 from paralleltrain.protocol.object_store import ObjectStore
 from paralleltrain.serialization import wire
@@ -40,7 +41,7 @@ class Pool:
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
         self._replies: list[tuple[int, list[Any]]] = []
-        self._failures = FailureBudget(0)
+        self.failures = FailureBudget(0)
         self._is_disbanded = self._is_connecting = False
         self._remote_commits: list[SnapshotId] = []
         #: The position of the batch at which a worker raised an exception, if one did.
@@ -118,7 +119,7 @@ class Pool:
 
     def expect(self, failures: FailureBudget, preload: list[str]) -> None:
         """Where to count deaths, and what new workers import before they hold anyone up."""
-        self._failures, self._local.preload = failures, preload
+        self.failures, self._local.preload = failures, preload
         if self._gateway is not None:
             self._gateway.preload = preload
 
@@ -207,6 +208,7 @@ class Pool:
 
     def form_group(self, whole: bool) -> None:
         """After `disband`: make members of the ready workers. `whole` waits for this host's."""
+        self.failures.settle()
         self._wait_for_enough(whole)
         self.members = self._ready()
         self._outboxes = {each: [] for each in self.members}
@@ -264,6 +266,8 @@ class Pool:
             text = "Waiting at %s, for up to %g s, until there are %d workers."
             logger.log(level, text, listening.address, limit, least)
         while (count := len(self._ready())) < least or not self._local.ready:
+            if self._local.ready and should_stop_waiting():
+                return
             # Workers that are starting have a deadline of their own.
             coming = self.placement.workers + sum(each.workers for each in self._remote_hosts)
             extra = START_SECONDS if coming >= least else 0
@@ -363,8 +367,10 @@ class Pool:
         if is_local or member in self.members:
             rank, name = self._name(member)
             # The first group cannot form without all its members, and would fail alike again.
-            failures = FailureBudget(0) if self._local.is_starting else self._failures
+            failures = FailureBudget(0) if self._local.is_starting else self.failures
             failures.add(rank, f"{name} (pid {loss.pid}) {loss.cause}", loss.position, loss.advice)
+            if member not in self._outboxes:  # It leaves no rounds to be counted first.
+                failures.settle()
         self._outboxes.pop(member, None)
         if is_local:
             self._local.replace(member.slot)
@@ -388,6 +394,8 @@ class Pool:
         for member in members:
             self._outboxes.pop(member, None)
         if members and cause is not None:
-            self._failures.add(self.members.index(members[0]), f"Host {host.name} {cause}")
+            self.failures.add(self.members.index(members[0]), f"Host {host.name} {cause}")
+            if self._is_disbanded:
+                self.failures.settle()
         else:
             logger.info("Host %s %s", host.name, cause or "has left")

@@ -135,6 +135,19 @@ def test_a_batch_that_keeps_killing_workers_is_named(build, caplog):
     assert wrapper.worker_pids == []
 
 
+def test_deaths_with_progress_between_them_do_not_add_up(build, tmp_path):
+    def step(model, batch, optimizer=None):
+        time.sleep(0.15 * (batch[0] % 4 == 1).item())  # So that predictions are sent meanwhile.
+        if batch[0] % 4 == 3 and is_first_time(tmp_path / f"{int(batch[0])} {model.training}"):
+            die()
+        return 0.0 if model.training else batch[0]
+
+    wrapper = build(network(), workers=1, train_step=step, predict_step=step, max_worker_failures=1)
+    result = wrapper.fit(numbered(12))
+    assert (result.batches, result.worker_failures) == (12, 3)
+    assert wrapper.predict(numbered(12)).tolist() == list(range(12))
+
+
 def test_an_exception_is_not_tried_again(build, tmp_path):
     def note(model, batch, optimizer):
         (tmp_path / str(os.getpid())).touch()

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import os
+import time
 import weakref
 from dataclasses import replace
 from typing import Any
@@ -15,10 +16,12 @@ from paralleltrain.config.placement import Placement
 from paralleltrain.config.settings import Settings
 from paralleltrain.errors import ParallelTrainError
 from paralleltrain.launch.agent import Agent
+from paralleltrain.launch.waiting import should_stop_waiting
 from paralleltrain.transport.addresses import Address
 
 logger = logging.getLogger("paralleltrain")
 
+_WAIT_SECONDS = 0.5
 _LEAVE_SECONDS = 5.0
 
 
@@ -119,7 +122,13 @@ class Actors:
         self.start()
         seconds = self._placement.timeout_seconds
         try:
-            self._ray.get(self._starting, timeout=seconds)
+            deadline, count = time.monotonic() + seconds, len(self._starting)
+            while count and time.monotonic() < deadline:
+                if not self._ray.wait(self._starting, num_returns=count, timeout=_WAIT_SECONDS)[1]:
+                    break
+                if should_stop_waiting():
+                    return
+            self._ray.get(self._starting, timeout=_WAIT_SECONDS)
         except self._ray.exceptions.GetTimeoutError:
             self.close()
             raise ParallelTrainError(
