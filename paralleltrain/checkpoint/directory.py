@@ -2,12 +2,13 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+import secrets
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import filelock
 
-from paralleltrain.checkpoint import checkpoint, files
+from paralleltrain.checkpoint import checkpoint, files, reuse
 from paralleltrain.errors import CheckpointError
 
 logger = logging.getLogger("paralleltrain")
@@ -18,38 +19,33 @@ _LOCK_SECONDS = 6.0
 
 
 class Directory:
-    """Keeps the last `keep` checkpoints (None: all), and every `keep_every`-th."""
+    """Keeps the last `keep` checkpoints that are whole (None: all), and every `keep_every`-th."""
 
     def __init__(self, path: Path, keep: int | None, keep_every: int | None) -> None:
         self.path = path
         self._keep = keep
         self._keep_every = keep_every
+        #: While it is locked: the highest number so far, or 0.
+        self.newest = 0
+        # A save must not cost more as checkpoints pile up, so these are listed only once.
+        self._recent: list[int] = []
+        self._listings: dict[int, reuse.Listing] = {}
+        self._verifier = reuse.Verifier()
+        self._lock = filelock.FileLock(path / ".lock", thread_local=False)
+        self._lock_file = 0
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Only within this may it be written. The system frees the lock of a process that dies."""
-        lock = filelock.FileLock(self.path / ".lock")
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(_LOCK_SECONDS)
-        except filelock.Timeout:
-            raise CheckpointError(
-                f"Another run is writing checkpoints to {self.path}. Wait for it to end, or give "
-                "each run a directory of its own."
-            ) from None
-        except OSError as error:
-            raise files.write_failure(self.path, error) from error
-        try:
+            self._acquire()
             for leftover in self.path.glob(f"{_PARTIAL}*"):
                 files.discard(leftover)
+            self._recent = sorted(checkpoint.numbered(self.path))
+            self.newest = max(self._recent, default=0)
             yield
         finally:
-            lock.release()
-
-    @property
-    def newest(self) -> int:
-        """The highest number; 0 if there is no checkpoint."""
-        return max(checkpoint.numbered(self.path), default=0)
+            self._lock.release()
 
     def load(self) -> checkpoint.Checkpoint | None:
         """The newest checkpoint that is whole; None if there are none at all."""
@@ -70,31 +66,103 @@ class Directory:
             )
         return None
 
-    def add(self, packed: checkpoint.Packed) -> None:
-        """Older checkpoints go only once the new one is whole."""
-        folder = self.path
+    def add(self, packed: checkpoint.Packed, is_wanted: Callable[[], bool] = lambda: True) -> None:
+        """Older checkpoints go only once the new one is whole, and still wanted."""
+        number = self.newest + 1
+        folder, partial = self._folder(number), self._partial(number)
         try:
-            number = self.newest + 1
-            folder, partial = self.path / f"checkpoint-{number:06}", self._partial(number)
+            self._lock_again_if_deleted()
+            before = self._folder(self.newest)
+            earlier = {n: (before / n, digest) for n, digest in self._listing(self.newest).items()}
+            writer = reuse.Writer(partial, earlier, self._verifier)
             try:
-                checkpoint.write(partial, packed)
+                checkpoint.write(writer, packed)
+                if not is_wanted():
+                    return
                 partial.rename(folder)
             finally:
                 files.discard(partial)
+            self.newest, self._listings[number] = number, writer.listing
+            self._recent.append(number)
             files.sync(self.path)
         except OSError as error:
             raise files.write_failure(folder, error) from error
         logger.info("Saved %s", folder)
         self._remove_old()
+        self._verifier.forget_unused()
+
+    def _acquire(self) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire(_LOCK_SECONDS)
+            self._lock_file = Path(self._lock.lock_file).stat().st_ino
+        except filelock.Timeout:
+            raise CheckpointError(
+                f"Another run is writing checkpoints to {self.path}. Wait for it to end, or give "
+                "each run a directory of its own."
+            ) from None
+        except OSError as error:
+            raise files.write_failure(self.path, error) from error
+
+    def _lock_again_if_deleted(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            if Path(self._lock.lock_file).stat().st_ino == self._lock_file:
+                return
+        self._lock.release()
+        self._lock_file = 0
+        self._acquire()
+        if (highest := max(checkpoint.numbered(self.path), default=0)) and (
+            highest > self.newest or not self._is_as_known(highest)
+        ):
+            self._lock_file = 0
+            raise CheckpointError(
+                f"{self.path} was deleted, and another run has saved to it since. Give each run a "
+                "directory of its own."
+            )
+
+    def _is_as_known(self, number: int) -> bool:
+        """Whether it can be the checkpoint that had this number before."""
+        with contextlib.suppress(CheckpointError):
+            found = checkpoint.listing(self._folder(number))
+            return self._listings.get(number, found) == found
+        return True
 
     def _remove_old(self) -> None:
-        oldest_first = sorted(checkpoint.numbered(self.path).items())
-        for number, folder in oldest_first[: -self._keep if self._keep else 0]:
-            if self._keep_every is None or number % self._keep_every:
-                try:
-                    files.discard(folder.rename(self._partial(number)))
-                except OSError as error:
-                    logger.warning("Could not remove %s: %s.", folder, error.strerror or error)
+        wanted, kept = self._keep or 1, 0
+        while wanted and kept < len(self._recent):
+            kept += 1
+            wanted -= kept == 1 or self._is_whole(self._recent[-kept])
+        old, self._recent = self._recent[:-kept], self._recent[-kept:]
+        for number in old:
+            self._listings.pop(number, None)
+            if self._keep and (self._keep_every is None or number % self._keep_every):
+                self._remove(number)
+
+    def _remove(self, number: int) -> None:
+        try:
+            files.discard(self._folder(number).rename(self._partial(number)))
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            logger.warning(
+                "Could not remove %s: %s.", self._folder(number), error.strerror or error
+            )
+            self._recent.insert(0, number)
+
+    def _is_whole(self, number: int) -> bool:
+        folder, listing = self._folder(number), self._listing(number)
+        are_intact = (self._verifier.is_intact(folder / n, each) for n, each in listing.items())
+        return bool(listing) and all(are_intact)
+
+    def _listing(self, number: int) -> reuse.Listing:
+        """Empty if its index cannot be read."""
+        if number not in self._listings:
+            with contextlib.suppress(CheckpointError):
+                self._listings[number] = checkpoint.listing(self._folder(number))
+        return self._listings.get(number, {})
+
+    def _folder(self, number: int) -> Path:
+        return self.path / f"checkpoint-{number:06}"
 
     def _partial(self, number: int) -> Path:
-        return self.path / f"{_PARTIAL}{number}"
+        return self.path / f"{_PARTIAL}{number}-{secrets.token_hex(4)}"

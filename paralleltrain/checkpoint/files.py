@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import hashlib
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,8 +14,10 @@ import safetensors.torch
 import torch
 
 from paralleltrain.errors import CheckpointError
+from paralleltrain.system import writing
 
 _CHUNK_BYTES = 1 << 22
+_MOST_READS = 100
 
 
 class DamagedError(CheckpointError):
@@ -30,6 +33,8 @@ def write_tensors(
     try:
         safetensors.torch.save_file(tensors, path, metadata)
     except safetensors.SafetensorError as error:
+        if code := re.search(r"\(os error ([0-9]+)\)", str(error)):
+            raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
         raise OSError(str(error)) from error
     with contextlib.suppress(OSError):  # Some file systems have no modes.
         path.chmod(mode)
@@ -37,9 +42,26 @@ def write_tensors(
 
 
 def read_tensors(path: Path) -> tuple[dict[str, torch.Tensor], Mapping[str, str]]:
-    with blaming(path), safetensors.safe_open(path, "pt") as file:
-        names = file.keys()
-        return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
+    """safetensors opens a file twice, so one that is replaced meanwhile is read again."""
+    with blaming(path):
+        for _ in range(_MOST_READS):
+            before = _identity(path)
+            try:
+                with safetensors.safe_open(path, "pt") as file:
+                    if _identity(path) == before:
+                        names = file.keys()
+                        return {
+                            name: file.get_tensor(name) for name in names
+                        }, file.metadata() or {}
+            except (safetensors.SafetensorError, RuntimeError):
+                if _identity(path) == before:
+                    raise
+    raise CheckpointError(f"Could not read {path}, as another program keeps writing it.")
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    path.write_bytes(data)
+    sync(path)
 
 
 def sync(path: Path) -> None:
@@ -78,17 +100,6 @@ def discard(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A hidden file to write, which then takes the place of `path` in one step."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        yield partial
-        partial.replace(path)
-    finally:
-        discard(partial)
-
-
-@contextlib.contextmanager
 def blaming(path: Path) -> Iterator[None]:
     """Around reading a file. One that cannot be read just now does not count as damaged."""
     try:
@@ -112,7 +123,9 @@ def check_version(path: Path, version: int, newest: int) -> None:
 
 
 def write_failure(path: Path, error: OSError) -> CheckpointError:
-    return CheckpointError(
-        f"Could not write {path}: {error.strerror or error}. What was saved before is intact. "
-        "Free some space, check the permissions, or use another directory."
-    )
+    return CheckpointError(writing.failure_text(path, error))
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_ino, status.st_mtime_ns

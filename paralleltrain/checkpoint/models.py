@@ -14,6 +14,7 @@ from paralleltrain.checkpoint import checkpoint, files, weights
 from paralleltrain.checkpoint.directory import Directory
 from paralleltrain.checkpoint.tables import with_forms
 from paralleltrain.errors import CheckpointError
+from paralleltrain.system.writing import replacing
 
 _TORCH_ENDINGS = (".pt", ".pth", ".bin")
 
@@ -25,12 +26,17 @@ def save_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
         return weights.save(file, entries)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        with files.replacing(file) as partial, partial.open("wb") as stream:
-            torch.save(entries, stream)
-            stream.flush()
+        with replacing(file) as partial:
+            with partial.open("wb") as stream:
+                torch.save(entries, stream)
             files.sync(partial)
-    except OSError as error:
-        raise files.write_failure(file, error) from error
+        files.sync(file.parent)
+    except Exception as error:
+        # torch fails once more as it closes the archive, which hides the cause.
+        cause = error.__context__ if isinstance(error, RuntimeError) else error
+        if isinstance(cause, OSError):
+            raise files.write_failure(file, cause) from error
+        raise CheckpointError(f"Could not write {file}: {error}") from error
 
 
 def load_weights(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:

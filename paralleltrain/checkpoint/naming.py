@@ -34,6 +34,7 @@ class Names:
         self._numbers = {path: number for number, path in enumerate(self._paths)}
         found = state.scan(with_placed=True)
         by_id = {id(v): self._name(key) for key, v in found.items() if key[0] == PARAMETER}
+        self.parameters = {self._name(key): v for key, v in found.items() if key[0] == PARAMETER}
         #: For each optimizer and each of its groups, the names of its parameters.
         self.groups = [
             [[by_id.get(id(p), "") for p in group["params"]] for group in each.param_groups]

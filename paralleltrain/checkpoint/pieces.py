@@ -1,5 +1,6 @@
 """A large tensor as numbered files of some rows each, written and read one at a time."""
 
+import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from paralleltrain.checkpoint import files
+from paralleltrain.checkpoint.reuse import Writer
 from paralleltrain.serialization.tensors import dtype_name, named_dtype
 
 _PIECE_BYTES = 1 << 26
@@ -27,16 +29,19 @@ class Pieces(NamedTuple):
             start += len(rows)
 
 
-def write(folder: Path, stem: str, tensor: torch.Tensor) -> dict[str, Any]:
+def write(writer: Writer, stem: str, tensor: torch.Tensor, is_frozen: bool) -> dict[str, Any]:
     """Returns what `find` needs."""
-    digests = {}
+    names = []
     count = max(_PIECE_BYTES // (tensor.shape[1] * tensor.element_size()), 1)
     for number, rows in enumerate(tensor.detach().split(count)):
-        path = folder / f"{stem}-{number:05}.safetensors"
-        files.write_tensors(path, {"rows": rows.contiguous()})
-        digests[path.name] = files.sha256(path)
+        name, piece = f"{stem}-{number:05}", {"rows": rows.contiguous()}
+        if is_frozen:
+            names.append(writer.add_frozen(name, piece))
+        else:
+            names.append(f"{name}.safetensors")
+            writer.write(names[-1], functools.partial(files.write_tensors, tensors=piece))
     shape, dtype = list(tensor.shape), dtype_name(tensor.dtype)
-    return {"shape": shape, "dtype": dtype, "files": digests}
+    return {"shape": shape, "dtype": dtype, "files": {n: writer.listing[n] for n in names}}
 
 
 def find(folder: Path, listing: Mapping[str, Any]) -> Pieces:

@@ -3,8 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from paralleltrain.checkpoint import checkpoint, weights
+from torch import nn
+
+from paralleltrain.checkpoint import checkpoint, groups, weights
 from paralleltrain.checkpoint.checkpoint import Checkpoint
+from paralleltrain.checkpoint.histories import Histories
 from paralleltrain.checkpoint.naming import Names
 from paralleltrain.checkpoint.tables import load_tables, tables_to_save, with_forms, without_tables
 from paralleltrain.compat.modules import is_persistent
@@ -13,7 +16,9 @@ from paralleltrain.input import positions
 from paralleltrain.input.cursor import Cursor
 from paralleltrain.input.positions import DataPosition
 from paralleltrain.metrics.accumulator import MetricAccumulator
+from paralleltrain.optim.groups import parameters_in
 from paralleltrain.serialization import tree
+from paralleltrain.state.frozen import is_frozen
 from paralleltrain.state.hyperparameters import read_settings, write_settings
 from paralleltrain.state.model_state import (
     BUFFER,
@@ -32,7 +37,11 @@ from paralleltrain.state.train_state import TrainState
 
 
 def pack(
-    state: TrainState, data: Any, cursor: Cursor | None, extras: Mapping[str, Any]
+    state: TrainState,
+    data: Any,
+    cursor: Cursor | None,
+    extras: Mapping[str, Any],
+    histories: Histories,
 ) -> checkpoint.Packed:
     """All of it, with the position of `cursor`, or else in `data`. The workers must be idle."""
     stored = capture_objects(state)
@@ -45,14 +54,23 @@ def pack(
         "batches": state.counters.all_batches,
         "needs flush": state.needs_flush,
         "step cost": state.step_cost,
+        "earlier groups": [each for each in state.earlier_groups if each != names.groups],
     }
     position = _position(state, data, cursor or state.passes.find(data))
     stored |= {"record": state.counters.state_dict(), "data": position, **extras}
     try:
         tables = tables_to_save(state.job, state.optimizers)
-        return checkpoint.pack(without_tables(state.job, "model"), stored, tables)
+        model, frozen = without_tables(state.job, "model"), _frozen_names(state, stored)
+        return checkpoint.pack(model, stored, tables, frozen, histories)
     except tree.NotStorableError as error:
         raise CheckpointError(f"No checkpoint can be taken: {error}") from None
+
+
+def note_groups(state: TrainState) -> None:
+    """As a fit begins: a run that is built with these parameter groups may resume later ones."""
+    state.rebind()
+    if (own := Names(state.job, state.model_state).groups) not in state.earlier_groups:
+        state.earlier_groups.append(own)
 
 
 def restore(
@@ -65,6 +83,8 @@ def restore(
     restore_objects(state, saved)
     state.counters.load_state_dict(saved.state["record"])
     training, names = saved.state["training"], Names(state.job, state.model_state)
+    earlier = training.get("earlier groups", ())
+    state.earlier_groups += [each for each in earlier if each not in state.earlier_groups]
     state.step_cost, name = training.get("step cost"), state.per_worker.strategy.name
     if name == SYNCHRONOUS or (name in STATELESS and name != training["rule"]):
         # The user's objects hold the replicas' mean, also of a round that was left open.
@@ -97,6 +117,7 @@ def capture_objects(state: TrainState) -> dict[str, Any]:
         "traits": state.attributes.state_dict(),
         "scheduler types": _scheduler_types(state),
         "schedulers": [tree.without_objects(each.state_dict()) for each in state.schedulers],
+        "scheduler functions": groups.function_sources(state.schedulers),
         "training": {
             **_set_up(state, names),
             "loss": [without_tables(job, "loss") for _ in job.modules()[1:]],
@@ -116,20 +137,28 @@ def differences(state: TrainState, saved: Checkpoint) -> list[str]:
         found += [f"in the loss, {text}" for text in weights.differences(of_loss, loss)]
     if of_loss and not losses:
         found.append("the loss had weights, and now has none")
-    now = _set_up(state, Names(job, state.model_state))
+    now = _set_up(state, names := Names(job, state.model_state))
     is_stateless = training["rule"] in STATELESS and now["rule"] in STATELESS
     for name in ("optimizers",) if is_stateless else ("optimizers", "rule"):
         if training[name] != now[name]:
             found.append(f"the {name.rstrip('s')} was {training[name]}, and is now {now[name]}")
-    if not found and training["groups"] != now["groups"]:
-        found.append(_group_difference(training["groups"], now["groups"]))
+    earlier = training.get("earlier groups")
+    if not found and (text := groups.difference(training["groups"], earlier, names)):
+        found.append(text)
     if (types := saved.state["scheduler types"]) != _scheduler_types(state):
         found.append(f"the scheduler was {types}, and is now {_scheduler_types(state)}")
+    elif text := groups.function_difference(saved.state, state.schedulers):
+        found.append(text)
     return found
 
 
 def restore_objects(state: TrainState, saved: Checkpoint) -> None:
-    job, model_state, training = state.job, state.model_state, saved.state["training"]
+    job, training = state.job, saved.state["training"]
+    if (names := Names(job, state.model_state)).groups != training["groups"]:
+        groups.restore(state.optimizers, training["groups"], names)
+        state.rebind()
+    model_state = state.model_state
+    groups.restore_functions(saved.state, state.schedulers)
     for scheduler, each in zip(state.schedulers, saved.state["schedulers"], strict=True):
         scheduler.load_state_dict(_completed(each, scheduler.state_dict()))
     state.attributes.load_state_dict(saved.state["traits"])
@@ -221,13 +250,23 @@ def _loss_of(saved: Mapping[str, Any]) -> Mapping[str, Any]:
     return saved["loss"][0] if saved["loss"] else {}
 
 
-def _group_difference(saved: Sequence[Any], own: Sequence[Any]) -> str:
-    def sizes(optimizers: Sequence[Any]) -> list[int]:
-        return [len(group) for groups in optimizers for group in groups]
+def _frozen_names(state: TrainState, stored: Mapping[str, Any]) -> set[str]:
+    """Of the tensors that training is not expected to change, as a checkpoint names them."""
+    trained = {id(p) for each in state.optimizers for p in parameters_in(each) if p.requires_grad}
 
-    if sizes(saved) == sizes(own):
-        return "the optimizer's groups hold other parameters, or the same in another order"
-    return f"the optimizer's groups held {sizes(saved)} parameters, and now hold {sizes(own)}"
+    def is_kept(value: Any) -> bool:
+        if not tree.is_plain_tensor(value) or nn.parameter.is_lazy(value):
+            return False
+        return (
+            id(value) not in trained
+            if isinstance(value, nn.Parameter)
+            else is_frozen((BUFFER,), value)
+        )
+
+    places = {"training/common/buffers/": stored["training"]["common"].get("buffers", {})}
+    for prefix, root in zip(("", "training/loss/0/"), state.job.modules(), strict=False):
+        places[prefix] = root.state_dict(keep_vars=True)
+    return {at + name for at, found in places.items() for name, v in found.items() if is_kept(v)}
 
 
 def _name_open_round(own: OpenRound, names: Names) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from paralleltrain.compat.modules import as_state_dict, own_buffers
 from paralleltrain.errors import CheckpointError
 from paralleltrain.serialization import tree
 from paralleltrain.serialization.tensors import dtype_name
+from paralleltrain.system.writing import replacing
 
 VERSION = 1
 _METADATA_KEY = "paralleltrain"
@@ -46,7 +47,7 @@ def save(path: Path, weights: Mapping[str, Any], **facts: Any) -> None:
     """Replace the file in one step. If that fails, the old one stays."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with files.replacing(path) as partial:
+        with replacing(path) as partial:
             files.write_tensors(partial, *pack(weights, **facts))
         files.sync(path.parent)
     except OSError as error:

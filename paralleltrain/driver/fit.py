@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import logging
 import math
 import signal
@@ -11,12 +12,21 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from paralleltrain.checkpoint import checkpoint, train_state, weights
+from paralleltrain.checkpoint.histories import Histories
 from paralleltrain.diagnostics import advice
 from paralleltrain.driver.checkpointing import Checkpointing, listener_states, restore_listeners
 from paralleltrain.driver.driver import Driver
 from paralleltrain.driver.segment import SegmentPlan
-from paralleltrain.errors import DataError, ParallelTrainError, ServerError, WorkerError
+from paralleltrain.errors import (
+    CheckpointError,
+    DataError,
+    DivergedError,
+    ParallelTrainError,
+    ServerError,
+    WorkerError,
+)
 from paralleltrain.input.cursor import Cursor, no_batches
+from paralleltrain.launch.waiting import waits_ended_by
 from paralleltrain.listeners.base import Event, RoundHooks, hooks_named
 from paralleltrain.listeners.checkpoints import CheckpointListener
 from paralleltrain.listeners.progress import Progress
@@ -68,6 +78,11 @@ class Fit:
         if request.resume and not saving:
             raise ValueError("resume=True needs checkpoints. Add .checkpoints(directory).")
         self._checkpoints = Checkpointing(saving, self._state, self._settings.timeout)
+        self._histories = Histories()
+        #: What a resumed checkpoint held for listeners that this fit lacks.
+        self._unclaimed_states: dict[str, Any] = {}
+        #: A failure that has left the state just as an unbroken run would have had it.
+        self._clean_failure: Exception | None = None
         # With checkpoints, these save one first, and then end the fit.
         self._signal = DeferredSignals(signal.SIGINT, signal.SIGTERM)
         #: This call's, and those that limits and events count.
@@ -75,6 +90,8 @@ class Fit:
         self._counted = self._state.counters if request.resume else self._own
         self._latest = MetricAccumulator()
         self._epoch = 0
+        #: Of the epoch that has yet to be entered in the history.
+        self._cursor: Cursor | None = None
         self._stop_requested = False
         #: The workers are in the middle of training, and can take no other work.
         self.workers_busy = False
@@ -87,7 +104,9 @@ class Fit:
         began = time.perf_counter()
         self._state.attributes.begin_fit()
         with contextlib.ExitStack() as stack:
+            stack.enter_context(waits_ended_by(self._should_stop))
             if self._checkpoints:
+                train_state.note_groups(self._state)
                 # Now, so that the first checkpoint is not the first to find what cannot be stored.
                 tree.flatten(listener_states(self._listeners()), {}, "listeners")
                 stack.enter_context(self._signal)
@@ -101,7 +120,14 @@ class Fit:
                 self._recording.check_skip(steps * self._settings.accumulate)
                 self._driver.begin_profile(self._recording.operators, self._recording.sync_gpu)
             self._notify("on_fit_start", self._listeners(), {})
-            self._run_epochs()
+            try:
+                self._run_epochs()
+            except Exception as error:
+                if self._checkpoints:
+                    self._save_after(error)
+                raise
+            finally:
+                self._clean_failure = None  # Its traceback refers to this object.
             if self._checkpoints.save_last(self._capture) and self._signal.received is None:
                 self._notify("on_checkpoint", self._listeners(), self._latest.means())
         if self._recording:
@@ -124,26 +150,45 @@ class Fit:
 
     def _restore(self, saved: checkpoint.Checkpoint) -> None:
         weights.refuse(saved.path, train_state.differences(self._state, saved))
-        restore_listeners(self._listeners(), saved.state["listeners"])
+        self._unclaimed_states = restore_listeners(self._listeners(), saved.state["listeners"])
         built = _starting_rates(self._state.optimizers)
         self._driver.restore(self._request.data, saved)
         rates = _starting_rates(self._state.optimizers)
-        if rates != built and not self._scheduling.moves_rates_freely:
+        # The run may have added groups.
+        differ = any(rates.get(group, rate) != rate for group, rate in built.items())
+        if differ and not self._scheduling.moves_rates_freely:
             logger.warning(
                 "The checkpoint's learning rate, %s, replaces your %s. To change it, do so in a "
                 "listener's on_fit_start.",
-                rates,
-                built,
+                ", ".join(rates.values()),
+                ", ".join(built.values()),
             )
         if self._settings.seed is None:
             self.seed = saved.state["seed"]
 
     def _capture(self, cursor: Cursor | None = None) -> checkpoint.Packed:
-        extras = {"seed": self.seed, "listeners": listener_states(self._listeners())}
-        return train_state.pack(self._state, self._request.data, cursor, extras)
+        states = self._unclaimed_states | listener_states(self._listeners())
+        extras = {"seed": self.seed, "listeners": states}
+        return train_state.pack(self._state, self._request.data, cursor, extras, self._histories)
+
+    def _save_after(self, error: Exception) -> None:
+        # After a lost server, the weights are further back than the rest.
+        if isinstance(error, ServerError) or (isinstance(error, DivergedError) and self._has_nan()):
+            return
+        capture = functools.partial(self._capture, self._cursor)
+        self._checkpoints.save_after_failure(capture, is_exact=error is self._clean_failure)
+
+    def _has_nan(self) -> bool:
+        tensors = self._state.job.model.state_dict().values()
+        return any(tree.is_plain_tensor(each) and each.isnan().any() for each in tensors)
 
     def _save_if_due(self) -> None:
-        if self._checkpoints.save_if_due(self._capture):
+        try:
+            has_saved = self._checkpoints.save_if_due(self._capture)
+        except CheckpointError as error:
+            self._clean_failure = error
+            raise
+        if has_saved:
             self._notify("on_checkpoint", self._listeners(), self._latest.means())
 
     def _run_epochs(self) -> None:
@@ -183,7 +228,7 @@ class Fit:
 
     def _run_epoch(self, cursor: Cursor, number: int) -> bool:
         """Train the rest of a pass, and return whether it came to a proper end."""
-        trained = MetricAccumulator()
+        trained, self._cursor = MetricAccumulator(), cursor
         self._begin_progress(cursor, number)
         try:
             self._train_pass(cursor, number, trained)
@@ -196,7 +241,14 @@ class Fit:
                     return False
                 raise no_batches(cursor)
             self._epoch = number
-            figures = {"loss": math.nan, **cursor.trained.means(), **self._validate()}
+            figures = {"loss": math.nan, **cursor.trained.means()}
+            tasks_begun = self._state.tasks_begun
+            try:
+                figures |= self._validate()
+            except Exception as error:
+                # A resumed run validates again, with the same seed.
+                self._clean_failure, self._state.tasks_begun = error, tasks_begun
+                raise
             if self._progress:
                 self._progress.end_epoch(figures)
         finally:
@@ -206,6 +258,7 @@ class Fit:
         counts = {"samples": whole.samples, "batches": whole.batches, "seconds": whole.seconds}
         self._own.add_epoch({"epoch": number, **figures, **counts})
         self._state.counters.add_epoch({**figures, **counts})
+        self._cursor = None
         self._checkpoints.note_progress()
         self._scheduling.end_epoch(figures)
         if len(self._state.counters.history) == 1:
@@ -254,7 +307,7 @@ class Fit:
                 hooks.pause_after_samples, self._checkpoints.samples_until_due()
             ),
             samples_before=self._state.counters.total.samples,
-            should_pause=self._checkpoints.is_time_due,
+            should_pause=self._checkpoints.needs_pause,
             is_checkpointed=bool(self._checkpoints),
             is_flush=is_flush,
         )
@@ -274,6 +327,11 @@ class Fit:
         except ParallelTrainError as error:
             # A signal to the whole job also ends its loader processes.
             if self._signal.received is None or isinstance(error, ServerError):
+                # With averaging, what workers keep to themselves may be from an earlier round.
+                is_loss = isinstance(error, WorkerError) and error.traceback is None
+                is_unread = isinstance(error, DataError) and cursor.has_failed
+                if self._state.job.is_exact and (is_loss or is_unread):
+                    self._clean_failure = error
                 raise
             logger.warning("While stopping: %s", error)
             self._checkpoints.save_last(lambda: self._capture(cursor))
@@ -345,7 +403,11 @@ class Fit:
             self._progress.update(trained.batches, speed, trained.means())
 
 
-def _starting_rates(optimizers: Sequence[Any]) -> str:
-    groups = (group for each in optimizers for group in each.param_groups)
-    rates = (group.get("initial_lr", group.get("lr")) for group in groups)
-    return ", ".join(f"{float(each):g}" for each in rates if each is not None)
+def _starting_rates(optimizers: Sequence[Any]) -> dict[tuple[int, int], str]:
+    """By the numbers of the optimizer and of the group."""
+    return {
+        (number, at): f"{float(rate):g}"
+        for number, optimizer in enumerate(optimizers)
+        for at, group in enumerate(optimizer.param_groups)
+        if (rate := group.get("initial_lr", group.get("lr"))) is not None
+    }

@@ -12,7 +12,7 @@ class CheckpointListener(Listener):
     It saves at the first round's end past each mark, and when a fit ends or is stopped.
 
     Args:
-        keep: How many of the newest checkpoints stay; None for all.
+        keep: How many of the newest whole checkpoints stay; None for all.
         keep_every: Also keep those whose number is a multiple of this.
     """
 

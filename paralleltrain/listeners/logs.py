@@ -1,5 +1,6 @@
 """Listeners that write lines of text: to the "paralleltrain" logger, the screen or a file."""
 
+import functools
 import logging
 import os
 from collections.abc import Mapping
@@ -112,6 +113,10 @@ class ProgressPrinter(Listener):
         speed = f"{samples:,} samples in {seconds:.3g} s ({samples / max(seconds, 1e-9):,.0f}/s)"
         self._print(f"Epoch {event.epoch + 1}", means_of(event), speed)
 
+    def on_fit_end(self, event: Event) -> None:
+        if self._output is not None:
+            self._output.end_fit()
+
     def start_epoch_at(self, samples: int, training_seconds: float) -> None:
         """Measure the next summary's samples and speed from these counts of an Event."""
         self._epoch_samples, self._epoch_began = samples, training_seconds
@@ -132,5 +137,4 @@ class ProgressPrinter(Listener):
         if self._output is None:
             print(line, flush=True)
         else:
-            with self._output.tolerating_failure():
-                self._output.append(f"{line}\n".encode())
+            self._output.add(functools.partial(self._output.append, f"{line}\n".encode()))

@@ -2,12 +2,13 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from paralleltrain.checkpoint import files
 from paralleltrain.errors import ParallelTrainError
 from paralleltrain.listeners.base import Event
+from paralleltrain.system.writing import failure_text, replacing
 
 logger = logging.getLogger("paralleltrain")
 
@@ -34,19 +35,16 @@ class Output:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._is_failing = False
+        self._postponed: deque[Callable[[], None]] = deque()
 
     @contextlib.contextmanager
     def preparing(self) -> Iterator[None]:
         """Create the file before training, when a failure costs nothing and so is raised."""
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            self.path.touch()
+            self.create()
             yield
         except OSError as error:
-            raise ParallelTrainError(
-                f"Could not write {self.path}: {error.strerror or error}. Free some space, check "
-                "the permissions, or choose another path."
-            ) from error
+            raise ParallelTrainError(failure_text(self.path, error)) from error
 
     @contextlib.contextmanager
     def tolerating_failure(self) -> Iterator[None]:
@@ -54,14 +52,44 @@ class Output:
             yield
         except (OSError, ParallelTrainError) as error:
             if not self._is_failing:
-                cause = getattr(error, "strerror", None) or str(error).rstrip(".")
-                logger.error("Could not write %s: %s. Training goes on.", self.path, cause)
+                text = failure_text(self.path, error) if isinstance(error, OSError) else error
+                logger.warning("%s Training goes on.", text)
             self._is_failing = True
         else:
             self._is_failing = False
 
+    @property
+    def backlog(self) -> int:
+        """The records that have yet to be written."""
+        return len(self._postponed)
+
+    def create(self) -> None:
+        """An empty one, unless it exists."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.path.touch()
+
+    def add(self, write: Callable[[], None]) -> None:
+        """Call `write` now, or if that fails, before whatever is added next."""
+        self._postponed.append(write)
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        with self.tolerating_failure():
+            while self._postponed:
+                self._postponed[0]()
+                self._postponed.popleft()
+
+    def end_fit(self) -> None:
+        """An error here would cost the caller the trained model, so it is only logged."""
+        self.catch_up()
+        if self._postponed:
+            text = "%s still lacks %d record(s). The listener's next fit writes them."
+            logger.error(text, self.path, len(self._postponed))
+
     def append(self, data: bytes) -> None:
         """All of it or none, as half a record would spoil the next."""
+        if not self.path.exists():
+            self.create()
         with self.path.open("ab", buffering=0) as file:
             size = file.tell()
             try:
@@ -74,5 +102,6 @@ class Output:
     def replace(self, data: bytes) -> None:
         if self.path.exists() and self.path.read_bytes() == data:
             return
-        with files.replacing(self.path) as partial:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(self.path) as partial:
             partial.write_bytes(data)

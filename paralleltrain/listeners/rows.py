@@ -1,6 +1,7 @@
 """Listeners that keep a file with a row for each epoch, and for some rounds."""
 
 import csv
+import functools
 import io
 import json
 import math
@@ -41,11 +42,17 @@ class _RowWriter(Listener, ABC):
         self._has_begun = self._has_resumed = False
 
     def on_fit_start(self, event: Event) -> None:
+        # Read first, as catching up counts rows.
+        kept = self._rows if self._has_resumed else None
         with self._output.preparing():
             rows = self._read()
+            if self._output.backlog:
+                self._rewrite(rows)
+                self._output.catch_up()
+                rows = self._read()
             own = [number for number, row in enumerate(rows) if row.get("run") == self._run]
             # Rows beyond the checkpoint tell of training that this fit does again.
-            lost = set(own[self._rows :] if self._has_resumed else ())
+            lost = set(() if kept is None else own[kept:])
             self._rewrite([row for number, row in enumerate(rows) if number not in lost])
         self._rows, self._has_begun, self._has_resumed = len(own) - len(lost), True, False
 
@@ -55,9 +62,12 @@ class _RowWriter(Listener, ABC):
     def on_epoch_end(self, event: Event) -> None:
         self._add("epoch", event)
 
+    def on_fit_end(self, event: Event) -> None:
+        self._output.end_fit()
+
     def state_dict(self) -> dict[str, Any]:
         """The run's id and its number of rows, for a checkpoint."""
-        return {"run": self._run, "rows": self._rows}
+        return {"run": self._run, "rows": self._rows + self._output.backlog}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on with that run. The next fit drops its rows beyond the checkpoint."""
@@ -69,9 +79,14 @@ class _RowWriter(Listener, ABC):
         row |= {f"metric_{n}" if n in row else n: value for n, value in event.metrics.items()}
         if not self._has_begun:  # It was added in the middle of a fit.
             self.on_fit_start(event)
-        with self._output.tolerating_failure():
-            self._append(row)
-            self._rows += 1
+        self._output.add(functools.partial(self._write, row))
+
+    def _write(self, row: dict[str, Any]) -> None:
+        if not self._output.path.exists():  # It has been deleted or rotated.
+            self._rewrite([])
+            self._rows = 0
+        self._append(row)
+        self._rows += 1
 
     def _read(self) -> list[dict[str, Any]]:
         path = self._output.path

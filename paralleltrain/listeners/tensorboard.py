@@ -40,25 +40,36 @@ class TensorBoardListener(Listener):
     def on_epoch_end(self, event: Event) -> None:
         self._write_event("epoch", event)
 
+    def on_fit_end(self, event: Event) -> None:
+        if self._output is not None:
+            self._output.end_fit()
+
     def write_figures(self, title: str, figures: Mapping[str, float], batches: int) -> None:
         """Write `<title>/<name>` at that step, also for figures from outside a fit."""
         values = [{"tag": f"{title}/{name}", "simple_value": v} for name, v in figures.items()]
         output = self._output or self._open()
-        with output.tolerating_failure():
-            if 0 < self._begins_at < batches:
-                # This has TensorBoard drop later steps, which were lost and are trained again.
-                start = self._events.SessionLog(status=self._events.SessionLog.START)
-                output.append(self._record(step=self._begins_at + 1, session_log=start))
-                self._begins_at = 0
-            output.append(self._record(step=batches, summary={"value": values}))
+        data = self._record(step=batches, summary={"value": values})
+        if 0 < self._begins_at < batches:
+            # This has TensorBoard drop later steps, which were lost and are trained again.
+            start = self._events.SessionLog(status=self._events.SessionLog.START)
+            data = self._record(step=self._begins_at + 1, session_log=start) + data
+            self._begins_at = 0
+        output.add(partial(self._append, output, data))
 
     def _open(self) -> Output:
         # TensorBoard reads a folder's files in the order of their names.
         stamp = f"{time.time():.6f}.paralleltrain.{os.getpid()}"
-        output = self._output = Output(self._folder / f"events.out.tfevents.{stamp}")
+        earlier, output = self._output, Output(self._folder / f"events.out.tfevents.{stamp}")
         with output.preparing():
-            output.append(self._record(file_version="brain.Event:2"))
+            self._append(output, b"")
+        if earlier is not None:
+            earlier.catch_up()
+        self._output = output
         return output
+
+    def _append(self, output: Output, data: bytes) -> None:
+        is_begun = output.path.exists() and output.path.stat().st_size
+        output.append(data if is_begun else self._record(file_version="brain.Event:2") + data)
 
     def _write_event(self, kind: str, event: Event) -> None:
         if self._output is None:  # It was added in the middle of a fit.

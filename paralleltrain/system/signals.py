@@ -1,10 +1,11 @@
 """Holding Ctrl-C and SIGTERM back until they can do no harm."""
 
+import math
 import os
 import signal
 import threading
 import time
-from typing import Any
+from typing import Any, ClassVar
 
 _DEFAULTS: dict[int, Any] = {
     signal.SIGINT: signal.default_int_handler,
@@ -18,14 +19,20 @@ class DeferredSignals:
     """Inside this context a signal only sets `received`. It takes effect in `check`, or on leaving.
 
     A second one takes effect at once, so that stuck code can be ended. A handler that is already
-    installed, by the user or by an outer context, is left alone.
+    installed is left alone. If it is an outer context's, the first signal is that one's to act on,
+    and the second takes effect as if it were the first here, unless the code is stuck.
     """
+
+    #: The main thread's, the outermost first.
+    _entered: ClassVar[list["DeferredSignals"]] = []
 
     def __init__(self, *numbers: int) -> None:
         self._numbers = numbers
         self._pid = os.getpid()
         self._installed: list[int] = []
-        self._received_at = 0.0
+        self._outer: list[DeferredSignals] = []
+        self._received_at, self._checked_at = 0.0, -math.inf
+        self._is_repeated = False
         self.received: int | None = None
         #: Set this to hold a second signal back too.
         self.is_critical = False
@@ -33,11 +40,15 @@ class DeferredSignals:
     def __enter__(self) -> "DeferredSignals":
         if threading.current_thread() is threading.main_thread():
             self._installed = [n for n in self._numbers if signal.getsignal(n) is _DEFAULTS[n]]
+            self._outer = list(self._entered)
+            self._entered.append(self)
         for number in self._installed:
             signal.signal(number, self._note)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if self in self._entered:
+            self._entered.remove(self)
         for number in self._installed:
             if signal.getsignal(number) == self._note:
                 signal.signal(number, _DEFAULTS[number])
@@ -48,15 +59,24 @@ class DeferredSignals:
         """Raise what the signal would have, if there has been one."""
         if self.received is not None:
             self._raise(self.received)
+        for outer in self._outer:
+            if outer.received is not None:
+                self._checked_at = time.monotonic()
+                if outer._is_repeated:
+                    outer._raise(outer.received)
 
     def _note(self, number: int, _: Any) -> None:
         # A forked child, such as a DataLoader's, has this handler too.
         if os.getpid() != self._pid:
             self._raise(number)
+        now = time.monotonic()
         if self.received is None:
-            self.received, self._received_at = number, time.monotonic()
-        elif not self.is_critical and time.monotonic() - self._received_at > _PATIENCE_SECONDS:
-            self._raise(number)
+            self.received, self._received_at = number, now
+        elif now - self._received_at > _PATIENCE_SECONDS:
+            self._is_repeated = True
+            contexts = [self, *(each for each in self._entered if self in each._outer)]
+            if not any(c.is_critical or now - c._checked_at < _PATIENCE_SECONDS for c in contexts):
+                self._raise(number)
 
     def _raise(self, number: int) -> None:
         self.is_critical = True  # Whoever cleans up after it must not be interrupted.

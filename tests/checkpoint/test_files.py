@@ -13,6 +13,7 @@ from torch import nn
 
 from paralleltrain import CheckpointError, DivergedError, ParallelWrapper, TrainingMode
 from paralleltrain.checkpoint import checkpoint, directory, files
+from paralleltrain.driver import checkpointing
 from paralleltrain.listeners import CheckpointListener
 from tests.support import FORMATS, oracle
 from tests.support.checkpoints import Counting, saved
@@ -67,7 +68,7 @@ def test_the_weights_load_without_the_library(build, tmp_path):
     assert sorted(modes) == ["checkpoint.json", "model.safetensors", "state.safetensors"]
     assert len(set(modes.values())) == 1
     index = json.loads((folder / "checkpoint.json").read_text(), parse_constant=pytest.fail)
-    assert index["version"] == 2
+    assert index["version"] == 3
 
 
 def test_training_goes_on_while_a_checkpoint_is_written(build, tmp_path, monkeypatch):
@@ -132,8 +133,8 @@ def test_an_index_that_an_editor_has_saved_is_whole(trained, encoding):
 
 
 def test_a_newer_format_is_refused(build, trained):
-    (saved(trained)[-1] / "checkpoint.json").write_text('{"version": 3}')
-    with pytest.raises(CheckpointError, match=r"version 3, .* up to 2\. Upgrade"):
+    (saved(trained)[-1] / "checkpoint.json").write_text('{"version": 4}')
+    with pytest.raises(CheckpointError, match=r"version 4, .* up to 3\. Upgrade"):
         build(network(), optimizer=adam, checkpoints=trained).fit(loader(40), resume=True)
 
 
@@ -176,14 +177,15 @@ def test_a_failed_write_is_reported_and_harms_nothing(build, trained, monkeypatc
 
     wrapper = build(network(), optimizer=adam, checkpoints=(trained, 4, None, 1))
     with monkeypatch.context() as patch:
+        patch.setattr(checkpointing, "_RETRY_SECONDS", (0.001,))
         patch.setattr(files, "sync", fail)
         with pytest.raises(CheckpointError, match=f"checkpoint-000003: {errno.errorcode[code]}"):
             wrapper.fit(loader(40), epochs=2, resume=True)
-    assert caplog.text.count("Training goes on") == 1
+    assert ("Free some space" in caplog.text) == (code == errno.ENOSPC)
     assert batches_in(trained) == [4, 8]
     assert len(list(trained.glob(".partial*"))) == 0
-    wrapper.fit(loader(40))
-    assert batches_in(trained) == [30]
+    wrapper.fit(loader(40), epochs=2, resume=True)
+    assert batches_in(trained) == [20]
 
 
 def test_two_runs_cannot_write_one_directory(build, tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ import torch
 
 from paralleltrain import earlystopping as es
 from paralleltrain.checkpoint import checkpoint, weights
-from tests.formats import former_default, make, tables
+from tests.formats import former_default, long_run, make, tables
 from tests.support import FORMATS
 from tests.support.helpers import assert_identical, listener
 from tests.synchronous.cases import IN_THE_DRIVER
@@ -62,6 +62,15 @@ def test_checkpoints_with_tables_of_every_format_version_resume(build, tmp_path,
     assert wrapper.fit(tables.BATCHES, resume=True).batches == 5
     wanted = safetensors.torch.load_file(source / "unbroken.safetensors")
     torch.testing.assert_close(dict(model.state_dict()), wanted, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("version", range(long_run.SINCE, checkpoint.VERSION + 1))
+def test_checkpoints_of_long_runs_of_every_format_version_resume(tmp_path, version):
+    source, model = long_run.folder_of(version), long_run.new_model()
+    result = long_run.search(model, shutil.copytree(source, tmp_path / "run"), long_run.EPOCHS)
+    wanted = safetensors.torch.load_file(source / "unbroken.safetensors")
+    torch.testing.assert_close(dict(model.state_dict()), wanted, rtol=1e-5, atol=1e-6)
+    assert list(result.score_vs_epoch) == list(range(long_run.EPOCHS))
 
 
 @pytest.mark.parametrize("version", range(1, weights.VERSION + 1))

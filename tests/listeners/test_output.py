@@ -178,10 +178,22 @@ def test_a_log_that_cannot_be_written_is_named_and_ends_no_fit(build, tmp_path, 
         return [printer, listeners.TensorBoardListener(folder), *rows]
 
     folder = tmp_path / "logs"
-    removing = listener(on_fit_start=lambda _: shutil.rmtree(folder))
-    wrapper = build(network(), listeners=(*writers(folder), removing))
-    assert wrapper.fit(loader(8), epochs=2).batches == 4
+
+    def block_for_an_epoch(event):
+        if event.epoch == 0:
+            shutil.rmtree(folder)
+            folder.touch()
+        elif event.epoch == 2:
+            folder.unlink()
+
+    blocking = listener(on_epoch_end=block_for_an_epoch)
+    wrapper = build(network(), listeners=(blocking, *writers(folder)))
+    assert wrapper.fit(loader(8), epochs=3).batches == 6
     assert caplog.text.count(f"Could not write {folder}") == 4
+    assert (folder / "lines").read_text().count("Epoch") == 3
+    assert next(folder.glob("events*")).read_bytes().count(b"epoch/loss") == 3
+    for kind, read in WRITERS:
+        assert [int(row["epoch"]) for row in read(folder / kind.__name__)] == [0, 1, 2]
 
     (tmp_path / "file").touch()
     for writer in writers(tmp_path / "file" / "below"):
