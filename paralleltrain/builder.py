@@ -251,7 +251,7 @@ class ConfigBuilder:
         return self._set("timeout", seconds)
 
     def max_worker_failures(self, count: int) -> Self:
-        """The deaths and timeouts of workers that one call goes on after. Default: 3."""
+        """The deaths and timeouts in a row, with no progress, that a call survives. Default: 3."""
         return self._set("max_worker_failures", count)
 
     def from_env(self) -> Self:

@@ -30,6 +30,7 @@ from paralleltrain.input.seeds import ambient_seed
 from paralleltrain.job.tasks import BatchPrediction, Collector, Evaluation, Prediction
 from paralleltrain.launch.cluster.roles import Role
 from paralleltrain.launch.nesting import refuse_in_worker
+from paralleltrain.launch.waiting import waits_ended_by
 from paralleltrain.listeners.base import check_listeners
 from paralleltrain.results import FitResult
 from paralleltrain.state.train_state import TrainState
@@ -77,6 +78,8 @@ class ParallelWrapper:
     _driver: Driver
     _lock: threading.RLock
     _fit: Fit | None = None
+    #: Since the current call began, which may be before it has a Fit.
+    _stop_requested = False
     _in_call = False
     _is_relaying = False
     _calls_relayed = 0
@@ -250,6 +253,7 @@ class ParallelWrapper:
 
     def stop_fit(self) -> None:
         """End the running fit, if any, after its current round. Safe from any thread."""
+        self._stop_requested = True
         if (fit := self._fit) is not None:
             fit.stop()
 
@@ -302,6 +306,8 @@ class ParallelWrapper:
                 self, self._driver, lambda: self._checkpoints + self._listeners, request
             )
             try:
+                if self._stop_requested:
+                    fit.stop()
                 return fit.run()
             finally:
                 self._fit = None
@@ -363,7 +369,13 @@ class ParallelWrapper:
     def _call(self, may_nest: bool) -> Iterator[None]:
         with self._exclusively():
             if not self._in_call:
-                with self._outermost_call():
+                self._stop_requested = False
+                with (
+                    waits_ended_by(
+                        lambda: self._close_after_call or (self._stop_requested and not may_nest)
+                    ),
+                    self._outermost_call(),
+                ):
                     yield
             elif may_nest and self._fit is not None and not self._fit.workers_busy:
                 yield

@@ -25,9 +25,9 @@ def check_writable(given: GivenOptions, option: str) -> None:
             raise ValueError(f"{origin} names {path}, which {other} needs. Name another file.")
     folder = _nearest_folder(path)
     try:
-        # A trial write, under the name that is written first, which leaves nothing behind.
+        # A trial write, which leaves nothing behind.
         with tempfile.TemporaryDirectory(prefix=".", dir=folder) as scratch:
-            trial = Path(scratch, path.relative_to(folder)).with_name(f".{path.name}.partial")
+            trial = Path(scratch, path.relative_to(folder))
             trial.parent.mkdir(parents=True, exist_ok=True)
             trial.touch()
     except OSError as error:

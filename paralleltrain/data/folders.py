@@ -13,6 +13,7 @@ from paralleltrain import checks
 from paralleltrain.checkpoint import files
 from paralleltrain.data import minibatch
 from paralleltrain.errors import DataError
+from paralleltrain.system.writing import failure_text
 
 #: There for as long as a save is. Not hidden, so that a copy of the folder's files takes it along.
 _UNFINISHED = "UNFINISHED-SAVE"
@@ -131,10 +132,7 @@ def _writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise DataError(
-            f"Could not write {path}: {error.strerror or error}. Free some space, check the "
-            "permissions, or use another directory."
-        ) from error
+        raise DataError(failure_text(path, error)) from error
 
 
 def _unfinished(folder: Path) -> DataError:

@@ -243,7 +243,12 @@ class Workers:
         splits = settings.full_batch and not job.is_exact
         with Dispatcher(pool, cursor, settings.prefetch_buffer, splits=splits) as dispatcher:
             pool.wait_until_ready()
-            dispatcher.collect_in_order(collector.add)
+
+            def add(result: Any) -> None:
+                collector.add(result)
+                self._failures.note_progress(cursor.seed_at(0))
+
+            dispatcher.collect_in_order(add)
         pool.call_all(messages.EndTask())
 
     def free_memory(self) -> None:

@@ -9,6 +9,7 @@ from paralleltrain import checks
 from paralleltrain.diagnostics import tables
 from paralleltrain.diagnostics.timing import Operators, Phase, Timings, add_operator
 from paralleltrain.profiler.bottleneck import bottleneck
+from paralleltrain.system.writing import replacing
 
 SORTED_KEYS = ("total", "calls", "min", "max", "ave")
 _OPERATORS_SHOWN = 20
@@ -85,7 +86,8 @@ class Profile:
                 events.append({"name": Phase(phase).name.lower(), "ph": "X", **lane, **times})
         file = checks.path("path", path)
         file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(json.dumps({"traceEvents": events, "otherData": {"version": 1}}))
+        with replacing(file) as partial:
+            partial.write_text(json.dumps({"traceEvents": events, "otherData": {"version": 1}}))
 
     def __repr__(self) -> str:
         rows = [

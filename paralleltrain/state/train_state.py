@@ -58,6 +58,8 @@ class TrainState:
         self.passes_begun = self.tasks_begun = 0
         #: For each directory, the last checkpoint that was written or resumed from.
         self.last_checkpoints: dict[Path, int] = {}
+        #: The names in the optimizers' groups at the start of each fit with checkpoints.
+        self.earlier_groups: list[Any] = []
         #: Batches have been trained since the strategy last flushed.
         self.needs_flush = False
         #: What the driver has counted of one step, if it is left to choose the workers.

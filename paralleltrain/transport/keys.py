@@ -43,8 +43,12 @@ def pair_for(secret: bytes, role: str) -> KeyPair:
 def write_key_file(path: Path) -> None:
     """Raises FileExistsError rather than replace a key."""
     fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-    with open(fd, "w") as file:
-        file.write(json.dumps({_LABEL: VERSION, "secret": new_secret().hex()}) + "\n")
+    try:
+        with open(fd, "w") as file:
+            file.write(json.dumps({_LABEL: VERSION, "secret": new_secret().hex()}) + "\n")
+    except BaseException:
+        path.unlink(missing_ok=True)  # Half a key would stand in the way of the next try.
+        raise
 
 
 def read_key_file(path: Path) -> bytes:

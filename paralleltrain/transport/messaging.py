@@ -13,6 +13,7 @@ from typing import Any
 import zmq
 
 from paralleltrain.serialization import wire
+from paralleltrain.system.resources import installed_memory
 
 #: A peer that announces a longer frame is disconnected.
 PIECE_BYTES = 1 << 20
@@ -20,7 +21,7 @@ PIECE_BYTES = 1 << 20
 WAIT_MS, BUSY_WAIT_MS = 100, 2
 #: The events of a socket's monitor that mean that its connection has ended.
 ENDINGS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
-_MOST_MESSAGE_BYTES = 1 << 32
+_MOST_MESSAGE_BYTES = installed_memory()
 _MORE, _LAST, _INSTEAD = b"+", b".", b"!"
 
 
@@ -111,7 +112,7 @@ class Inbox:
     def add(self, piece: bytes) -> memoryview | None:
         """The message, if this completes one. Raises ValueError for what no Outbox sends."""
         if piece[:1] not in (_MORE, _LAST, _INSTEAD) or len(self._message) > _MOST_MESSAGE_BYTES:
-            raise ValueError("a message is malformed, or longer than 4 GiB")
+            raise ValueError("a message is malformed, or larger than this machine's memory")
         if piece[:1] == _INSTEAD:
             self._message.clear()
         self._message += memoryview(piece)[1:]

@@ -22,6 +22,8 @@ from paralleltrain.worker.strategies.base import RoundEnd, Strategy
 # The part of the time that snapshots may take, where they are by vote.
 _SNAPSHOT_BUDGET = 0.02
 _MOST_SECONDS_BETWEEN_SNAPSHOTS = 5.0
+# Whatever the budget, at most one in so many of the rounds so far may lack a snapshot.
+_AT_RISK = 8
 #: What each worker tells the others at a round's end: its steps, their weight, and its votes.
 _HEADER = struct.Struct("<qdB")
 #: One worker's vote carries each of these, and each brings a snapshot.
@@ -106,6 +108,7 @@ class Rounds:
             not self._connection.rounds_waiting
             or time.perf_counter() >= self._snapshot_due
             or self._tables.needs_every_snapshot
+            or (len(self._unreported) + 1 >= self._count // _AT_RISK and not state.is_on_device)
         )
         votes = is_outdated * _NEW_LAYOUT | wants_snapshot * _SNAPSHOT
         votes |= self._status.stop_requested * _STOP
