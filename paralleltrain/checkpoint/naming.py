@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from paralleltrain.job.job import Job
+from paralleltrain.optim.groups import parameters_in
 from paralleltrain.state.model_state import (
     AGREED,
     ATTRIBUTE,
@@ -40,7 +41,10 @@ class Names:
             [[by_id.get(id(p), "") for p in group["params"]] for group in each.param_groups]
             for each in state.optimizers
         ]
-        self._held = [[name for group in groups for name in group] for groups in self.groups]
+        self._held = [
+            [by_id.get(id(p), "") for p in parameters_in(each)]
+            for each in state.stateful_optimizers
+        ]
         self._positions = [{name: at for at, name in enumerate(held)} for held in self._held]
 
     def of(self, values: Mapping[Key, Any]) -> Named:

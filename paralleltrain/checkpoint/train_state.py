@@ -15,6 +15,7 @@ from paralleltrain.errors import CheckpointError
 from paralleltrain.input import positions
 from paralleltrain.input.cursor import Cursor
 from paralleltrain.input.positions import DataPosition
+from paralleltrain.job.job import Job
 from paralleltrain.metrics.accumulator import MetricAccumulator
 from paralleltrain.optim.groups import parameters_in
 from paralleltrain.serialization import tree
@@ -25,6 +26,7 @@ from paralleltrain.state.model_state import (
     IRREGULAR,
     LOCAL,
     OPTIMIZER,
+    PARAMETER,
     SCALER,
     STRATEGY,
     Key,
@@ -54,6 +56,7 @@ def pack(
         "batches": state.counters.all_batches,
         "needs flush": state.needs_flush,
         "step cost": state.step_cost,
+        "reachable": state.reachable.state_dict(),
         "earlier groups": [each for each in state.earlier_groups if each != names.groups],
     }
     position = _position(state, data, cursor or state.passes.find(data))
@@ -83,6 +86,7 @@ def restore(
     restore_objects(state, saved)
     state.counters.load_state_dict(saved.state["record"])
     training, names = saved.state["training"], Names(state.job, state.model_state)
+    state.reachable.load_state_dict(training.get("reachable", {}), state.job.device)
     earlier = training.get("earlier groups", ())
     state.earlier_groups += [each for each in earlier if each not in state.earlier_groups]
     state.step_cost, name = training.get("step cost"), state.per_worker.strategy.name
@@ -108,9 +112,7 @@ def capture_objects(state: TrainState) -> dict[str, Any]:
     state.rebind()
     job, model_state = state.job, state.model_state
     names = Names(job, model_state)
-    common = {
-        k: value for k, value in model_state.scan().items() if _is_beyond_weights(k, model_state)
-    }
+    common = _beyond_weights(job, model_state)
     local = tree.without_objects(only(model_state.local_state(), SCALER, IRREGULAR))
     settings = tree.without_objects(read_settings(state.optimizers))
     return {
@@ -120,7 +122,7 @@ def capture_objects(state: TrainState) -> dict[str, Any]:
         "scheduler functions": groups.function_sources(state.schedulers),
         "training": {
             **_set_up(state, names),
-            "loss": [without_tables(job, "loss") for _ in job.modules()[1:]],
+            "loss": [without_tables(job, "loss") for _ in _losses(job)],
             "hyperparameters": [[*key, value] for key, value in settings.items()],
             "common": names.of(common | local),
         },
@@ -132,7 +134,7 @@ def differences(state: TrainState, saved: Checkpoint) -> list[str]:
     state.rebind()
     job, training = state.job, saved.state["training"]
     found = weights.differences(with_forms(saved.model, saved.tables, "model"), job.model)
-    losses, of_loss = job.modules()[1:], with_forms(_loss_of(training), saved.tables, "loss")
+    losses, of_loss = _losses(job), with_forms(_loss_of(training), saved.tables, "loss")
     for loss in losses:
         found += [f"in the loss, {text}" for text in weights.differences(of_loss, loss)]
     if of_loss and not losses:
@@ -163,14 +165,14 @@ def restore_objects(state: TrainState, saved: Checkpoint) -> None:
         scheduler.load_state_dict(_completed(each, scheduler.state_dict()))
     state.attributes.load_state_dict(saved.state["traits"])
     weights.load_into(job.model, saved.model)
-    for loss in job.modules()[1:]:
+    for loss in _losses(job):
         weights.load_into(loss, _loss_of(training))
     row_states = load_tables(job, state.optimizers, saved.tables)
     write_settings(state.optimizers, {tuple(key): v for *key, v in training["hyperparameters"]})
-    for optimizer in state.optimizers:
+    for optimizer in model_state.stateful_optimizers:
         optimizer.state.clear()
     common, current = Names(job, model_state).keyed(training["common"]), model_state.scan()
-    for key, value in only(common, BUFFER, OPTIMIZER).items():
+    for key, value in only(common, PARAMETER, BUFFER, OPTIMIZER).items():
         model_state.write(key, current.get(key), value)
     for optimizer, weight, name, value in row_states:
         optimizer.state[weight][name] = value
@@ -240,10 +242,20 @@ def _completed(saved: Any, live: Any) -> Any:
     return saved
 
 
-def _is_beyond_weights(key: Key, state: ModelState) -> bool:
-    if key[0] == BUFFER:
-        return not is_persistent(state.modules[key[1]], key[2])
-    return key[0] == OPTIMIZER
+def _beyond_weights(job: Job, state: ModelState) -> dict[Key, Any]:
+    """What the `state_dict`s of the model and the loss lack."""
+    inside = set(map(id, nn.ModuleList([job.model, *_losses(job)]).modules()))
+
+    def is_beyond(key: Key) -> bool:
+        if key[0] == OPTIMIZER or id(module := state.modules[key[1]]) not in inside:
+            return True
+        return key[0] == BUFFER and not is_persistent(module, key[2])
+
+    return {key: value for key, value in state.scan().items() if is_beyond(key)}
+
+
+def _losses(job: Job) -> list[nn.Module]:
+    return [job.loss] if isinstance(job.loss, nn.Module) else []
 
 
 def _loss_of(saved: Mapping[str, Any]) -> Mapping[str, Any]:

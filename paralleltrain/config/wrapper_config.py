@@ -93,6 +93,7 @@ class WrapperConfig:
         job = Job(
             self.model,
             **self.functions,
+            outside=nn.Module(),
             precision=settings.precision,
             max_grad_norm=settings.clip_grad_norm,
             table_placement=self.table_placement,

@@ -107,6 +107,7 @@ class Fit:
             stack.enter_context(waits_ended_by(self._should_stop))
             if self._checkpoints:
                 train_state.note_groups(self._state)
+                self._state.reachable.begin_fit(self._state.job, self._state.model_state)
                 # Now, so that the first checkpoint is not the first to find what cannot be stored.
                 tree.flatten(listener_states(self._listeners()), {}, "listeners")
                 stack.enter_context(self._signal)

@@ -223,13 +223,15 @@ class Workers:
 
     def run_task(self, cursor: Cursor, dataset: ObjectRef | None, collector: Collector) -> bool:
         """False if it has side effects. The batches that are left are then in the cursor."""
-        self._surviving(lambda: self._refusal or self._run_task(cursor, dataset, collector))
+        self._surviving(lambda: self._run_task(cursor, dataset, collector))
         refusal, self._refusal = self._refusal, None
         if refusal is not None:
             logger.info("This process evaluates and predicts by itself. %s", refusal.reason)
         return refusal is None
 
     def _run_task(self, cursor: Cursor, dataset: ObjectRef | None, collector: Collector) -> None:
+        if self._refusal is not None:
+            return
         job, pool = self.state.job, self._pool
         self._shape_lazy_layers(cursor, collector.task)
         if self._tables.refresh(pool):

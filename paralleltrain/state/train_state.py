@@ -20,6 +20,7 @@ from paralleltrain.state.counters import Counters
 from paralleltrain.state.layout import SnapshotId
 from paralleltrain.state.model_state import Key, ModelState
 from paralleltrain.state.per_worker import OpenRound, PerWorkerState
+from paralleltrain.state.reachable.stored import ReachableState
 from paralleltrain.state.snapshots import SnapshotStore
 from paralleltrain.state.strategy_state import StatefulStrategy
 from paralleltrain.state.values import copy_of, same_value
@@ -48,6 +49,7 @@ class TrainState:
         self.optimizer, self.optimizers = optimizer, optimizers_in(optimizer)
         self.schedulers = schedulers
         self.attributes = ModuleAttributes(job)
+        self.reachable = ReachableState()
         #: What the last commit held, so that state which has gone from the next one goes too.
         self._received: set[Key] = set()
         self._scan()

@@ -1,6 +1,5 @@
 """What a plain loop would do, and a worker silently would not, gets a warning."""
 
-
 import pytest
 import torch
 from torch.nn.functional import cross_entropy

@@ -42,9 +42,23 @@ class Place:
         """Whether its change is only that of `Module.to`, to another device or dtype."""
         return False
 
+    @property
+    def label(self) -> str:
+        return self.path
+
+    def changed_parts(self) -> Collection[str]:
+        return ["value"]
+
+    def state_dict(self, parts: Collection[str]) -> dict[str, Any]:
+        """Those that can be stored."""
+        return {"value": state} if _is_plain(state := self.state()) else {}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        for state in saved.values():
+            self.restore(state)
+
     def state(self) -> Any:
-        """For `restore`, which may be in another process."""
-        return MISSING
+        raise NotImplementedError
 
     def restore(self, state: Any) -> None:
         raise NotImplementedError
@@ -93,11 +107,19 @@ class Namespace(Place):
     def accept(self) -> None:
         self._seen, self.before = self._values(), self.entries()
 
-    def state(self) -> Any:
-        return {name: value for name, value in self.changes().items() if _is_plain(value)}
+    @property
+    def label(self) -> str:
+        is_function = isinstance(self.value, types.FunctionType) and self._names is not None
+        return f"globals of {self.value.__qualname__}" if is_function else self.path
 
-    def restore(self, state: Any) -> None:
-        for name, value in state.items():
+    def changed_parts(self) -> Collection[str]:
+        return self.changes()
+
+    def state_dict(self, parts: Collection[str]) -> dict[str, Any]:
+        return {n: value for n, value in self.entries().items() if n in parts and _is_plain(value)}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        for name, value in saved.items():
             if isinstance(self._table, dict):
                 self._table[name] = value
             else:
@@ -115,8 +137,12 @@ class Cell(Namespace):
     def __init__(self, name: str, cell: types.CellType) -> None:
         super().__init__("", cell, {}, [name])
 
-    def restore(self, state: Any) -> None:
-        for value in state.values():
+    @property
+    def label(self) -> str:
+        return next(iter(self.before))
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        for value in saved.values():
             self.value.cell_contents = value
 
     def _values(self) -> list[Any]:
@@ -147,8 +173,7 @@ class Container(Place):
         return is_whole and all(a is b or _kind(b) not in (None, _kind(a)) for a, b in pairs)
 
     def state(self) -> Any:
-        items = dict(self.value) if isinstance(self.value, dict) else list(self.value)
-        return items if _is_plain(items) else MISSING
+        return dict(self.value) if isinstance(self.value, dict) else list(self.value)
 
     def restore(self, state: Any) -> None:
         self.value.clear()

@@ -15,7 +15,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.parameter import UninitializedTensorMixin
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset, Sampler
 from torch.utils.hooks import RemovableHandle
 
 from paralleltrain.compat.compiled import COMPILED_CALL, is_compiler
@@ -63,14 +65,24 @@ def places_in(
         ignored: The engine's own objects, which its hooks on the model refer to.
         is_training: The engine keeps buffers, and numbers on modules, in step.
     """
-    walk = _Walk(state, list(ignored), is_training)
+    return _Walk(state, list(ignored), is_training).run([*_roots(job, state), *others.items()])
+
+
+def storable_places_in(job: Job, state: ModelState) -> list[Place]:
+    """Without opaque objects, and without data, whose position a checkpoint holds apart."""
+    return _Walk(state, [], is_training=True, is_stored=True).run(_roots(job, state))
+
+
+def _roots(job: Job, state: ModelState) -> _Children:
     optimizers = [("optimizer", each) for each in state.stateful_optimizers]
-    return walk.run([*job.named_roots().items(), *vars(job).items(), *optimizers, *others.items()])
+    return [*job.named_roots().items(), *vars(job).items(), *optimizers]
 
 
 class _Walk:
-    def __init__(self, state: ModelState, ignored: list[Any], is_training: bool) -> None:
-        self._is_training, self._reach = is_training, Reach()
+    def __init__(
+        self, state: ModelState, ignored: list[Any], is_training: bool, is_stored: bool = False
+    ) -> None:
+        self._is_training, self._is_stored, self._reach = is_training, is_stored, Reach()
         self._owned = set(map(id, (*state.modules, *state.stateful_optimizers)))
         self._groups = {id(group) for each in state.optimizers for group in each.param_groups}
         kinds = (PARAMETER, BUFFER) if is_training else (PARAMETER,)
@@ -106,7 +118,8 @@ class _Walk:
         if is_code(value := function_in(value)):
             self._reach.add(value)
             return self._of_function(value) if isinstance(value, types.FunctionType) else ()
-        if is_compiler(value) or reduce_global(value) is not NotImplemented:
+        is_data = self._is_stored and isinstance(value, DataLoader | Dataset | Sampler)
+        if is_data or is_compiler(value) or reduce_global(value) is not NotImplemented:
             return ()
         if isinstance(value, functools.partial):
             return [
@@ -120,7 +133,10 @@ class _Walk:
             ]
         self._reach.add(type(value))
         if isinstance(value, torch.Tensor | np.ndarray) and value.dtype != object:
-            if not nn.parameter.is_lazy(value) and _storage_of(value) not in self._tracked:
+            if (
+                not isinstance(value, UninitializedTensorMixin)
+                and _storage_of(value) not in self._tracked
+            ):
                 self._found.append(places.Array(path, value))
             return ()
         if isinstance(value, places.GENERATORS) and type(value).__name__ != "SystemRandom":
@@ -133,8 +149,7 @@ class _Walk:
             return self._of_container(path, value)
         if hasattr(value, "__dict__") and _pickles_its_attributes(value):
             return self._add(places.Namespace(path, value, vars(value), skipped=_left_out))
-        self._found.append(places.Opaque(path, value, self._digest))
-        return ()
+        return self._of_opaque(path, value)
 
     def _add(self, place: places.Namespace) -> list[tuple[str, Any]]:
         self._found.append(place)
@@ -144,7 +159,10 @@ class _Walk:
         self._found += [] if isinstance(value, tuple) else [places.Container(path, value)]
         if len(value) <= LONG:
             return _items(path, value)
-        self._found.append(places.Opaque(path, value, self._digest))
+        return self._of_opaque(path, value)
+
+    def _of_opaque(self, path: str, value: Any) -> _Children:
+        self._found += [] if self._is_stored else [places.Opaque(path, value, self._digest)]
         return ()
 
     def _of_function(self, function: types.FunctionType) -> Iterator[tuple[str, Any]]:
