@@ -51,13 +51,21 @@ def set_switches(values: Mapping[str, Any]) -> None:
 def without_stale_casts() -> Iterator[None]:
     """An enclosing autocast would keep its copies of the weights through all of their updates."""
     was_enabled = torch.is_autocast_cache_enabled()
-    if any(map(torch.is_autocast_enabled, _AUTOCAST_DEVICES)):
+    if enclosing_autocasts():
         torch.clear_autocast_cache()
         torch.set_autocast_cache_enabled(False)
     try:
         yield
     finally:
         torch.set_autocast_cache_enabled(was_enabled)
+
+
+def enclosing_autocasts() -> tuple[tuple[str, torch.dtype], ...]:
+    """This thread's, as arguments for `torch.autocast`."""
+    if not torch._C._is_any_autocast_enabled():
+        return ()
+    enabled = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
+    return tuple((each, torch.get_autocast_dtype(each)) for each in enabled)
 
 
 def _value(get: Callable[[], Any]) -> Any:

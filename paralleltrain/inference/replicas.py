@@ -29,7 +29,10 @@ class Replica(NamedTuple):
             return self.model(*to_device(inputs, self.device), **to_device(named, self.device))
 
     def answer(self, requests: Sequence[Request]) -> None:
-        self.batcher.answer(self.forward, requests)
+        with contextlib.ExitStack() as stack:
+            for each in requests[0].autocasts:
+                stack.enter_context(torch.autocast(*each))
+            self.batcher.answer(self.forward, requests)
 
 
 class Replicas:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from paralleltrain.compat.switches import enclosing_autocasts
 from paralleltrain.errors import ParallelTrainError
 from paralleltrain.inference.forms import flatten, has_rows, unflatten
 from paralleltrain.input.batches import is_numeric_array, tensor_of
@@ -42,13 +43,14 @@ class Request:
         kind: Equal for requests that may be joined. None if this one can only run alone.
         tensors: The inputs that hold samples.
         rows: How many samples each of them holds.
+        autocasts: Those around the call.
         device: Where the answer goes.
         answered: Held until the caller may go on.
         wake_next: Each step wakes another caller of the same batch.
     """
 
     __slots__ = (
-        *("answered", "device", "error", "inputs", "kind"),
+        *("answered", "autocasts", "device", "error", "inputs", "kind"),
         *("named", "result", "rows", "tensors", "wake_next"),
     )
 
@@ -63,6 +65,9 @@ class Request:
             self.kind = (only.dtype, self.device, tuple(shape)[1:]) if self.rows else None
         else:
             self._examine()
+        self.autocasts = enclosing_autocasts()
+        if self.autocasts and self.kind is not None:
+            self.kind = self.kind, self.autocasts
         self.result: Any = None
         self.error: BaseException | None = None
         self.wake_next: Iterator[None] | None = None

@@ -11,6 +11,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from paralleltrain.compat.compiled import COMPILED_CALL
+from paralleltrain.serialization.user_code import globals_in
 
 
 def copy_model(model: nn.Module, shared: Iterable[torch.Tensor] = ()) -> nn.Module:
@@ -60,6 +61,8 @@ class _Closures:
             for cell, new in zip(function.__closure__ or (), copied.__closure__ or (), strict=True):
                 if new is not cell:
                     new.cell_contents = self._moved(cell.cell_contents)
+            if copied.__globals__ is not function.__globals__:
+                copied.__globals__.update(self._moved_values(_globals_of(function)))
             copied.__defaults__ = tuple(map(self._moved, function.__defaults__ or ())) or None
             copied.__kwdefaults__ = self._moved_values(function.__kwdefaults__ or {})
             vars(copied).update(self._moved_values(vars(function)))
@@ -78,11 +81,13 @@ class _Closures:
             cells = value.__closure__ or ()
             leading = [self._visit_all(_contents(cell)) for cell in cells]
             defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
-            if self._visit_all(defaults) or any(leading):
+            by_global = any(self._leads_to_model.get(id(v)) for v in _globals_of(value).values())
+            if self._visit_all(defaults) or any(leading) or by_global:
                 own = (
                     types.CellType() if new else c for c, new in zip(cells, leading, strict=True)
                 )
-                copied = types.FunctionType(value.__code__, value.__globals__, closure=tuple(own))
+                space = dict(value.__globals__) if by_global else value.__globals__
+                copied = types.FunctionType(value.__code__, space, closure=tuple(own))
                 self._leads_to_model[id(value)], self._memo[id(value)] = True, copied
                 self._unfilled.append((value, copied))
         return self._leads_to_model.get(id(value), False)
@@ -95,6 +100,11 @@ class _Closures:
 
     def _moved_values(self, values: dict[str, Any]) -> dict[str, Any]:
         return {name: self._moved(value) for name, value in values.items()}
+
+
+def _globals_of(function: Any) -> dict[str, Any]:
+    space = function.__globals__
+    return {name: space[name] for name in globals_in(function.__code__) if name in space}
 
 
 def _items(value: Any) -> Iterable[Any]:

@@ -11,7 +11,14 @@ from typing import Any
 import torch
 
 from paralleltrain.compat.modules import global_hooks
-from paralleltrain.serialization.user_code import Variable, function_in, home_of, is_code, is_users
+from paralleltrain.serialization.user_code import (
+    Variable,
+    function_in,
+    home_of,
+    is_code,
+    is_users,
+    users_modules,
+)
 
 _ASSIGNMENT = re.compile(r"(?<![\w.])(?!self\.)(\w+(?:\.\w+)+)\s*[-+*/|]?=(?!=)")
 _ALWAYS = (torch.Tensor, torch.nn.functional, torch)
@@ -42,7 +49,7 @@ def under_its_own_name(function: Any) -> types.FunctionType:
 
 def _assigned() -> Iterator[Variable]:
     """Such as `ImageFile.LOAD_TRUNCATED_IMAGES = True`. Only the source tells it from a default."""
-    for name in _users_modules(len(sys.modules)):
+    for name in users_modules():
         namespace = getattr(sys.modules.get(name), "__dict__", {})
         for root, *path, attribute in _targets_in(name, namespace):
             for owner in [namespace[root]] if root in namespace else _modules_called(root):
@@ -50,11 +57,6 @@ def _assigned() -> Iterator[Variable]:
                     owner = vars(owner).get(step) if is_code(owner) else None
                 if _is_imported(owner) and attribute in vars(owner):
                     yield Variable(owner, attribute)
-
-
-@functools.lru_cache(1)
-def _users_modules(_count: int) -> list[str]:
-    return list(filter(is_users, list(sys.modules)))
 
 
 def _targets_in(name: str, namespace: dict[str, Any]) -> list[list[str]]:

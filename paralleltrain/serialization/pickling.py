@@ -30,7 +30,7 @@ from paralleltrain.serialization.tensors import (
     tensor_bytes,
     tensor_from_bytes,
 )
-from paralleltrain.serialization.user_code import Reach, is_code
+from paralleltrain.serialization.user_code import Reach, has_edited_modules, is_code, is_users
 from paralleltrain.serialization.variables import Outgoing
 
 #: Smaller buffers travel inside the stream; larger ones are shared.
@@ -128,7 +128,7 @@ def contents_of(value: Any, strict: bool = True) -> Contents:
     by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
     pickler.contents.modules = sorted(
         name
-        for name in pickler.modules
+        for name in pickler.modules | pickler.reach.modules
         if name in sys.modules
         and not any(name == each or name.startswith(f"{each}.") for each in by_value)
         and _is_importable(name.partition(".")[0], tuple(sys.path))
@@ -140,12 +140,12 @@ class _Pickler(cloudpickle.Pickler):
     def __init__(self, buffer_callback: Callable[[Any], bool] | None = None) -> None:
         self._stream = io.BytesIO()
         self._registered: list[types.ModuleType] = []
-        self._reach = Reach()
+        self.reach = Reach()
         super().__init__(self._stream, protocol=5, buffer_callback=buffer_callback)
 
     def variables(self, last: Any = None) -> Any:
         """To be pickled after a value, so that its code has been met. It loads as `last`."""
-        return Outgoing(self._reach, _can_be_sent, last)
+        return Outgoing(self.reach, _can_be_sent, last)
 
     def dumps(self, value: Any) -> bytes:
         with _by_value_lock:
@@ -160,7 +160,7 @@ class _Pickler(cloudpickle.Pickler):
         if type(value) in (torch.Tensor, nn.Parameter) and is_dense(value):
             return self._reduce_tensor(value)
         if is_code(value):
-            self._reach.add(value)
+            self.reach.add(value)
         if id(value) in GLOBAL_GENERATORS:
             return _global_generator, (GLOBAL_GENERATORS[id(value)],)
         if isinstance(value, torch.optim.Optimizer):
@@ -177,8 +177,11 @@ class _Pickler(cloudpickle.Pickler):
             return _restore_code, (cloudpickle.dumps(value), value.co_filename)
         if isinstance(value, types.FunctionType) and poses_as_imported(value):
             return _itself, (under_its_own_name(value),)
-        if isinstance(value, type | types.FunctionType):
-            self._send_by_value_if_needed(value.__module__)
+        if is_code(value):
+            is_module = isinstance(value, types.ModuleType)
+            self._send_by_value_if_needed(
+                value.__name__ if is_module else value.__module__, is_module
+            )
         return super().reducer_override(value)
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
@@ -191,14 +194,17 @@ class _Pickler(cloudpickle.Pickler):
         requires_grad = tensor.requires_grad and tensor.is_leaf
         return _build_copy, (data, tensor.dtype, shape, stride, requires_grad)
 
-    def _send_by_value_if_needed(self, name: Any) -> None:
+    @functools.cached_property
+    def _has_edited_modules(self) -> bool:
+        return has_edited_modules()
+
+    def _send_by_value_if_needed(self, name: Any, is_module: bool) -> None:
         module = sys.modules.get(name) if isinstance(name, str) else None
-        if (
-            module is not None
-            and not _is_importable(name.partition(".")[0], tuple(sys.path))
-            and module.__name__ == name
-            and name not in cloudpickle.list_registry_pickle_by_value()
-        ):
+        if module is None or module.__name__ != name or name == "__main__":
+            return
+        is_needed = is_users(name) and self._has_edited_modules
+        is_needed |= not (is_module or _is_importable(name.partition(".")[0], tuple(sys.path)))
+        if is_needed and name not in cloudpickle.list_registry_pickle_by_value():
             cloudpickle.register_pickle_by_value(module)
             self._registered.append(module)
 

@@ -1,13 +1,17 @@
 """Telling the user's code from libraries', and finding the variables that it can reach."""
 
+import contextlib
 import dis
 import enum
 import functools
+import os
 import sys
 import sysconfig
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+
+_first_saved: dict[str, int] = {}
 
 
 class Variable(NamedTuple):
@@ -27,6 +31,29 @@ def is_users(module: Any) -> bool:
         return False
     file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
     return module == "__main__" or (isinstance(file, str) and _is_users_file(file))
+
+
+def users_modules() -> list[str]:
+    return _users_modules(len(sys.modules), next(reversed(sys.modules)))
+
+
+@functools.lru_cache(1)
+def _users_modules(_count: int, _newest: str) -> list[str]:
+    return list(filter(is_users, list(sys.modules)))
+
+
+def has_edited_modules() -> bool:
+    """Whether a file of the user's has been saved again since this was first asked about it.
+
+    A worker may then have other code than the driver, whether or not that has reloaded it.
+    """
+    is_edited = False
+    for name in (name for name in users_modules() if name != "__main__"):
+        with contextlib.suppress(OSError, KeyError):
+            file = vars(sys.modules[name])["__file__"]
+            saved = os.stat(file).st_mtime_ns
+            is_edited |= _first_saved.setdefault(file, saved) != saved
+    return is_edited
 
 
 def home_of(code: Any) -> Any:
@@ -101,6 +128,11 @@ class Reach:
     def classes(self) -> list[type]:
         """All that have been met, and their bases, libraries' too."""
         return [each for each in self._seen.values() if isinstance(each, type)]
+
+    @property
+    def modules(self) -> set[str]:
+        """The names of the user's modules that hold what has been met."""
+        return set(filter(is_users, map(home_of, self._seen.values())))
 
     def new_variables(self) -> list[Variable]:
         """Those that what has been added since the last call reaches."""

@@ -109,7 +109,8 @@ class Variables:
         for each in (each for settings in self._settings.values() for each in settings):
             if each.module.partition(".")[0] not in sys.modules and not each.is_reached:
                 continue
-            with contextlib.suppress(ImportError, AttributeError):  # Another host's may lack it.
+            # Another host's library may lack it, and an edited file's code travels by value.
+            with contextlib.suppress(ImportError, AttributeError, SyntaxError):
                 path = filter(None, each.qualname.split("."))
                 owner = functools.reduce(getattr, path, importlib.import_module(each.module))
                 original = vars(owner).get(each.name, _MISSING)

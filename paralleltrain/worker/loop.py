@@ -180,7 +180,7 @@ class Worker:
     def _preload(self) -> None:
         compile_mean()
         for name in self._launch.preload:
-            with contextlib.suppress(ImportError):  # It travels by value.
+            with contextlib.suppress(Exception):  # It travels by value.
                 importlib.import_module(name)
 
     def _meet(self, command: messages.JoinGroup) -> None:

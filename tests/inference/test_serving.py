@@ -344,3 +344,21 @@ def test_the_serving_benchmark_runs_every_contender(monkeypatch, capsys):
     printed = capsys.readouterr().out
     for contender in ("\nlocked", "unlocked", *InferenceMode.__members__):
         assert printed.count(contender) == 2
+
+
+@pytest.mark.parametrize("mode", ["batched", "sequential", "inplace"])
+def test_an_autocast_around_a_request_applies_to_it(mode):
+    model, inputs = nn.Linear(4, 2), torch.randn(3, 4)
+    with ParallelInference.Builder(model).inference_mode(mode).build() as server:
+        with torch.autocast("cpu", torch.bfloat16):
+            assert torch.equal(server.output(inputs), model(inputs))
+        assert server.output(inputs).dtype is torch.float32
+
+
+def test_a_hook_that_names_the_model_as_a_global_reads_the_served_copy():
+    script = {"model": (model := nn.Linear(4, 2))}
+    exec("model.register_forward_hook(lambda _, __, output: output + model.bias)", script)
+    wanted = model(inputs := torch.randn(3, 4)).detach()
+    with ParallelInference.Builder(model).build() as server:
+        model.bias.data += 1
+        assert torch.equal(server.output(inputs), wanted)

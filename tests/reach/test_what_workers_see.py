@@ -6,6 +6,7 @@ import importlib
 import logging
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -86,6 +87,19 @@ def test_they_reach_a_data_set_and_follow_a_listener(build, project):
         build(model, loss=losses.by_call, listeners=halving, **SPLIT).fit(data, 3).fallback is None
     )
     assert_close(model.state_dict(), wanted.state_dict())
+
+
+@pytest.mark.parametrize("reloads", [True, False])
+def test_workers_run_the_drivers_code_after_its_file_is_edited(build, project, reloads):
+    settings, losses = project
+    wrapper = build(network(), loss=lambda *given: losses.by_call(*given), **SPLIT)
+    if reloads:
+        assert_fit_is_plain(wrapper, losses.by_call, loader(8))
+    Path(settings.__file__).write_text(SETTINGS.replace("return beta", "return 0.25 * beta"))
+    for module in (settings, losses) if reloads else ():
+        importlib.reload(module)
+    assert settings.scale() == (0.25 if reloads else 1)
+    assert_fit_is_plain(wrapper, losses.by_call, loader(8))
 
 
 def test_one_that_cannot_be_sent_is_not_replaced_by_the_imports(build, project):
