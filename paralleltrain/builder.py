@@ -57,7 +57,10 @@ class ConfigBuilder:
         return self._function("loss", loss, "f(output, target)")
 
     def train_step(self, step: Callable[[Any, Any, Any], Any]) -> Self:
-        """`step(model, batch, optimizer)` does a whole step, and returns a loss or StepResult."""
+        """`step(model, batch, optimizer)` does a whole step, and returns a loss or StepResult.
+
+        It returns None for a batch that it skips.
+        """
         return self._function("train_step", step, "f(model, batch, optimizer)")
 
     def eval_step(self, step: Callable[[Any, Any], Any]) -> Self:
@@ -69,22 +72,27 @@ class ConfigBuilder:
         return self._function("predict_step", step, "f(model, batch)")
 
     def batch_weight(self, weight: Callable[[Any], Any]) -> Self:
-        """`weight(batch)`, such as its tokens, is what it counts for. Default: its samples."""
+        """`weight(batch)` is what it counts for. Default: what its loss is a mean over."""
         return self._function("batch_weight", weight, "f(batch)")
 
-    def scheduler(self, scheduler: Any, interval: str = "step", monitor: str | None = None) -> Self:
+    def scheduler(
+        self, scheduler: Any, interval: str | None = None, monitor: str | None = None
+    ) -> Self:
         """A scheduler, a factory `f(optimizer)`, or a dict of either.
 
         Args:
             interval: "step" steps it once per step, whichever worker takes that; or "epoch".
                 "sample" takes a function `f(optimizer, samples_before, samples)` instead, which
-                sets the hyperparameters of a step of so many samples.
+                sets the hyperparameters of a step of so many samples. Unset, it is "step", but
+                `fit` refuses a schedule that would run its course within the first epoch of
+                several. A scheduler whose `step` takes the epoch, as timm's do, is given that.
             monitor: The figure for ReduceLROnPlateau, which always steps per epoch. By default
                 "val_loss", or "loss" in a fit without validation.
         """
         if monitor is not None and not isinstance(monitor, str):
             raise TypeError(f"monitor takes a name such as 'val_loss', not {monitor!r}.")
-        interval = checks.choice("interval", interval, ["step", "epoch", "sample"])
+        if interval is not None:
+            interval = checks.choice("interval", interval, ["step", "epoch", "sample"])
         return self._update(scheduler=(scheduler, interval, monitor))
 
     def workers(self, count: int) -> Self:
@@ -191,7 +199,7 @@ class ConfigBuilder:
         return self._set("precision", precision)
 
     def accumulate(self, batches: int) -> Self:
-        """Make one step on the mean loss of so many consecutive batches. Default: 1."""
+        """Make one step on so many consecutive batches, as if they were one. Default: 1."""
         return self._set("accumulate", batches)
 
     def clip_grad_norm(self, max_norm: float) -> Self:

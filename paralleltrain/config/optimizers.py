@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import nn
 from torch.optim import SGD, Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from paralleltrain import checks
+from paralleltrain.config.schedulers import runs_out, sort
 from paralleltrain.diagnostics import advice
 from paralleltrain.errors import ParallelTrainError
 from paralleltrain.job.job import Job
@@ -47,10 +47,12 @@ class Scheduling:
     monitor: str | None = None
     #: Gets the samples before a step, and those in it.
     by_samples: Callable[[int, int], None] | None = None
+    #: Those that step after each step only because no interval was named.
+    unconfirmed: tuple[Any, ...] = ()
 
     @classmethod
     def make(
-        cls, given: Any, interval: str, monitor: str | None, optimizer: Any, job: Job
+        cls, given: Any, interval: str | None, monitor: str | None, optimizer: Any, job: Job
     ) -> "Scheduling":
         if interval == "sample":
             if monitor is not None or _is_scheduler(given):
@@ -72,7 +74,11 @@ class Scheduling:
                     f"The {type(each).__name__} scheduler belongs to another optimizer. Create it "
                     "from the one given to optimizer(), or pass a factory f(optimizer)."
                 )
-        on_plateau = tuple(each for each in schedulers if isinstance(each, ReduceLROnPlateau))
+        pairs = [pair for each in schedulers for pair in sort(each, interval)]
+        per_step, per_epoch, on_plateau = (
+            tuple(each for each, when in pairs if when == wanted)
+            for wanted in ("step", "epoch", "plateau")
+        )
         if monitor is not None and not on_plateau:
             raise ValueError("monitor is only for ReduceLROnPlateau. Leave it out.")
         built_in = ["loss", *NAMED_METRICS]
@@ -83,9 +89,8 @@ class Scheduling:
                 f"{[f'val_{name}' for name in built_in]}, or return it from an eval_step."
             )
         advice.on_plateau(on_plateau, monitor)
-        others = tuple(each for each in schedulers if each not in on_plateau)
-        per_step, per_epoch = (others, ()) if interval == "step" else ((), others)
-        return cls(made, per_step, per_epoch, on_plateau, monitor)
+        unconfirmed = per_step if interval is None else ()
+        return cls(made, per_step, per_epoch, on_plateau, monitor, unconfirmed=unconfirmed)
 
     @property
     def schedulers(self) -> tuple[Any, ...]:
@@ -95,6 +100,15 @@ class Scheduling:
     def moves_rates_freely(self) -> bool:
         """Whether nothing tells the rates that the optimizer was built with."""
         return bool(self.on_plateau or self.by_samples)
+
+    def check_course(self, steps: int | None, epochs: float) -> None:
+        """For a run of several epochs, each of so many steps if that is known."""
+        for each in (each for each in self.unconfirmed if runs_out(each, steps, epochs)):
+            raise ValueError(
+                f"The {type(each).__name__} steps after every batch, and so runs its course within "
+                "the first epoch. If it counts epochs, pass scheduler(..., interval='epoch'), and "
+                "if this is what you mean, interval='step'."
+            )
 
     def validation_metrics(self, job: Job, has_validation: bool) -> list[str]:
         """What validation must measure beside the loss, for the monitor."""

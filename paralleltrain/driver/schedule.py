@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from paralleltrain.state.hyperparameters import (
     Setting,
     changes,
+    note_steps,
     read_settings,
     step_scheduler,
     write_settings,
@@ -88,6 +89,8 @@ class Schedule:
         return changed
 
     def commit(self, batches: int) -> None:
+        if batches and not self._batches_committed:
+            note_steps(self._optimizers)
         self._batches_committed += batches
         while self._ends and self._ends[0] <= self._batches_committed:
             self._ends.popleft()

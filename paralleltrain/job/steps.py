@@ -1,6 +1,7 @@
 """Giving a batch to the model, whatever its form, and reading what comes back."""
 
 import contextlib
+import functools
 import inspect
 import math
 import types
@@ -15,14 +16,19 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.optim import Optimizer
 
 from paralleltrain.checks import describe
+from paralleltrain.compat.compiled import original_of
 from paralleltrain.errors import DataError
 from paralleltrain.input.batches import is_numeric_array, map_leaves, tensor_of, to_device
 from paralleltrain.job.job import Job
-from paralleltrain.metrics.accumulator import MetricAccumulator
+from paralleltrain.job.losses.reduction import Reduction, Source
+from paralleltrain.metrics import targets
 from paralleltrain.metrics.functions import check_metric_name
 from paralleltrain.serialization.records import record_fields
 
-_FORMS = "(inputs, target), ((input1, input2), target), a mapping, or a dataclass or named tuple"
+_FORMS = "(inputs, target), (input1, input2, target), a mapping, or a dataclass or named tuple"
+#: A parameter of `forward` that has one of these names takes the target, though it is optional.
+_TARGET_NAMES = ("labels", "label", "targets", "target", "y")
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
 @dataclass(frozen=True)
@@ -31,7 +37,7 @@ class StepResult:
 
     Attributes:
         loss: The batch's mean loss.
-        weight: What the batch counts for in averages. By default, its `batch_weight`.
+        weight: What the batch counts for in averages. By default, what its loss is a mean over.
         metrics: Other means over the batch, by name.
     """
 
@@ -50,18 +56,21 @@ def predict_on(job: Job, batch: Any) -> Any:
     batch = _as_standard(batch, job)
     if isinstance(batch, Mapping):
         return forward(job, batch, "predict_step", needs_target=False)[0]
-    if isinstance(batch, list | tuple) and not isinstance(batch, PackedSequence):
-        if len(batch) not in (1, 2):
-            raise _wrong_form(batch, "predict_step")
-        batch = batch[0]
+    if _is_sequence(batch):
+        return forward(job, batch, "predict_step", needs_target=False)[0]
     _check_callable(job, "predict_step")
     return _call(job, batch)
 
 
 def forward(job: Job, batch: Any, step: str, needs_target: bool = True) -> tuple[Any, Any]:
-    """The model's output and the batch's target. `step` names the way out of a wrong form."""
+    """The model's output and the batch's target. `step` names the way out of a wrong form.
+
+    Args:
+        needs_target: If not, a model gets a sequence's last part only if it requires that.
+    """
     _check_callable(job, step)
-    if type(batch) is list and len(batch) == 2 and type(batch[0]) is type(batch[1]) is torch.Tensor:
+    is_pair = type(batch) is list and len(batch) == 2 and needs_target and job.loss is not None
+    if is_pair and type(batch[0]) is type(batch[1]) is torch.Tensor:
         return job.model(batch[0]), batch[1]  # The usual case, without the slow tests below.
     batch = _as_standard(batch, job)
     if isinstance(batch, Mapping):
@@ -75,9 +84,44 @@ def forward(job: Job, batch: Any, step: str, needs_target: bool = True) -> tuple
             )
         target = inputs.pop("labels", None)
         return job.model(**inputs), target
-    if not isinstance(batch, list | tuple) or len(batch) != 2:
+    if not _is_sequence(batch) or len(batch) < 1 + (needs_target and job.loss is not None):
         raise _wrong_form(batch, step)
-    return _call(job, batch[0]), _tensors(batch[1], job)
+    return _forward_sequence(job, batch, step, needs_target)
+
+
+def _forward_sequence(job: Job, batch: Any, step: str, needs_target: bool) -> tuple[Any, Any]:
+    """Its last part is the target. With no loss set, a model that takes the target gets it."""
+    if len(batch) == 1:
+        return _call(job, batch[0]), None
+    *inputs, target = (_tensors(each, job) for each in batch)
+    if len(inputs) == 1 and _is_sequence(inputs[0]):
+        inputs = list(inputs[0])
+    method = original_of(job.model).forward
+    required, most, names = _parameters_of(getattr(method, "__func__", None))
+    if len(batch) > 2 and len(inputs) > most:
+        raise _wrong_form(batch, step)
+    if required == len(inputs) + 1 and (job.loss is None or not needs_target):
+        return job.model(*inputs, target), target
+    name = next((each for each in names[len(inputs) :] if each in _TARGET_NAMES), None)
+    if name and job.loss is None and needs_target:
+        return job.model(*inputs, **{name: target}), target
+    return job.model(*inputs), target
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple) and not isinstance(value, PackedSequence)
+
+
+@functools.lru_cache(64)
+def _parameters_of(forward: Any) -> tuple[int, float, list[str]]:
+    """How many positional arguments a method requires and takes, and its parameters' names."""
+    if not isinstance(forward, types.FunctionType):
+        return 0, math.inf, []
+    _, *parameters = inspect.signature(forward).parameters.values()
+    positional = [each for each in parameters if each.kind in _POSITIONAL]
+    takes_any = not parameters or any(each.kind is each.VAR_POSITIONAL for each in parameters)
+    required = sum(each.default is each.empty for each in positional)
+    return required, math.inf if takes_any else len(positional), [p.name for p in parameters]
 
 
 def loss_of(job: Job, output: Any, target: Any, step: str) -> Any:
@@ -120,31 +164,52 @@ def own_loss(output: Any) -> Any:
     """The loss that a model computed itself, or None."""
     if isinstance(output, Mapping):
         return output.get("loss")
-    if type(output) in (tuple, list) and output:
-        output = output[0]
+    if type(output) in (tuple, list):
+        # Of several numbers, only the first part of the output is known to be the loss.
+        numbers = [each for each in output if _is_scalar(each) and each.is_floating_point()]
+        if len(numbers) == 1:
+            return numbers[0]
+        output = output[0] if output else None
     if isinstance(output, torch.Tensor):
         return output if output.dim() == 0 else None
     return getattr(output, "loss", None)
 
 
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.dim() == 0
+
+
 def weight_of(job: Job, batch: Any, samples: int) -> float:
+    """What a batch counts for, as far as that is known before its loss."""
+    if batch is None:
+        return 0
     if job.batch_weight is None:
         return samples
     return _as_weight(job.batch_weight(batch), "batch_weight's result")
 
 
-def record(result: Any, step: str, weight: float, totals: MetricAccumulator) -> float:
-    """Add what a user's step returned to the totals, and return the weight that it had."""
-    means, own_weight = reported(result, step)
-    weight = weight if own_weight is None else own_weight
-    totals.record_means(means, weight)
-    return weight
+def counted(job: Job, reduction: Reduction | None, weight: float) -> float:
+    """What a batch of that `weight_of` counts for, now that its loss is known."""
+    if reduction is None or reduction.denominator is None or job.batch_weight is not None:
+        return weight
+    return reduction.denominator
+
+
+def reduction_by_labels(job: Job, target: Any) -> Reduction | None:
+    """For a model's own loss that cannot be looked into, as it is compiled or one fused kernel."""
+    if job.loss is not None or not torch.is_tensor(target) or target.dtype is not torch.int64:
+        return None
+    if target.ndim > 1 and targets.is_causal(job.model):
+        target = target[..., 1:]
+    return Reduction(Source.CLASS_LOSS, int((target != targets.IGNORED_LABEL).sum()))
 
 
 def reported(result: Any, step: str) -> tuple[dict[str, float], float | None]:
     """What a user's step returned: its loss and metrics, and its weight if it gave one."""
+    if result is None:
+        return {}, None
     if not isinstance(result, StepResult):
-        fix = " Return the mean loss, or a StepResult."
+        fix = " Return the mean loss, a StepResult, or None for a batch that it skips."
         return {"loss": as_number(result, f"{step}'s result", fix)}, None
     weight = None if result.weight is None else _as_weight(result.weight, "StepResult.weight")
     means = _means_in(result)
@@ -200,9 +265,7 @@ def _check_callable(job: Job, step: str) -> None:
 
 def _call(job: Job, inputs: Any) -> Any:
     inputs = _tensors(inputs, job)
-    if isinstance(inputs, list | tuple) and not isinstance(inputs, PackedSequence):
-        return job.model(*inputs)
-    return job.model(inputs)
+    return job.model(*inputs) if _is_sequence(inputs) else job.model(inputs)
 
 
 def _tensors(value: Any, job: Job) -> Any:
@@ -217,7 +280,8 @@ def _tensors(value: Any, job: Job) -> Any:
 
 def _wrong_form(batch: Any, step: str) -> DataError:
     return DataError(
-        f"A batch must be {_FORMS}, but this one is {describe(batch)}. "
+        f"A batch must be {_FORMS}, with the inputs that the model takes, but this one is "
+        f"{describe(batch)}. "
         f"Change what the data yields (one batch alone is [(inputs, target)]), or set {step}(f) "
         "to handle this form."
     )

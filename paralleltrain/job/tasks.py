@@ -1,5 +1,6 @@
 """Evaluation and prediction: what a worker makes of a batch, and how the driver joins it up."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,13 +12,15 @@ from paralleltrain.errors import DataError
 from paralleltrain.input.batches import join_outputs, rebuild, to_device
 from paralleltrain.job import steps
 from paralleltrain.job.job import Job
+from paralleltrain.job.losses.calls import LossWatcher
 from paralleltrain.job.precision import autocast, widened
-from paralleltrain.metrics import functions, roc
+from paralleltrain.metrics import functions, roc, targets
 from paralleltrain.metrics.accumulator import MetricAccumulator
 
 #: `task(job, batch, samples)` runs on a worker, without gradients, and its result must fit the wire
 #: format. In the driver, an `Evaluation` or a `Prediction` takes those results in input order.
 Task = Callable[[Job, Any, int], Any]
+_SKIPPED = [MetricAccumulator(batches=1).to_wire(), None, None]
 
 
 @dataclass(frozen=True)
@@ -31,10 +34,18 @@ class _Score:
         totals = MetricAccumulator(1, samples)
         weight = steps.weight_of(job, batch, samples)
         computing = autocast(job.precision, job.device)
+        if job.eval_step is None and batch is None:
+            return _SKIPPED
         if job.eval_step is not None:
-            with computing():
+            with computing(), LossWatcher(samples) as watcher:
                 result = job.eval_step(job.model, batch)
-            weight = steps.record(result, "eval_step", weight, totals)
+            if result is None:
+                return _SKIPPED
+            means, own_weight = steps.reported(result, "eval_step")
+            reduction = watcher.reduction_of(getattr(result, "loss", result))
+            count = steps.counted(job, reduction, weight)
+            weight, count = (weight, count) if own_weight is None else (own_weight, own_weight)
+            totals.record_means(means, weight, count)
         wanted = {key: each for key, each in self.measures.items() if key not in totals.sums}
         for each in wanted.values():
             if isinstance(each, str) and each not in functions.NAMED_METRICS:
@@ -49,27 +60,60 @@ class _Score:
         ):
             return [totals.to_wire(), None, _rows_beside_eval_step(job, batch, wanted)]
 
-        with computing():
-            output, target = steps.forward(job, batch, "eval_step")
+        watcher = LossWatcher(samples)
+        with computing(), watcher if job.loss is None else contextlib.nullcontext():
+            output, target = _forward(job, batch)
         only_metrics = (wanted or self.send_outputs) and job.loss is None
         if job.eval_step is None and not (only_metrics and steps.own_loss(output) is None):
+            with computing(), watcher:
+                loss = steps.loss_of(job, output, target, "eval_step")
+            loss, means = steps.measured(loss)
+            reduction = watcher.reduction_of(loss) or steps.reduction_by_labels(job, target)
+            means = {name: mean for name, mean in means.items() if name not in wanted}
+            totals.record_means(means, weight, steps.counted(job, reduction, weight))
+        if not (wanted or self.send_outputs):
+            return [totals.to_wire(), None, None]
+        if output is steps.own_loss(output):  # Only without the target does it give its scores.
             with computing():
-                _, means = steps.measured(steps.loss_of(job, output, target, "eval_step"))
-            for name in (name for name in means if name not in wanted):
-                totals.record(name, means[name] * weight, weight)
-        if wanted or self.send_outputs:
-            output = widened(output, job.precision)
-        rows = None
+                output = steps.forward(job, batch, "eval_step", needs_target=False)[0]
+        output, rows = widened(output, job.precision), None
+        pair = _lined_up(job, functions.scores_in(output), target, watcher)
         for key, each in wanted.items():
             if _ranks(each):
-                rows = rows or functions.rows_to_rank(each, output, target)
+                rows = rows or functions.rows_to_rank(each, *pair)
             elif isinstance(each, str):
-                values = functions.measure(each, output, target, job.loss)
+                values = functions.measure(each, *pair, job.loss)
                 totals.record(key, values.double().sum().item(), values.numel())
             else:
-                totals.record(key, _mean(each(output, target), key) * weight, weight)
-        outputs = [functions.scores_in(output), target] if self.send_outputs else None
-        return [totals.to_wire(), outputs, rows]
+                with LossWatcher(samples) as watcher:
+                    value = each(output, target)
+                count = steps.counted(job, watcher.reduction_of(value), weight)
+                totals.record(key, _mean(value, key) * count, count)
+        return [totals.to_wire(), list(pair) if self.send_outputs else None, rows]
+
+
+def _forward(job: Job, batch: Any) -> tuple[Any, Any]:
+    try:
+        return steps.forward(job, batch, "eval_step")
+    except DataError as error:
+        if job.eval_step is None:
+            raise
+        raise DataError(
+            "A metric that eval_step does not return needs the model's output and the target, "
+            f"which cannot be had from {describe(batch)}. Compute it in your eval_step, and return "
+            "StepResult(loss, metrics={name: value})."
+        ) from error
+
+
+def _lined_up(job: Job, scores: Any, target: Any, watcher: LossWatcher) -> tuple[Any, Any]:
+    """As the loss compares them: a causal language model's scores are for the next label."""
+    if (getattr(scores, "ndim", 0), getattr(target, "ndim", 0)) != (3, 2):
+        return scores, target
+    if watcher.labels:
+        is_shifted = targets.were_shifted(target, watcher.labels)
+    else:
+        is_shifted = job.loss is None and targets.is_causal(job.model)
+    return targets.next_tokens(scores, target) if is_shifted else (scores, target)
 
 
 def _ranks(metric: Any) -> bool:
@@ -91,6 +135,8 @@ def _rows_beside_eval_step(job: Job, batch: Any, wanted: dict[str, str]) -> Any:
         name = next(iter(wanted.values()))
         return functions.rows_to_rank(name, widened(output, job.precision), target)
     except Exception as error:
+        if isinstance(error, DataError):  # Without its advice to set an eval_step.
+            return f"DataError: {str(error).partition('. ')[0]}."
         return f"{type(error).__name__}: {error}"
 
 
@@ -111,21 +157,19 @@ class Evaluation:
         self._totals = MetricAccumulator()
         self._ranked = {key: each for key, each in measures.items() if _ranks(each)}
         self._rows: list[Any] = []
-        #: Whether outputs meet targets other than through a function of the user's.
-        self.compares_positions = bool(self._stateful) or (
-            job.eval_step is None and (bool(self._ranked) or "accuracy" in measures.values())
-        )
 
     def add(self, result: Any) -> None:
         totals, outputs, rows = result
         self._totals.add(MetricAccumulator(*totals))
         if rows is not None:
             self._rows.append(rows)
-        for metric in self._stateful.values():
+        for metric in self._stateful.values() if outputs is not None else ():
             metric.update(*to_device(outputs, getattr(metric, "device", torch.device("cpu"))))
 
     def result(self) -> dict[str, Any]:
         result: dict[str, Any] = {**self._totals.means(), "samples": self._totals.samples}
+        if not self._totals.samples:  # Every batch was skipped.
+            result.setdefault("loss", float("nan"))
         for key, each in self._ranked.items():
             if key not in result:  # An eval_step's own metric of that name comes first.
                 result[key] = self._area(each)
@@ -147,6 +191,8 @@ class Evaluation:
 
 
 def _predict(job: Job, batch: Any, samples: int) -> Any:
+    if batch is None and job.predict_step is None:
+        return [0, None]
     with autocast(job.precision, job.device)():
         output = steps.predict_on(job, batch)
     return [samples, widened(_without_caches(output), job.precision)]
@@ -171,7 +217,8 @@ class Prediction:
         self._outputs.append(result[1])
 
     def result(self) -> Any:
-        return join_outputs(self._outputs, self._samples)
+        kept = [n for n, output in enumerate(self._outputs) if output is not None] or [0]
+        return join_outputs([self._outputs[n] for n in kept], [self._samples[n] for n in kept])
 
 
 class BatchPrediction(Prediction):

@@ -30,10 +30,15 @@ class MetricAccumulator:
             if value is not None:
                 _accumulate(self.sharing, name, float(value) * elements, elements)
 
-    def record_means(self, means: Mapping[str, float], weight: float) -> None:
+    def record_means(
+        self, means: Mapping[str, float], weight: float, loss_weight: float | None = None
+    ) -> None:
+        """`loss_weight` is what the loss is a mean over, if that differs from the `weight`."""
+        loss_weight = weight if loss_weight is None else loss_weight
         for name, mean in means.items():
-            self.record(name, mean * weight, weight)
-        if weight > 0:
+            own = loss_weight if name == "loss" or (not loss_weight and mean != mean) else weight
+            self.record(name, mean * own, own)
+        if loss_weight > 0 and "loss" in means:
             self._note_loss(means["loss"])
 
     def _note_loss(self, loss: float) -> None:

@@ -18,7 +18,11 @@ _CLASSES_SECOND = (functional.cross_entropy, nn.CrossEntropyLoss, functional.nll
 
 
 def scores_in(output: Any) -> Any:
-    """A record's logits, as Transformers models return them; any other output as it is."""
+    """A record's logits, or the first tensor beside a tuple's loss; any other output as it is."""
+    if type(output) in (tuple, list):
+        tensors = [each for each in output if isinstance(each, torch.Tensor)]
+        has_loss = any(not each.dim() for each in tensors)
+        return next((each for each in tensors if has_loss and each.dim()), output)
     if isinstance(output, Mapping):
         return output.get("logits", output)
     return getattr(output, "logits", output)

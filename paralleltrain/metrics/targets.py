@@ -3,12 +3,15 @@
 from typing import Any
 
 import torch
+from torch import nn
 
 from paralleltrain.checks import describe
 from paralleltrain.errors import DataError
 
 #: The label that cross_entropy skips by default.
 IGNORED_LABEL = -100
+
+_CAUSAL_ENDINGS = ("ForCausalLM", "LMHeadModel")
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 
@@ -24,6 +27,24 @@ def check_tensors(output: Any, target: Any, fix: str) -> Pair:
     if not isinstance(output, torch.Tensor) or not isinstance(target, torch.Tensor):
         raise unfit(output, target, "it compares two tensors", fix)
     return output, target
+
+
+def is_causal(model: nn.Module) -> bool:
+    """Whether it has a Transformers decoder, whose loss shifts the labels."""
+    return any(type(each).__name__.endswith(_CAUSAL_ENDINGS) for each in model.modules())
+
+
+def were_shifted(target: torch.Tensor, given: list[torch.Tensor]) -> bool:
+    """Whether a loss was `given` each position's next label, perhaps with a last, ignored one."""
+    following = target[..., 1:]
+    padded = nn.functional.pad(following, (0, 1), value=IGNORED_LABEL)
+    forms = following.flatten(), padded.flatten()
+    return any(torch.equal(each.flatten(), form) for each in given for form in forms)
+
+
+def next_tokens(output: torch.Tensor, target: torch.Tensor) -> Pair:
+    """Each position's scores, and the label that follows it. A soft prompt comes before both."""
+    return output[:, -target.shape[1] : -1].contiguous(), target[:, 1:].contiguous()
 
 
 def columns_of(output: torch.Tensor, target: torch.Tensor, fix: str) -> Pair:

@@ -51,13 +51,22 @@ def changes(before: Mapping[Any, Any], after: Mapping[Any, Any]) -> dict[Any, An
     }
 
 
+def note_steps(optimizers: Sequence[Optimizer]) -> None:
+    """They have stepped, but on workers or in kernels, where a scheduler's check cannot see it."""
+    for each in optimizers:
+        setattr(each, HAS_STEPPED, True)
+
+
 def step_scheduler(scheduler: Any, *metric: float) -> None:
-    # The optimizer has stepped, but on the workers, where torch's check for that cannot see it.
-    setattr(scheduler.optimizer, HAS_STEPPED, True)
+    note_steps([scheduler.optimizer])
     try:
         scheduler.step(*metric)
     except Exception as error:
+        name = type(getattr(scheduler, "scheduler", scheduler)).__name__
+        advice = (
+            " Size a schedule as for a plain loop: by the steps of all workers together, over all "
+            "fits." * isinstance(error, ValueError | IndexError)
+        )
         raise ParallelTrainError(
-            f"{type(scheduler).__name__}.step() raised {type(error).__name__}: {error}. Size a "
-            "schedule as for a plain loop: by the steps of all workers together, over all fits."
+            f"{name}.step() raised {type(error).__name__}: {error}.{advice}"
         ) from error

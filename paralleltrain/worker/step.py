@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,16 +16,20 @@ from paralleltrain.compat.tensor_internals import copy_each, multiply_each, spar
 from paralleltrain.diagnostics.timing import Phase, PhaseTimer
 from paralleltrain.job import steps
 from paralleltrain.job.job import Job
+from paralleltrain.job.losses import parts
+from paralleltrain.job.losses.graph import BackwardWatcher, reduction_of
+from paralleltrain.job.losses.reduction import Reduction, added
 from paralleltrain.job.precision import autocast, outside_autocast
 from paralleltrain.job.side_effects import watching_for_backward
 from paralleltrain.metrics.accumulator import MetricAccumulator
 from paralleltrain.optim.groups import optimizers_in, parameters_in
 from paralleltrain.serialization.tensors import count_not_finite
 from paralleltrain.sync.stepping import Stepper
-from paralleltrain.worker.inputs import StepInputs
+from paralleltrain.worker.accumulation import Accumulation
+from paralleltrain.worker.inputs import Part, StepInputs
 from paralleltrain.worker.strategies.base import Strategy
 
-#: A step's batches, each with what it counts for.
+#: A step's batches, each with what it counts for as far as that is known before its loss.
 _Weighed = Sequence[tuple[Any, float]]
 
 
@@ -37,6 +41,8 @@ class TrainingStep(ABC):
     """
 
     warnings: Sequence[str] = ()
+    #: The last step did what `continue` does in a plain loop.
+    has_skipped = False
 
     def __init__(
         self,
@@ -91,6 +97,7 @@ class BuiltInStep(TrainingStep):
         self._parameters = self._in_order(*self._optimizers)
         self.param_groups = [{"params": self._parameters}]
         self._needs_closure = any(isinstance(each, LBFGS) for each in self._optimizers)
+        self._is_loss_checked = False
 
     @property
     def saw_all_finite(self) -> bool:
@@ -102,13 +109,19 @@ class BuiltInStep(TrainingStep):
         total = sum([weight for _, weight in weighed])
         timer.count_step(inputs.counted_batches, self._own_part_of(total))
         if not total:
+            self.has_skipped = all(each.batch is None for each in inputs.parts)
             return 0.0
+        self.has_skipped = False
         self._strategy.before_step(total)
         self._statistics.remember()
         if self._needs_closure:
             self._step_by_closure(inputs, weighed, total, totals)
             return total
-        self._backward(inputs, weighed, total, totals)
+        accumulated = self._backward(inputs, weighed, total, totals)
+        if not accumulated.has_gradients:
+            return 0.0
+        if accumulated.count != total:
+            self._strategy.weigh_step(total := accumulated.count)
         timer.switch(Phase.OPTIMIZER)
         if scaler is None:
             self.step()
@@ -127,24 +140,31 @@ class BuiltInStep(TrainingStep):
         return True
 
     def _weighed(self, inputs: StepInputs) -> Iterator[tuple[Any, float]]:
-        for batch, samples in inputs:
-            yield batch, steps.weight_of(self._job, batch, samples)
+        for (batch, samples), part in zip(inputs, inputs.parts, strict=True):
+            yield part, steps.weight_of(self._job, batch, samples)
 
     def _own_part_of(self, weight: float) -> float:
         return weight
 
     def _backward(
         self, inputs: StepInputs, weighed: _Weighed, total: float, totals: MetricAccumulator
-    ) -> float:
-        """Leave the gradients of all the step's batches, and return their mean loss."""
+    ) -> Accumulation:
+        """Leave the gradients of the batch that all the step's batches would make if joined."""
         self._timer.switch(Phase.FORWARD)
         for stepper in self._steppers:
             stepper.zero_grad()
-        loss = 0.0
-        for _, (batch, weight) in zip(inputs, weighed, strict=True):
+        accumulated = Accumulation(total, is_weighed=self._job.batch_weight is not None)
+        for _, (part, weight) in zip(inputs, weighed, strict=True):
             if weight:
-                loss += self._add_gradients(batch, weight, weight / total, totals) * weight / total
-        return loss
+                self._add_gradients(part, weight, accumulated, totals)
+        if accumulated.correction != 1:
+            self._scale_gradients(accumulated.correction)
+        return accumulated
+
+    def _scale_gradients(self, factor: float) -> None:
+        for each in self._parameters:
+            if each.grad is not None:
+                each.grad.mul_(factor)
 
     def _finish_gradients(self) -> None:
         for optimizer in self._optimizers:
@@ -158,7 +178,7 @@ class BuiltInStep(TrainingStep):
         reports = iter([totals])  # Only the first loss is that of the weights before the step.
 
         def closure() -> float:
-            loss = self._backward(inputs, weighed, total, next(reports, MetricAccumulator()))
+            loss = self._backward(inputs, weighed, total, next(reports, MetricAccumulator())).loss
             self._finish_gradients()
             self._timer.switch(Phase.OPTIMIZER)
             return loss
@@ -167,17 +187,31 @@ class BuiltInStep(TrainingStep):
             self._strategy.optimizer_step(optimizer, optimizer.step, closure)
 
     def _add_gradients(
-        self, batch: Any, weight: float, share: float, totals: MetricAccumulator
-    ) -> float:
+        self, part: Any, weight: float, accumulated: Accumulation, totals: MetricAccumulator
+    ) -> None:
         job = self._job
         self._timer.switch(Phase.FORWARD)
         with self._autocast():
-            loss = steps.loss_of(job, *steps.forward(job, batch, "train_step"), "train_step")
+            given = steps.forward(job, part.batch, "train_step")
+            loss = steps.loss_of(job, *given, "train_step")
         loss, means = steps.measured(loss)
-        totals.record_means(means, weight)
+        reduction = reduction_of(loss, part.samples) or steps.reduction_by_labels(job, given[1])
+        if part.samples < part.whole_samples and not self._is_loss_checked:
+            self._check_loss(part, given, reduction)
+        del given
+        factor, count = accumulated.add(means["loss"], reduction, weight)
+        totals.record_means(means, weight, count)
         self._timer.switch(Phase.BACKWARD)
-        self._differentiate(loss, share)
-        return means["loss"]
+        if factor is not None:
+            self._differentiate(loss, factor)
+
+    def _check_loss(self, part: Part, given: tuple[Any, Any], reduction: Reduction | None) -> None:
+        if reduction is not None and reduction.is_sum:
+            raise parts.summed_loss_error()
+        if part.samples > 1:
+            self._is_loss_checked = True
+            with self._autocast():
+                parts.check_halves(self._job, part.batch, part.samples, *given)
 
     def _differentiate(self, loss: torch.Tensor, factor: float) -> None:
         if factor != 1:
@@ -194,6 +228,11 @@ class UsersStep(TrainingStep):
         # A cached copy of a weight would be stale after a step's first update.
         self._autocast = autocast(self._job.precision, device, cache=False)
         self._is_first = True
+        self._watcher = BackwardWatcher(self._notice_backward)
+        #: Of the current step: its part, and the losses behind its first update.
+        self._part = Part(None, 0, 0)
+        self._losses: list[Reduction | None] = []
+        self._has_updated = False
         self._unwrap = contextlib.ExitStack()
         for each in self._optimizers:
             step = self._with_hooks(each)
@@ -210,11 +249,39 @@ class UsersStep(TrainingStep):
         ((batch, samples),) = inputs
         weight = steps.weight_of(job, batch, samples)
         self._strategy.before_step(weight)
-        weight = steps.record(self._call(batch), "train_step", weight, totals)
+        result = self._call(inputs.parts[0])
+        means, own_weight = steps.reported(result, "train_step")
+        count = steps.counted(job, self._reduction(result), weight)
+        if self.has_skipped or own_weight is not None:
+            weight = count = own_weight or 0
+        totals.record_means(means, weight, count)
         timer.count_step(inputs.counted_batches, weight)
-        return weight
+        return count
 
-    def _call(self, batch: Any) -> Any:
+    def _call(self, part: Part) -> Any:
+        self._part, self._losses, self._has_updated = part, [], False
+        with self._watcher:
+            result = self._call_timed(part.batch)
+        self.has_skipped = result is None and not (self._losses or self._has_updated)
+        return result
+
+    def _notice_backward(self, loss: Any) -> None:
+        if not self._has_updated:
+            reduction, batch = reduction_of(loss, self._part.samples), self._part.batch
+            if reduction is None and isinstance(batch, Mapping):
+                reduction = steps.reduction_by_labels(self._job, batch.get("labels"))
+            self._losses.append(reduction)
+            is_alone = not self._job.is_exact and self._part.samples < self._part.whole_samples
+            if is_alone and reduction is not None and reduction.is_sum:
+                raise parts.summed_loss_error()
+
+    def _reduction(self, result: Any = None) -> Reduction | None:
+        losses = self._losses or [reduction_of(getattr(result, "loss", result), self._part.samples)]
+        found = [each for each in losses if each is not None]
+        # Several backward passes are those of a batch's chunks, some of which may count nothing.
+        return added([each for each in found if each.denominator != 0] or found)
+
+    def _call_timed(self, batch: Any) -> Any:
         timer = self._timer
         timer.switch(Phase.FORWARD)
         timed = timer.inside_users_step(self._optimizers) if timer.is_on else None
@@ -262,6 +329,11 @@ class UsersStep(TrainingStep):
         return step
 
     def _take_gradients(self, optimizer: Optimizer) -> None:
+        if not self._has_updated and self._job.batch_weight is None:
+            self._strategy.weigh_step(
+                steps.counted(self._job, self._reduction(), self._part.samples)
+            )
+        self._has_updated = True
         self._strategy.after_backward(optimizer)
         if (max_norm := self._job.max_grad_norm) is not None:
             # A GradScaler leaves it to a fused optimizer to divide by the scale.

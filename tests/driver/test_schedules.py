@@ -11,13 +11,15 @@ from paralleltrain import ParallelTrainError
 from tests.support.helpers import (
     Journal,
     assert_close,
+    assert_identical,
     listener,
     loader,
     momentum,
     network,
     numbered,
+    weights_of,
 )
-from tests.support.oracle import Simulation, plain_loop
+from tests.support.oracle import Simulation, cross_entropy_step, plain_loop
 
 # In torch 2.8, SequentialLR itself passes an epoch to its schedulers, in a plain loop too.
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:The epoch parameter in")
@@ -187,6 +189,116 @@ def test_a_schedule_that_is_too_short_is_named(build):
     batches, optimizer = list(loader(4 * 30))[: wrapper.scheduler.last_epoch], momentum(expected)
     plain_loop(expected, optimizer, batches, scheduler=SCHEDULES["one cycle"](optimizer))
     assert_close(wrapper.model.state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("make", "in_epochs", "in_steps"),
+    [
+        (lr_scheduler.StepLR, 1, 15),
+        (lr_scheduler.ExponentialLR, 0.7, 0.99),
+        (lr_scheduler.MultiStepLR, [3, 6], [15, 30]),
+        (lr_scheduler.CosineAnnealingLR, 2, 40),
+        (lr_scheduler.PolynomialLR, 2, 40),
+        (lr_scheduler.LambdaLR, lambda epoch: 0.5**epoch, lambda step: 1 / (1 + step)),
+        (
+            lambda o, length: lr_scheduler.SequentialLR(
+                o, [lr_scheduler.LinearLR(o), lr_scheduler.CosineAnnealingLR(o, length)], [2]
+            ),
+            8,
+            38,
+        ),
+    ],
+)
+def test_a_schedule_in_epochs_is_refused_unless_an_interval_is_named(
+    here, make, in_epochs, in_steps
+):
+    def wrapper(argument, *interval):
+        return here(network(), scheduler=(lambda o: make(o, argument), *interval))
+
+    refused = wrapper(in_epochs)
+    before = weights_of(refused.model)
+    with pytest.raises(ValueError, match="interval='epoch'"):
+        refused.fit(loader(80), 2)
+    assert_identical(refused.model.state_dict(), before)
+    assert refused.fit(loader(80), None, max_samples=8).batches == 2
+    for each in (wrapper(in_epochs, "step"), wrapper(in_epochs, "epoch"), wrapper(in_steps)):
+        assert each.fit(loader(80), 2).batches == 40
+
+
+def test_a_schedule_in_epochs_is_refused_for_data_without_a_length(here):
+    class Stream:
+        def __iter__(self):
+            return iter(loader(80))
+
+    for length, steps in ((3, 0), (10, 20)):
+        wrapper = here(
+            network(), scheduler=lambda o, n=length: lr_scheduler.CosineAnnealingLR(o, n)
+        )
+        with pytest.raises(ValueError, match="interval='epoch'"):
+            wrapper.fit(Stream(), 3)
+        assert wrapper.scheduler.last_epoch == steps
+
+
+class Timed:
+    """With the interface of timm's schedulers."""
+
+    def __init__(self, optimizer, t_in_epochs):
+        self.optimizer, self.t_in_epochs = optimizer, t_in_epochs
+
+    def step(self, epoch, metric=None):
+        if self.t_in_epochs:
+            self.optimizer.param_groups[0]["lr"] = 0.1 / (1 + epoch)
+
+    def step_update(self, num_updates, metric=None):
+        if not self.t_in_epochs:
+            self.optimizer.param_groups[0]["lr"] = 0.1 / (1 + num_updates)
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+@pytest.mark.parametrize("in_epochs", [True, False])
+def test_a_scheduler_that_takes_the_time_is_given_it_across_a_resume(
+    build, journal, tmp_path, in_epochs
+):
+    options = {"optimizer": momentum, "train_step": journal, "checkpoints": tmp_path / "run"}
+    rates = []
+    for limit in (3, 4, 8, 12):
+        with build(network(), scheduler=lambda o: Timed(o, in_epochs), **options) as wrapper:
+            wrapper.fit(numbered(4), None, max_batches=limit, resume=True)
+        rates += [rate for rate, _ in in_data_order(journal)]
+    assert rates == [0.1 / (1 + (step // 4 if in_epochs else step)) for step in range(12)]
+
+
+@pytest.mark.parametrize("is_given_too", [False, True])
+def test_a_scheduler_that_the_step_steps_moves_once_a_step(synchronous, is_given_too):
+    def step(model, batch, optimizer):
+        loss = cross_entropy_step(model, batch, optimizer)
+        scheduler.step()
+        return loss
+
+    model, data = network(), loader(40, 8)
+    expected = copy.deepcopy(model)
+    plain = momentum(expected)
+    plain_loop(expected, plain, data, 2, SCHEDULES["one cycle"](plain))
+    optimizer = momentum(model)
+    scheduler = SCHEDULES["one cycle"](optimizer)
+    given = scheduler if is_given_too else None
+    synchronous(model, optimizer=optimizer, scheduler=given, train_step=step).fit(data, 2)
+    assert scheduler.last_epoch == 10
+    assert_close(model.state_dict(), expected.state_dict())
+
+
+def test_a_scheduler_of_the_scripts_own_finds_that_the_optimizer_has_stepped(synchronous, here):
+    for make in (synchronous, here):
+        wrapper = make(network())
+        scheduler = lr_scheduler.StepLR(wrapper.optimizer, 1, 0.5)
+        wrapper.fit(loader(8))
+        scheduler.step()  # A warning is an error here.
+        assert scheduler.get_last_lr() == [0.05]
 
 
 def test_a_schedule_by_samples_goes_on_over_fits(build):

@@ -22,12 +22,13 @@ from paralleltrain.errors import DataError, DivergedError, NotFiniteError, Worke
 from paralleltrain.input.cursor import Batch, Cursor
 from paralleltrain.input.indices import Fetcher, fetcher_for, has_fixed_order, packed
 from paralleltrain.input.seeds import generators_kept
+from paralleltrain.job.layer_modes import enter_training_mode
 from paralleltrain.job.tasks import Collector
 from paralleltrain.metrics.accumulator import MetricAccumulator
 from paralleltrain.optim.groups import parameters_in
 from paralleltrain.protocol.messages import Step
 from paralleltrain.serialization import wire
-from paralleltrain.state.hyperparameters import step_scheduler
+from paralleltrain.state.hyperparameters import note_steps, step_scheduler
 from paralleltrain.state.train_state import TrainState
 from paralleltrain.system.signals import DeferredSignals
 from paralleltrain.worker.finite import FiniteCheck
@@ -65,6 +66,8 @@ class InProcess:
     def __init__(self, plan: Plan, state: TrainState, warn: Callable[[str], None]) -> None:
         self._plan, self._state, self._job, self._warn = plan, state, state.job, warn
         self.timer = PhaseTimer(self._device)
+        #: The ids of the schedulers that the train_step has been seen to step itself.
+        self._left_to_step: set[int] = set()
         np.empty(_LARGE_ALLOCATION, np.uint8)
 
     @property
@@ -123,6 +126,7 @@ class InProcess:
             if not taken:
                 return
             inputs = reader.inputs(position, taken)
+            counts = [getattr(each, "last_epoch", None) for each in scheduling.per_step]
             try:
                 if scheduling.by_samples is not None:
                     scheduling.by_samples(plan.samples_before + samples, _samples_in(taken))
@@ -138,9 +142,10 @@ class InProcess:
                     raise
                 self._state.passes.after_failure(cursor, inputs.position)
                 raise _reported(error, inputs.position) from error
-            if cursor.position % size == 0 or cursor.finished:
-                for scheduler in scheduling.per_step:
-                    step_scheduler(scheduler)
+            if not batches:
+                note_steps(self._state.optimizers)
+            if counts and (cursor.position % size == 0 or cursor.finished):
+                self._step_schedulers(counts, step.has_skipped)
             now = time.perf_counter()
             totals.batches, totals.samples, totals.seconds = len(taken), inputs.samples, now - began
             began, batches, samples = now, batches + len(taken), samples + _samples_in(taken)
@@ -149,6 +154,14 @@ class InProcess:
             plan.on_round(totals)
             if batches >= most_batches or samples >= most_samples or plan.should_pause():
                 return
+
+    def _step_schedulers(self, counts: list[int | None], has_skipped: bool) -> None:
+        """`counts` are their steps from before the training step."""
+        for scheduler, count in zip(self._plan.scheduling.per_step, counts, strict=True):
+            if getattr(scheduler, "last_epoch", None) != count:
+                self._left_to_step.add(id(scheduler))
+            if not has_skipped and id(scheduler) not in self._left_to_step:
+                step_scheduler(scheduler)
 
     def run_task(self, cursor: Cursor, collector: Collector) -> None:
         reader = _Reader(cursor, copies=False)
@@ -170,9 +183,12 @@ class InProcess:
         job, device, home = self._job, self._device, self._job.device
         roots = nn.ModuleList(job.modules())
         modes = [(each, each.training) for each in roots.modules()]
-        switches = not (is_training and job.model.training)
-        if switches:
-            (job.model if is_training else roots).train(is_training)
+        if is_training:
+            enter_training_mode(job.model, self._state.optimizers)
+        else:
+            roots.eval()
+        # In training, a mode that the step itself sets stays, as in a plain loop.
+        switches = any(each.training != mode for each, mode in modes) or not is_training
         others = [] if device.type == "cpu" else [device]
         try:
             with (

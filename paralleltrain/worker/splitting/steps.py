@@ -9,8 +9,12 @@ import torch
 from torch.optim import Optimizer
 
 from paralleltrain.diagnostics.timing import Phase
+from paralleltrain.errors import NotSplitError
 from paralleltrain.job import steps
+from paralleltrain.job.losses.graph import reduction_of
+from paralleltrain.job.losses.reduction import Reduction, Source
 from paralleltrain.metrics.accumulator import MetricAccumulator
+from paralleltrain.worker.accumulation import Accumulation
 from paralleltrain.worker.exchange import Tag
 from paralleltrain.worker.inputs import Part, StepInputs
 from paralleltrain.worker.splitting import outputs
@@ -37,6 +41,8 @@ class SplitStep(TrainingStep):
         exchange = self._strategy.exchange
         exchange.has_rows = part.samples > 0
         share = exchange.share = part.samples / max(part.whole_samples, 1)
+        if part.batch is None and self._job.train_step is None:
+            raise _skips("A batch is None")
         if self._job.batch_weight is None:
             return part.whole_samples, share
         own = steps.weight_of(self._job, part.batch, part.samples)
@@ -48,30 +54,51 @@ class SplitStep(TrainingStep):
             return None
         return self.whole_batch.total(name, weight, weight)
 
-    def _joined(self, means: dict[str, float]) -> dict[str, float]:
+    def _joined(
+        self, means: dict[str, float], reduction: Reduction | None = None
+    ) -> tuple[dict[str, float], Reduction | None]:
+        """The whole batch's, the same on every worker."""
         exchange = self._strategy.exchange
         if exchange.is_alone:
-            return means
-        parts = [each for each in exchange.values(Tag.METRICS, [exchange.share, means]) if each[0]]
-        if all(own == parts[0][1] for _, own in parts):
-            return parts[0][1]
-        return {name: sum(share * own[name] for share, own in parts) for name in parts[0][1]}
+            return means, reduction
+        sent = reduction and [int(reduction.source), *reduction[1:]]
+        received = exchange.values(Tag.METRICS, [exchange.share, means, sent])
+        parts = [each for each in received if each[0]]
+        reductions = [Reduction(Source(own[0]), *own[1:]) for *_, own in parts if own]
+        reduction = reductions[0] if len(reductions) == len(parts) else None
+        if reduction and reduction.denominator is not None and not reduction.is_joined:
+            reduction = reduction._replace(
+                denominator=sum(each.denominator or 0 for each in reductions)
+            )
+        first = parts[0][1]
+        if all(own == first for _, own, _ in parts):
+            return first, reduction
+        return {
+            name: sum(share * own[name] for share, own, _ in parts) for name in first
+        }, reduction
 
-    def _record(self, means: dict[str, float], weight: float, totals: MetricAccumulator) -> None:
+    def _record(
+        self, means: dict[str, float], weight: float, count: float, totals: MetricAccumulator
+    ) -> None:
         # Every worker reports the whole batch's means, so that none is lost with a worker.
         exchange = self._strategy.exchange
-        totals.record_means(means, weight if exchange.is_alone else weight / exchange.workers)
+        workers = 1 if exchange.is_alone else exchange.workers
+        totals.record_means(means, weight / workers, count / workers)
 
     def _spanning_parts(self) -> contextlib.AbstractContextManager[Any]:
         return _NOTHING if self._strategy.exchange.workers == 1 else self.whole_batch
 
 
 class SplitBuiltInStep(SplitStep, BuiltInStep):
+    #: What the gradients in shared memory have yet to be multiplied by.
+    _gradient_scale = 1.0
+
     def rehearse(self, part: Part, observe: Callable[[], None]) -> MetricAccumulator:
         totals = MetricAccumulator()
         weight, share = self._weigh(part)
         if weight:
-            self._add_gradients((part, share), weight, 1.0, totals)
+            accumulated = Accumulation(weight, is_weighed=self._job.batch_weight is not None)
+            self._add_gradients((part, share), weight, accumulated, totals)
             observe()
         return totals
 
@@ -83,15 +110,22 @@ class SplitBuiltInStep(SplitStep, BuiltInStep):
     def _own_part_of(self, weight: float) -> float:
         return weight / self._strategy.exchange.workers
 
-    def _backward(self, *arguments: Any) -> float:
+    def _backward(self, *arguments: Any) -> Accumulation:
+        self._gradient_scale = 1.0
         with self._strategy.collecting_gradients():
             return super()._backward(*arguments)
 
+    def _scale_gradients(self, factor: float) -> None:
+        if self._strategy.steps_weights:
+            self._gradient_scale = factor
+        else:
+            super()._scale_gradients(factor)
+
     def _add_gradients(
-        self, batch: Any, weight: float, share: float, totals: MetricAccumulator
-    ) -> float:
+        self, part: Any, weight: float, accumulated: Accumulation, totals: MetricAccumulator
+    ) -> None:
         job, exchange, method = self._job, self._strategy.exchange, self.whole_batch.method
-        part, exchange.share = batch
+        part, exchange.share = part
         exchange.has_rows = part.samples > 0
         gathers = method.gathers and not exchange.is_alone
         self._timer.switch(Phase.FORWARD)
@@ -100,11 +134,15 @@ class SplitBuiltInStep(SplitStep, BuiltInStep):
                 given = steps.forward(job, part.batch, "train_step")
             loss = self._loss(given, gathers)
         loss, means = steps.measured(loss)
+        reduction = reduction_of(loss, part.whole_samples if gathers else part.samples)
+        reduction = reduction or steps.reduction_by_labels(job, given[1])
+        if not gathers:
+            means, reduction = self._joined(means, reduction)
+        factor, count = accumulated.add(means["loss"], reduction, weight)
+        self._record(means, weight, count, totals)
         self._timer.switch(Phase.BACKWARD)
-        self._differentiate(loss, share if gathers else share * exchange.root_gradient)
-        means = means if gathers else self._joined(means)
-        self._record(means, weight, totals)
-        return means["loss"]
+        if factor is not None:
+            self._differentiate(loss, factor if gathers else factor * exchange.root_gradient)
 
     def _loss(self, given: tuple[Any, Any], gathers: bool) -> Any:
         job, exchange, whole = self._job, self._strategy.exchange, self.whole_batch
@@ -124,7 +162,7 @@ class SplitBuiltInStep(SplitStep, BuiltInStep):
 
     def step(self) -> bool:
         if self._strategy.steps_weights:
-            return self._strategy.step_weights(self._job.max_grad_norm)
+            return self._strategy.step_weights(self._job.max_grad_norm, self._gradient_scale)
         return super().step()
 
 
@@ -152,12 +190,16 @@ class SplitUsersStep(SplitStep, UsersStep):
         exchange.share = share if weight else exchange.share
         whole.on_backward = None if exchange.is_alone else self._backward
         with self._spanning_parts():
-            result = self._call(part.batch)
+            result = self._call(part)
+        if self.has_skipped:  # Only the whole batch can tell whether that is right.
+            raise _skips("The train_step has returned None")
         means, own_weight = steps.reported(result, "train_step")
         if own_weight is not None:
             total = self._total("StepResult.weight", own_weight)
             weight = own_weight if total is None else total
-        self._record(self._joined(means), weight, totals)
+        means, reduction = self._joined(means, self._reduction(result))
+        count = steps.counted(self._job, reduction, weight) if own_weight is None else weight
+        self._record(means, weight, count, totals)
         return weight
 
     def _backward(self, backward: Any, loss: torch.Tensor, *args: Any, **kwargs: Any) -> None:
@@ -182,7 +224,7 @@ class SplitUsersStep(SplitStep, UsersStep):
             loss = closure()
         if loss is None:
             return None
-        joined = self._joined({"loss": steps.as_number(loss, "A closure's result")})["loss"]
+        joined = self._joined({"loss": steps.as_number(loss, "A closure's result")})[0]["loss"]
         return torch.full_like(loss, joined) if isinstance(loss, torch.Tensor) else joined
 
     @contextlib.contextmanager
@@ -193,3 +235,7 @@ class SplitUsersStep(SplitStep, UsersStep):
             yield
         finally:
             whole.is_paused = before
+
+
+def _skips(cause: str) -> NotSplitError:
+    return NotSplitError(f"{cause}, and workers that share each batch cannot skip one.")

@@ -1,0 +1,153 @@
+"""Reading a loss's `Reduction` from the last few nodes of its autograd graph."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from paralleltrain.compat import autograd_nodes as nodes
+from paralleltrain.compat.compiled import never_compile_alone
+from paralleltrain.job.losses.reduction import OTHER, Reduction, Source, added, divided, reduced
+
+#: Their result is a sum of multiples of their operands.
+_LINEAR = frozenset(
+    "Add Sub Rsub Neg Mul ToCopy Clone Alias View Squeeze Unsqueeze NanToNum".split()  # noqa: SIM905
+)
+#: Those that usually lie between a model's output and the sum or mean of a loss.
+_ELEMENTWISE = _LINEAR | frozenset(
+    "Div Pow Abs Sqrt Exp Log Log1P Relu Clamp ClampMin Softplus Sigmoid Where".split()  # noqa: SIM905
+)
+_POOLING = frozenset(("Sum", "Mean", "Var", "Std"))
+_BY_ROWS = frozenset(("MultiMarginLoss", "MultilabelMarginLoss"))
+_MOST_NESTED, _MOST_SEARCHED = 16, 24
+
+
+def reduction_of(loss: Any, samples: int) -> Reduction | None:
+    """Before `backward`. None if there is no graph to read, as where the loss is compiled."""
+    node = getattr(loss, "grad_fn", None)
+    if node is None or loss.numel() != 1:
+        return None
+    try:
+        return _read([node], samples, 0)
+    except RuntimeError:  # What the graph saved is gone, which `backward` is about to report.
+        return None
+
+
+def _name_of(node: Any) -> str:
+    return type(node).__name__.partition("Backward")[0]
+
+
+def _operands(node: Any) -> list[Any]:
+    return [each for each, _ in node.next_functions if each is not None]
+
+
+def _read(waiting: list[Any], samples: int, depth: int) -> Reduction | None:
+    """The sum of these nodes' numbers."""
+    terms, seen = [], set()
+    while waiting:
+        if (node := waiting.pop()) in seen:
+            continue
+        seen.add(node)
+        if (name := _name_of(node)) in _LINEAR:
+            operands = _operands(node)
+            waiting += operands
+            if name == "Mul" and len(operands) > 1:
+                terms.append(OTHER)
+        elif depth > _MOST_NESTED:
+            terms.append(OTHER)
+        elif (term := _term(node, name, samples, depth + 1)) is not None:
+            terms.append(term)
+    return added(terms)
+
+
+def _term(node: Any, name: str, samples: int, depth: int) -> Reduction | None:
+    if (mode := nodes.reduction_in(node)) is not None:
+        return _of_loss(node, name, mode)
+    if name == "Div":
+        (numerator, _), *others = node.next_functions
+        if any(each is not None for each, _ in others):
+            return OTHER
+        term = _read([numerator], samples, depth)
+        return term and divided(term, nodes.divisor(node), samples)
+    if name in ("Sum", "Mean"):
+        return _of_tensor(node, name == "Mean", samples, depth)
+    if name == "_Joined":  # A sum or a mean over all workers' parts.
+        term = node.reduction
+        if term is None or term.source is Source.MEAN:
+            # A part may have nothing of a tensor, and then has its sum in place of its mean.
+            own = _read(_operands(node), samples, depth)
+            term = term if term and own and own.source is not Source.OTHER else own
+        return term and term._replace(is_joined=True)
+    is_own_function = isinstance(node, torch.autograd.function.BackwardCFunction)
+    return None if is_own_function or name == "AccumulateGrad" else OTHER
+
+
+def _of_loss(node: Any, name: str, mode: int) -> Reduction:
+    has_classes = name.startswith("NllLoss")
+    source = Source.CLASS_LOSS if has_classes else Source.LOSS
+    if mode == nodes.SUM:
+        return Reduction(source, is_sum=True)
+    if mode == nodes.MEAN and has_classes:
+        return Reduction(source, nodes.total_weight(node))
+    if mode == nodes.NONE or (given := nodes.loss_input(node)) is None:
+        return OTHER
+    return Reduction(source, len(given) if name in _BY_ROWS else given.numel())
+
+
+def _of_tensor(node: Any, is_mean: bool, samples: int, depth: int) -> Reduction | None:
+    shape, (operand,) = nodes.operand_shape(node), _operands(node)
+    if not shape:
+        return _read([operand], samples, depth)
+    if len(shape) == 1 and _name_of(operand) == "Stack":
+        term = _read(_operands(operand), samples, depth)
+        return divided(term, shape[0], samples) if term and is_mean else term
+    # A penalty on weights is not of the batch, and what is pooled already has no samples left.
+    waiting, is_of_batch, is_pooled = [operand], False, False
+    for _ in range(_MOST_SEARCHED):
+        if not waiting:
+            return reduced(shape, is_mean, samples) if is_of_batch else OTHER if is_pooled else None
+        name = _name_of(each := waiting.pop(0))
+        if name in _ELEMENTWISE:
+            waiting += _operands(each)
+        elif name in _POOLING and 0 in nodes.reduced_axes(each):
+            is_pooled = True
+        else:
+            is_of_batch |= name != "AccumulateGrad"
+    return reduced(shape, is_mean, samples)
+
+
+class BackwardWatcher(contextlib.AbstractContextManager[None]):
+    """Inside this context, `notice` gets what this thread is about to differentiate.
+
+    `backward` frees what the graph has saved, and a TorchFunctionMode would slow every operator.
+    """
+
+    _lock = threading.Lock()
+    #: By thread. The first to come replaces torch's function, and the last to go puts it back.
+    _active: dict[int, Callable[[Any], None]] = {}  # noqa: RUF012
+    _original: Any = None
+
+    def __init__(self, notice: Callable[[Any], None]) -> None:
+        self._notice = notice
+        never_compile_alone(_backward)
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._active:
+                BackwardWatcher._original = torch.autograd.backward
+                torch.autograd.backward = _backward
+            self._active[threading.get_ident()] = self._notice
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._active.pop(threading.get_ident(), None)
+            if not self._active:
+                torch.autograd.backward = BackwardWatcher._original
+
+
+def _backward(tensors: Any, *arguments: Any, **options: Any) -> None:
+    if notice := BackwardWatcher._active.get(threading.get_ident()):
+        notice(tensors[0] if isinstance(tensors, list | tuple) and len(tensors) == 1 else tensors)
+    BackwardWatcher._original(tensors, *arguments, **options)
