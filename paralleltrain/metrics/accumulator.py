@@ -67,6 +67,9 @@ class MetricAccumulator:
     def means(self) -> dict[str, float]:
         return _means(self.sums)
 
+    def weights(self) -> dict[str, float]:
+        return {name: weight for name, (_, weight) in self.sums.items()}
+
     def sharing_means(self) -> dict[str, float]:
         return _means(self.sharing)
 

@@ -14,9 +14,9 @@ from paralleltrain.compat.modules import own_buffers
 from paralleltrain.compat.optimizer_steps import HAS_STEPPED, NOTES_STEPS
 from paralleltrain.compat.tensor_internals import copy_each, multiply_each, sparse_parts
 from paralleltrain.diagnostics.timing import Phase, PhaseTimer
-from paralleltrain.job import steps
+from paralleltrain.job import halves, steps
 from paralleltrain.job.job import Job
-from paralleltrain.job.losses import parts
+from paralleltrain.job.losses.accumulation import Accumulation
 from paralleltrain.job.losses.graph import BackwardWatcher, reduction_of
 from paralleltrain.job.losses.reduction import Reduction, added
 from paralleltrain.job.precision import autocast, outside_autocast
@@ -25,7 +25,6 @@ from paralleltrain.metrics.accumulator import MetricAccumulator
 from paralleltrain.optim.groups import optimizers_in, parameters_in
 from paralleltrain.serialization.tensors import count_not_finite
 from paralleltrain.sync.stepping import Stepper
-from paralleltrain.worker.accumulation import Accumulation
 from paralleltrain.worker.inputs import Part, StepInputs
 from paralleltrain.worker.strategies.base import Strategy
 
@@ -207,11 +206,11 @@ class BuiltInStep(TrainingStep):
 
     def _check_loss(self, part: Part, given: tuple[Any, Any], reduction: Reduction | None) -> None:
         if reduction is not None and reduction.is_sum:
-            raise parts.summed_loss_error()
+            raise halves.summed_loss_error()
         if part.samples > 1:
             self._is_loss_checked = True
             with self._autocast():
-                parts.check_halves(self._job, part.batch, part.samples, *given)
+                halves.check(self._job, part.batch, part.samples, *given)
 
     def _differentiate(self, loss: torch.Tensor, factor: float) -> None:
         if factor != 1:
@@ -273,7 +272,7 @@ class UsersStep(TrainingStep):
             self._losses.append(reduction)
             is_alone = not self._job.is_exact and self._part.samples < self._part.whole_samples
             if is_alone and reduction is not None and reduction.is_sum:
-                raise parts.summed_loss_error()
+                raise halves.summed_loss_error()
 
     def _reduction(self, result: Any = None) -> Reduction | None:
         losses = self._losses or [reduction_of(getattr(result, "loss", result), self._part.samples)]

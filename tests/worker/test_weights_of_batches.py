@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+import re
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from paralleltrain import DataError, StepResult, TrainingMode
+from paralleltrain.listeners import ProgressPrinter
 from tests.support.helpers import assert_close, assert_identical, momentum, network
 
 CLASS_WEIGHTS = torch.tensor([0.1, 1.0, 7.0], dtype=torch.float64)
@@ -215,6 +217,16 @@ def test_a_batch_with_nothing_to_count_is_left_out(here, loss, is_stepped):
     expected, _ = stepped(model, loss, [[each] for each in trained])
     assert math.isfinite(here(model, loss=loss).fit(data).loss)
     assert_close(model.state_dict(), expected.state_dict())
+
+
+def test_printed_means_are_over_the_tokens(here, capsys):
+    model, data = network(), tokens(empty=2)
+    inputs, labels = joined(data)
+    still = torch.optim.SGD(model.parameters(), lr=0.0)
+    here(model, loss=by_token, optimizer=still, listeners=ProgressPrinter(4)).fit(data)
+    printed = re.findall(r"loss ([\w.]+)", capsys.readouterr().out)
+    expected = [by_token(model(inputs), labels).item()] * 2
+    assert list(map(float, printed)) == pytest.approx(expected, rel=1e-3)
 
 
 def test_steps_and_metrics_of_evaluation_are_weighed_by_their_own_means(here):

@@ -42,7 +42,10 @@ class LossWatcher(TorchFunctionMode):
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
         if not torch.compiler.is_compiling() and args:
-            self._note(function, args, kwargs or {}, result)
+            try:  # noqa: SIM105
+                self._note(function, args, kwargs or {}, result)
+            except (RuntimeError, TypeError):  # It has no value to read, as under `vmap`.
+                pass
         return result
 
     def _note(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:

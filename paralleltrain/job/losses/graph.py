@@ -31,7 +31,7 @@ def reduction_of(loss: Any, samples: int) -> Reduction | None:
         return None
     try:
         return _read([node], samples, 0)
-    except RuntimeError:  # What the graph saved is gone, which `backward` is about to report.
+    except (RuntimeError, AttributeError, TypeError):  # Freed, or of the user's own functions.
         return None
 
 

@@ -11,10 +11,10 @@ from torch.optim import Optimizer
 from paralleltrain.diagnostics.timing import Phase
 from paralleltrain.errors import NotSplitError
 from paralleltrain.job import steps
+from paralleltrain.job.losses.accumulation import Accumulation
 from paralleltrain.job.losses.graph import reduction_of
 from paralleltrain.job.losses.reduction import Reduction, Source
 from paralleltrain.metrics.accumulator import MetricAccumulator
-from paralleltrain.worker.accumulation import Accumulation
 from paralleltrain.worker.exchange import Tag
 from paralleltrain.worker.inputs import Part, StepInputs
 from paralleltrain.worker.splitting import outputs

@@ -22,7 +22,7 @@ def summed_loss_error() -> DataError:
     return DataError(f'The loss is a sum over the batch, as with reduction="sum". {_FIX}')
 
 
-def check_halves(job: Job, batch: Any, samples: int, output: Any, target: Any) -> None:
+def check(job: Job, batch: Any, samples: int, output: Any, target: Any) -> None:
     """Raise unless the losses of two halves of this batch join up to the loss of all of it."""
     splitter = job.splitter
     assert splitter is not None
