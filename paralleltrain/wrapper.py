@@ -32,6 +32,7 @@ from paralleltrain.launch.cluster.roles import Role
 from paralleltrain.launch.nesting import refuse_in_worker
 from paralleltrain.launch.waiting import waits_ended_by
 from paralleltrain.listeners.base import check_listeners
+from paralleltrain.optim import views
 from paralleltrain.results import FitResult
 from paralleltrain.state.train_state import TrainState
 
@@ -214,8 +215,6 @@ class ParallelWrapper:
             `loss`, `samples`, and each metric.
         """
         evaluation = Evaluation(metrics, self._state.job)
-        if evaluation.compares_positions and self._state.job.loss is None:
-            advice.on_token_scores(self.model)
         try:
             return self._run_task("evaluate", data, evaluation)
         except WorkerError as error:
@@ -314,7 +313,7 @@ class ParallelWrapper:
 
     def _run_task(self, call: str, data: Iterable[Any], collector: Collector) -> Any:
         def run() -> Any:
-            with self._call(may_nest=True):
+            with self._call(may_nest=True), views.evaluating(self._state.optimizers):
                 seed = self._seed() if self._fit is None else self._fit.seed
                 self._driver.run_task(data, seed, collector)
             return collector.result()

@@ -157,6 +157,12 @@ def synchronous(build):
 
 
 @pytest.fixture
+def here(synchronous):
+    """Like `build`, but it names no workers, so a small job trains in this process."""
+    return functools.partial(synchronous, workers=None, devices=None, threads_per_worker=None)
+
+
+@pytest.fixture
 def cluster(build, tmp_path):
     yield (made := Cluster(build, tmp_path))
     for host in made.hosts:

@@ -16,6 +16,7 @@ from paralleltrain.input import positions
 from paralleltrain.input.cursor import Cursor
 from paralleltrain.input.positions import DataPosition
 from paralleltrain.metrics.accumulator import MetricAccumulator
+from paralleltrain.optim import views
 from paralleltrain.optim.groups import parameters_in
 from paralleltrain.serialization import tree
 from paralleltrain.state.frozen import is_frozen
@@ -44,6 +45,20 @@ def pack(
     histories: Histories,
 ) -> checkpoint.Packed:
     """All of it, with the position of `cursor`, or else in `data`. The workers must be idle."""
+    # The model's file gets the weights to be used, which an optimizer may not be training at.
+    with views.evaluating(state.optimizers) as kept:
+        trained = [[state.optimizers.index(each), own] for each, own in kept.items()]
+        extras = {**extras, "training weights": trained} if kept else extras
+        return _pack(state, data, cursor, extras, histories)
+
+
+def _pack(
+    state: TrainState,
+    data: Any,
+    cursor: Cursor | None,
+    extras: Mapping[str, Any],
+    histories: Histories,
+) -> checkpoint.Packed:
     stored = capture_objects(state)
     names, workers = Names(state.job, state.model_state), state.per_worker.get()
     workers[0] = only(workers[0], STRATEGY)  # The user's objects hold the rest.
@@ -81,6 +96,8 @@ def restore(
 ) -> None:
     """Go back to what `pack` returned, which must have no `differences`."""
     restore_objects(state, saved)
+    for number, trained in saved.state.get("training weights", ()):
+        views.go_on_from(state.optimizers[number], trained)
     state.counters.load_state_dict(saved.state["record"])
     training, names = saved.state["training"], Names(state.job, state.model_state)
     earlier = training.get("earlier groups", ())

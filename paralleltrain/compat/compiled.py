@@ -92,3 +92,8 @@ def _has_a_name(function: Any) -> bool:
     for part in function.__qualname__.split("."):
         found = getattr(found, part, None)
     return found is function
+
+
+def original_of(model: nn.Module) -> nn.Module:
+    """The module that `torch.compile` has wrapped, or else the model itself."""
+    return vars(model)["_modules"].get("_orig_mod", model)

@@ -112,3 +112,10 @@ def _fused_adam(group: dict[str, Any], *tensors: Any) -> None:
     step: Any = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
     torch._foreach_add_(counts, 1)
     step(*others, [], counts, amsgrad=False, **options)
+
+
+def stages_of(scheduler: Any) -> list[tuple[Any, int]]:
+    """The schedulers within a SequentialLR or a ChainedScheduler, each with its first step."""
+    stages = getattr(scheduler, "_schedulers", ())
+    starts = [0, *getattr(scheduler, "_milestones", [0] * len(stages))]
+    return list(zip(stages, starts, strict=False))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from paralleltrain.config.settings import Settings, TrainingMode
+from paralleltrain.optim.views import with_views
 from paralleltrain.state.strategy_state import WHOLE_BATCHES
 from paralleltrain.sync import encoded, outer
 from paralleltrain.sync.contexts import SymmetricTrainerContext, TrainerContext
@@ -91,6 +92,26 @@ def choose_strategy(
             "together. Leave one of them out."
         )
     return strategy_for
+
+
+def suit_to_views(
+    strategy_for: Callable[[int], Strategy], settings: Settings, optimizers: list[Any]
+) -> Callable[[int], Strategy]:
+    """An optimizer with `eval()` makes the result from its state, so workers must agree on that."""
+    if not (found := with_views(optimizers)):
+        return strategy_for
+    if settings.average_updaters is False:
+        raise ValueError(
+            f"{type(found[0]).__name__}.eval() makes the weights from the optimizer's state, which "
+            "average_updaters(False) leaves different on each worker. Leave that setting out."
+        )
+
+    def with_common_state(workers: int) -> Strategy:
+        strategy = strategy_for(workers)
+        strategy.private_optimizer &= isinstance(strategy, JointSteps)
+        return strategy
+
+    return with_common_state
 
 
 def _strategy(settings: Settings, parts: Parts, workers: int) -> Strategy:

@@ -39,7 +39,7 @@ class WrapperConfig:
     model: nn.Module
     optimizer: Any = None
     #: With its interval and monitor.
-    scheduler: tuple[Any, str, str | None] | None = None
+    scheduler: tuple[Any, str | None, str | None] | None = None
     #: These three go by the names of the Builder's methods.
     functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     settings: Mapping[str, Any] = field(default_factory=dict)

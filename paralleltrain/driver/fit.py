@@ -13,7 +13,6 @@ from typing import Any
 
 from paralleltrain.checkpoint import checkpoint, train_state, weights
 from paralleltrain.checkpoint.histories import Histories
-from paralleltrain.diagnostics import advice
 from paralleltrain.driver.checkpointing import Checkpointing, listener_states, restore_listeners
 from paralleltrain.driver.driver import Driver
 from paralleltrain.driver.segment import SegmentPlan
@@ -31,6 +30,7 @@ from paralleltrain.listeners.base import Event, RoundHooks, hooks_named
 from paralleltrain.listeners.checkpoints import CheckpointListener
 from paralleltrain.listeners.progress import Progress
 from paralleltrain.metrics.accumulator import CACHE_HIT_RATE, MetricAccumulator
+from paralleltrain.optim import views
 from paralleltrain.profiler.timed import recording_among
 from paralleltrain.results import FitResult
 from paralleltrain.serialization import tree
@@ -103,8 +103,10 @@ class Fit:
     def run(self) -> FitResult:
         began = time.perf_counter()
         self._state.attributes.begin_fit()
+        self._check_schedules(self._length())
         with contextlib.ExitStack() as stack:
             stack.enter_context(waits_ended_by(self._should_stop))
+            stack.enter_context(views.training(self._state.optimizers))
             if self._checkpoints:
                 train_state.note_groups(self._state)
                 # Now, so that the first checkpoint is not the first to find what cannot be stored.
@@ -147,6 +149,24 @@ class Fit:
             cache_hit_rate=own.total.means().get(CACHE_HIT_RATE),
             fallback=self._driver.fallback,
         )
+
+    def _length(self) -> int | None:
+        try:
+            return len(self._request.data)
+        except (TypeError, NotImplementedError):
+            return None
+
+    def _check_schedules(self, batches: int | None) -> None:
+        """`batches` are those of an epoch."""
+        limits, size = self._limits, getattr(self._request.data, "batch_size", None)
+        most = limits.batches
+        if limits.samples < math.inf:
+            most = min(most, limits.samples / size) if isinstance(size, int) else 0
+        # Without a length, any limit may fall within the first epoch.
+        has_several = most > batches if batches else most == math.inf > limits.epochs
+        if self._state.counters.history or (has_several and limits.epochs > 1):
+            steps = batches and math.ceil(batches / self._settings.accumulate)
+            self._scheduling.check_course(steps, limits.epochs)
 
     def _restore(self, saved: checkpoint.Checkpoint) -> None:
         weights.refuse(saved.path, train_state.differences(self._state, saved))
@@ -210,6 +230,8 @@ class Fit:
             epochs += self._request.resume or self._own.total.batches > batches_before
             if epochs < self._limits.epochs and not self._is_over():
                 self._save_if_due()
+                if cursor.length is None and not cursor.is_one_shot:
+                    self._check_schedules(cursor.position)
 
     def _should_stop(self) -> bool:
         if self._signal.received is not None and not self._stop_requested:
@@ -261,8 +283,6 @@ class Fit:
         self._cursor = None
         self._checkpoints.note_progress()
         self._scheduling.end_epoch(figures)
-        if len(self._state.counters.history) == 1:
-            advice.on_step_schedulers(self._scheduling.per_step)
         if self._notify("on_epoch_end", self._listeners(), figures):
             self._driver.forget_dataset()
         return True
@@ -322,6 +342,7 @@ class Fit:
     def _train(self, cursor: Cursor, plan: SegmentPlan) -> None:
         self._checkpoints.note_progress()
         self.workers_busy = True
+        views.begin_training(self._state.optimizers)
         try:
             self._driver.train(cursor, plan)
         except ParallelTrainError as error:
@@ -362,7 +383,7 @@ class Fit:
         hooks = hooks_named(name, listeners)
         if hooks:
             event = self._event(figures, round)
-            with self._driver.noticing_changes():
+            with self._driver.noticing_changes(), views.evaluating(self._state.optimizers):
                 for hook in hooks:
                     hook(event)
         return bool(hooks)
@@ -378,6 +399,7 @@ class Fit:
             loss=figures.get("loss", math.nan),
             max_loss=round.max_loss if round and round.max_loss != -math.inf else None,
             metrics={name: value for name, value in figures.items() if name != "loss"},
+            weights=round.weights() if round else {},
             training_seconds=counted.total.seconds,
             bytes_sent=counted.total.bytes_sent,
             density=sharing.get("density"),

@@ -6,7 +6,7 @@ from typing import Any
 
 from paralleltrain.config import job_checks
 from paralleltrain.config.memory_format import to_channels_last
-from paralleltrain.config.modes import choose_strategy
+from paralleltrain.config.modes import choose_strategy, suit_to_views
 from paralleltrain.config.optimizers import Scheduling, make_optimizer
 from paralleltrain.config.placement import Placement
 from paralleltrain.config.settings import Settings
@@ -43,6 +43,7 @@ def prepare(config: WrapperConfig) -> tuple[Plan, TrainState]:
     role = take_role(config.cluster, settings, config.listening)
     parts, workers = config.parts, role.placement.workers
     strategy = choose_strategy(settings, parts, role.workers, config.is_adversarial(optimizer))
+    strategy = suit_to_views(strategy, settings, optimizers_in(optimizer))
     is_on_cpu = job.device.type == "cpu" and set(role.placement.devices) == {"cpu"}
     chooses_workers = job.is_exact and is_on_cpu and not config.names_workers
     _check(job, optimizer, settings, role.placement, strategy(workers), chooses_workers)

@@ -14,6 +14,8 @@ from paralleltrain.earlystopping.result import (
 )
 from paralleltrain.earlystopping.tracker import EarlyStopping
 from paralleltrain.errors import DivergedError
+from paralleltrain.optim import views
+from paralleltrain.optim.groups import optimizers_in
 from paralleltrain.serialization.copying import copy_model
 from paralleltrain.wrapper import ParallelWrapper
 
@@ -78,7 +80,8 @@ class EarlyStoppingParallelTrainer:
         stopped = TerminationReason.STOPPED, _RAN_OUT if has_run_out else "stop_fit was called."
         reason, details = tracker.ending or stopped
         if reason is not TerminationReason.EPOCH_TERMINATION_CONDITION:
-            tracker.save_latest(wrapper.model, math.nan)
+            with views.evaluating(optimizers_in(wrapper.optimizer)):
+                tracker.save_latest(wrapper.model, math.nan)
         return {
             "termination_reason": reason.value,
             "termination_details": details,

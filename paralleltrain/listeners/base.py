@@ -26,6 +26,7 @@ class Event:
         loss: The mean loss of the round or epoch that has ended; NaN at the start.
         max_loss: After a round, the largest loss of any batch in it; NaN if any was.
         metrics: Its other means; after an epoch, also those of validation, as `val_<name>`.
+        weights: After a round, what its `loss` and each metric count for beside other rounds'.
         training_seconds: Time spent training, without start-up, validation and listeners.
         bytes_sent: All that has left all workers to keep them in step.
         density, threshold: After a round of threshold sharing, the workers' mean share of the
@@ -41,6 +42,7 @@ class Event:
     loss: float
     max_loss: float | None
     metrics: Mapping[str, float]
+    weights: Mapping[str, float] = field(default_factory=dict, repr=False)
     training_seconds: float
     bytes_sent: int
     density: float | None

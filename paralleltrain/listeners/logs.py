@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from paralleltrain import checks
 from paralleltrain.listeners.base import Event, Listener
-from paralleltrain.listeners.output import Output, as_text, means_of
+from paralleltrain.listeners.output import Output, add_means, as_text, means_of
 from paralleltrain.metrics.accumulator import MetricAccumulator
 
 logger = logging.getLogger("paralleltrain")
@@ -99,7 +99,7 @@ class ProgressPrinter(Listener):
     def on_round_end(self, event: Event) -> None:
         samples = event.samples - self._seen_samples
         self._unprinted.add(MetricAccumulator(event.batches - self._seen_batches, samples))
-        self._unprinted.record_means(means_of(event), samples)
+        add_means(event, self._unprinted)
         self._seen_batches, self._seen_samples = event.batches, event.samples
         if self._is_due(event.rounds):
             totals, self._unprinted = self._unprinted, MetricAccumulator()

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from paralleltrain.errors import ParallelTrainError
 from paralleltrain.listeners.base import Event
+from paralleltrain.metrics.accumulator import MetricAccumulator
 from paralleltrain.system.writing import failure_text, replacing
 
 logger = logging.getLogger("paralleltrain")
@@ -15,6 +16,13 @@ logger = logging.getLogger("paralleltrain")
 
 def means_of(event: Event) -> dict[str, float]:
     return {"loss": event.loss, **event.metrics}
+
+
+def add_means(event: Event, totals: MetricAccumulator) -> None:
+    """Of a round, each by what it is a mean over."""
+    for name, mean in means_of(event).items():
+        weight = event.weights.get(name, 0.0)
+        totals.record(name, mean * weight, weight)
 
 
 def sharing_of(event: Event) -> dict[str, float]:

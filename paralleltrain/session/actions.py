@@ -9,7 +9,7 @@ from typing import Any
 
 from paralleltrain.listeners import Event, Listener, ProgressPrinter
 from paralleltrain.listeners.base import hooks_named
-from paralleltrain.listeners.output import means_of
+from paralleltrain.listeners.output import add_means
 from paralleltrain.listeners.trigger import Trigger
 from paralleltrain.metrics.accumulator import MetricAccumulator
 from paralleltrain.session.sources import Sweeps
@@ -104,7 +104,6 @@ class SessionSummaries(Periodic):
         hearing = (each for each in writers if hooks_named("on_epoch_end", [each]))
         self.needs_weights = any(getattr(each, "needs_weights", True) for each in hearing)
         self._state |= {"sums": {}, "seconds": 0.0}
-        self._seen = 0
 
     def listeners(self) -> list[Any]:
         """Rounds are added up apart, so that workers wait for a summary at most."""
@@ -112,7 +111,6 @@ class SessionSummaries(Periodic):
 
     def on_fit_start(self, event: Event) -> None:
         super().on_fit_start(event)
-        self._seen = event.samples
         if not self._state["sums"]:
             self._state |= {"samples": event.samples, "seconds": event.training_seconds}
         # The period may have begun before the checkpoint that this fit resumes.
@@ -120,9 +118,7 @@ class SessionSummaries(Periodic):
             printer.start_epoch_at(self._state["samples"], self._state["seconds"])
 
     def _add_round(self, event: Event) -> None:
-        totals = MetricAccumulator(sums=self._state["sums"])
-        totals.record_means(means_of(event), event.samples - self._seen)
-        self._seen = event.samples
+        add_means(event, MetricAccumulator(sums=self._state["sums"]))
 
     def _act(self, index: int, event: Event) -> None:
         means, self._state["sums"] = MetricAccumulator(sums=self._state["sums"]).means(), {}

@@ -10,6 +10,7 @@ from paralleltrain.diagnostics.timing import Phase, PhaseTimer
 from paralleltrain.embeddings.access import Store
 from paralleltrain.errors import NotSplitError
 from paralleltrain.input.indices import Fetcher
+from paralleltrain.job.layer_modes import enter_training_mode
 from paralleltrain.optim.groups import optimizers_in
 from paralleltrain.protocol.control_block import WorkerStatus
 from paralleltrain.protocol.messages import EndRound, SegmentResult
@@ -224,9 +225,7 @@ class Replica:
         state.set_local_state(state.irregular_state() | only(own, *LOCAL))
 
     def _enter_training_mode(self) -> None:
-        # A model in training mode may have layers that were put in evaluation mode on purpose.
-        if not self.job.model.training:
-            self.job.model.train()
+        enter_training_mode(self.job.model, self._optimizers)
 
     def _set_up(self, strategy: Strategy, saved: Mapping[Key, torch.Tensor]) -> None:
         weights = self._state.weights()

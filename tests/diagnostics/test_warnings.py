@@ -1,10 +1,8 @@
 """What a plain loop would do, and a worker silently would not, gets a warning."""
 
-
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
-from torch.optim import lr_scheduler
 
 from paralleltrain import StepResult, WorkerError
 from tests.support.helpers import loader, network
@@ -28,28 +26,6 @@ def test_a_step_that_takes_its_gradients_by_hand_gets_no_warning(build, caplog):
 
     build(network(), train_step=step).fit(loader(16))
     assert caplog.messages == []
-
-
-@pytest.mark.parametrize(
-    ("kind", "in_epochs", "in_steps"),
-    [
-        (lr_scheduler.StepLR, 1, 15),
-        (lr_scheduler.ExponentialLR, 0.5, 0.99),
-        (lr_scheduler.MultiStepLR, [3, 6], [15, 30]),
-        (lr_scheduler.CosineAnnealingLR, 5, 40),
-    ],
-)
-def test_a_schedule_in_epochs_that_steps_by_batch_is_warned_of(
-    build, caplog, kind, in_epochs, in_steps
-):
-    def warnings(argument, interval):
-        caplog.clear()
-        with build(network(), scheduler=(lambda o: kind(o, argument), interval)) as wrapper:
-            wrapper.fit(loader(80), 2)
-        return ["interval='epoch'" in each for each in caplog.messages]
-
-    assert warnings(in_epochs, "step") == [True]
-    assert warnings(in_epochs, "epoch") == warnings(in_steps, "step") == []
 
 
 def test_a_failure_in_validation_says_so_and_names_eval_step(build):

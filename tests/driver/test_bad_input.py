@@ -102,7 +102,7 @@ def test_a_batch_of_the_wrong_form_leaves_the_model_untouched(build):
         ({}, (INPUTS, TARGETS), "No loss is set"),
         ({}, {"input": INPUTS}, "Name the batch's target 'labels'"),
         ({"loss": nn.CrossEntropyLoss(reduction="none")}, (INPUTS, TARGETS), "one number"),
-        ({"train_step": lambda *_: None}, INPUTS, "train_step's result.* is None"),
+        ({"train_step": lambda *_: "done"}, INPUTS, "train_step's result must be one number"),
         ({"batch_weight": lambda _: -1}, INPUTS, "not negative"),
     ],
 )

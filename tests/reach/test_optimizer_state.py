@@ -53,7 +53,9 @@ def test_it_goes_on_over_fits_and_resumes(build, mode, kind, tmp_path):
     first = network()
     wanted = copy.deepcopy(first)
     plain_loop(wanted, optimizer := kind(wanted), loader(16), 3)
-    with build(copy.deepcopy(first), optimizer=lambda m: kind(m), checkpoints=tmp_path, **mode) as wrapper:
+    with build(
+        copy.deepcopy(first), optimizer=lambda m: kind(m), checkpoints=tmp_path, **mode
+    ) as wrapper:
         for epochs in (1, 2):
             assert wrapper.fit(loader(16), epochs, resume=True).fallback is None
     wrapper = build(first, optimizer=lambda m: kind(m), checkpoints=tmp_path, **mode)

@@ -155,7 +155,9 @@ def test_what_an_evaluation_collects_is_complete_and_in_order(build, mode):
 
 
 @pytest.mark.parametrize(
-    "save", [lambda *given: torch.save(*given), lambda _, path: path.write_text("")], ids=["torch", "open"]
+    "save",
+    [lambda *given: torch.save(*given), lambda _, path: path.write_text("")],
+    ids=["torch", "open"],
 )
 def test_a_step_writes_each_file_once(build, tmp_path, save):
     def step(model, batch, optimizer):

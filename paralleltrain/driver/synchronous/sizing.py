@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from paralleltrain.compat import operators
+from paralleltrain.compat.compiled import eagerly
 from paralleltrain.config.job_checks import check_memory
 from paralleltrain.config.placement import Placement
 from paralleltrain.config.sharing import can_share_weights
@@ -94,7 +95,7 @@ class Sizing:
 
     @contextlib.contextmanager
     def _counting(self, inputs: StepInputs) -> Iterator[None]:
-        with _Counter() as counter:
+        with eagerly(), _Counter() as counter:
             yield
         batches = self._state.counters.all_batches + inputs.batches
         loaded = inputs.samples * inputs.is_itemwise

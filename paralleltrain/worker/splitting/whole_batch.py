@@ -14,15 +14,11 @@ from torch.overrides import TorchFunctionMode
 
 from paralleltrain.compat.compiled import between_graphs, never_compile_alone
 from paralleltrain.errors import NotSplitError
+from paralleltrain.job.losses.reduction import LOSSES, Reduction, Source, of_loss, reduction_named
 from paralleltrain.worker.exchange import Exchange, Tag
 from paralleltrain.worker.splitting.batch_norm import batch_norm
 from paralleltrain.worker.splitting.method import Coverage, Method, Shapes, Sums
 
-_LOSSES = [
-    getattr(functional, name)
-    for name in dir(functional)
-    if name.endswith("_loss") or "cross_entropy" in name or name == "kl_div"
-]
 _MEANS, _SUMS = (torch.mean, torch.Tensor.mean), (torch.sum, torch.Tensor.sum)
 _REDUCTIONS = _MEANS + _SUMS
 _EXCHANGES = "Workers exchange what spans the batch here. Compile without fullgraph=True."
@@ -54,7 +50,7 @@ class WholeBatch(TorchFunctionMode):
             torch.Tensor.backward: uncompiled(self._backward),
             **dict.fromkeys(_MEANS, uncompiled(self._mean)),
             **dict.fromkeys(_SUMS, uncompiled(self._sum)),
-            **dict.fromkeys(_LOSSES, uncompiled(self._loss)),
+            **dict.fromkeys(LOSSES, uncompiled(self._loss)),
         }
         never_compile_alone(WholeBatch.__torch_function__)
 
@@ -132,7 +128,7 @@ class WholeBatch(TorchFunctionMode):
         return self._joined_sum(own, args[0].numel()) if _is_real(own) else own
 
     def _loss(self, function: _Function, *args: Any, **kwargs: Any) -> torch.Tensor:
-        reduction = _reduction_in(kwargs)
+        reduction = reduction_named(kwargs)
         if reduction == "none" or not args:
             return function(*args, **kwargs)
         if reduction == "sum":
@@ -140,22 +136,26 @@ class WholeBatch(TorchFunctionMode):
         elif self._is_local:
             loss = function(*args, **kwargs)
         else:
-            count = _denominator(function, *args, **kwargs)
-            if not count:  # The mean of nothing is NaN, and would spoil the others'.
+            own = of_loss(function, *args, **kwargs)
+            if not (
+                count := own.denominator
+            ):  # The mean of nothing is NaN, and would spoil the others'.
                 kwargs |= {n: None for n in ("size_average", "reduce") if n in kwargs}
                 kwargs["reduction"] = "sum"
-            loss = self._joined_mean(function(*args, **kwargs), count)
+            loss = self._joined_mean(function(*args, **kwargs), count or 0, own.source)
         if self.exchange.is_alone:
             self.last_loss = loss
         return loss
 
-    def _joined_mean(self, own: torch.Tensor, count: float) -> torch.Tensor:
+    def _joined_mean(
+        self, own: torch.Tensor, count: float, source: Source = Source.MEAN
+    ) -> torch.Tensor:
         count = count if self.exchange.has_rows else 0
         rows = self.exchange.numbers(Tag.REDUCTION, own.item(), count)
         if not (total := sum(each for _, each in rows)):
-            return _Joined.apply(own, float("nan"), 0.0, self.exchange)
+            return _Joined.apply(own, float("nan"), 0.0, self.exchange, Reduction(source, 0))
         mean = sum(value * (each / total) for value, each in rows if each)
-        return _Joined.apply(own, mean, count / total, self.exchange)
+        return _Joined.apply(own, mean, count / total, self.exchange, Reduction(source, total))
 
     def _joined_sum(self, own: torch.Tensor, size: int) -> torch.Tensor:
         sums, place = self.method.sums, _caller()
@@ -167,7 +167,7 @@ class WholeBatch(TorchFunctionMode):
         total = self.total(place, own.item(), size)
         if total is None:
             return own
-        return _Joined.apply(own, total, float(self.exchange.has_rows), self.exchange)
+        return _Joined.apply(own, total, float(self.exchange.has_rows), self.exchange, None)
 
 
 class _Joined(torch.autograd.Function):
@@ -175,9 +175,15 @@ class _Joined(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, own: torch.Tensor, joined: float, coefficient: float, exchange: Exchange
+        context: Any,
+        own: torch.Tensor,
+        joined: float,
+        coefficient: float,
+        exchange: Exchange,
+        reduction: Reduction | None,
     ) -> torch.Tensor:
         context.constants = coefficient, exchange
+        context.reduction = reduction  # Of a mean, for whoever reads the graph.
         return torch.full_like(own, joined)
 
     @staticmethod
@@ -185,7 +191,7 @@ class _Joined(torch.autograd.Function):
     def backward(context: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
         coefficient, exchange = context.constants
         total = sum(each for (each,) in exchange.numbers(Tag.REDUCTION_BACKWARD, gradient.item()))
-        return torch.full_like(gradient, total * coefficient if coefficient else 0), *[None] * 3
+        return torch.full_like(gradient, total * coefficient if coefficient else 0), *[None] * 4
 
 
 def _names_axes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -194,24 +200,6 @@ def _names_axes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 def _is_real(result: Any) -> bool:
     return type(result) is torch.Tensor and not result.is_complex()
-
-
-def _reduction_in(kwargs: dict[str, Any]) -> str:
-    average, reduce = kwargs.get("size_average"), kwargs.get("reduce")
-    if average is None and reduce is None:
-        return kwargs.get("reduction", "none")
-    return "none" if reduce is False else "sum" if average is False else "mean"
-
-
-def _denominator(function: _Function, input: torch.Tensor, *others: Any, **options: Any) -> float:
-    """What a loss's mean is over, up to a factor that all parts have in common."""
-    if function not in (functional.cross_entropy, functional.nll_loss):
-        return input.numel()
-    target, weight = others[0], options["weight"]
-    if target.is_floating_point():
-        return input.numel()
-    counted = target[target != options["ignore_index"]]
-    return len(counted) if weight is None else weight[counted.long()].double().sum().item()
 
 
 def _caller() -> str:

@@ -138,6 +138,9 @@ class Strategy(ABC):
     def before_step(self, weight: float) -> None:  # noqa: B027
         """`weight` is what the step's batches count for, usually their number of samples."""
 
+    def weigh_step(self, weight: float) -> None:  # noqa: B027
+        """Before `after_backward`: the loss is a mean over so many things, such as tokens."""
+
     def after_backward(self, optimizer: Optimizer) -> None:  # noqa: B027
         """The gradients for this optimizer's step are complete, and not yet clipped."""
 

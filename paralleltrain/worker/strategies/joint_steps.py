@@ -57,6 +57,9 @@ class JointSteps(RuleStrategy):
     def before_step(self, weight: float) -> None:
         self._step_weight = weight
 
+    def weigh_step(self, weight: float) -> None:
+        self._step_weight = weight
+
     def optimizer_step(
         self, optimizer: Optimizer, step: Callable[..., Any], closure: Callable[[], Any] | None
     ) -> None:

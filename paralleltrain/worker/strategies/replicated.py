@@ -74,7 +74,8 @@ class Replicated(Strategy):
             with self.context.timer.during(Phase.EXCHANGE):
                 self._average(before)
 
-    def step_weights(self, max_grad_norm: float | None) -> bool:
+    def step_weights(self, max_grad_norm: float | None, factor: float) -> bool:
+        """`factor` multiplies the gradients first."""
         raise NotImplementedError
 
     def optimizer_step(

@@ -84,7 +84,7 @@ class Sharded(Replicated):
             self.context.finite.check_gradient(weight, gradient)
         self._has_gradient[number], weight.grad = True, None
 
-    def step_weights(self, max_grad_norm: float | None) -> bool:
+    def step_weights(self, max_grad_norm: float | None, factor: float) -> bool:
         """Only decide the step. `after_exchange` takes it."""
         if sum(map(write_count, self._weights)) != self._writes:
             raise NotSplitError("The model writes to its weights.", NotSplitError.NEEDS_REPLICAS)
@@ -93,7 +93,7 @@ class Sharded(Replicated):
             for row, has, had in zip(self._rows, own, self._had_gradient, strict=True):
                 if had and not has:
                     row.fill(0)
-        self._had_gradient, self._scale = own, 1 / self.exchange.workers
+        self._had_gradient, self._scale = own, factor / self.exchange.workers
         offered = b"".join(self.exchange.gather(Tag.GRADIENTS, own))
         self._is_stepped = np.frombuffer(offered, bool).reshape(-1, len(own)).any(0)
         if max_grad_norm is not None:
