@@ -75,10 +75,12 @@ class StepInputs:
         seed_generators(step.seed ^ 1)
         return _seed_torch(derive_seed(step.seed, "step", step.part[0]), device)
 
-    def first_rows(self, fetcher: Fetcher | None, splitter: Splitter, rows: int) -> Any:
-        """Of the first batch, on the CPU, and the same on every worker."""
+    def first_rows(
+        self, fetcher: Fetcher | None, splitter: Splitter, rows: int, number: int
+    ) -> Any:
+        """Of the batch of that number, on the CPU, and the same on every worker."""
         seed_generators(self.seed)
-        content: Any = self._step.contents[0]
+        content: Any = self._step.contents[number]
         if fetcher and _loads_by_rows(content, fetcher, splitter):
             return fetcher(index_list_part(content, slice(0, rows)))
         batch, indices = _fetch(content, fetcher)

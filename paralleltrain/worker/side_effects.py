@@ -8,6 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from paralleltrain.compat.compiled import eagerly
+from paralleltrain.compat.overrides import unpatched
 from paralleltrain.errors import NotSplitError
 from paralleltrain.input.batches import leaves_of
 from paralleltrain.input.positions import batch_checksum
@@ -135,7 +136,7 @@ class _Reads(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
-        result = function(*args, **kwargs or {})
+        result = unpatched(function)(*args, **kwargs or {})
         if name not in _ONLY_FORM or isinstance(result, torch.Tensor):
             self.ids.update(map(id, leaves_of([args, kwargs])))
         return result

@@ -56,7 +56,7 @@ def observing(model, inputs):
 def observing_late(model, inputs):
     """No trial falls on step 21, which calls no new function."""
     model.calls += 1
-    observing(model, inputs * (model.calls == 21))
+    observing(model, inputs * torch.full((6,), model.calls == 21))
     return inputs
 
 
@@ -74,6 +74,17 @@ def mixing_at_times(model, inputs):
 def mixing_with_known_code(model, inputs):
     model.calls += 1
     return inputs - inputs.mean(0) * (model.calls > 12)
+
+
+def mixing_in_a_branch(model, inputs):
+    """It calls no function that it has not called before."""
+    inputs = inputs - inputs.mean(1, keepdim=True)
+    return inputs - inputs.mean(0, keepdim=True) if inputs[:, 0].max() > 2.2 else inputs
+
+
+def mixing_by_a_mask(model, inputs):
+    model.calls += 1
+    return inputs - inputs.mean(0) * torch.full((6,), model.calls > 12)
 
 
 def remembering_size(model, inputs):
@@ -136,6 +147,8 @@ CASES = {
     "late observer": (wrapping(observing_late, calls=int), "has changed a buffer"),
     "late mixing": (wrapping(mixing_late, calls=int), "mixes the samples"),
     "mixing at times": (wrapping(mixing_at_times, calls=int), "mixes the samples"),
+    "mixing with known code": (wrapping(mixing_with_known_code, calls=int), "mixes the samples"),
+    "mixing in a branch": (wrapping(mixing_in_a_branch), "mixes the samples"),
     "rare selection's length": (
         with_rare_term(lambda e, mask: e[mask].sum() / max(len(e[mask]), 1), least=1.7),
         "mixes the samples",
@@ -185,7 +198,7 @@ def test_it_gives_a_plain_loops_result_and_says_why(synchronous, name, caplog):
 
 
 def test_a_late_finding_says_which_steps_had_no_trial(synchronous):
-    model, options, batches = wrapping(mixing_with_known_code, calls=int).made(20)
+    model, options, batches = wrapping(mixing_by_a_mask, calls=int).made(20)
     assert "The 7 step(s) before" in synchronous(model, **options).fit(batches).fallback
 
 

@@ -7,6 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from paralleltrain.compat.compiled import never_compile_alone
+from paralleltrain.compat.overrides import unpatched
 from paralleltrain.job.losses import reduction
 from paralleltrain.job.losses.reduction import OTHER, Reduction, added, divided, reduced
 
@@ -40,7 +41,7 @@ class LossWatcher(TorchFunctionMode):
         return found and found[1]
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **kwargs or {})
+        result = (function := unpatched(function))(*args, **kwargs or {})
         if not torch.compiler.is_compiling() and args:
             try:  # noqa: SIM105
                 self._note(function, args, kwargs or {}, result)

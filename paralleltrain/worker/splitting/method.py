@@ -46,16 +46,20 @@ class Method:
 class Coverage:
     """What all trials so far have seen, of which one batch may show only some."""
 
-    #: The names of torch's functions, and the places where a sum was not zero or had several terms.
+    #: The calls of torch's functions, and the places where a sum was not zero or had several terms.
     code: set[str] = field(default_factory=set)
     #: The names of the methods that were not exact.
     refuted: list[str] = field(default_factory=list)
     #: By method and place, whether what is summed there is split; None if that varies.
     is_split: dict[str, bool | None] = field(default_factory=dict)
+    #: By the place of a multiplication, the largest single number that it has had as a factor.
+    factors: dict[str, float] = field(default_factory=dict)
+    #: The seeds of the steps that have gone beyond all that, and so need a trial of their own.
+    due: list[int] = field(default_factory=list)
 
     def encode(self) -> str:
-        return json.dumps([sorted(self.code), self.refuted, self.is_split])
+        return json.dumps([sorted(self.code), self.refuted, self.is_split, self.factors, self.due])
 
     def restore(self, encoded: str) -> None:
-        code, self.refuted, self.is_split = json.loads(encoded)
+        code, self.refuted, self.is_split, self.factors, self.due = json.loads(encoded)
         self.code = set(code)

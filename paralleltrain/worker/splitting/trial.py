@@ -65,7 +65,7 @@ class Trial:
     """Loads each step's parts, after a trial if one is due. Raises NotSplitError if that fails.
 
     A trial is due at steps 1, 2, 4, 8 and so on, and at the first step on other data. A step that
-    runs code which no trial has seen becomes the first step of new replicas.
+    runs code which no trial has seen is taken again by new replicas, after a trial of all its rows.
     """
 
     def __init__(
@@ -94,7 +94,8 @@ class Trial:
         found, whole = self._found, self._step.whole_batch
         found.steps += 1
         has_method = found.method is not None
-        is_due = found.steps.bit_count() == 1
+        is_demanded = inputs.seed in found.coverage.due
+        is_due = is_demanded or found.steps.bit_count() == 1
         if self._is_first:
             self._side_effects.refuse_unsendable()
         self._load(inputs, fetcher)
@@ -110,7 +111,8 @@ class Trial:
         if runs:
             whole.is_learning = True
             with self._strategy.rehearsing(), refusing_writes():
-                self._run(inputs, fetcher, samples)
+                for number, part in enumerate(inputs.parts[: None if is_demanded else 1]):
+                    self._run(inputs, fetcher, number, part.whole_samples, is_demanded)
             self._load(inputs, fetcher)
         # A step runs some code that its trial does not, such as a GradScaler's.
         self._exchange.seed, whole.is_learning = inputs.seed, not has_method
@@ -132,17 +134,25 @@ class Trial:
                 "the index and on the global generators alone, or give its DataLoader num_workers."
             )
 
-    def _run(self, inputs: StepInputs, fetcher: Fetcher | None, samples: int) -> None:
-        workers = self._exchange.workers
-        if not (self._found.needs_all_rows or (self._fits_all_rows and not self._found.method)):
+    def _run(
+        self,
+        inputs: StepInputs,
+        fetcher: Fetcher | None,
+        number: int,
+        samples: int,
+        is_demanded: bool,
+    ) -> None:
+        """On the step's batch of that number."""
+        workers, wants_all = self._exchange.workers, is_demanded or not self._found.method
+        if not (self._found.needs_all_rows or (self._fits_all_rows and wants_all)):
             rows = min(max(math.ceil(samples / workers), _LEAST_ROWS), samples)
         else:
             rows = samples
-        batch = inputs.first_rows(fetcher, self._splitter, rows)
+        batch = inputs.first_rows(fetcher, self._splitter, rows, number)
         reference = self._reference(batch, rows, inputs.seed, may_fail=rows < samples)
         if reference is None:  # A loss may count on the size of the batch.
             self._found.needs_all_rows = True
-            return self._run(inputs, fetcher, samples)
+            return self._run(inputs, fetcher, number, samples, is_demanded)
         if samples == 1 or not reference[0].is_telling:
             return None
         failure = None

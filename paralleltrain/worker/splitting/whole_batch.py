@@ -1,5 +1,6 @@
 """Making the user's own calls of batch norm, losses, `mean` and `sum` span all workers' parts."""
 
+import contextlib
 import functools
 import itertools
 import sys
@@ -13,6 +14,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from paralleltrain.compat.compiled import between_graphs, never_compile_alone
+from paralleltrain.compat.overrides import calling_frame, unpatched
 from paralleltrain.errors import NotSplitError
 from paralleltrain.job.losses.reduction import LOSSES, Reduction, Source, of_loss, reduction_named
 from paralleltrain.worker.exchange import Exchange, Tag
@@ -21,6 +23,14 @@ from paralleltrain.worker.splitting.method import Coverage, Method, Shapes, Sums
 
 _MEANS, _SUMS = (torch.mean, torch.Tensor.mean), (torch.sum, torch.Tensor.sum)
 _REDUCTIONS = _MEANS + _SUMS
+_PRODUCTS = frozenset(
+    (
+        torch.mul,
+        *(getattr(torch.Tensor, n) for n in ("mul", "mul_", "__mul__", "__rmul__", "__imul__")),
+    )
+)
+# A factor that rises with the steps stays within this between the trials that are due anyway.
+_UNTRIED_GROWTH = 4
 _EXCHANGES = "Workers exchange what spans the batch here. Compile without fullgraph=True."
 _Function = Callable[..., Any]
 
@@ -39,7 +49,8 @@ class WholeBatch(TorchFunctionMode):
         self.shapes = Shapes()
         self.coverage = Coverage()
         self.is_learning = True
-        self._covered: set[Any] = set()
+        #: The calls that have been covered, each with its name, or "" if its factors do not count.
+        self._sites: dict[Any, str] = {}
         #: Is given `Tensor.backward` and its arguments, in place of its being called.
         self.on_backward: _Function | None = None
         self.is_paused = False
@@ -55,11 +66,15 @@ class WholeBatch(TorchFunctionMode):
         never_compile_alone(WholeBatch.__torch_function__)
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        named, function = function, unpatched(function)
         if self.is_paused:
             return function(*args, **kwargs or {})
-        if not torch.compiler.is_compiling() and function not in self._covered:
-            self._cover(getattr(function, "__qualname__", type(function).__name__))
-            self._covered.add(function)
+        if not torch.compiler.is_compiling():
+            frame = calling_frame()
+            if (site := self._sites.get(key := (named, frame.f_code, frame.f_lasti))) is None:
+                site = self._sites[key] = self._cover_call(named, frame)
+            if site and function in _PRODUCTS:
+                self._cover_factors(site, args)
         handler, kwargs = self._handlers.get(function), kwargs or {}
         if handler is None or (function in _REDUCTIONS and _names_axes(args, kwargs)):
             return function(*args, **kwargs)
@@ -100,8 +115,34 @@ class WholeBatch(TorchFunctionMode):
     def _cover(self, code: str) -> None:
         if code not in self.coverage.code:
             self.coverage.code.add(code)
-            if not self.is_learning:
-                raise NotSplitError(self.coverage.encode(), NotSplitError.UNTRIED)
+            self._demand_trial()
+
+    def _cover_call(self, function: Any, frame: types.FrameType) -> str:
+        home = frame.f_globals.get("__name__", "")
+        if home.startswith("paralleltrain."):
+            return ""
+        name = getattr(function, "__qualname__", type(function).__name__)
+        self._cover(site := f"{name} at {_place_of(frame.f_code, frame.f_lasti)}")
+        return "" if home.startswith("torch.") else site
+
+    def _cover_factors(self, site: str, operands: tuple[Any, ...]) -> None:
+        """A weight that warms up from zero hides its term from the early trials."""
+        for each in operands:
+            is_tensor = type(each) is torch.Tensor and not each.ndim and each.is_cpu
+            if isinstance(each, int | float) or (is_tensor and not each.requires_grad):
+                with contextlib.suppress(RuntimeError):  # Under `vmap`, it has no value.
+                    self._cover_factor(site, abs(each.item() if is_tensor else each))
+
+    def _cover_factor(self, site: str, factor: float) -> None:
+        tried = self.coverage.factors.get(site, 0.0)
+        if factor > tried * (1 if self.is_learning else _UNTRIED_GROWTH):
+            self.coverage.factors[site] = factor
+            self._demand_trial()
+
+    def _demand_trial(self) -> None:
+        if not self.is_learning:
+            self.coverage.due.append(self.exchange.seed)
+            raise NotSplitError(self.coverage.encode(), NotSplitError.UNTRIED)
 
     @property
     def _is_local(self) -> bool:
@@ -137,9 +178,8 @@ class WholeBatch(TorchFunctionMode):
             loss = function(*args, **kwargs)
         else:
             own = of_loss(function, *args, **kwargs)
-            if not (
-                count := own.denominator
-            ):  # The mean of nothing is NaN, and would spoil the others'.
+            count = own.denominator
+            if not count:  # The mean of nothing is NaN, and would spoil the others'.
                 kwargs |= {n: None for n in ("size_average", "reduce") if n in kwargs}
                 kwargs["reduction"] = "sum"
             loss = self._joined_mean(function(*args, **kwargs), count or 0, own.source)
