@@ -96,6 +96,7 @@ class Replica:
         self._begin(read_settings(self._optimizers))
         if reopened is not None:
             self._flat_state.overwrite(reopened.values, has_optimizer_state=True)
+            self._state.set_local_state(only(reopened.values, IRREGULAR))
             self._flat_state.mark_changed(reopened.changed)
             self._tables.reopen(reopened.values)
             self.rounds.contribution = Contribution(reopened.steps, reopened.weight)

@@ -91,6 +91,8 @@ class Rounds:
         own = self._strategy.state_dict()
         values |= {key: each for key, each in own.items() if key[:2] != (STRATEGY, REPLICA)}
         values |= self._tables.open_round()
+        if self._averages_optimizers:
+            values |= self._strategy.context.state.irregular_state()
         self.open_round = wire.encode(list(OpenRound(*self.contribution, values, changed)))
 
     def _vote(self, number: int, are_finite: bool) -> tuple[list[Contribution], int]:

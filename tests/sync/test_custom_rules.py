@@ -125,9 +125,9 @@ def test_a_faulty_context_fails_in_build(build, create, options, message):
         build(nn.Linear(1, 1), trainer_factory=context(create), **options)
 
 
-def test_a_rule_that_never_agrees_on_anything_gets_a_warning(build, capfd):
+def test_a_rule_that_never_agrees_on_anything_gets_a_warning(build, caplog):
     with build(
-        network(), fresh=True, workers=1, gradients_accumulator=rule(lambda *_: None), **CUSTOM
+        network(), workers=1, gradients_accumulator=rule(lambda *_: None), **CUSTOM
     ) as wrapper:
         wrapper.fit(loader(8), epochs=2)
-    assert capfd.readouterr().err.count("Mine has not changed round.agreed") == 1
+    assert caplog.text.count("Mine has not changed round.agreed") == 1

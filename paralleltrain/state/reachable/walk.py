@@ -167,6 +167,8 @@ class _Walk:
 
     def _of_function(self, function: types.FunctionType) -> Iterator[tuple[str, Any]]:
         name, is_own = function.__name__, is_users(home_of(function))
+        if str(home_of(function)).startswith("paralleltrain.worker."):  # A hook of the engine's.
+            return
         if "__wrapped__" in vars(function):
             yield name, vars(function)["__wrapped__"]
             if not is_own:  # Such as a compiler's, whose caches are its own affair.
