@@ -47,6 +47,8 @@ _CONSTANTS = (
     *(np.generic, np.dtype, np.ufunc, np.memmap, torch.dtype, torch.device, torch.memory_format),
     *(pathlib.PurePath, logging.Logger, weakref.ref, RemovableHandle),
 )
+#: Its hooks lead to objects that it keeps in step itself.
+_ENGINE = "paralleltrain.worker."
 _CONTAINERS = (list, dict, set, collections.deque)
 _Children = Iterable[tuple[str, Any]]
 
@@ -115,7 +117,10 @@ class _Walk:
 
     def _visit(self, path: str, value: Any) -> _Children:
         """Note the value if it can change, and return what it refers to."""
-        if is_code(value := function_in(value)):
+        value = function_in(value)
+        if str(home_of(value if is_code(value) else type(value))).startswith(_ENGINE):
+            return ()
+        if is_code(value):
             self._reach.add(value)
             return self._of_function(value) if isinstance(value, types.FunctionType) else ()
         is_data = self._is_stored and isinstance(value, DataLoader | Dataset | Sampler)
@@ -167,8 +172,6 @@ class _Walk:
 
     def _of_function(self, function: types.FunctionType) -> Iterator[tuple[str, Any]]:
         name, is_own = function.__name__, is_users(home_of(function))
-        if str(home_of(function)).startswith("paralleltrain.worker."):  # A hook of the engine's.
-            return
         if "__wrapped__" in vars(function):
             yield name, vars(function)["__wrapped__"]
             if not is_own:  # Such as a compiler's, whose caches are its own affair.
