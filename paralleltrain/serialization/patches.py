@@ -106,7 +106,7 @@ def _replaced_in(owner: Any, *_identities: int) -> list[Variable]:
         if is_users(home_of(code)):
             is_patch = home_of(code) == "__main__" or not is_users(home_of(owner))
         else:  # Not one that it has imported or decorated itself.
-            is_renamed = code.__name__ != name and "<" not in code.__qualname__
+            is_renamed = code.__name__ != name and name[0] != "_" and "<" not in code.__qualname__
             is_patch = is_renamed and _package_of(code) not in (package, "torch", None)
         found += [Variable(owner, name)] if is_patch else []
     return found

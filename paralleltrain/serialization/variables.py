@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import cloudpickle
+
 from paralleltrain.errors import NotPicklableError
 from paralleltrain.serialization.patches import patches_of
 from paralleltrain.serialization.user_code import (
@@ -32,6 +34,8 @@ class _Setting(NamedTuple):
     value: Any
     #: The code may import its module at any time. Otherwise only a loaded library gets it.
     is_reached: bool
+    #: The class, if no import gives it.
+    owner: type | None
 
     @property
     def path(self) -> str:
@@ -55,22 +59,26 @@ class Outgoing:
     sent: set[Variable] = field(default_factory=set)
 
     def __reduce__(self) -> Any:
-        reached = dict.fromkeys(filter(_is_state, self.reach.new_variables()))
+        reached = dict.fromkeys(filter(_is_needed, self.reach.new_variables()))
         found = reached | dict.fromkeys(patches_of(self.reach.classes))
-        new, settings = [each for each in found if each not in self.sent], []
+        new = [each for each in found if each not in self.sent]
         self.sent.update(new)
-        for each in new:
-            owner, value = each.owner, each.value
-            if not is_code(function_in(value)):
-                if isinstance(value, io.IOBase) or not self.can_be_sent(value):
-                    value = _Unsendable(type(value).__qualname__)
-                # What the code makes on first use, a worker makes too.
-                is_wanted = each in reached and each not in self.reach.assigned
-                if type(value) is _Unsendable and not is_wanted:
-                    continue
-            qualname = owner.__qualname__ if isinstance(owner, type) else ""
-            settings.append(_Setting(home_of(owner), qualname, each.name, value, each in reached))
-        return _receive, (settings, replace(self) if new else self.last)
+        settings = (self._setting(each, each in reached) for each in new)
+        return _receive, (list(filter(None, settings)), replace(self) if new else self.last)
+
+    def _setting(self, variable: Variable, is_reached: bool) -> _Setting | None:
+        owner, value = variable.owner, variable.value
+        qualname = owner.__qualname__ if isinstance(owner, type) else ""
+        names = home_of(owner), qualname, variable.name
+        if _travels_by_value(owner):
+            return _Setting(*names, value, True, owner)
+        is_value = not is_code(function_in(value))
+        if is_value and (isinstance(value, io.IOBase) or not self.can_be_sent(value)):
+            # What the code makes on first use, a worker makes too.
+            if not is_reached or variable in self.reach.assigned:
+                return None
+            value = _Unsendable(type(value).__qualname__)
+        return _Setting(*names, value, is_reached, None)
 
 
 class Variables:
@@ -107,18 +115,14 @@ class Variables:
 
     def _apply(self) -> None:
         for each in (each for settings in self._settings.values() for each in settings):
-            if each.module.partition(".")[0] not in sys.modules and not each.is_reached:
+            if (owner := each.owner or _imported_owner(each)) is None:
                 continue
-            # Another host's library may lack it, and an edited file's code travels by value.
-            with contextlib.suppress(ImportError, AttributeError, SyntaxError):
-                path = filter(None, each.qualname.split("."))
-                owner = functools.reduce(getattr, path, importlib.import_module(each.module))
-                original = vars(owner).get(each.name, _MISSING)
-                if type(each.value) is _Unsendable:
-                    _check_kind(each, original)
-                elif original is not each.value:
-                    setattr(owner, each.name, each.value)
-                    self._originals.append((owner, each.name, original))
+            original = vars(owner).get(each.name, _MISSING)
+            if type(each.value) is _Unsendable:
+                _check_kind(each, original)
+            elif original is not each.value:
+                setattr(owner, each.name, each.value)
+                self._originals.append((owner, each.name, original))
 
     def _undo(self) -> None:
         while self._originals:
@@ -129,11 +133,27 @@ class Variables:
                 setattr(owner, name, original)
 
 
-def _is_state(variable: Variable) -> bool:
-    """Not what is the same after any import, or travels with a class of the script."""
-    owner, value = variable.owner, function_in(variable.value)
-    if home_of(owner) == "__main__" or "<" in getattr(owner, "__qualname__", ""):
-        return False
+def _imported_owner(setting: _Setting) -> Any:
+    if setting.module.partition(".")[0] not in sys.modules and not setting.is_reached:
+        return None
+    # Another host's library may lack it, and an edited file's code travels by value.
+    with contextlib.suppress(ImportError, AttributeError, SyntaxError):
+        path = filter(None, setting.qualname.split("."))
+        return functools.reduce(getattr, path, importlib.import_module(setting.module))
+    return None
+
+
+def _travels_by_value(owner: Any) -> bool:
+    """All pickles with such a class share it, and each gives it methods with globals of its own."""
+    by_value = "__main__", *cloudpickle.list_registry_pickle_by_value()
+    return isinstance(owner, type) and ("<" in owner.__qualname__ or owner.__module__ in by_value)
+
+
+def _is_needed(variable: Variable) -> bool:
+    """Not what is the same after any import."""
+    value = function_in(variable.value)
+    if _travels_by_value(variable.owner):
+        return True
     if is_code(value):
         return home_of(value) == "__main__"
     # A copy of a sentinel would not be the one that functions have as a default.

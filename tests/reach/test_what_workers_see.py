@@ -122,6 +122,29 @@ def test_a_global_of_the_script_that_a_listener_anneals_reaches_the_workers(buil
     assert [each["loss"] for each in result.history] == [8, 4, 2]
 
 
+SCRIPT = """
+import torch
+model = torch.nn.Linear(5, 3).double()
+class Penalized(torch.nn.Module):
+    def forward(self, output, target):
+        return torch.nn.functional.cross_entropy(output, target) + model.weight.square().sum()
+"""
+
+
+@both_modes
+def test_a_class_of_the_script_keeps_its_globals_after_a_validation(build, mode):
+    def script():
+        torch.manual_seed(0)
+        exec(SCRIPT, names := {"__name__": "__main__"})
+        return names["model"], names["Penalized"]()
+
+    (wanted, loss), data = script(), loader(8)
+    plain_loop(wanted, torch.optim.SGD(wanted.parameters(), lr=0.1), data, 3, step=step_with(loss))
+    model, loss = script()
+    assert build(model, loss=loss, **mode).fit(data, 3, validation=data).fallback is None
+    assert_close(model.state_dict(), wanted.state_dict())
+
+
 def halved(function):
     @functools.wraps(function)
     def wrapper(*arguments, **options):
