@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from paralleltrain.checkpoint import checkpoint, groups, weights
+from paralleltrain.checkpoint import checkpoint, groups, schedulers, weights
 from paralleltrain.checkpoint.checkpoint import Checkpoint
 from paralleltrain.checkpoint.histories import Histories
 from paralleltrain.checkpoint.naming import Names
@@ -116,7 +116,7 @@ def capture_objects(state: TrainState) -> dict[str, Any]:
     return {
         "traits": state.attributes.state_dict(),
         "scheduler types": _scheduler_types(state),
-        "schedulers": [tree.without_objects(each.state_dict()) for each in state.schedulers],
+        "schedulers": list(map(schedulers.state_of, state.schedulers)),
         "scheduler functions": groups.function_sources(state.schedulers),
         "training": {
             **_set_up(state, names),
@@ -160,7 +160,7 @@ def restore_objects(state: TrainState, saved: Checkpoint) -> None:
     model_state = state.model_state
     groups.restore_functions(saved.state, state.schedulers)
     for scheduler, each in zip(state.schedulers, saved.state["schedulers"], strict=True):
-        scheduler.load_state_dict(_completed(each, scheduler.state_dict()))
+        schedulers.restore(scheduler, each)
     state.attributes.load_state_dict(saved.state["traits"])
     weights.load_into(job.model, saved.model)
     for loss in job.modules()[1:]:
@@ -229,15 +229,6 @@ def _set_up(state: TrainState, names: Names) -> dict[str, Any]:
 
 def _scheduler_types(state: TrainState) -> str:
     return " and ".join(type(each).__name__ for each in state.schedulers) or "none"
-
-
-def _completed(saved: Any, live: Any) -> Any:
-    """What was stored, with the live scheduler's values for what could not be."""
-    if type(saved) is dict and type(live) is dict:
-        return live | {key: _completed(value, live.get(key)) for key, value in saved.items()}
-    if type(saved) is list and type(live) is list and len(saved) == len(live):
-        return list(map(_completed, saved, live))
-    return saved
 
 
 def _is_beyond_weights(key: Key, state: ModelState) -> bool:

@@ -177,3 +177,24 @@ def test_groups_that_the_run_never_had_and_new_functions_are_refused(here, tmp_p
     thawing_run(here, tmp_path / "b", lambda _: 1.0, max_batches=6)
     with pytest.raises(CheckpointError, match="add that group and its function before fit"):
         thawing_run(here, tmp_path / "b")
+
+
+class Delayed(lr_scheduler.LRScheduler):
+    """Like the warm-up wrappers that scripts copy, whose `state_dict` holds the inner scheduler."""
+
+    def __init__(self, optimizer):
+        self.after = lr_scheduler.LambdaLR(optimizer, lambda step: 0.8**step)
+        self.after.outer = self
+        super().__init__(optimizer)
+
+    def step(self):
+        self.last_epoch += 1
+        if self.last_epoch > 2:
+            self.after.step()
+
+
+def test_a_scheduler_within_a_scheduler_goes_on(here, tmp_path):
+    for limit in (5, None):
+        wrapper = here(network(), scheduler=(lambda o: Delayed(o), "step"), checkpoints=tmp_path)
+        wrapper.fit(loader(32), max_batches=limit, resume=True)
+    assert wrapper.optimizer.param_groups[0]["lr"] == pytest.approx(0.1 * 0.8**6)
