@@ -219,17 +219,17 @@ class _Session:
                 f"This host lacks {', '.join(missing)}, which the model or its functions import. "
                 "Install that here, or run the worker command in the folder that holds it."
             )
-            self._tell(host_messages.NOTICE, problem)
-            self._outbox.flush()
-            self._say_leaving()
-            raise ParallelTrainError(problem)
-        if differing := sources.differing(digests, path):
+        elif differing := sources.differing(digests, path):
             problem = (
-                f"This host's copy of {', '.join(differing)} differs from the driver's, and "
-                "its workers will run this one. Copy the files again, and restart the command."
+                f"This host's copy of {', '.join(differing)} differs from the driver's, so its "
+                "workers would run other code. Copy the files again, and restart the command."
             )
-            logger.warning("%s", problem)
-            self._tell(host_messages.NOTICE, problem)
+        else:
+            return
+        self._tell(host_messages.NOTICE, problem)
+        self._outbox.flush()
+        self._say_leaving()
+        raise ParallelTrainError(problem)
 
     def _start_workers(
         self, transport: str, timeout: float, preload: list[str], *rest: Any

@@ -129,6 +129,7 @@ class Gateway:
     ) -> None:
         self._placement, self._file = placement, file
         self._hosts: dict[bytes, RemoteHost] = {}
+        self._digests: dict[str, str] = {}
         self._clock = messaging.SilenceClock(_PING_SECONDS)
         #: What a host's workers import, and the blocks that it is sent, before they may join.
         self.preload: Sequence[str] = ()
@@ -217,7 +218,9 @@ class Gateway:
             logger.warning("A host was refused: %s", reason)
             return self._interrupt(identity, host_messages.REFUSED, reason)
         host = self._hosts[identity] = RemoteHost(self._socket, identity, self._file, fields[1:])
-        placement, modules = self._placement, (self.preload, search_path(), sources.own_digests())
+        # A file that is edited during the run no longer holds the code that this process runs.
+        self._digests = sources.own_digests() | self._digests
+        placement, modules = self._placement, (self.preload, search_path(), self._digests)
         host.tell(host_messages.WELCOME, placement.transport, placement.timeout_seconds, *modules)
         host.mirror(self.initial_blocks(), ())
         logger.info("Host %s is starting %d worker(s)", host.name, host.workers)

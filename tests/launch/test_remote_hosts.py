@@ -319,31 +319,29 @@ def test_a_mismatch_is_named_on_both_sides(cluster, monkeypatch, caplog, name):
     assert f"{name} is 0.9" in caplog.text
 
 
-def test_a_host_with_other_files_gets_a_warning_and_one_without_them_is_refused(
-    cluster, tmp_path, monkeypatch, caplog
-):
+def test_a_host_with_other_files_or_without_them_is_refused(cluster, tmp_path, monkeypatch, caplog):
     for folder, factor in (("here", 1), ("there", 2)):
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "mine.py").write_text(f"def step(*_):\n    return {factor}\n")
     monkeypatch.syspath_prepend(tmp_path / "here")
     step = importlib.import_module("mine").step
     monkeypatch.setattr(agent, "search_path", lambda: [str(tmp_path / "there")])
-    with cluster.build(network(), 1, 1, train_step=step) as wrapper:
-        wrapper.fit([0, 1])
-    assert re.search(r"says: This host.s copy of mine differs", caplog.text)
 
     def until_refused(event):
-        if not cluster.hosts[1].thread.is_alive():
+        if not cluster.hosts[-1].thread.is_alive():
             event.wrapper.stop_fit()
 
-    monkeypatch.setattr(
-        agent.sources, "_find", lambda name, _: None if name == "mine" else ModuleSpec(name, None)
-    )
     watch = listener(False, on_round_end=until_refused)
-    wrapper = cluster.build(network(), 1, 1, least=1, train_step=step, listeners=watch)
-    assert wrapper.fit([0] * 20, epochs=None).worker_failures == 0
-    assert "lacks mine, which" in str(cluster.hosts[1].outcome())
-    assert "says: This host lacks mine" in caplog.text
+    wrapper = cluster.build(network(), 1, least=1, train_step=step, listeners=watch)
+    for problem in ("copy of mine differs", "lacks mine, which"):
+        host = cluster.add()
+        result = wrapper.fit([0] * 20, epochs=None)
+        assert (result.loss, result.worker_failures) == (1, 0)
+        assert problem in str(host.outcome())
+        assert re.search(f"says: This host.* {problem}", caplog.text)
+        monkeypatch.setattr(
+            agent.sources, "_find", lambda n, _: None if n == "mine" else ModuleSpec(n, None)
+        )
     del sys.modules["mine"]
 
 
