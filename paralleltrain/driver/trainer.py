@@ -179,7 +179,11 @@ class Trainer:
 
     def _salvage(self, cursor: Cursor) -> None:
         """Take the rounds that the control blocks say are committed. No worker may be writing."""
-        rounds = self._in_flight.commit_through(self._pool.committed.round)
+        last = self._pool.committed.round
+        for number in range(self._in_flight.committed + 1, last + 1):
+            for rank, report in self._pool.kept_reports(number).items():
+                self._in_flight.note_unsent(rank, number, MetricAccumulator(*report))
+        rounds = self._in_flight.commit_through(last)
         self._salvaged += rounds
         self._schedule.commit(sum(each.batches for each in rounds))
         is_new = self._commit()

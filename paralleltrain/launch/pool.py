@@ -171,6 +171,12 @@ class Pool:
             if host is self._local or not host.is_gone or not any(extents_of(rank))
         ]
 
+    def kept_reports(self, round: int) -> dict[int, Any]:
+        """By rank, what this host's members have left of a committed round in the control block."""
+        local = ((r, each.slot) for r, each in enumerate(self.members) if each.host is self._local)
+        kept = {rank: self.control_block.statuses[slot].kept_report(round) for rank, slot in local}
+        return {rank: wire.decode(each) for rank, each in kept.items() if each}
+
     def announce(self, data: bytes) -> None:
         for host in self._remote_hosts:
             host.ask(lambda _: None, host_messages.ANNOUNCE, data)

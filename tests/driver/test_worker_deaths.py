@@ -148,6 +148,17 @@ def test_deaths_with_progress_between_them_do_not_add_up(build, tmp_path):
     assert wrapper.predict(numbered(12)).tolist() == list(range(12))
 
 
+@pytest.mark.parametrize("workers", [1, 2])
+def test_the_reported_loss_has_a_dead_workers_part(build, tmp_path, workers):
+    def step(model, batch, optimizer):
+        if batch[0] == 15 and is_first_time(tmp_path / "died"):
+            die()
+        return float(batch[0]) ** 2
+
+    result = build(network(), workers=workers, train_step=step).fit(numbered(20))
+    assert result.loss == pytest.approx(sum(n**2 for n in range(20)) / 20)
+
+
 def test_an_exception_is_not_tried_again(build, tmp_path):
     def note(model, batch, optimizer):
         (tmp_path / str(os.getpid())).touch()
