@@ -219,10 +219,10 @@ class _Session:
                 f"This host lacks {', '.join(missing)}, which the model or its functions import. "
                 "Install that here, or run the worker command in the folder that holds it."
             )
-        elif differing := sources.differing(digests, path):
+        elif differing := sources.differing({n: digests[n] for n in needed if n in digests}, path):
             problem = (
-                f"This host's copy of {', '.join(differing)} differs from the driver's, so its "
-                "workers would run other code. Copy the files again, and restart the command."
+                f"This host's copy of {', '.join(differing)} differs from the driver's. Copy the "
+                "files again, and restart the command."
             )
         else:
             return

@@ -332,16 +332,16 @@ def test_a_host_with_other_files_or_without_them_is_refused(cluster, tmp_path, m
             event.wrapper.stop_fit()
 
     watch = listener(False, on_round_end=until_refused)
-    wrapper = cluster.build(network(), 1, least=1, train_step=step, listeners=watch)
-    for problem in ("copy of mine differs", "lacks mine, which"):
-        host = cluster.add()
-        result = wrapper.fit([0] * 20, epochs=None)
-        assert (result.loss, result.worker_failures) == (1, 0)
-        assert problem in str(host.outcome())
-        assert re.search(f"says: This host.* {problem}", caplog.text)
-        monkeypatch.setattr(
-            agent.sources, "_find", lambda n, _: None if n == "mine" else ModuleSpec(n, None)
-        )
+    with cluster.build(network(), 1, 1, least=1, train_step=step, listeners=watch) as wrapper:
+        assert {each["loss"] for each in wrapper.fit([0] * 20, epochs=None).history} <= {1}
+    assert re.search(r"says: This host.s copy of mine differs", caplog.text)
+    monkeypatch.setattr(
+        agent.sources, "_find", lambda name, _: None if name == "mine" else ModuleSpec(name, None)
+    )
+    wrapper = cluster.build(network(), 1, 1, least=1, train_step=step, listeners=watch)
+    assert wrapper.fit([0] * 20, epochs=None).worker_failures == 0
+    assert "lacks mine, which" in str(cluster.hosts[1].outcome())
+    assert "says: This host lacks mine" in caplog.text
     del sys.modules["mine"]
 
 

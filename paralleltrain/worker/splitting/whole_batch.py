@@ -1,5 +1,6 @@
 """Making the user's own calls of batch norm, losses, `mean` and `sum` span all workers' parts."""
 
+import contextlib
 import functools
 import itertools
 import sys
@@ -13,18 +14,23 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from paralleltrain.compat.compiled import between_graphs, never_compile_alone
+from paralleltrain.compat.overrides import calling_frame, unpatched
 from paralleltrain.errors import NotSplitError
+from paralleltrain.job.losses.reduction import LOSSES, Reduction, Source, of_loss, reduction_named
 from paralleltrain.worker.exchange import Exchange, Tag
 from paralleltrain.worker.splitting.batch_norm import batch_norm
 from paralleltrain.worker.splitting.method import Coverage, Method, Shapes, Sums
 
-_LOSSES = [
-    getattr(functional, name)
-    for name in dir(functional)
-    if name.endswith("_loss") or "cross_entropy" in name or name == "kl_div"
-]
 _MEANS, _SUMS = (torch.mean, torch.Tensor.mean), (torch.sum, torch.Tensor.sum)
 _REDUCTIONS = _MEANS + _SUMS
+_PRODUCTS = frozenset(
+    (
+        torch.mul,
+        *(getattr(torch.Tensor, n) for n in ("mul", "mul_", "__mul__", "__rmul__", "__imul__")),
+    )
+)
+# A factor that rises with the steps stays within this between the trials that are due anyway.
+_UNTRIED_GROWTH = 4
 _EXCHANGES = "Workers exchange what spans the batch here. Compile without fullgraph=True."
 _Function = Callable[..., Any]
 
@@ -43,7 +49,8 @@ class WholeBatch(TorchFunctionMode):
         self.shapes = Shapes()
         self.coverage = Coverage()
         self.is_learning = True
-        self._covered: set[Any] = set()
+        #: The calls that have been covered, each with its name, or "" if its factors do not count.
+        self._sites: dict[Any, str] = {}
         #: Is given `Tensor.backward` and its arguments, in place of its being called.
         self.on_backward: _Function | None = None
         self.is_paused = False
@@ -54,16 +61,20 @@ class WholeBatch(TorchFunctionMode):
             torch.Tensor.backward: uncompiled(self._backward),
             **dict.fromkeys(_MEANS, uncompiled(self._mean)),
             **dict.fromkeys(_SUMS, uncompiled(self._sum)),
-            **dict.fromkeys(_LOSSES, uncompiled(self._loss)),
+            **dict.fromkeys(LOSSES, uncompiled(self._loss)),
         }
         never_compile_alone(WholeBatch.__torch_function__)
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        named, function = function, unpatched(function)
         if self.is_paused:
             return function(*args, **kwargs or {})
-        if not torch.compiler.is_compiling() and function not in self._covered:
-            self._cover(getattr(function, "__qualname__", type(function).__name__))
-            self._covered.add(function)
+        if not torch.compiler.is_compiling():
+            frame = calling_frame()
+            if (site := self._sites.get(key := (named, frame.f_code, frame.f_lasti))) is None:
+                site = self._sites[key] = self._cover_call(named, frame)
+            if site and function in _PRODUCTS:
+                self._cover_factors(site, args)
         handler, kwargs = self._handlers.get(function), kwargs or {}
         if handler is None or (function in _REDUCTIONS and _names_axes(args, kwargs)):
             return function(*args, **kwargs)
@@ -104,8 +115,34 @@ class WholeBatch(TorchFunctionMode):
     def _cover(self, code: str) -> None:
         if code not in self.coverage.code:
             self.coverage.code.add(code)
-            if not self.is_learning:
-                raise NotSplitError(self.coverage.encode(), NotSplitError.UNTRIED)
+            self._demand_trial()
+
+    def _cover_call(self, function: Any, frame: types.FrameType) -> str:
+        home = frame.f_globals.get("__name__", "")
+        if home.startswith("paralleltrain."):
+            return ""
+        name = getattr(function, "__qualname__", type(function).__name__)
+        self._cover(site := f"{name} at {_place_of(frame.f_code, frame.f_lasti)}")
+        return "" if home.startswith("torch.") else site
+
+    def _cover_factors(self, site: str, operands: tuple[Any, ...]) -> None:
+        """A weight that warms up from zero hides its term from the early trials."""
+        for each in operands:
+            is_tensor = type(each) is torch.Tensor and not each.ndim and each.is_cpu
+            if isinstance(each, int | float) or (is_tensor and not each.requires_grad):
+                with contextlib.suppress(RuntimeError):  # Under `vmap`, it has no value.
+                    self._cover_factor(site, abs(each.item() if is_tensor else each))
+
+    def _cover_factor(self, site: str, factor: float) -> None:
+        tried = self.coverage.factors.get(site, 0.0)
+        if factor > tried * (1 if self.is_learning else _UNTRIED_GROWTH):
+            self.coverage.factors[site] = factor
+            self._demand_trial()
+
+    def _demand_trial(self) -> None:
+        if not self.is_learning:
+            self.coverage.due.append(self.exchange.seed)
+            raise NotSplitError(self.coverage.encode(), NotSplitError.UNTRIED)
 
     @property
     def _is_local(self) -> bool:
@@ -132,7 +169,7 @@ class WholeBatch(TorchFunctionMode):
         return self._joined_sum(own, args[0].numel()) if _is_real(own) else own
 
     def _loss(self, function: _Function, *args: Any, **kwargs: Any) -> torch.Tensor:
-        reduction = _reduction_in(kwargs)
+        reduction = reduction_named(kwargs)
         if reduction == "none" or not args:
             return function(*args, **kwargs)
         if reduction == "sum":
@@ -140,22 +177,25 @@ class WholeBatch(TorchFunctionMode):
         elif self._is_local:
             loss = function(*args, **kwargs)
         else:
-            count = _denominator(function, *args, **kwargs)
+            own = of_loss(function, *args, **kwargs)
+            count = own.denominator
             if not count:  # The mean of nothing is NaN, and would spoil the others'.
                 kwargs |= {n: None for n in ("size_average", "reduce") if n in kwargs}
                 kwargs["reduction"] = "sum"
-            loss = self._joined_mean(function(*args, **kwargs), count)
+            loss = self._joined_mean(function(*args, **kwargs), count or 0, own.source)
         if self.exchange.is_alone:
             self.last_loss = loss
         return loss
 
-    def _joined_mean(self, own: torch.Tensor, count: float) -> torch.Tensor:
+    def _joined_mean(
+        self, own: torch.Tensor, count: float, source: Source = Source.MEAN
+    ) -> torch.Tensor:
         count = count if self.exchange.has_rows else 0
         rows = self.exchange.numbers(Tag.REDUCTION, own.item(), count)
         if not (total := sum(each for _, each in rows)):
-            return _Joined.apply(own, float("nan"), 0.0, self.exchange)
+            return _Joined.apply(own, float("nan"), 0.0, self.exchange, Reduction(source, 0))
         mean = sum(value * (each / total) for value, each in rows if each)
-        return _Joined.apply(own, mean, count / total, self.exchange)
+        return _Joined.apply(own, mean, count / total, self.exchange, Reduction(source, total))
 
     def _joined_sum(self, own: torch.Tensor, size: int) -> torch.Tensor:
         sums, place = self.method.sums, _caller()
@@ -167,7 +207,7 @@ class WholeBatch(TorchFunctionMode):
         total = self.total(place, own.item(), size)
         if total is None:
             return own
-        return _Joined.apply(own, total, float(self.exchange.has_rows), self.exchange)
+        return _Joined.apply(own, total, float(self.exchange.has_rows), self.exchange, None)
 
 
 class _Joined(torch.autograd.Function):
@@ -175,9 +215,15 @@ class _Joined(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, own: torch.Tensor, joined: float, coefficient: float, exchange: Exchange
+        context: Any,
+        own: torch.Tensor,
+        joined: float,
+        coefficient: float,
+        exchange: Exchange,
+        reduction: Reduction | None,
     ) -> torch.Tensor:
         context.constants = coefficient, exchange
+        context.reduction = reduction  # Of a mean, for whoever reads the graph.
         return torch.full_like(own, joined)
 
     @staticmethod
@@ -185,7 +231,7 @@ class _Joined(torch.autograd.Function):
     def backward(context: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
         coefficient, exchange = context.constants
         total = sum(each for (each,) in exchange.numbers(Tag.REDUCTION_BACKWARD, gradient.item()))
-        return torch.full_like(gradient, total * coefficient if coefficient else 0), *[None] * 3
+        return torch.full_like(gradient, total * coefficient if coefficient else 0), *[None] * 4
 
 
 def _names_axes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -194,24 +240,6 @@ def _names_axes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 def _is_real(result: Any) -> bool:
     return type(result) is torch.Tensor and not result.is_complex()
-
-
-def _reduction_in(kwargs: dict[str, Any]) -> str:
-    average, reduce = kwargs.get("size_average"), kwargs.get("reduce")
-    if average is None and reduce is None:
-        return kwargs.get("reduction", "none")
-    return "none" if reduce is False else "sum" if average is False else "mean"
-
-
-def _denominator(function: _Function, input: torch.Tensor, *others: Any, **options: Any) -> float:
-    """What a loss's mean is over, up to a factor that all parts have in common."""
-    if function not in (functional.cross_entropy, functional.nll_loss):
-        return input.numel()
-    target, weight = others[0], options["weight"]
-    if target.is_floating_point():
-        return input.numel()
-    counted = target[target != options["ignore_index"]]
-    return len(counted) if weight is None else weight[counted.long()].double().sum().item()
 
 
 def _caller() -> str:
