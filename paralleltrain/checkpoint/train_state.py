@@ -277,14 +277,13 @@ def _frozen_names(state: TrainState, stored: Mapping[str, Any]) -> set[str]:
     def is_kept(value: Any) -> bool:
         if not tree.is_plain_tensor(value) or nn.parameter.is_lazy(value):
             return False
-        return (
-            id(value) not in trained
-            if isinstance(value, nn.Parameter)
-            else is_frozen((BUFFER,), value)
-        )
+        if isinstance(value, nn.Parameter):
+            return id(value) not in trained
+        return is_frozen((BUFFER,), value)
 
-    places = {"training/common/buffers/": stored["training"]["common"].get("buffers", {})}
-    for prefix, root in zip(("", "training/loss/0/"), state.job.modules(), strict=False):
+    job, common = state.job, stored["training"]["common"]
+    places = {f"training/common/{k}/": common.get(k, {}) for k in ("parameters", "buffers")}
+    for prefix, root in zip(("", "training/loss/0/"), [job.model, *_losses(job)], strict=False):
         places[prefix] = root.state_dict(keep_vars=True)
     return {at + name for at, found in places.items() for name, v in found.items() if is_kept(v)}
 

@@ -70,6 +70,16 @@ def test_frozen_weights_are_stored_once_and_each_checkpoint_is_whole(here, tmp_p
     assert_identical(other.state_dict(), loss.state_dict())
 
 
+def test_a_teacher_outside_the_model_is_stored_once_at_most(here, tmp_path):
+    def step(model, batch, optimizer):
+        return cross_entropy_step(model, (batch[0], teacher(batch[0]).argmax(1)), optimizer)
+
+    teacher = with_backbone()
+    here(network(), train_step=step, checkpoints=(tmp_path, 1)).fit(loader(16))
+    assert len(saved(tmp_path)) == 4
+    assert bytes_in(tmp_path) < 1.2 * sum(each.nbytes for each in teacher.parameters())
+
+
 @pytest.mark.parametrize("trouble", ["changed", "damaged", "no links"])
 def test_only_what_is_identical_and_intact_is_linked(here, tmp_path, monkeypatch, trouble):
     def refuse(*_):
