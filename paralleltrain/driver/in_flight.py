@@ -36,6 +36,10 @@ class InFlightRounds:
         """Note a worker's part in a round."""
         self._sealed[number - self.committed - 1].reports[rank] = totals
 
+    def note_unsent(self, rank: int, number: int, totals: MetricAccumulator) -> None:
+        """The same for a report that lacks its timings, unless the whole one has arrived."""
+        self._sealed[number - self.committed - 1].reports.setdefault(rank, totals)
+
     def report(self, rank: int, number: int, totals: MetricAccumulator) -> MetricAccumulator | None:
         """Like `note`, but the last one commits the round, and gets its total."""
         self.note(rank, number, totals)
@@ -60,6 +64,9 @@ class InFlightRounds:
         for rank in sorted(round.reports):
             total.add(round.reports[rank])
         if len(round.reports) < self._workers:
+            # The others stand in for a lost host. Parts of one batch all report the same means.
+            for name, sums in total.sums.items():
+                total.sums[name] = [each * self._workers / len(round.reports) for each in sums]
             total.batches = len(round.batches)
             total.samples = sum(batch.samples for batch in round.batches)
         return total

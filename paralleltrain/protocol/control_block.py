@@ -1,6 +1,7 @@
-"""A few shared integers, which either side reads without a message, even from a dead worker."""
+"""A little shared memory, which either side reads without a message, even from a dead worker."""
 
 import contextlib
+import struct
 from collections.abc import Iterator, Sequence
 
 from paralleltrain.state.layout import SnapshotId
@@ -10,17 +11,20 @@ from paralleltrain.system.shared_memory import Block, map_block
 _LINE = 8
 _BEATS, _LOADING, _OWN_SHARE_STAGED, _ALL_SHARES_STAGED, _NEXT_POSITION = range(5)
 _STOP, _DISBANDED = range(2)
+# After those lines, each slot has a ring of reports: a round's number, a length, and the bytes.
+_REPORTS, _REPORT_BYTES, _HEADING = 768, 256, struct.Struct("<qq")
+MOST_REPORT_BYTES = _REPORT_BYTES - _HEADING.size
 
 
 def control_block_bytes(slots: int) -> int:
-    return (slots + 1) * _LINE * 8
+    return (slots + 1) * _LINE * 8 + slots * _REPORTS * _REPORT_BYTES
 
 
 class WorkerStatus:
     """One slot's part of the control block."""
 
-    def __init__(self, cells: memoryview, slot: int) -> None:
-        self._cells = cells
+    def __init__(self, cells: memoryview, reports: memoryview, slot: int) -> None:
+        self._cells, self._reports, self._first_report = cells, reports, slot * _REPORTS
         self._start = slot * _LINE
         self._drivers = len(cells) - _LINE
 
@@ -69,6 +73,18 @@ class WorkerStatus:
         if for_all:
             self._cells[self._start + _ALL_SHARES_STAGED] = cell
 
+    def keep_report(self, round: int, report: bytes) -> None:
+        """Before the round commits. Reports are sent in bulk, so a worker may die with some."""
+        start = (self._first_report + round % _REPORTS) * _REPORT_BYTES
+        record = _HEADING.pack(round, len(report)) + report
+        self._reports[start : start + len(record)] = record
+
+    def kept_report(self, round: int) -> bytes | None:
+        """Of a committed round, unless a much later one has taken its place."""
+        start = (self._first_report + round % _REPORTS) * _REPORT_BYTES
+        number, length = _HEADING.unpack_from(self._reports, start)
+        return bytes(self._reports[start + _HEADING.size :][:length]) if number == round else None
+
     @property
     def stop_requested(self) -> bool:
         return bool(self._cells[self._drivers + _STOP])
@@ -81,9 +97,10 @@ class WorkerStatus:
 
 class ControlBlock:
     def __init__(self, fd: int, block: Block, slots: int) -> None:
-        self._cells = map_block(fd, block)[: control_block_bytes(slots)].data.cast("q")
+        memory, split = map_block(fd, block), (slots + 1) * _LINE * 8
+        self._cells, self._reports = memory[:split].data.cast("q"), memory[split:].data
         self._drivers = slots * _LINE
-        self.statuses = [WorkerStatus(self._cells, slot) for slot in range(slots)]
+        self.statuses = [WorkerStatus(self._cells, self._reports, slot) for slot in range(slots)]
 
     def committed(self, members: Sequence[int]) -> SnapshotId:
         """The last round of these slots that is known to be whole on the snapshot store."""
@@ -109,3 +126,4 @@ class ControlBlock:
 
     def close(self) -> None:
         self._cells.release()
+        self._reports.release()

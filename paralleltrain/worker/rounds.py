@@ -1,12 +1,14 @@
 """A worker's part in each round's end: the vote, the strategy's exchange, and the snapshot."""
 
 import contextlib
+import dataclasses
 import struct
 import time
 from typing import Any
 
 from paralleltrain.diagnostics.timing import Phase
 from paralleltrain.metrics.accumulator import MetricAccumulator
+from paralleltrain.protocol.control_block import MOST_REPORT_BYTES
 from paralleltrain.protocol.messages import EndRound
 from paralleltrain.serialization import wire
 from paralleltrain.state.layout import SnapshotId
@@ -70,6 +72,7 @@ class Rounds:
         if command.is_early and not has_joined:
             self._keep_open_round()
         self._tables.end_round(command.number, self.contribution.weight, self.totals)
+        self._keep_report(command.number)
         strategy.before_exchange()
         contributions, votes = self._vote(command.number, are_finite)
         if votes & _IRREGULAR:
@@ -85,6 +88,13 @@ class Rounds:
         self.stopped = bool(votes & _STOP)
         self._report(command.number, began, has_snapshot)
         strategy.after_exchange(round)
+
+    def _keep_report(self, number: int) -> None:
+        totals = self.totals
+        if len(report := wire.encode(totals.to_wire())) > MOST_REPORT_BYTES:
+            sums = {name: each for name, each in totals.sums.items() if name == "loss"}
+            report = wire.encode(dataclasses.replace(totals, sums=sums, sharing={}).to_wire())
+        self._status.keep_report(number, report)
 
     def _keep_open_round(self) -> None:
         values, changed = self._state.unfrozen()
