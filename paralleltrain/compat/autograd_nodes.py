@@ -36,8 +36,9 @@ def operand_shape(node: Any) -> tuple[int, ...]:
 
 
 def reduced_axes(node: Any) -> list[int]:
-    """Of a sum, mean or variance. One that names none reduces the first too."""
+    """Of a sum, mean, variance or `topk`. One that names none reduces the first too."""
     axes = getattr(node, "_saved_dim", None) or (0,)
+    axes = (axes,) if isinstance(axes, int) else axes
     rank = len(getattr(node, "_saved_self_sym_sizes", ()))
     return [axis + rank if axis < 0 < rank else axis for axis in map(_signed, axes)]
 

@@ -11,8 +11,8 @@ from paralleltrain.compat.optimizer_steps import stages_of
 
 # No schedule that counts steps is meant to lose so much of its rate within one epoch of several.
 _VANISHED = 1e-2
-# For data without a length. So few steps are too few for any such schedule.
-_SHORT_EPOCH = 50
+# For data without a length. Its first epoch is checked again once that is over.
+_SHORT_EPOCH = 6
 
 
 class Numbered:

@@ -47,6 +47,7 @@ MEANS = {
     "class weights": lambda o, y: F.cross_entropy(o.transpose(1, 2), y, CLASS_WEIGHTS),
     "smoothed": lambda o, y: 0.5 * by_token(o, y, label_smoothing=0.1),
     "two heads": lambda o, y: by_token(o, y) + 0.4 * by_token(-o, y),
+    "a mended term": lambda o, y: masked(o, y) + by_token(o, y * 0 - 100).nan_to_num(),
     "mask": masked,
     "mask by means": lambda o, y: (o[..., 0] * (y >= 0)).mean() / (y >= 0).double().mean(),
     "selection": lambda o, y: o[y != -100].abs().mean(),
@@ -63,6 +64,7 @@ OTHERS = {
     "sum of means": lambda o, y: o.square().mean(0).sum(),
     "stack of means": lambda o, y: torch.stack([o[:, n].mean() for n in range(4)]).sum(),
     "each sample's": lambda o, y: sum(map(F.cross_entropy, o, y)) / len(o),
+    "hardest": lambda o, y: o[:, 0, 0].topk(3).values.mean(),
     "covariance": lambda o, y: (o[:, 0].T @ o[:, 0]).square().mean(),
 }
 

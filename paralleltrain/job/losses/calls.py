@@ -13,7 +13,7 @@ from paralleltrain.job.losses.reduction import OTHER, Reduction, added, divided,
 
 _LINEAR = frozenset(
     "add sub rsub neg mul to float double cpu detach clone view reshape squeeze unsqueeze "  # noqa: SIM905
-    "nan_to_num item radd rmul iadd isub imul".split()
+    "item radd rmul iadd isub imul".split()
 )
 _DIVISIONS = frozenset(("div", "divide", "true_divide", "truediv", "itruediv"))
 _POOLING = frozenset(("sum", "mean", "var", "std"))
@@ -53,6 +53,8 @@ class LossWatcher(TorchFunctionMode):
         name = getattr(function, "__name__", "").strip("_")
         if type(result) is float and (term := self.reduction_of(args[0])):
             self._items[math.inf if math.isnan(result) else result] = term
+        if name == "topk" and result[0].ndim == 1:
+            self._pooled[id(result[0])] = result[0], OTHER
         if not isinstance(result, torch.Tensor):
             return
         if function in reduction.CLASS_LOSSES:
@@ -72,6 +74,8 @@ class LossWatcher(TorchFunctionMode):
                 return reduced(first.shape, name == "mean", self._samples)
             return divided(pooled[1], len(first), self._samples) if name == "mean" else pooled[1]
         terms = [self._numbers[id(each)][1] for each in args if id(each) in self._numbers]
+        if name == "nan_to_num" and terms:
+            return terms[0]._replace(is_mended=True)
         if name in _DIVISIONS and len(args) == 2 and id(first) in self._numbers:
             return divided(terms[0], float(args[1]), self._samples)
         return added(terms) if name in _LINEAR or name in ("sum", "mean") else OTHER

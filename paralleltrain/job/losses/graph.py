@@ -13,13 +13,13 @@ from paralleltrain.job.losses.reduction import OTHER, Reduction, Source, added, 
 
 #: Their result is a sum of multiples of their operands.
 _LINEAR = frozenset(
-    "Add Sub Rsub Neg Mul ToCopy Clone Alias View Squeeze Unsqueeze NanToNum".split()  # noqa: SIM905
+    "Add Sub Rsub Neg Mul ToCopy Clone Alias View Squeeze Unsqueeze".split()  # noqa: SIM905
 )
 #: Those that usually lie between a model's output and the sum or mean of a loss.
 _ELEMENTWISE = _LINEAR | frozenset(
-    "Div Pow Abs Sqrt Exp Log Log1P Relu Clamp ClampMin Softplus Sigmoid Where".split()  # noqa: SIM905
+    "Div Pow Abs Sqrt Exp Log Log1P Relu Clamp ClampMin Softplus Sigmoid Where NanToNum".split()  # noqa: SIM905
 )
-_POOLING = frozenset(("Sum", "Mean", "Var", "Std"))
+_POOLING = frozenset(("Sum", "Mean", "Var", "Std", "Topk"))
 _BY_ROWS = frozenset(("MultiMarginLoss", "MultilabelMarginLoss"))
 _MOST_NESTED, _MOST_SEARCHED = 16, 24
 
@@ -71,6 +71,9 @@ def _term(node: Any, name: str, samples: int, depth: int) -> Reduction | None:
             return OTHER
         term = _read([numerator], samples, depth)
         return term and divided(term, nodes.divisor(node), samples)
+    if name == "NanToNum":
+        term = _read(_operands(node), samples, depth)
+        return term and term._replace(is_mended=True)
     if name in ("Sum", "Mean"):
         return _of_tensor(node, name == "Mean", samples, depth)
     if name == "_Joined":  # A sum or a mean over all workers' parts.

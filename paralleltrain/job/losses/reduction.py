@@ -46,6 +46,8 @@ class Reduction(NamedTuple):
     has_no_gradient: bool = False
     #: It is that of all workers' parts, and not of this worker's alone.
     is_joined: bool = False
+    #: It went through `nan_to_num`, so with nothing to count it leaves the other terms as they are.
+    is_mended: bool = False
 
 
 OTHER = Reduction(Source.OTHER)
@@ -55,6 +57,7 @@ SUMMED = Reduction(Source.SUM, is_sum=True)
 def added(terms: Sequence[Reduction]) -> Reduction | None:
     if len(terms) < 2:
         return terms[0] if terms else None
+    terms = [each for each in terms if not (each.is_mended and each.denominator == 0)] or terms
     if empty := [each for each in terms if each.denominator == 0]:  # One NaN makes the sum NaN.
         return max(empty, key=lambda each: each.source)
     source = max(each.source for each in terms)
