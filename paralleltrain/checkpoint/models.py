@@ -14,6 +14,8 @@ from paralleltrain.checkpoint import checkpoint, files, weights
 from paralleltrain.checkpoint.directory import Directory
 from paralleltrain.checkpoint.tables import with_forms
 from paralleltrain.errors import CheckpointError
+from paralleltrain.serialization import tree
+from paralleltrain.serialization.tensors import is_dense
 from paralleltrain.system.writing import replacing
 
 _TORCH_ENDINGS = (".pt", ".pth", ".bin")
@@ -23,7 +25,8 @@ def save_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Replace the file in one step: by `torch.save` for .pt, .pth or .bin, else in safetensors."""
     file, entries = checks.file("path", path), checks.model(model).state_dict()
     if file.suffix.lower() not in _TORCH_ENDINGS:
-        return weights.save(file, entries)
+        weights.save(file, entries)
+        return _check_storable(file, entries)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with replacing(file) as partial:
@@ -37,6 +40,16 @@ def save_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
         if isinstance(cause, OSError):
             raise files.write_failure(file, cause) from error
         raise CheckpointError(f"Could not write {file}: {error}") from error
+
+
+def _check_storable(file: Path, entries: dict[str, Any]) -> None:
+    try:
+        tree.flatten({name: each for name, each in entries.items() if not is_dense(each)}, {})
+    except tree.NotStorableError as error:
+        raise CheckpointError(
+            f"{file} has been written, but not whole: {str(error).partition('. Use')[0]}. Save "
+            "this model to a file whose name ends in .pt."
+        ) from None
 
 
 def load_weights(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:

@@ -24,11 +24,17 @@ from paralleltrain.compat import huggingface
 from paralleltrain.compat.compiled import attributes_of, reduce_compiled
 from paralleltrain.compat.tensor_internals import gradient_hooks, write_count
 from paralleltrain.serialization.patches import poses_as_imported, under_its_own_name
+from paralleltrain.serialization.storages import (
+    Aliases,
+    Storage,
+    buffer_of,
+    build_copy,
+    build_view,
+    set_tensor_state,
+)
 from paralleltrain.serialization.tensors import (
     dense_strides,
     is_dense,
-    tensor_bytes,
-    tensor_from_bytes,
 )
 from paralleltrain.serialization.user_code import Reach, has_edited_modules, is_code, is_users
 from paralleltrain.serialization.variables import Outgoing
@@ -190,9 +196,9 @@ class _Pickler(cloudpickle.Pickler):
         packed = tensor.detach()
         if stride != tensor.stride():
             packed = packed.new_empty_strided(shape, stride).copy_(packed)
-        data = _buffer_of(packed.as_strided((packed.numel(),), (1,)))
+        data = buffer_of(packed.as_strided((packed.numel(),), (1,)))
         requires_grad = tensor.requires_grad and tensor.is_leaf
-        return _build_copy, (data, tensor.dtype, shape, stride, requires_grad)
+        return build_copy, (data, tensor.dtype, shape, stride, requires_grad)
 
     @functools.cached_property
     def _has_edited_modules(self) -> bool:
@@ -278,36 +284,13 @@ def _reduce_optimizer(optimizer: torch.optim.Optimizer) -> Any:
     return copyreg.__newobj__, (type(optimizer),), state  # type: ignore[attr-defined]
 
 
-class _Storage:
-    """Stands for one storage, so that the pickle's memo keeps its views together."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        whole = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-        self._bytes = whole.set_(tensor.untyped_storage())
-        self.views: list[torch.Tensor] = []
-
-    def __reduce__(self) -> Any:
-        return _build_storage, (_buffer_of(self._bytes), self._bytes.is_cuda)
-
-
-class _Aliases(dict[tuple[Any, ...], _Storage]):
-    """The storages by their place in memory. Pickled last, when all their views have been met."""
-
-    @property
-    def tensors(self) -> list[torch.Tensor]:
-        return [view for each in self.values() if len(each.views) > 1 for view in each.views]
-
-    def __reduce__(self) -> Any:
-        return list, (self.tensors,)
-
-
 class SharingPickler(_Pickler):
     def __init__(
         self, buffer_callback: Callable[[Any], bool], substitutes: Mapping[int, tuple[Any, ...]]
     ) -> None:
         super().__init__(buffer_callback)
         self._substitutes = substitutes
-        self.aliases = _Aliases()
+        self.aliases = Aliases()
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, np.memmap):
@@ -318,20 +301,20 @@ class SharingPickler(_Pickler):
         attributes, hooks = attributes_of(tensor), gradient_hooks(tensor)
         state = (attributes, *hooks) if attributes or any(hooks) else None
         making = self._substitutes.get(id(tensor)) or self._as_view(tensor)
-        return *making, state, None, None, _set_tensor_state
+        return *making, state, None, None, set_tensor_state
 
     def _as_view(self, tensor: torch.Tensor) -> tuple[Any, ...]:
         plain = tensor.resolve_conj().resolve_neg()
         memory = plain.untyped_storage()
         key = (plain.device, memory.data_ptr() or id(tensor), memory.nbytes())
         if key not in self.aliases:
-            self.aliases[key] = _Storage(plain)
+            self.aliases[key] = Storage(plain)
         storage = self.aliases[key]
         storage.views.append(tensor)
         view = (plain.dtype, plain.storage_offset(), tuple(plain.shape), plain.stride())
         is_parameter = isinstance(tensor, nn.Parameter)
         arguments = (storage, *view, tensor.requires_grad and tensor.is_leaf, is_parameter)
-        return _build_view, arguments
+        return build_view, arguments
 
 
 class _FingerprintPickler(_Pickler):
@@ -364,12 +347,6 @@ class _FingerprintPickler(_Pickler):
         return OrderedDict, (), (identity, attributes_of(tensor), gradient_hooks(tensor))
 
 
-def _buffer_of(tensor: torch.Tensor) -> pickle.PickleBuffer:
-    # Not of a memoryview: Python crashes if it collects one that is in use, as in a cycle.
-    array: Any = tensor_bytes(tensor)
-    return pickle.PickleBuffer(array)
-
-
 class _SkippingPickler(_FingerprintPickler):
     """Leaves out each object that cannot be pickled."""
 
@@ -382,50 +359,3 @@ class _SkippingPickler(_FingerprintPickler):
             return reduce(value) if reduce else value.__reduce_ex__(5)
         except Exception:
             return tuple, ()
-
-
-def _build_storage(data: Any, was_on_gpu: bool) -> torch.Tensor:
-    if isinstance(data, np.ndarray):
-        storage = torch.from_numpy(data)
-    else:
-        storage = tensor_from_bytes(data, torch.uint8, (len(data),))
-    # A worker's current CUDA device is its own, whichever one the driver used.
-    return storage.cuda() if was_on_gpu and torch.cuda.is_initialized() else storage
-
-
-def _build_view(
-    storage: torch.Tensor,
-    dtype: torch.dtype,
-    offset: int,
-    shape: tuple[int, ...],
-    stride: tuple[int, ...],
-    requires_grad: bool,
-    is_parameter: bool,
-) -> torch.Tensor:
-    tensor = torch.empty(0, dtype=dtype, device=storage.device)
-    tensor.set_(storage.untyped_storage(), offset, shape, stride)
-    if is_parameter:
-        return nn.Parameter(tensor, requires_grad)
-    return tensor.requires_grad_(requires_grad)
-
-
-def _set_tensor_state(tensor: torch.Tensor, state: tuple[Any, ...]) -> None:
-    attributes, backward_hooks, accumulate_hooks = state
-    vars(tensor).update(attributes)
-    if tensor.requires_grad:
-        for hook in backward_hooks:
-            tensor.register_hook(hook)
-        for hook in accumulate_hooks:
-            tensor.register_post_accumulate_grad_hook(hook)
-
-
-def _build_copy(
-    data: Any,
-    dtype: torch.dtype,
-    shape: tuple[int, ...],
-    stride: tuple[int, ...],
-    requires_grad: bool,
-) -> torch.Tensor:
-    tensor = torch.empty_strided(shape, stride, dtype=dtype, device="cpu")
-    tensor_bytes(tensor.as_strided((tensor.numel(),), (1,))).data[:] = data
-    return tensor.requires_grad_(requires_grad)

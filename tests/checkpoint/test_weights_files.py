@@ -47,3 +47,12 @@ def test_files_without_fitting_weights_are_refused(tmp_path, write, message):
     write(tmp_path / "file")
     with pytest.raises(CheckpointError, match=message):
         load_weights(network(), tmp_path / "file")
+
+
+def test_what_safetensors_cannot_hold_is_not_dropped_in_silence(tmp_path):
+    model = torch.nn.Linear(2, 2)
+    model.register_buffer("graph", torch.eye(2).to_sparse_csr())
+    with pytest.raises(CheckpointError, match=r"not whole: graph .* ends in \.pt"):
+        save_weights(model, tmp_path / "model.safetensors")
+    save_weights(model, tmp_path / "model.pt")
+    assert torch.load(tmp_path / "model.pt").keys() == model.state_dict().keys()

@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.nn.parameter import UninitializedTensorMixin
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler
 from torch.utils.hooks import RemovableHandle
@@ -138,10 +137,8 @@ class _Walk:
             ]
         self._reach.add(type(value))
         if isinstance(value, torch.Tensor | np.ndarray) and value.dtype != object:
-            if (
-                not isinstance(value, UninitializedTensorMixin)
-                and _storage_of(value) not in self._tracked
-            ):
+            is_lazy = isinstance(value, torch.Tensor) and nn.parameter.is_lazy(value)
+            if not is_lazy and _storage_of(value) not in self._tracked:
                 self._found.append(places.Array(path, value))
             return ()
         if isinstance(value, places.GENERATORS) and type(value).__name__ != "SystemRandom":
