@@ -28,6 +28,14 @@ def some_ignored(size):
     return inputs, labels
 
 
+def class_weights(batch):
+    return _WEIGHTS[batch[1]].sum()
+
+
+def labelled(batch):
+    return (batch[1] != -100).sum()
+
+
 def numbers(size):
     return torch.randn(size, 6, dtype=torch.float64), torch.rand(size, 4, dtype=torch.float64)
 
@@ -55,6 +63,8 @@ class Case:
     clip_grad_norm: float | None = None
     accumulate: int | None = None
     sizes: tuple = (13, 13, 13, 11)
+    #: What a batch's loss is a mean over.
+    count: Callable = lambda batch: len(next(iter(_parts(batch))))
 
     def made(self, steps=STEPS):
         """The model, the Builder's options and the batches; the same on each call."""
@@ -80,11 +90,12 @@ class Case:
 
         def closure(group, report):
             optimizer.zero_grad()
-            sizes, total = [len(next(iter(_parts(each)))) for each in group], 0
+            sizes, total = [float(self.count(each)) for each in group], 0
             for batch, size in zip(group, sizes, strict=True):
                 own = model(**batch).loss if loss is None else loss(model(batch[0]), batch[1])
-                (own * (size / sum(sizes))).backward()
-                total += own.item() * size / sum(sizes)
+                share = 1 if getattr(loss, "reduction", None) == "sum" else size / sum(sizes)
+                (own * share).backward()
+                total += own.item() * share
                 losses.extend([own.item()] if next(report, None) else [])
             if self.clip_grad_norm:
                 nn.utils.clip_grad_norm_(model.parameters(), self.clip_grad_norm)
@@ -389,19 +400,29 @@ _LBFGS = with_options(optim.LBFGS, lr=0.05, max_iter=2, history_size=3)
 CASES = {
     "mean": Case(),
     "sum": Case(loss=nn.CrossEntropyLoss(reduction="sum")),
-    "class weights": Case(loss=nn.CrossEntropyLoss(_WEIGHTS, label_smoothing=0.1)),
-    "ignore_index": Case(batch=some_ignored),
+    "class weights": Case(
+        loss=nn.CrossEntropyLoss(_WEIGHTS, label_smoothing=0.1),
+        count=class_weights,
+    ),
+    "ignore_index": Case(batch=some_ignored, count=labelled),
     "rmse": Case(batch=numbers, loss=rmse),
     "dice": Case(batch=numbers, loss=dice),
     "in-batch negatives": Case(batch=numbers, loss=in_batch_negatives),
     "hardest half": Case(loss=hardest_half),
     "loss with parameters": Case(loss=Temperature()),
-    "large outputs": Case(lambda: network(outputs=5000), some_ignored),
+    "large outputs": Case(lambda: network(outputs=5000), some_ignored, count=labelled),
     "two outputs": Case(
         Recurrent, loss=lambda out, y: functional.cross_entropy(out[0], y) + out[1].std()
     ),
-    "causal model": Case(language_model, padded_text, loss=None),
-    "masked model": Case(masked_model, padded_text, loss=None),
+    "causal model": Case(
+        language_model,
+        padded_text,
+        loss=None,
+        count=lambda batch: batch["attention_mask"][:, 1:].sum(),
+    ),
+    "masked model": Case(
+        masked_model, padded_text, loss=None, count=lambda batch: batch["attention_mask"].sum()
+    ),
     "batch norm": Case(lambda: network(nn.BatchNorm1d(8))),
     "batch norm of images": Case(convolutions, images),
     "clipping": Case(clip_grad_norm=0.2),
@@ -425,7 +446,7 @@ CASES = {
     "cache": Case(Caching),
     "weights that the model writes to": Case(lambda: Constrained(6, 4)),
     "spectral norm": Case(lambda: network(nn.utils.spectral_norm(nn.Linear(8, 8)))),
-    "step that clips": Case(train_step=clipping_step),
+    "step that clips": Case(train_step=clipping_step, count=lambda batch: (batch[1] + 1).sum()),
     "step with two backward passes": Case(train_step=two_backward_passes),
     "step that sets the rate": Case(train_step=decaying_step),
     "step with a closure": Case(batch=numbers, optimizer=_LBFGS, train_step=closure_step),
@@ -434,7 +455,11 @@ CASES = {
         optimizer=_ADAM,
         train_step=step_with(lambda m, x, y: functional.mse_loss(m(x), y, reduction="sum")),
     ),
-    "step with a masked mean": Case(batch=numbers, train_step=step_with(masked_mean_with_penalty)),
+    "step with a masked mean": Case(
+        batch=numbers,
+        train_step=step_with(masked_mean_with_penalty),
+        count=lambda batch: (batch[1] > 0.5).sum(),
+    ),
     "step with a rare sum": with_rare_term(lambda errors, mask: errors[mask].sum()),
     "step with a rare mean": with_rare_term(lambda e, k: e[k].sum() / k.sum().clamp(min=1)),
     "step with a rare sum for each sample": with_rare_term(lambda e, k: e[k].sum() / len(k)),

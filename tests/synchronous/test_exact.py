@@ -40,7 +40,8 @@ def check(synchronous, case, steps=STEPS, **settings):
     assert_same(wrapper.optimizer, optimizer)
     sizes = [case.sizes[number % len(case.sizes)] for number in range(len(batches))]
     assert (result.batches, result.samples) == (len(batches), sum(sizes))
-    mean = sum(loss * size for loss, size in zip(losses, sizes, strict=True)) / sum(sizes)
+    counts = [float(case.count(each)) for each in batches]
+    mean = sum(loss * count for loss, count in zip(losses, counts, strict=True)) / sum(counts)
     assert result.loss == pytest.approx(mean, rel=1e-9)
     return wrapper, result
 
