@@ -467,7 +467,7 @@ def test_a_wrong_config_file_is_refused(run, text, message):
         ("train --output /dev/null", "not a plain file"),
         ("train --output job.toml", "which --config needs"),
         ("train --output run --checkpoints run/a", "which --checkpoints needs"),
-        pytest.param(f"train --output {'m' * 250}", "cannot be written", id="long name"),
+        pytest.param(f"train --output {'m' * 300}", "cannot be written", id="long name"),
         ("profile --no-operators --sorted-key max", "needs --operators"),
         ("evaluate", "model.safetensors, which does not exist"),
         ("inspect absent", "does not exist"),
