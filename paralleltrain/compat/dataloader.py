@@ -19,3 +19,16 @@ def has_started_workers(loader: DataLoader[Any]) -> bool:
 def drop_workers(loader: DataLoader[Any]) -> None:
     """End its persistent workers. Its next pass starts new ones."""
     loader._iterator = None
+
+
+def take_workers(data: Any) -> Any:
+    """Leave a loader's persistent workers to the pass that has begun, which `iter` would reset."""
+    if not isinstance(data, DataLoader):
+        return None
+    taken, data._iterator = data._iterator, None
+    return taken
+
+
+def return_workers(loader: DataLoader[Any], taken: Any) -> None:
+    if loader._iterator is None:
+        loader._iterator = taken

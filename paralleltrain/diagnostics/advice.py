@@ -30,34 +30,13 @@ _SHUFFLING = (
 
 
 def on_loader(loader: Any, call: str) -> None:
-    if _is_table_of_samples(loader):
-        logger.warning(
-            "%s takes each row of this data set for a batch, but its rows look like samples. "
-            "Pass DataLoader(dataset.with_format('torch'), batch_size=32).",
-            call,
-        )
     if not isinstance(loader, torch_data.DataLoader):
         return
     sampler: Any = getattr(loader.batch_sampler, "sampler", loader.sampler)
-    if isinstance(sampler, torch_data.DistributedSampler) and sampler.num_replicas > 1:
-        logger.warning(
-            "The DistributedSampler gives %s only 1/%d of the data. Remove it: the wrapper gives "
-            "the batches to its workers itself.",
-            call,
-            sampler.num_replicas,
-        )
     if call == "predict" and isinstance(sampler, _SHUFFLING):
         logger.warning("The loader shuffles, and so will the predictions. Use shuffle=False.")
-    if call != "fit" and loader.drop_last:
+    if loader.drop_last:
         logger.warning("With drop_last=True, %s never sees a last, smaller batch.", call)
-
-
-def _is_table_of_samples(data: Any) -> bool:
-    """Whether it is a Hugging Face data set with a column of single values."""
-    if type(data).__module__.partition(".")[0] != "datasets":
-        return False
-    columns = (getattr(data, "features", None) or {}).values()
-    return any(type(each).__name__ in ("Value", "ClassLabel") for each in columns)
 
 
 def on_token_scores(model: nn.Module) -> None:

@@ -86,10 +86,14 @@ class Dispatcher:
             return
         cursor, size = self.cursor, self._batches_per_step
         # Every batch has a sample, so no more batches are needed than samples are left.
-        cursor.read_ahead(int(min(room * size, max_batches, max_samples)), self.pool.wake)
+        if cursor.reads_ahead:
+            cursor.read_ahead(int(min(room * size, max_batches, max_samples)), self.pool.wake)
         for _ in range(room):
             position = cursor.position
-            batches = cursor.take(int(min(size - position % size, max_batches)), max_samples)
+            count = int(min(size - position % size, max_batches))
+            if not cursor.reads_ahead:
+                cursor.read_ahead(count, self.pool.wake)
+            batches = cursor.take(count, max_samples)
             if not batches:
                 return self._check_stall()
             samples = sum([each.samples for each in batches])
@@ -103,12 +107,15 @@ class Dispatcher:
 
     def post(self, step: DispatchedStep, settings: Sequence[Any] = (), timed: bool = False) -> None:
         """`settings` has what each of its ranks must change first."""
+        batches = step.batches
+        if self.cursor.index_lists and (prepare := self.cursor.prepare) is not None:
+            batches = prepare(batches, step.position)
         try:
-            contents: list[Any] = [each.pickled() for each in step.batches]
+            contents: list[Any] = [each.for_worker() for each in batches]
         except UnsendableBatchError as error:
             error.position = step.position
             raise
-        if self._packs_index_lists:
+        if self._packs_index_lists and batches is step.batches:
             contents = list(map(packed, contents))
         seed = self.cursor.seed_at(step.position)
         for rank, own in itertools.zip_longest(step.ranks, settings):

@@ -1,6 +1,7 @@
 """Keeping workers warm, and running training and tasks on them."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 from paralleltrain.config.placement import Placement
 from paralleltrain.diagnostics.timing import Operators
 from paralleltrain.driver import lazy
+from paralleltrain.driver.datasets import SharedDatasets
 from paralleltrain.driver.dispatcher import Dispatcher
 from paralleltrain.driver.embeddings.host_memory import HostTableManager
 from paralleltrain.driver.embeddings.manager import TableManager
@@ -17,9 +19,8 @@ from paralleltrain.driver.plan import Plan
 from paralleltrain.driver.segment import SegmentPlan
 from paralleltrain.driver.trainer import Trainer
 from paralleltrain.embeddings import HostDeviceMix, ParameterServer
-from paralleltrain.errors import DataError, NotSplitError, ServerError
+from paralleltrain.errors import NotSplitError, ServerError
 from paralleltrain.input.cursor import Cursor, UnsendableBatchError
-from paralleltrain.input.indices import fetcher_for
 from paralleltrain.job.tasks import Collector, Task
 from paralleltrain.launch.failures import FailureBudget, WorkerLostError
 from paralleltrain.launch.pool import Pool
@@ -74,8 +75,7 @@ class Workers:
         is_large = self.state.job.dense_gradient_size() >= _LARGE_MODEL
         self._pool = pool or Pool(replace(self.plan.role.placement, has_large_model=is_large))
         self._tables.start(self._pool)
-        self._shared_loader: Any = None
-        self._shared_dataset: ObjectRef | None = None
+        self._datasets = SharedDatasets(self._pool)
         self._begin_group()
 
     def _begin_group(self) -> None:
@@ -84,7 +84,7 @@ class Workers:
         self._trainer = Trainer(
             self.plan, self.state, pool, self._tables, self._warn, self._may_share_weights
         )
-        self._loaded_dataset: ObjectRef | None = None
+        self._datasets.begin_group()
         pool.expect(self._failures, self.state.modules_needed)
         logger.debug("Training on %d worker(s) of %d host(s)", pool.size, len(pool.hosts))
 
@@ -139,7 +139,7 @@ class Workers:
         self.forget_dataset()
 
     def forget_dataset(self) -> None:
-        self._shared_loader = None
+        self._datasets.forget()
 
     def noticing_changes(self) -> contextlib.AbstractContextManager[None]:
         return self._trainer.replicas.noticing_changes()
@@ -161,7 +161,7 @@ class Workers:
     def share(self, data: Any) -> bool:
         """Whether the workers can load this training data's batches from index lists."""
         with self._ending_workers_on_failure():
-            return self._share_for_training(data)
+            return self._datasets.offer(data)
 
     def train(self, cursor: Cursor, segment: SegmentPlan) -> NotSplitError | None:
         """Train a segment, and return why the job cannot be split if that ends it early.
@@ -189,16 +189,7 @@ class Workers:
             self._pool.post_to_all(messages.RestoreCoverage(self._coverage))
             self._coverage = None
         self._pool.expect(self._failures, self.state.modules_needed)
-        if cursor.index_lists and not self._share_for_training(cursor.data):
-            self.state.passes.discard(cursor)
-            raise DataError(
-                "The data set can no longer be sent to the workers, so its unfinished pass "
-                "has been dropped. Call fit again to begin a new one."
-            )
-        dataset = self._shared_dataset
-        if cursor.index_lists and dataset is not None and dataset is not self._loaded_dataset:
-            self._pool.post_to_all(messages.LoadDataset(dataset))
-            self._loaded_dataset = dataset
+        cursor.prepare = functools.partial(self._datasets.prepare, cursor)
         try:
             self._trainer.train(cursor, segment)
         except ServerError:  # The model is further back than the cursor.
@@ -211,6 +202,8 @@ class Workers:
             if self._pool.failed_position is not None or cursor.has_failed:
                 self.state.passes.after_failure(cursor, self._pool.failed_position)
             raise
+        finally:
+            cursor.prepare = None
 
     def check_task(self, task: Task) -> None:
         with self.state.job.naming_what_fails_to_pickle(metrics=task):
@@ -218,7 +211,7 @@ class Workers:
 
     def share_for_task(self, data: Any) -> ObjectRef | None:
         with self._ending_workers_on_failure():
-            return self._share(data, "evaluation data")
+            return self._datasets.for_task(data)
 
     def run_task(self, cursor: Cursor, dataset: ObjectRef | None, collector: Collector) -> None:
         self._surviving(lambda: self._run_task(cursor, dataset, collector))
@@ -267,20 +260,3 @@ class Workers:
         if lazy.unshaped(self.state.job):
             with Dispatcher(self._pool, cursor, self.plan.settings.prefetch_buffer) as dispatcher:
                 lazy.shape_for(self.state, cursor, dispatcher.first_batch, task)
-
-    def _share_for_training(self, data: Any) -> bool:
-        if self._shared_loader is not data:
-            self._shared_dataset = self._share(data, "training data")
-            self._shared_loader = None if self._shared_dataset is None else data
-        return self._shared_loader is data
-
-    def _share(self, data: Any, name: str) -> ObjectRef | None:
-        """Share a DataLoader's data set, if workers can load its batches from index lists."""
-        fetcher = fetcher_for(data)
-        if fetcher is None:
-            return None
-        try:
-            return self._pool.objects.put_if_changed(name, *pickling.dump_shared(fetcher))
-        except Exception as error:
-            logger.info("The %s will be loaded in this process, not by workers: %s", name, error)
-            return None

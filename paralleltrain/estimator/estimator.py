@@ -260,8 +260,8 @@ class Estimator:
         make = functools.partial(inputs.check_input_fn(input_fn), **offered)
         data = inputs.batches_from(make, seed)
         if {"features", "labels"} & set(self._model_fn.names):
-            pair = inputs.features_and_labels(inputs.first_batch(data, seed), mode)
-            offered["features"], offered["labels"] = pair
+            first, data = inputs.first_batch(data, seed)
+            offered["features"], offered["labels"] = inputs.features_and_labels(first, mode)
         with seeded(seed):
             spec = self._model_fn(**offered)
         if not isinstance(spec, EstimatorSpec):

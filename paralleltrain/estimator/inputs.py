@@ -11,7 +11,10 @@ import torch
 from paralleltrain.checks import check_batches, describe
 from paralleltrain.errors import DataError
 from paralleltrain.estimator.arguments import ModeKeys, UserFunction, seeded
-from paralleltrain.input import positions
+from paralleltrain.input import positions, probing
+from paralleltrain.input.batches import map_leaves
+from paralleltrain.input.loaders import OnlyRank
+from paralleltrain.input.reach import Reach, Snapshot
 from paralleltrain.input.seeds import PrivateRandom
 
 
@@ -30,7 +33,7 @@ class _Reiterable:
         iterator = iter(self)
         with PrivateRandom(0):
             untouched = _draws()
-        with PrivateRandom(0):
+        with PrivateRandom(0), OnlyRank(iterator):
             batch = _first(iterator)
             has_drawn = _draws() != untouched
         # One that shuffles must do so under the fit's seed. Any other may be a stream, which would
@@ -39,6 +42,15 @@ class _Reiterable:
             again = self._make() if has_drawn else iterator
         self._ready = itertools.chain([batch], iterator) if again is iterator else iter(again)
         return batch
+
+
+class _Head:
+    def __init__(self, data: Iterable[Any], count: int) -> None:
+        # Under this name, the wrapper finds any sampler in it that shards by rank.
+        self.dataset, self._count = data, count
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.islice(self.dataset, self._count)
 
 
 def batches_from(make: Callable[[], Any], seed: int | None) -> Iterable[Any]:
@@ -54,14 +66,36 @@ def batches_from(make: Callable[[], Any], seed: int | None) -> Iterable[Any]:
     return _Reiterable(data, make) if isinstance(data, Iterator) else data
 
 
-def first_batch(data: Iterable[Any], seed: int | None) -> Any:
-    """Reading it changes nothing of what is read later."""
+def first_batch(data: Iterable[Any], seed: int | None) -> tuple[Any, Iterable[Any]]:
+    """And the data to read from then on, which still begins with that batch."""
     if isinstance(data, _Reiterable):
-        return data.peek(seed)
+        return data.peek(seed), data
+    before = Snapshot((reach := Reach({"data": data})).objects.values(), reach.variables.values())
+    first, _ = _begin(data)
+    has_moved = probing.holds_stream(reach) or not all(is_fill for _, is_fill in before.changes())
+    if length_of(data) is not None and not has_moved:
+        return first, data
+    checksum, first = positions.batch_checksum(first), map_leaves(copied, first)
+    second, rest = _begin(data)
+    if positions.batch_checksum(second) == checksum:
+        return first, data
+    # It has a position of its own, and would not give those two again.
+    whole = itertools.islice(itertools.chain([first, second], rest), length_of(data))
+    return first, _Reiterable(whole, lambda: data)
+
+
+def copied(leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.detach().clone()
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+
+def _begin(data: Iterable[Any]) -> tuple[Any, Iterator[Any]]:
+    """The first batch and the iterator. The data's generators and counters stay as they were."""
     order = positions.order_state(data)
     try:
-        with PrivateRandom(0):
-            return _first(iter(data))
+        with PrivateRandom(0), OnlyRank(data):
+            return _first(iterator := iter(data)), iterator
     finally:
         positions.set_order_state(data, order)
 
@@ -71,12 +105,10 @@ def check_input_fn(input_fn: Any) -> UserFunction:
 
 
 def at_most(data: Iterable[Any], count: int | None) -> Iterable[Any]:
-    def head() -> Iterator[Any]:  # A generator, so that any shuffling is under the call's seed.
-        yield from itertools.islice(data, count)
-
-    length = length_of(data)
+    with OnlyRank(data):
+        length = length_of(data)
     # Workers load a DataLoader's batches themselves, but only if they get it whole.
-    return data if count is None or (length is not None and length <= count) else head()
+    return data if count is None or (length is not None and length <= count) else _Head(data, count)
 
 
 def length_of(data: Any) -> int | None:

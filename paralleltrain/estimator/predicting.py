@@ -11,8 +11,9 @@ from torch import nn
 
 from paralleltrain.checks import describe
 from paralleltrain.estimator.arguments import ModeKeys, listed
-from paralleltrain.estimator.inputs import features_and_labels, length_of, no_input
+from paralleltrain.estimator.inputs import copied, features_and_labels, length_of, no_input
 from paralleltrain.input.batches import map_leaves
+from paralleltrain.input.loaders import OnlyRank
 from paralleltrain.input.seeds import PrivateRandom, ambient_seed, derive_seed
 from paralleltrain.job.job import Job
 from paralleltrain.job.steps import predict_on
@@ -56,12 +57,12 @@ def chunks(data: Iterable[Any], seed: int | None) -> Iterator[Iterable[Any]]:
         yield data
         return
     private = PrivateRandom(derive_seed(ambient_seed() if seed is None else seed, "predict"))
-    with private:
+    with private, OnlyRank(data):
         batches = iter(data)
     for number in itertools.count():
-        with private:
+        with private, OnlyRank(data):
             # Copied, as an iterable may fill the same tensor again for its next batch.
-            chunk = [map_leaves(_copied, b) for b in itertools.islice(batches, _BATCHES_PER_CALL)]
+            chunk = [map_leaves(copied, b) for b in itertools.islice(batches, _BATCHES_PER_CALL)]
         if not chunk and not number:
             raise no_input()
         if not chunk:
@@ -86,9 +87,3 @@ def examples_in(batch: Any) -> Iterator[Any]:
 def _rows(part: Any) -> int | None:
     is_array = isinstance(part, torch.Tensor | np.ndarray)
     return len(part) if (is_array and part.ndim) or isinstance(part, list) else None
-
-
-def _copied(leaf: Any) -> Any:
-    if isinstance(leaf, torch.Tensor):
-        return leaf.detach().clone()
-    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf

@@ -23,6 +23,15 @@ class Loaded(NamedTuple):
     """A batch as the data gave it, in place of its indices or its pickle."""
 
     batch: Any
+    #: How many of a data set's items were collated into it, if that is known.
+    indices: int | None = None
+
+
+class Collated(NamedTuple):
+    """The pickle of a batch that the driver has made of so many of a data set's items."""
+
+    pickled: bytes
+    indices: int
 
 
 def parts_of(value: Any) -> Mapping[Any, Any] | None:
@@ -115,21 +124,55 @@ def count_samples(batch: Any, indices: int | None = None) -> int:
     is_usual = type(batch) is list and batch and type(batch[0]) is torch.Tensor
     if is_usual and indices and batch[0].ndim and batch[0].shape[0] == indices:
         return indices
+    if batch is None and indices is not None:  # The collate_fn has dropped them all.
+        return 0
     shapes = _shapes(batch)
     first = next(shapes, None)
     if first is None:
+        if type(graphs := getattr(batch, "num_graphs", None)) is int:
+            return graphs
         return indices or (len(batch) if isinstance(batch, list) else 1)
     if first[0] == indices:
         return first[0]
     others = [shape[0] for shape in shapes]
+    if indices in others:
+        return indices
+    if any(each != first[0] for each in others) and (graphs := count_graphs(batch)):
+        return graphs
     if indices is not None:
-        return indices if indices in (*first[1:2], *others, *_list_lengths(batch)) else first[0]
+        return indices if indices in (*first[1:2], *_list_lengths(batch)) else first[0]
     if has_offsets(batch):
         return others[-1]
     # Time-major input, as recurrent layers take by default, beside one label for each sequence.
     if len(first) > 1 and first[1] in others and first[0] not in others:
         return first[1]
     return first[0]
+
+
+def count_graphs(batch: Any) -> int | None:
+    """How many targets it has, if its inputs' rows are joined from so many graphs or sets.
+
+    That shows in a vector of each row's owner, of each owner's size, or of where each begins.
+    """
+    arrays = [each for each in leaves_of(batch) if isinstance(each, ARRAYS) and each.ndim]
+    named = parts_of(batch) or {}
+    labels = (named.get(name) for name in ("labels", "y", "target", "targets"))
+    target = next((e for e in labels if isinstance(e, ARRAYS) and e.ndim), None)
+    if not arrays:
+        return None
+    target = arrays[-1] if target is None else target
+    count, rows = len(target), {len(each) for each in arrays if len(each) > len(target)}
+    for each in arrays if rows else ():
+        is_whole = str(each.dtype).rpartition(".")[2] in ("int32", "int64")
+        if each is target or each.ndim != 1 or not is_whole or not len(each):
+            continue
+        if len(each) == count and sum(each.tolist()) in rows:
+            return count
+        if len(each) > count and each[0] == 0 and bool((each[1:] >= each[:-1]).all()):
+            last = int(each[-1])
+            if last == count - 1 or (len(each) == count + 1 and last in rows - {len(each)}):
+                return count
+    return None
 
 
 def has_offsets(batch: Any) -> bool:
@@ -172,29 +215,44 @@ def split_batch(batch: Any, count: int) -> tuple[Any, Any]:
     return head, tail
 
 
-def join_outputs(outputs: Sequence[Any], samples: Sequence[int]) -> Any:
-    """Join the batches' outputs, part by part, along the axis that holds the samples."""
+def join_outputs(
+    outputs: Sequence[Any],
+    samples: Sequence[int],
+    axes: Mapping[str, int] | None = None,
+    path: str = "",
+) -> Any:
+    """Join the batches' outputs, part by part, along the axis that holds the samples.
+
+    Args:
+        axes: By its path, that axis of each part for which sizes alone do not show it.
+    """
+    if any(samples):  # A batch of which a collate_fn has dropped all has no output.
+        kept = [(o, n) for o, n in zip(outputs, samples, strict=True) if n or o is not None]
+        outputs, samples = [each for each, _ in kept], [count for _, count in kept]
     first = outputs[0]
     if first is None:
         return None
     if all(isinstance(output, ARRAYS) for output in outputs):
-        return _join_arrays(outputs, samples)
-    if all(_lists_samples(output, count) for output, count in zip(outputs, samples, strict=True)):
+        return _join_arrays(outputs, samples, (axes or {}).get(path))
+    # A list of as many layers' outputs as there are samples has an axis of samples in each.
+    has_axes = any(each.startswith(f"{path}/") for each in axes or ())
+    if not has_axes and all(map(_lists_samples, outputs, samples)):
         return [item for output in outputs for item in output]
     keys = (parts_of(first) or {}).keys()
     parts = [parts_of(output) or {} for output in outputs]
     if not keys or any(each.keys() != keys for each in parts):
         return list(outputs)
-    return rebuild(first, {key: join_outputs([p[key] for p in parts], samples) for key in keys})
+    joined = {k: join_outputs([p[k] for p in parts], samples, axes, f"{path}/{k}") for k in keys}
+    return rebuild(first, joined)
 
 
-def _join_arrays(outputs: Sequence[Any], samples: Sequence[int]) -> Any:
+def _join_arrays(outputs: Sequence[Any], samples: Sequence[int], axis: int | None) -> Any:
     library: Any = torch if isinstance(outputs[0], torch.Tensor) else np
     if all(output.ndim == 0 for output in outputs):
         return library.stack(outputs)
-    # A recurrent layer's state, for one, has its samples on the second axis.
-    sizes = zip(*(output.shape for output in outputs), strict=False)
-    axis = next((axis for axis, size in enumerate(sizes) if size == tuple(samples)), 0)
+    if axis is None:  # A recurrent layer's state, for one, has its samples on the second axis.
+        sizes = zip(*(output.shape for output in outputs), strict=False)
+        axis = next((axis for axis, size in enumerate(sizes) if size == tuple(samples)), 0)
     if len({output.shape[:axis] + output.shape[axis + 1 :] for output in outputs}) == 1:
         return library.concatenate(outputs, axis)
     return [row for output in outputs for row in library.moveaxis(output, axis, 0)]

@@ -5,19 +5,22 @@ import logging
 import math
 import pickle
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
+from torch.utils.data import DataLoader, IterableDataset
 
 from paralleltrain.checks import describe
+from paralleltrain.compat.dataloader import return_workers, take_workers
 from paralleltrain.compat.openmp import on_one_thread
 from paralleltrain.errors import DataError
-from paralleltrain.input import positions
-from paralleltrain.input.batches import Loaded, count_samples, split_batch
-from paralleltrain.input.indices import Fetcher, sampler_batches
+from paralleltrain.input import positions, probing
+from paralleltrain.input.batches import Collated, Loaded, count_samples, split_batch
+from paralleltrain.input.indices import Fetcher, fetcher_for, sampler_batches
+from paralleltrain.input.loaders import OnlyRank
 from paralleltrain.input.positions import DataPosition
 from paralleltrain.input.prefetcher import Prefetcher
-from paralleltrain.input.seeds import PrivateRandom, derive_seed
+from paralleltrain.input.seeds import PrivateRandom, derive_seed, has_drawn_since
 from paralleltrain.input.splitting import Splitter
 from paralleltrain.metrics.accumulator import MetricAccumulator
 from paralleltrain.serialization import pickling
@@ -38,18 +41,25 @@ class Batch(NamedTuple):
     content: list[Any] | bytes | Loaded
     #: Which of the data's batches it is, and how many samples have been cut off its front.
     place: tuple[int, int] = (0, 0)
+    #: How many of a data set's items the driver has collated into it, if that is known.
+    indices: int | None = None
 
     @classmethod
-    def of(cls, batch: Any, splitter: Splitter | None, copy: bool) -> "Batch":
+    def of(cls, loaded: Loaded, splitter: Splitter | None, copy: bool) -> "Batch":
         """A `copy` is safe from an iterable that fills the same tensor again for its next batch."""
-        samples = splitter.count(batch) if splitter else count_samples(batch)
+        batch, indices = loaded
+        samples = splitter.count(batch, indices) if splitter else count_samples(batch, indices)
         if copy:
-            with contextlib.suppress(TypeError, pickle.PicklingError):  # `pickled` says why.
-                return cls(samples, pickling.dump_copy(batch))
-        return cls(samples, Loaded(batch))
+            with contextlib.suppress(TypeError, pickle.PicklingError):  # `_pickled` says why.
+                return cls(samples, pickling.dump_copy(batch), indices=indices)
+        return cls(samples, loaded, indices=indices)
 
-    def pickled(self) -> list[Any] | bytes:
-        """Its content, for a worker."""
+    def for_worker(self) -> list[Any] | bytes | Collated:
+        content = self._pickled()
+        is_collated = self.indices is not None and isinstance(content, bytes)
+        return Collated(cast(bytes, content), self.indices or 0) if is_collated else content
+
+    def _pickled(self) -> list[Any] | bytes:
         if not isinstance(self.content, Loaded):
             return self.content
         try:
@@ -63,7 +73,7 @@ class Batch(NamedTuple):
     def unpickled(self) -> list[Any] | Loaded:
         """Its content, for the driver."""
         if isinstance(self.content, bytes):
-            return Loaded(pickling.load_in_driver(self.content))
+            return Loaded(pickling.load_in_driver(self.content), self.indices)
         return self.content
 
     def split(self, count: int, splitter: Splitter | None) -> tuple["Batch", "Batch"]:
@@ -77,7 +87,7 @@ class Batch(NamedTuple):
                 if splitter
                 else split_batch(batch, count)
             )
-            head, tail = (Batch.of(each, splitter, copy=True) for each in halves)
+            head, tail = (Batch.of(Loaded(each), splitter, copy=True) for each in halves)
         number, cut = self.place
         return head._replace(place=self.place), tail._replace(place=(number, cut + count))
 
@@ -86,7 +96,8 @@ class Cursor(Prefetcher[Batch]):
     """A position in one pass over the data, with the batches that have been read beyond it.
 
     Args:
-        index_lists: Read indices from a DataLoader's sampler, not batches.
+        index_lists: Read indices from a DataLoader's sampler, not batches, if that can be done.
+        random: What the data draws from, if not from a sequence that follows from `seed`.
         start: Where an earlier process left this pass.
         splitter: Under full_batch, what counts and cuts batches.
     """
@@ -97,43 +108,127 @@ class Cursor(Prefetcher[Batch]):
         seed: int,
         *,
         index_lists: bool,
+        random: PrivateRandom | None = None,
         start: DataPosition | None = None,
         splitter: Splitter | None = None,
     ) -> None:
-        self._random = PrivateRandom(derive_seed(seed, "reader"))
-        super().__init__("paralleltrain-prefetch", self._random)
+        self.random = random or PrivateRandom(derive_seed(seed, "reader"))
+        super().__init__("paralleltrain-prefetch", self.random)
         self.splitter = splitter
         self.data = data
-        self.index_lists = index_lists
+        self._fetcher = fetcher_for(data)
+        # Persistent workers take a draw only when they start, which only the loader keeps track of.
+        if self._fetcher and random and data.persistent_workers:
+            self._fetcher = None
+        has_position = probing.has_position(data)
+        self._fetcher = self._fetcher if index_lists or has_position else None
+        self.index_lists = self._fetcher is not None and not has_position
         self.position = start.position if start else 0
         #: What the pass has trained so far, over all the fits that shared it.
         self.trained = MetricAccumulator()
+        self._only_rank = OnlyRank(data)
         self.length: int | None = None
-        with contextlib.suppress(TypeError, NotImplementedError):
+        with self._only_rank, contextlib.suppress(TypeError, NotImplementedError):
             self.length = len(data)
         self._seed = seed
         #: As it was before this pass drew from it.
         self.order_state = positions.order_state(data)
+        #: Until the first batch has shown whether this is the same data.
         self._start = start
         self._first_batch = start.first_batch if start else None
+        self._first_indices: list[Any] = []
+        self._content = start.content if start else None
+        self._collated_sizes: tuple[int, int] | None = None
         #: Read in a thread, so that a slow iterable never holds up the driver.
         self.background = False
         #: False suits only a caller that has done with each batch before it reads the next.
         self.copies_batches = True
-        with self._random, _as_data_error():
-            self._iterator: Iterator[Any] = sampler_batches(data) if index_lists else iter(data)
+        #: For data that depends on the run: whether batches may be read before they are sent, and
+        #: whether the workers' copy of the data set would be out of date.
+        self.reads_ahead, self.loads_in_driver = True, False
+        #: Given a step's index lists and its position, what to send the workers in their place.
+        self.prepare: Callable[[list[Batch], int], list[Batch]] | None = None
+        #: Near a limit of samples, an index list is loaded to see how many it gives.
+        self.counts_loaded = False
+        with self.random, self._only_rank, _as_data_error():
+            self._iterator: Iterator[Any] = sampler_batches(data) if self._fetcher else iter(data)
+        self._loader_workers = take_workers(data)
         self.is_one_shot = self._iterator is data
+        is_indexed = isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset)
+        self._may_be_stream = not (is_indexed or isinstance(data, Sequence))
+        #: Whether a checkpoint is known to lose none of the batches that are read ahead.
+        self.can_store_buffer = not self._may_be_stream
         self._batches_read = 0
         #: The place of the next batch to enter the buffer. Guarded by the lock.
         self._next_place = (start.batches, start.samples) if start else (0, 0)
 
-    def data_position(self) -> DataPosition:
+    def is_at(self, start: DataPosition | None) -> bool:
+        own = (self._seed, self.position, *self._place())
+        return start is not None and start[: len(own)] == own
+
+    def stored_position(self) -> dict[str, Any]:
         """Of the first batch that has not been taken."""
         with self._changed:
-            place = self._ready[0].place if self._ready else self._next_place
-        return DataPosition(
-            self._seed, self.position, *place, self.length, self._first_batch, self.index_lists
-        )
+            place, ready, start = self._place(), list(self._ready), self._start
+        buffer = list(start.buffer) if start else []
+        if self._may_be_stream and self.can_store_buffer:
+            batches = (self.loaded(each) for each in ready)
+            buffer += [positions.storable_batch(b) for b in batches if positions.is_storable(b)]
+        if self._content is None and self.index_lists and self._first_indices:
+            self._content = positions.content_checksums(self.data, self._first_indices)
+        marks = self.length, self._first_batch, self._fetcher is not None
+        position = DataPosition(self._seed, self.position, *place, *marks)
+        return position._replace(content=self._content, buffer=buffer).stored()
+
+    def _place(self) -> tuple[int, int]:
+        with self._changed:
+            return self._ready[0].place if self._ready else self._next_place
+
+    def probe(self) -> None:
+        """Before anyone relies on `index_lists`: read the first batch, if that may change it."""
+        fetcher = self._fetcher if self.index_lists and not self._batches_read else None
+        if fetcher and (probing.needs_probe(self.data, fetcher) or fetcher.may_resize):
+            with self.random, on_one_thread():
+                self._fill(1)
+            if not isinstance(self._error, Exception):
+                self._raise_any_error()
+
+    def collated_sizes(self) -> tuple[int, int] | None:
+        """The first batch's indices and samples, if a collate_fn may make those differ."""
+        if not (self.index_lists and self._first_indices and self._loading.may_resize):
+            return None
+        if self._collated_sizes is None:
+            first = Batch(len(self._first_indices), self._first_indices)
+            self._collated_sizes = first.samples, self._counted(first, 0).samples
+        return self._collated_sizes
+
+    def load_here(self, batches: Sequence[Batch], position: int) -> tuple[list[Batch], bool]:
+        """A step's batches as a worker would load them, and whether that drew any numbers."""
+        fetcher, seed = self._loading, self.seed_at(position)
+
+        def load(batch: Batch) -> Batch:
+            if not isinstance(indices := batch.content, list):
+                return batch
+            loaded = Loaded(fetcher(indices), len(indices))
+            return Batch.of(loaded, self.splitter, len(batches) > 1)._replace(place=batch.place)
+
+        with contextlib.nullcontext() if fetcher.is_plain else PrivateRandom(seed):
+            with on_one_thread(), _as_data_error():
+                loaded = list(map(load, batches))
+            return loaded, not fetcher.is_plain and has_drawn_since(seed)
+
+    @property
+    def _loading(self) -> Fetcher:
+        return Fetcher(self.data.dataset, self.data.collate_fn)
+
+    def _counted(self, batch: Batch, position: int) -> Batch:
+        """An index list stays one if it gives as many samples, or raises for whoever loads it."""
+        if not isinstance(batch.content, list) or not self._loading.may_resize:
+            return batch
+        with contextlib.suppress(DataError):
+            (loaded,), _ = self.load_here([batch], position)
+            return batch if loaded.samples == batch.samples else loaded
+        return batch
 
     def seed_at(self, position: int) -> int:
         # An odd stride gives every position of a pass a different seed.
@@ -145,7 +240,7 @@ class Cursor(Prefetcher[Batch]):
             return super().read_ahead(count, on_ready)
         self._wanted = count
         if self._should_read():
-            with self._random, on_one_thread() if self.index_lists else contextlib.nullcontext():
+            with self.random, on_one_thread() if self.index_lists else contextlib.nullcontext():
                 while self._should_read():
                     self._fill(count - len(self._ready))
             if not isinstance(self._error, Exception):  # Ctrl-C does not wait for its turn.
@@ -158,6 +253,8 @@ class Cursor(Prefetcher[Batch]):
         """
         with self._lock:
             ready = self._ready
+            for number in range(min(count, len(ready))) if self.counts_loaded else ():
+                ready[number] = self._counted(ready[number], self.position + number)
             if count == 1 and ready and ready[0].samples <= max_samples:  # The usual case.
                 self._wanted -= 1
                 self.position += 1
@@ -186,7 +283,7 @@ class Cursor(Prefetcher[Batch]):
         """What a worker would make of it."""
         if isinstance(content := batch.unpickled(), Loaded):
             return content.batch
-        return Fetcher(self.data.dataset, self.data.collate_fn)(content)
+        return self._loading(content)
 
     def give_back(self, batches: Sequence[Batch]) -> None:
         """Return the batches taken last, untrained."""
@@ -202,15 +299,21 @@ class Cursor(Prefetcher[Batch]):
 
     def pause(self) -> None:
         super().pause()
-        self._random.leave()
+        self.random.leave()
 
     def close(self) -> None:
         """Let go of the iterator, which ends a DataLoader's processes."""
         self.pause()
         self._iterator = iter(())
+        if (taken := self._loader_workers) is not None:
+            self._loader_workers = None
+            return_workers(self.data, taken)
 
     def _read(self, count: int, into: list[Batch]) -> None:
-        with _as_data_error():
+        with self._only_rank, _as_data_error():
+            if not self._batches_read:
+                count -= 1
+                self._read_first(into)
             for _ in range(count):
                 into += self._next_untrained()
             # After the last batch by `len`, read on: a fit that stops there ends its epoch.
@@ -222,51 +325,86 @@ class Cursor(Prefetcher[Batch]):
             self._ready.extend(items)
             self._next_place = (items[-1].place[0] + 1, 0)
 
+    def _read_first(self, into: list[Batch]) -> None:
+        start = self._start
+        try:
+            item = self._next_item()
+        except StopIteration:
+            self._start = None
+            into += self._buffered(start, None) if start else []
+            raise
+        if self._fetcher:
+            self._first_indices = item
+        else:
+            self.can_store_buffer |= positions.is_storable(item)
+        self._first_batch = positions.batch_checksum(item)
+        if self._fetcher and self.index_lists and probing.needs_probe(self.data, self._fetcher):
+            with self.random.suspended():
+                before = self.random.state
+            loaded = probing.probe(self.data, self._fetcher, item)
+            with self.random.suspended():  # The draws count only if the batch is used.
+                self.random.state = self.random.state if loaded else before
+            item, self.index_lists = loaded or item, loaded is None
+        self._start = None
+        if start and not self._is_replay(start):
+            self._next_place, self._content = (0, 0), None
+            into += self._buffered(start, item) if start.length == self.length else []
+        into += self._untrained(item)
+
+    def _next_item(self) -> Any:
+        item = next(self._iterator)
+        if self._fetcher is None:
+            return item
+        return item.tolist() if isinstance(item, torch.Tensor) else list(item)
+
     def _next_untrained(self) -> list[Batch]:
+        return self._untrained(self._next_item())
+
+    def _untrained(self, item: Any) -> list[Batch]:
         """The data's next batch, unless it was trained before the pass was resumed."""
-        item, number = next(self._iterator), self._batches_read
-        if number == 0:
-            self._first_batch = positions.batch_checksum(
-                self._pack(item, 0).content if self.index_lists else item
-            )
-            self._check_replay()
+        number, (wanted, cut) = self._batches_read, self._next_place
         self._batches_read += 1
-        wanted, cut = self._next_place
+        if self._fetcher and not self.index_lists and not isinstance(item, Loaded):
+            item = Loaded(self._fetcher(item), len(item))  # Skipping it moves the data set on too.
         if number < wanted:
             return []
         batch = self._pack(item, number)
         if number > wanted or not cut:
             return [batch]
+        with self.random.suspended():
+            batch = self._counted(batch, self.position - 1)
         return [batch.split(cut, self.splitter)[1]] if cut < batch.samples else []
 
-    def _check_replay(self) -> None:
-        start = self._start
-        if start is None or self._next_place == (0, 0):
-            return
+    def _is_replay(self, start: DataPosition) -> bool:
+        """Whether this is the data that the pass began on, and it gives the same batches again."""
         # Indices cannot be compared with a batch.
-        begins_alike = (
-            start.first_batch == self._first_batch or start.index_lists != self.index_lists
-        )
-        if begins_alike and start.length == self.length:
-            return
-        if self.length is None:
-            self._next_place = (0, 0)
+        is_alike = start.first_batch == self._first_batch
+        is_alike |= start.index_lists != (self._fetcher is not None)
+        if is_alike and start.content and self.index_lists:
+            with self.random.suspended():
+                now = positions.content_checksums(self.data, self._first_indices)
+            is_alike = positions.are_alike(start.content, now)
+        if is_alike and start.length == self.length:
+            return True
+        if self.length is not None and self._next_place != (0, 0):
             logger.warning(
-                "The data does not begin as it did before the checkpoint, so it is taken for a "
-                "stream that has moved on. Nothing is skipped."
+                "The data is not what the checkpoint's unfinished epoch was reading, so it is "
+                "trained from its beginning."
             )
-        else:
-            logger.warning(
-                "The data does not give the batches that it gave before the checkpoint. Its first "
-                "%d are skipped all the same, so this epoch may repeat or miss samples.",
-                start.batches,
-            )
+        return False
+
+    def _buffered(self, start: DataPosition, like: Any) -> list[Batch]:
+        """What a stream that has moved on had given before the checkpoint."""
+        batches = (Loaded(positions.shaped_like(like, each)) for each in start.buffer)
+        self.can_store_buffer |= like is None
+        return [Batch.of(each, self.splitter, copy=True) for each in batches]
 
     def _pack(self, item: Any, number: int) -> Batch:
-        if not self.index_lists:
-            return Batch.of(item, self.splitter, self.copies_batches)._replace(place=(number, 0))
-        indices = item.tolist() if isinstance(item, torch.Tensor) else list(item)
-        return Batch(len(indices), indices, (number, 0))
+        if self.index_lists:
+            return Batch(len(item), item, (number, 0))
+        if self._fetcher is None:
+            item = Loaded(item, 0 if item is None and isinstance(self.data, DataLoader) else None)
+        return Batch.of(item, self.splitter, self.copies_batches)._replace(place=(number, 0))
 
 
 def no_batches(cursor: Cursor) -> DataError:

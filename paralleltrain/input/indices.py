@@ -39,6 +39,10 @@ class Fetcher:
             and collate is default_collate
             and all(type(t) is torch.Tensor and t.layout is torch.strided for t in dataset.tensors)
         )
+        #: Whether none of the user's code runs when it loads.
+        self.is_plain = self.stacks_samples and type(dataset) in (TensorDataset, list, tuple)
+        #: Whether a batch may have more or fewer samples than indices.
+        self.may_resize = not self.stacks_samples or hasattr(dataset, "__getitems__")
         self._tensors = dataset.tensors if self.is_one_gather else ()
         self._is_direct = (
             self.is_one_gather

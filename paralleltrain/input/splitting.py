@@ -1,7 +1,7 @@
 """full_batch: which of a batch's inputs have a row for each sample, and cutting those."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,10 +9,18 @@ from torch.nn.utils.rnn import PackedSequence
 
 from paralleltrain.checks import describe
 from paralleltrain.errors import DataError
-from paralleltrain.input.batches import ARRAYS, has_offsets, leaves_of, parts_of, rebuild
+from paralleltrain.input.batches import (
+    ARRAYS,
+    count_graphs,
+    has_offsets,
+    leaves_of,
+    parts_of,
+    rebuild,
+)
 from paralleltrain.serialization.records import record_fields
 from paralleltrain.serialization.tensors import is_dense
 
+_MOST_REMEMBERED = 1024
 _FORMS = "True, False, None, or tuples, lists and dicts of those that are shaped like the batch"
 
 
@@ -39,12 +47,21 @@ def least_part_for(model: torch.nn.Module) -> int:
     return 2 if any(isinstance(each, kinds) for each in model.modules()) else 1
 
 
+class _Unsent(set[Any]):
+    """What one process has seen. A pickle, and so a digest of the job, leaves it out."""
+
+    def __reduce__(self) -> Any:
+        return _Unsent, ()
+
+
 @dataclass(frozen=True)
 class Splitter:
     """`marks` is shaped like a batch: True to split, False to give whole, None to go by length."""
 
     marks: Any = None
     least_part: int = 1
+    #: The paths and shapes of unmarked inputs that some batch has shown to have no row per sample.
+    _whole: _Unsent = field(default_factory=_Unsent, compare=False, repr=False)
 
     def count(self, batch: Any, indices: int | None = None) -> int:
         """The length of the first input that is marked for splitting, else of the first unmarked.
@@ -56,10 +73,17 @@ class Splitter:
                 "full_batch cannot split flat ids with offsets. Pad the ids to a row for each "
                 "sample, with the bag's padding_idx, or leave full_batch out."
             )
+        if batch is None and indices is not None:  # The collate_fn has dropped them all.
+            return 0
         inputs = [each for each in _inputs(batch, self.marks, "batch") if each[1] is not False]
         marked = [_length(value, path) for value, mark, path in inputs if mark]
         arrays = [len(v) for v, *_ in inputs if isinstance(v, ARRAYS) and v.ndim]
         lists = [len(v) for v, *_ in inputs if isinstance(v, list | tuple)]
+        if self.marks is None and len(set(arrays)) > 1 and count_graphs(batch):
+            raise DataError(
+                "full_batch cannot split graphs whose nodes are joined. Pad them to a row for each "
+                "graph, or leave full_batch out."
+            )
         lengths = marked or [n for n in (*arrays, *lists) if n == indices] or arrays or lists
         if not lengths:
             raise DataError(
@@ -77,7 +101,13 @@ class Splitter:
                     f"full_batch is to split {path}, {describe(value)}, but the batch has "
                     f"{samples} samples. Mark it False in split, to give it whole to each worker."
                 )
-            if marks is False or not _has_rows(value) or len(value) != samples:
+            if marks is False or not _has_rows(value):
+                return value
+            # A matrix of 32 rows must not be split with a last batch of 32 samples.
+            form = path, tuple(value.shape) if is_dense(value) else len(value)
+            if len(value) != samples and len(self._whole) < _MOST_REMEMBERED:
+                self._whole.add(form)
+            if len(value) != samples or (marks is None and form in self._whole):
                 return value
             if isinstance(value, torch.Tensor) and not is_dense(value):
                 raise DataError(

@@ -90,8 +90,10 @@ class TrainingSession:
                 f"from {self._max_samples:,}."
             )
 
+        sizes = self._sizes  # Through `self`, the data would refer to the model.
+
         def size_at(samples: int, sweep: int) -> int:
-            return self._sizes.at(*totals.over_all(samples, sweep))
+            return sizes.at(*totals.over_all(samples, sweep))
 
         data, sweeps = minibatches(self._source, self._streams, size_at, True)
         tested = self._test._batches(self._streams) if self._test else None

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from functools import partial
 from typing import Any
 
@@ -72,13 +72,14 @@ def minibatches(
     shuffles = is_for_training and source._randomize
     if not isinstance(source._data, Mapping):
         read = partial(_read, source._data, streams, shuffles, max_samples)
-        chunks = Sweeps(lambda: partial(_take_rows, read(), []), size_at)
+        is_stream = not isinstance(source._data, Sized)
+        chunks = Sweeps(lambda held: partial(_take_rows, read(), held), size_at, is_stream)
         return chunks, chunks
     chosen = {name: rows[:max_samples] for name, rows in _chosen(source._data, streams).items()}
     if not (count := len(chosen[LABELS])):
         raise DataError("The minibatch source is empty. Give its streams some samples.")
     order = RandomSampler(range(count)) if shuffles else range(count)
-    sampler = Sweeps(lambda: partial(_take_indices, iter(order)), size_at)
+    sampler = Sweeps(lambda _: partial(_take_indices, iter(order)), size_at)
     batch = _as_batch(chosen)
     # Workers load a TensorDataset fastest.
     rows: Any = TensorDataset(*batch) if isinstance(batch, list) else StackDataset(**batch)
@@ -108,8 +109,13 @@ class Sweeps:
     #: Checkpoints restore this and `epoch` to what they were before the pass.
     _pass_counters = ("_samples_given",)
 
-    def __init__(self, start_sweep: Callable[[], _Take], size_at: SizeAt) -> None:
-        self._start_sweep, self._size_at = start_sweep, size_at
+    def __init__(
+        self, start_sweep: Callable[[list[_Chunk]], _Take], size_at: SizeAt, is_stream: bool = False
+    ) -> None:
+        self._start_sweep, self._size_at, self._is_stream = start_sweep, size_at, is_stream
+        #: The rows that have been read beyond the last minibatch: here, and before the checkpoint.
+        self._held: list[_Chunk] = []
+        self._held_before: list[_Chunk] = []
         self.epoch = self._samples_given = 0
         #: For each change of size in this sweep, the samples before it and the new size.
         self._changes: list[list[int]] = []
@@ -126,10 +132,12 @@ class Sweeps:
         return self._next_size(0)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"sizes": list(self._changes), "first minibatch": self._first_checksum}
+        held = self._held_before + self._held if self._is_stream else []
+        return {"sizes": list(self._changes), "first minibatch": self._first_checksum, "held": held}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._changes, self._first_checksum = state["sizes"], state["first minibatch"]
+        self._held_before = [each for each in state.get("held", ()) if len(each[LABELS])]
 
     def replay_up_to(self, samples_trained: int) -> None:
         """Before a resumed run's first minibatch. The count is over all its sweeps."""
@@ -141,14 +149,20 @@ class Sweeps:
         self.epoch += 1
         if not self._samples_to_replay:
             self._changes = []
-        take, given = self._start_sweep(), 0
-        while taken := take(size := self._next_size(given)):
+        self._held = []
+        take, given = self._start_sweep(self._held), 0
+        while taken := take(size := self._next_size(given)) or self._take_rest(take, size):
             minibatch, count = taken
             self._note(minibatch, given, size)
             given += count
             yield minibatch
         self._samples_given += given
-        self._samples_to_replay = 0
+        self._samples_to_replay, self._held = 0, []
+
+    def _take_rest(self, take: _Take, size: int) -> tuple[Any, int] | None:
+        """Of a stream that had nothing left when it was resumed."""
+        self._held[:], self._held_before = self._held_before, []
+        return take(size) if self._held else None
 
     def _next_size(self, given: int) -> int:
         """After so many samples of this sweep."""
@@ -161,6 +175,8 @@ class Sweeps:
             before, self._first_checksum = self._first_checksum, batch_checksum(minibatch)
             if before != self._first_checksum:  # Nothing is skipped of data that has moved on.
                 self._changes, self._samples_to_replay = [], 0
+                self._held[:0] = self._held_before
+            self._held_before = []
         is_new_size = not self._changes or self._changes[-1][1] != size
         if given >= self._samples_to_replay and is_new_size:
             self._changes.append([given, size])

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from paralleltrain.input.batches import Loaded, count_samples, to_device
+from paralleltrain.input.batches import Collated, Loaded, count_samples, to_device
 from paralleltrain.input.indices import Fetcher, index_list_length, index_list_part
 from paralleltrain.input.seeds import derive_seed, seed_generators
 from paralleltrain.input.splitting import Splitter, bounds_of
 from paralleltrain.protocol.messages import Step
 
 _CPU = torch.device("cpu")
+_INDEX_LISTS = (list, bytearray)
 
 
 class Part(NamedTuple):
@@ -146,11 +147,13 @@ def _fetch(content: Any, fetcher: Fetcher | None) -> tuple[Any, int | None]:
     if isinstance(content, bytes):
         return pickle.loads(content), None
     if isinstance(content, Loaded):
-        return content.batch, None
+        return content.batch, content.indices
+    if isinstance(content, Collated):
+        return pickle.loads(content.pickled), content.indices
     if fetcher is None:
         raise RuntimeError("An index list arrived before its data set.")
     return fetcher(content), index_list_length(content)
 
 
 def _loads_by_rows(content: Any, fetcher: Fetcher, splitter: Splitter) -> bool:
-    return fetcher.stacks_samples and splitter.marks is None and type(content) is not bytes
+    return fetcher.stacks_samples and splitter.marks is None and type(content) in _INDEX_LISTS

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, TensorDataset
 
+from paralleltrain import DataError
 from paralleltrain.input.batches import map_leaves, split_batch, to_device
 from tests.support.helpers import adam, assert_close, assert_identical, loader, network, samples
 from tests.support.oracle import Simulation
@@ -188,6 +189,12 @@ def test_a_source_gives_the_plain_loaders_batches(build, source):
     assert_close(model.state_dict(), expected.state_dict())
 
 
-def test_a_table_of_single_samples_gets_advice(build, caplog):
-    build(network(), train_step=lambda *_: 0.0).fit(table())
-    assert "DataLoader(dataset.with_format('torch'), batch_size=" in caplog.text
+@pytest.mark.parametrize(
+    "rows",
+    [table, lambda: table().with_format("torch"), lambda: table().to_iterable_dataset().map(dict)],
+)
+def test_a_table_of_single_samples_is_refused(build, rows):
+    wrapper = build(network(), train_step=lambda *_: 1 / 0)
+    for call in (wrapper.fit, wrapper.predict, lambda data: wrapper.fit(PLAIN, validation=data)):
+        with pytest.raises(DataError, match=r"DataLoader\(dataset.with_format"):
+            call(rows())

@@ -351,6 +351,19 @@ def test_a_stream_that_has_moved_on_takes_the_new_size_after_one_minibatch(tmp_p
     assert seen() == [2, 2, 2, 2, 2, 5, 5]
 
 
+def test_a_stream_keeps_the_rows_beyond_its_last_minibatch(tmp_path):
+    def marked(output, labels):
+        return (2.0 ** labels.double()).mean().item()
+
+    trainer = trainer_of(nn.Linear(5, 30).double(), criterion=(cross_entropy, marked))
+    stream = iter([{"features": X[ids], "classes": ids} for ids in torch.arange(30).split(10)])
+    for limit in (4, 13, 24, 99):
+        options = {"max_samples": limit, "checkpoint_config": C.CheckpointConfig(tmp_path)}
+        result = train(trainer, C.MinibatchSource(stream, 1), 3, **options)
+    (sweep,) = result.fit.history
+    assert (sweep["samples"], round(sweep["metric"] * 30)) == (30, 2**30 - 1)
+
+
 def test_a_summary_after_a_resume_is_of_its_whole_period(tmp_path, capsys):
     def summaries(folder, *limits):
         for limit in limits:

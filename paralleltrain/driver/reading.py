@@ -1,0 +1,144 @@
+"""Opening passes over the data, and fitting each segment to how the data may be read."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from paralleltrain.config.settings import Settings
+from paralleltrain.driver.segment import SegmentPlan
+from paralleltrain.driver.workers import Workers
+from paralleltrain.input.cursor import Cursor
+from paralleltrain.input.dependence import Dependence
+from paralleltrain.input.indices import has_fixed_order
+from paralleltrain.input.positions import DataPosition
+from paralleltrain.input.seeds import ContinuedRandom, PrivateRandom, derive_seed
+from paralleltrain.listeners.base import hooks_named
+from paralleltrain.state.train_state import TrainState
+
+#: A collate_fn is taken to make at most so many times more of any batch than of the first.
+_MOST_GROWTH = 8
+
+
+class Reading:
+    """Where a method takes `workers`, they are those that train or soon will, if any."""
+
+    def __init__(self, state: TrainState, settings: Settings) -> None:
+        self._state, self._passes, self._settings = state, state.passes, settings
+        self._passes.random = ContinuedRandom() if settings.seed is None else None
+        self._is_first_of_call = True
+        self._dependence: Dependence | None = None
+        self._listener_ids: list[int] = []
+
+    @property
+    def fallback(self) -> str | None:
+        """Why this call's data needs a plain loop, if it does."""
+        path = self._dependence and self._dependence.path_to_model
+        if path is None or not self._state.job.is_exact:
+            return None
+        return (
+            f"The data refers to the model or its optimizer, as {path}, so each batch may depend "
+            "on the step before it. If it does not, leave that reference out."
+        )
+
+    def begin_call(self) -> None:
+        self._is_first_of_call, self._dependence = True, None
+
+    def pass_over(
+        self, data: Any, seed: int, listeners: Sequence[Any], workers: Workers | None
+    ) -> Cursor:
+        """The unfinished pass over `data`, or a new one."""
+        state, passes = self._state, self._passes
+        if (cursor := passes.find(data)) is None:
+            if passes.epochs.begin_pass(data, self._is_first_of_call) and workers:
+                workers.forget_dataset()
+            seed = derive_seed(seed, "pass", state.passes_begun)
+            random = passes.random.for_pass() if passes.random else None
+            cursor = self._begin_pass(data, seed, random, workers)
+            state.passes_begun += 1
+        self._is_first_of_call = False
+        cursor.probe()
+        ids = list(map(id, listeners))
+        if self._dependence is None or ids != self._listener_ids:
+            self._dependence, self._listener_ids = self._dependence_of(data, listeners), ids
+        self._dependence.begin_pass()
+        return cursor
+
+    def resume_pass(
+        self, data: Any, workers: Workers | None, start: DataPosition, random: PrivateRandom | None
+    ) -> Cursor:
+        cursor = self._begin_pass(data, start.seed, random, workers, start)
+        if workers:
+            workers.forget_dataset()  # Listeners are yet to be told that the fit starts.
+        return cursor
+
+    def _begin_pass(
+        self,
+        data: Any,
+        seed: int,
+        random: PrivateRandom | None,
+        workers: Workers | None,
+        start: DataPosition | None = None,
+    ) -> Cursor:
+        cursor = self._open(data, seed, not workers or workers.share(data), random, start)
+        self._passes.add(cursor)
+        return cursor
+
+    @contextlib.contextmanager
+    def for_task(self, data: Any, seed: int, index_lists: bool) -> Iterator[Cursor]:
+        continued = self._passes.random
+        with (
+            continued.for_task() if continued else contextlib.nullcontext() as random,
+            contextlib.closing(self._open(data, seed, index_lists, random)) as cursor,
+        ):
+            cursor.probe()
+            yield cursor
+
+    def fitted(self, cursor: Cursor, segment: SegmentPlan, group: int | None) -> SegmentPlan:
+        """The segment, cut short where reading must wait for it. `group` counts its workers."""
+        if group is not None and (dependence := self._dependence) is not None:
+            dependence.look()
+            cursor.loads_in_driver = dependence.is_loaded_in_driver
+            may_be_lost = segment.is_checkpointed and not cursor.can_store_buffer
+            is_fixed = cursor.index_lists and has_fixed_order(cursor.data)
+            cursor.reads_ahead = is_fixed or (dependence.allows_reading_ahead and not may_be_lost)
+            if dependence.pauses_each_round or may_be_lost:
+                segment = dataclasses.replace(segment, pause_after=1)
+        cursor.counts_loaded = False
+        if segment.max_samples == math.inf or not (sizes := cursor.collated_sizes()):
+            return segment
+        # Far from the limit, indices stand for samples. Near it, the driver loads and counts.
+        indices, samples = sizes
+        safe = segment.max_samples / (_MOST_GROWTH * max(samples / indices, 1))
+        turns = 1 if self._settings.full_batch else group or 1
+        in_round = indices * turns * self._settings.averaging_frequency * self._settings.accumulate
+        cursor.counts_loaded = safe < 2 * in_round
+        most = min(segment.pause_after_samples, math.inf if cursor.counts_loaded else safe / 2)
+        return dataclasses.replace(segment, pause_after_samples=most)
+
+    def _dependence_of(self, data: Any, listeners: Sequence[Any]) -> Dependence:
+        state, job = self._state, self._state.job
+        hooks: dict[bool, list[Any]] = {True: [], False: []}
+        for each in listeners:
+            waits = bool(getattr(each, "needs_weights", True))
+            hooks[waits] += hooks_named("on_round_end", [each])
+            hooks[True] += hooks_named("on_checkpoint", [each])
+        trained = [*job.modules(), *state.optimizers, *state.schedulers]
+        steps = [job.train_step, job.loss, job.batch_weight, job.model]
+        return Dependence(data, trained, steps, hooks[True], hooks[False])
+
+    def _open(
+        self,
+        data: Any,
+        seed: int,
+        index_lists: bool,
+        random: PrivateRandom | None,
+        start: DataPosition | None = None,
+    ) -> Cursor:
+        splitter = self._state.job.splitter
+        if splitter and self._state.job.is_exact and splitter.marks is None:
+            splitter = None  # It refuses batches that this process can still train on.
+        return Cursor(
+            data, seed, index_lists=index_lists, random=random, start=start, splitter=splitter
+        )

@@ -1,0 +1,100 @@
+"""Data that depends on the run: it uses the model, or reads what a step or a listener changes."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from torch import nn
+
+from paralleltrain.input.reach import Reach, Snapshot, has_weights, identity
+
+#: For so many rounds, what both the step and the data can reach is watched after each.
+_WATCHED_ROUNDS = 2
+
+
+class Dependence:
+    """What the data shares with the run, and what follows from that for reading it.
+
+    Args:
+        trained: The model, the loss, the optimizers and the schedulers.
+        steps: All that runs in a step.
+        waiting: The hooks that are called between rounds, while the workers wait.
+        passing: Those that are called while the workers go on.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        trained: Sequence[Any],
+        steps: Sequence[Any],
+        waiting: Sequence[Any],
+        passing: Sequence[Any],
+    ) -> None:
+        reach = Reach({"data": data})
+        #: The path by which the data reaches the model or what trains it, if it does.
+        self.path_to_model = _path_to(reach, trained)
+        self._objects: dict[Hashable, tuple[str, Any]] = {}
+        self._variables: dict[Hashable, Any] = {}
+        self._meets_step = self._meets(reach, steps)
+        self._meets_waiting = self._meets(reach, waiting)
+        self._meets_passing = self._meets(reach, passing)
+        self._rounds = 0
+        self._has_changed = False
+        self.begin_pass()
+
+    def begin_pass(self) -> None:
+        """Workers have the data set as it is by now."""
+        self._snapshot = Snapshot(self._objects.values(), self._variables.values())
+
+    def look(self) -> None:
+        """Before each segment."""
+        self._rounds += 1
+        if not self._has_changed and (self._meets_step or self._meets_listener):
+            is_unsure = self._meets_listener and not self._snapshot.is_complete
+            self._has_changed = is_unsure or any(self._snapshot.changes())
+
+    @property
+    def is_loaded_in_driver(self) -> bool:
+        """Whether a copy of the data set would be out of date."""
+        return self.path_to_model is not None or self._has_changed
+
+    @property
+    def pauses_each_round(self) -> bool:
+        """Whether anything that it reads may change where the workers would not wait."""
+        is_watched = self._meets_step and (self._has_changed or self._rounds <= _WATCHED_ROUNDS)
+        return self.path_to_model is not None or self._meets_passing or is_watched
+
+    @property
+    def allows_reading_ahead(self) -> bool:
+        return not (self.pauses_each_round or self._meets_waiting)
+
+    @property
+    def _meets_listener(self) -> bool:
+        return self._meets_waiting or self._meets_passing
+
+    def _meets(self, data: Reach, code: Sequence[Any]) -> bool:
+        if not code:
+            return False
+        other = Reach({"code": tuple(code)}, enters_networks=True)
+        objects = data.objects.keys() & other.objects.keys()
+        variables = data.variables.keys() & other.assigned
+        # A class's attributes are assigned to through the class.
+        variables |= {
+            key
+            for key in data.variables.keys() & other.variables.keys()
+            if type(data.variables[key].namespace) is not dict
+        }
+        self._objects |= {key: data.objects[key] for key in objects}
+        self._variables |= {key: data.variables[key] for key in variables}
+        return bool(objects or variables)
+
+
+def _path_to(data: Reach, trained: Sequence[Any]) -> str | None:
+    networks = nn.ModuleList(each for each in trained if isinstance(each, nn.Module))
+    own: set[Hashable] = {id(each) for each in trained if not isinstance(each, nn.Module)}
+    own |= {identity(each) for each in networks.parameters() if each.requires_grad}
+    weights = set(map(id, networks.parameters()))
+    for key, (path, each) in data.objects.items():
+        is_part = has_weights(each) and not weights.isdisjoint(map(id, each.parameters()))
+        if key in own or is_part or type(each).__module__ == "paralleltrain.wrapper":
+            return path
+    return None
