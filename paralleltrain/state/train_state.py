@@ -12,7 +12,6 @@ from paralleltrain.embeddings.pieces import table_checksum
 from paralleltrain.input.cursor import Cursor
 from paralleltrain.input.passes import UnfinishedPasses
 from paralleltrain.job.job import Job
-from paralleltrain.job.side_effects import Watchlist
 from paralleltrain.metrics.accumulator import MetricAccumulator
 from paralleltrain.optim.groups import optimizers_in
 from paralleltrain.serialization import pickling
@@ -59,6 +58,8 @@ class TrainState:
         self.passes_begun = self.tasks_begun = 0
         #: For each directory, the last checkpoint that was written or resumed from.
         self.last_checkpoints: dict[Path, int] = {}
+        #: The names in the optimizers' groups at the start of each fit with checkpoints.
+        self.earlier_groups: list[Any] = []
         #: Batches have been trained since the strategy last flushed.
         self.needs_flush = False
         #: What the driver has counted of one step, if it is left to choose the workers.
@@ -127,7 +128,7 @@ class TrainState:
         job = self.job
         with job.naming_what_fails_to_pickle():
             contents = pickling.contents_of(job, strict=not job.is_exact)
-        self.modules_needed, self.watchlist = contents.modules, Watchlist.of(job, contents)
+        self.modules_needed = contents.modules
         self.model_state = ModelState(job, self.optimizers, contents.scalers, job.device)
         self._received = set(self.model_state.optimizer_state())
 
