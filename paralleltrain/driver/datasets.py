@@ -91,6 +91,6 @@ class SharedDatasets:
 
 def _worth_of_a_copy(loader: Any) -> float:
     """In samples that the driver could load meanwhile."""
-    fetcher, seconds = fetcher_for(loader), probing.reach_of(loader).sending_seconds
+    fetcher, seconds = fetcher_for(loader), probing.references_of(loader).sending_seconds
     each = _PLAIN_SAMPLE if fetcher and fetcher.is_plain else _SAMPLE
     return 0 if seconds < _CHEAP else seconds / each

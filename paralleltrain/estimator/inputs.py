@@ -14,7 +14,7 @@ from paralleltrain.estimator.arguments import ModeKeys, UserFunction, seeded
 from paralleltrain.input import positions, probing
 from paralleltrain.input.batches import map_leaves
 from paralleltrain.input.loaders import OnlyRank
-from paralleltrain.input.reach import Reach, Snapshot
+from paralleltrain.input.references import References, Snapshot
 from paralleltrain.input.seeds import PrivateRandom
 
 
@@ -70,9 +70,13 @@ def first_batch(data: Iterable[Any], seed: int | None) -> tuple[Any, Iterable[An
     """And the data to read from then on, which still begins with that batch."""
     if isinstance(data, _Reiterable):
         return data.peek(seed), data
-    before = Snapshot((reach := Reach({"data": data})).objects.values(), reach.variables.values())
+    before = Snapshot(
+        (references := References({"data": data})).objects.values(), references.variables.values()
+    )
     first, _ = _begin(data)
-    has_moved = probing.holds_stream(reach) or not all(is_fill for _, is_fill in before.changes())
+    has_moved = probing.holds_stream(references) or not all(
+        is_fill for _, is_fill in before.changes()
+    )
     if length_of(data) is not None and not has_moved:
         return first, data
     checksum, first = positions.batch_checksum(first), map_leaves(copied, first)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from paralleltrain.input.reach import Reach, Snapshot, has_weights, identity
+from paralleltrain.input.references import References, Snapshot, has_weights, identity
 
 #: For so many rounds, what both the step and the data can reach is watched after each.
 _WATCHED_ROUNDS = 2
@@ -29,14 +29,14 @@ class Dependence:
         waiting: Sequence[Any],
         passing: Sequence[Any],
     ) -> None:
-        reach = Reach({"data": data})
+        references = References({"data": data})
         #: The path by which the data reaches the model or what trains it, if it does.
-        self.path_to_model = _path_to(reach, trained)
+        self.path_to_model = _path_to(references, trained)
         self._objects: dict[Hashable, tuple[str, Any]] = {}
         self._variables: dict[Hashable, Any] = {}
-        self._meets_step = self._meets(reach, steps)
-        self._meets_waiting = self._meets(reach, waiting)
-        self._meets_passing = self._meets(reach, passing)
+        self._meets_step = self._meets(references, steps)
+        self._meets_waiting = self._meets(references, waiting)
+        self._meets_passing = self._meets(references, passing)
         self._rounds = 0
         self._has_changed = False
         self.begin_pass()
@@ -71,10 +71,10 @@ class Dependence:
     def _meets_listener(self) -> bool:
         return self._meets_waiting or self._meets_passing
 
-    def _meets(self, data: Reach, code: Sequence[Any]) -> bool:
+    def _meets(self, data: References, code: Sequence[Any]) -> bool:
         if not code:
             return False
-        other = Reach({"code": tuple(code)}, enters_networks=True)
+        other = References({"code": tuple(code)}, enters_networks=True)
         objects = data.objects.keys() & other.objects.keys()
         variables = data.variables.keys() & other.assigned
         # A class's attributes are assigned to through the class.
@@ -88,7 +88,7 @@ class Dependence:
         return bool(objects or variables)
 
 
-def _path_to(data: Reach, trained: Sequence[Any]) -> str | None:
+def _path_to(data: References, trained: Sequence[Any]) -> str | None:
     networks = nn.ModuleList(each for each in trained if isinstance(each, nn.Module))
     own: set[Hashable] = {id(each) for each in trained if not isinstance(each, nn.Module)}
     own |= {identity(each) for each in networks.parameters() if each.requires_grad}

@@ -16,7 +16,7 @@ from paralleltrain.input import probing
 from paralleltrain.input.batches import leaves_of, parts_of, rebuild
 from paralleltrain.input.indices import Fetcher
 from paralleltrain.input.loaders import owners_in
-from paralleltrain.input.reach import Reach
+from paralleltrain.input.references import References
 from paralleltrain.input.seeds import PrivateRandom
 from paralleltrain.serialization.records import record_fields
 from paralleltrain.serialization.tensors import is_dense, tensor_bytes
@@ -153,8 +153,8 @@ def _state_of(value: Any) -> Any:
 
 def _deciding(data: Any) -> Iterator[tuple[str, Any, str, Any]]:
     """Each generator and counter with its path, and a counter also with its owner and name."""
-    reach, found = Reach({"data": data}), set()
-    generators = probing.own_generators(reach)
+    references, found = References({"data": data}), set()
+    generators = probing.own_generators(references)
     for path, owner in owners_in(data):
         counters = _COUNTERS + getattr(type(owner), "_pass_counters", ())
         for name, value in list(getattr(owner, "__dict__", {}).items()):
@@ -164,7 +164,7 @@ def _deciding(data: Any) -> Iterator[tuple[str, Any, str, Any]]:
                 yield f"{path}.{name}".lstrip("."), owner, name, value
     yield from ((path, None, "", each) for path, each in generators if id(each) not in found)
     moving = probing.moving_paths(data)
-    for path, owner in probing.reach_of(data).objects.values() if moving else ():
+    for path, owner in probing.references_of(data).objects.values() if moving else ():
         for name, value in list(getattr(owner, "__dict__", {}).items()):
             if type(value) in (int, float) and f"{path}.{name}" in moving:
                 yield f"{_LOADING}{path}.{name}", owner, name, value

@@ -12,7 +12,8 @@ import torch
 
 from paralleltrain.input.batches import Loaded
 from paralleltrain.input.indices import Fetcher, fetcher_for
-from paralleltrain.input.reach import Reach, Snapshot
+from paralleltrain.input.references import References, Snapshot
+from paralleltrain.serialization.pickling import GLOBAL_GENERATORS
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
@@ -20,20 +21,17 @@ _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, rand
 _moving: weakref.WeakKeyDictionary[Any, frozenset[str]] = weakref.WeakKeyDictionary()
 
 
-def reach_of(loader: Any) -> Reach:
+def references_of(loader: Any) -> References:
     """Of the parts of a DataLoader that workers would get."""
-    return Reach({"dataset": loader.dataset, "collate_fn": loader.collate_fn})
+    return References({"dataset": loader.dataset, "collate_fn": loader.collate_fn})
 
 
-def own_generators(reach: Reach) -> list[tuple[str, Any]]:
+def own_generators(references: References) -> list[tuple[str, Any]]:
     """With their paths. The global ones are left out, and one that has no state."""
-    shared: list[Any] = [np.random.seed, np.random.rand, random.seed]
-    skipped = [torch.default_generator, *(getattr(each, "__self__", None) for each in shared)]
-    return [
-        (path, each)
-        for path, each in reach.of_type(*_GENERATORS)
-        if not isinstance(each, random.SystemRandom) and not any(each is one for one in skipped)
-    ]
+    found = (
+        each for each in references.of_type(*_GENERATORS) if id(each[1]) not in GLOBAL_GENERATORS
+    )
+    return [each for each in found if not isinstance(each[1], random.SystemRandom)]
 
 
 def has_position(loader: Any) -> bool:
@@ -41,7 +39,7 @@ def has_position(loader: Any) -> bool:
     fetcher = fetcher_for(loader)
     if fetcher is None or fetcher.is_plain:
         return False
-    return bool(moving_paths(loader)) or _holds_position(reach_of(loader))
+    return bool(moving_paths(loader)) or _holds_position(references_of(loader))
 
 
 def moving_paths(data: Any) -> frozenset[str]:
@@ -64,7 +62,7 @@ def probe(loader: Any, fetcher: Fetcher, indices: list[Any]) -> Loaded | None:
     Filling a cache or opening a file on first use is no move. It is undone, as workers do it for
     themselves.
     """
-    before = _snapshot(reach := reach_of(loader))
+    before = _snapshot(references := references_of(loader))
     try:
         batch = fetcher(indices)
     except Exception:  # Whoever loads it next reports that.
@@ -73,10 +71,10 @@ def probe(loader: Any, fetcher: Fetcher, indices: list[Any]) -> Loaded | None:
     changes = dict(before.changes())
     moved = {path for path, is_fill in changes.items() if not is_fill}
     if changes and not moved:
-        if _holds_position(reach := reach_of(loader)):
+        if _holds_position(references := references_of(loader)):
             moved = set(changes)
         else:  # A count of visits begins as a cache does.
-            filled = _snapshot(reach)
+            filled = _snapshot(references)
             fetcher(indices)
             moved = {path for path, _ in filled.changes()}
             (filled if moved else before).put_back()
@@ -84,23 +82,25 @@ def probe(loader: Any, fetcher: Fetcher, indices: list[Any]) -> Loaded | None:
     return Loaded(batch, len(indices)) if moved else None
 
 
-def holds_stream(reach: Reach) -> bool:
-    return any(_is_readable(each) for _, each in reach.of_type(Iterator, io.IOBase, queue.Queue))
+def holds_stream(references: References) -> bool:
+    return any(
+        _is_readable(each) for _, each in references.of_type(Iterator, io.IOBase, queue.Queue)
+    )
 
 
-def _holds_position(reach: Reach) -> bool:
-    return bool(own_generators(reach)) or holds_stream(reach)
+def _holds_position(references: References) -> bool:
+    return bool(own_generators(references)) or holds_stream(references)
 
 
 def _is_readable(stream: Any) -> bool:
     return not isinstance(stream, io.IOBase) or (not stream.closed and stream.readable())
 
 
-def _snapshot(reach: Reach) -> Snapshot:
+def _snapshot(references: References) -> Snapshot:
     # Normalising a sample in place is no position.
-    objects = reach.objects.values()
+    objects = references.objects.values()
     kept = (e for e in objects if not isinstance(e[1], torch.Tensor | np.ndarray) or _counts(*e))
-    return Snapshot(kept, reach.variables.values())
+    return Snapshot(kept, references.variables.values())
 
 
 def _counts(path: str, array: Any) -> bool:

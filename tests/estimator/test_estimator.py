@@ -632,3 +632,55 @@ def test_the_example_trains_and_goes_on(lender, monkeypatch, tmp_path, capsys, l
         assert f"Test accuracy after {steps} steps" in capsys.readouterr().out
     assert log("after 2 batches")
     assert len(log("training accuracy")) == 2
+
+
+def trained_ids(tmp_path, *calls):
+    """Each call is an input_fn and its steps. The labels are the samples' numbers."""
+
+    def model_fn(features, mode):
+        model = nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+        return est.EstimatorSpec(mode, model=model, loss=loss, optimizer=optimizer)
+
+    def loss(output, labels):
+        seen.extend(labels.tolist())
+        return output.sum()
+
+    seen = []
+    with est.Estimator(model_fn, tmp_path, est.RunConfig(save_summary_steps=0)) as estimator:
+        for input_fn, steps in calls:
+            estimator.train(input_fn, steps=steps)
+    return seen
+
+
+def pairs(ids):
+    return [(torch.zeros(1), number) for number in ids]
+
+
+def test_another_input_fn_starts_at_its_beginning(tmp_path):
+    first, other = (lambda ids=ids: DataLoader(pairs(ids), 2) for ids in (range(8), range(10, 18)))
+    assert trained_ids(tmp_path, (first, 2), (other, None)) == [*range(4), *range(10, 18)]
+
+
+class Feed:
+    def __init__(self):
+        self.rows = iter(pairs(range(8)))
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, _):
+        return next(self.rows)
+
+
+class Unsized(torch.utils.data.IterableDataset):
+    def __init__(self):
+        self.rows = iter(pairs(range(8)))
+
+    def __iter__(self):
+        return self.rows
+
+
+@pytest.mark.parametrize("kind", [Feed, Unsized])
+def test_the_first_batch_is_not_taken_from_a_stream(tmp_path, kind):
+    assert trained_ids(tmp_path, (lambda: DataLoader(kind(), 2), None)) == list(range(8))

@@ -8,8 +8,6 @@ import gc
 import inspect
 import itertools
 import logging
-import sys
-import sysconfig
 import threading
 import types
 import zlib
@@ -22,6 +20,7 @@ from torch import nn
 
 from paralleltrain.compat.tensor_internals import write_count
 from paralleltrain.serialization.tensors import is_dense, tensor_bytes
+from paralleltrain.serialization.user_code import function_in, is_users
 
 _ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes, range])
 _SEQUENCES = (list, tuple, collections.deque, set, frozenset)
@@ -48,7 +47,7 @@ class Variable(NamedTuple):
         return self.namespace.get(self.name)
 
 
-class Reach:
+class References:
     """It follows attributes, items, closures, frames, and the globals that the user's code names.
 
     Args:
@@ -120,9 +119,9 @@ class Reach:
 
     def _parts_of_code(self, code: Any) -> Iterator[tuple[Any, Any]]:
         if isinstance(code, type):
-            for each in (each for each in code.__mro__ if _is_users(each.__module__)):
+            for each in (each for each in code.__mro__ if is_users(each.__module__)):
                 for name, member in list(vars(each).items()):
-                    member = _unwrapped(member)
+                    member = function_in(member)
                     if isinstance(member, types.FunctionType):
                         yield from [] if name == "__init__" else [(name, member)]
                     elif not name.startswith(("__", "_abc_")):
@@ -142,12 +141,12 @@ class Reach:
             yield from [("self", code.__self__), ("func", getattr(code, "__func__", None))]
 
     def _globals(self, code: types.CodeType, space: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-        if not _is_users(space.get("__name__")):
+        if not is_users(space.get("__name__")):
             return
         read, attributes, assigned = _names_in(code)
         found = [Variable(space, name) for name in read]
         modules = (each.value for each in found if isinstance(each.value, types.ModuleType))
-        for module in [each for each in modules if _is_users(each.__name__)]:
+        for module in [each for each in modules if is_users(each.__name__)]:
             found += [Variable(vars(module), name) for name in attributes if name in vars(module)]
         for each in found:
             key = id(each.namespace), each.name
@@ -255,12 +254,6 @@ def _is_closed(kind: type) -> bool:
     return is_own or package in _OPAQUE_PACKAGES
 
 
-def _unwrapped(member: Any) -> Any:
-    if isinstance(member, property):
-        return member.fget
-    return member.__func__ if isinstance(member, staticmethod | classmethod) else member
-
-
 def _used_by(method: types.MethodType) -> dict[str, Any] | None:
     """Its object's attributes and methods that it leads to; None if it may use any."""
     owner, waiting = method.__self__, [method.__func__]
@@ -273,7 +266,7 @@ def _used_by(method: types.MethodType) -> dict[str, Any] | None:
             return None
         for name in (n for n in function.__code__.co_names if n not in found):
             if (part := inspect.getattr_static(owner, name, None)) is not None:
-                found[name] = _unwrapped(part)
+                found[name] = function_in(part)
                 is_bound = isinstance(part, types.FunctionType | property | classmethod)
                 waiting += [found[name]] if is_bound and name not in _attributes(owner) else []
     return found
@@ -303,15 +296,3 @@ def _names_in(code: types.CodeType) -> tuple[list[str], list[str], set[str]]:
     for inner in (_names_in(c) for c in code.co_consts if isinstance(c, types.CodeType)):
         read, attributes, assigned = read + inner[0], attributes + inner[1], assigned | inner[2]
     return read, attributes, assigned
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_users(module: Any) -> bool:
-    """Whether it is neither Python's, nor installed, nor this library's."""
-    if not isinstance(module, str) or module.partition(".")[0] == "paralleltrain":
-        return False
-    if module == "__main__" or module not in sys.modules:
-        return True
-    file = getattr(sys.modules[module], "__file__", None)
-    is_installed = not file or "-packages" in file or file.startswith(sysconfig.get_path("stdlib"))
-    return not is_installed
