@@ -39,7 +39,7 @@ class WrapperConfig:
     model: nn.Module
     optimizer: Any = None
     #: With its interval and monitor.
-    scheduler: tuple[Any, str, str | None] | None = None
+    scheduler: tuple[Any, str | None, str | None] | None = None
     #: These three go by the names of the Builder's methods.
     functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     settings: Mapping[str, Any] = field(default_factory=dict)
@@ -93,6 +93,7 @@ class WrapperConfig:
         job = Job(
             self.model,
             **self.functions,
+            outside=nn.Module(),
             precision=settings.precision,
             max_grad_norm=settings.clip_grad_norm,
             table_placement=self.table_placement,

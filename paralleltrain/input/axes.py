@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from paralleltrain.input.batches import ARRAYS, map_leaves, parts_of
+from paralleltrain.input.references import References, Snapshot
 
 
 def is_in_doubt(batch: Any, output: Any, samples: int) -> bool:
@@ -21,6 +22,18 @@ def is_in_doubt(batch: Any, output: Any, samples: int) -> bool:
         or (len(shape) > 2 and shape[:2] == tuple(inputs[:2]))
         for shape in shapes
     )
+
+
+@contextlib.contextmanager
+def leaving_no_trace(code: Any) -> Iterator[None]:
+    """On what `code` refers to, such as a list that a hook on the model appends to."""
+    found = References({"code": code}, enters_networks=True)
+    objects = (each for each in found.objects.values() if not isinstance(each[1], ARRAYS))
+    before = Snapshot(objects, (found.variables[key] for key in found.assigned))
+    try:
+        yield
+    finally:
+        before.put_back()
 
 
 def sample_axes(run: Callable[[Any], Any], batch: Any, output: Any) -> dict[str, int]:

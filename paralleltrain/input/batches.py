@@ -226,9 +226,6 @@ def join_outputs(
     Args:
         axes: By its path, that axis of each part for which sizes alone do not show it.
     """
-    if any(samples):  # A batch of which a collate_fn has dropped all has no output.
-        kept = [(o, n) for o, n in zip(outputs, samples, strict=True) if n or o is not None]
-        outputs, samples = [each for each, _ in kept], [count for _, count in kept]
     first = outputs[0]
     if first is None:
         return None

@@ -184,17 +184,33 @@ class Snapshot:
                     yield f"{path}.{key}", before[key] is None
 
     def put_back(self) -> None:
-        """Undo what has happened to attributes, to variables and to the entries of dicts."""
+        """Undo what has happened, but to the values of tensors and arrays."""
         for variable, before in self._variables:
             if type(variable.namespace) is dict and variable.value is not before:
                 variable.namespace[variable.name] = before
         for _, each, before in self._held:
-            if type(before) is dict and not isinstance(each, (*_SEQUENCES, types.CellType)):
-                entries = each if isinstance(each, dict) else _attributes(each)
-                for key in entries.keys() - before.keys():
-                    del entries[key]
-                for key in [key for key in before if entries.get(key) is not before[key]]:
-                    entries[key] = before[key]
+            if type(before) is int and isinstance(each, list):
+                del each[before:]
+            elif type(before) is dict:
+                _put_back(each, before)
+
+
+def _put_back(value: Any, before: dict[Any, Any]) -> None:
+    if type(now := _contents(value)) is not dict:
+        return
+    if now.keys() == before.keys() and all(now[key] is before[key] for key in now):
+        return
+    if isinstance(value, types.CellType):
+        value.cell_contents = before.get(0)
+    elif isinstance(value, list | collections.deque | set):
+        value.clear()
+        (value.update if isinstance(value, set) else value.extend)(before.values())
+    else:
+        entries = value if isinstance(value, dict) else _attributes(value)
+        for key in entries.keys() - before.keys():
+            del entries[key]
+        for key in [key for key in before if now.get(key, entries) is not before[key]]:
+            entries[key] = before[key]
 
 
 def identity(value: Any) -> Hashable:

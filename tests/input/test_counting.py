@@ -94,6 +94,13 @@ def test_predictions_are_joined_along_the_samples(synchronous, batch_first, laye
         assert_close(wrapper.predict(list(inputs.split(rows, axis))), model(inputs))
 
 
+def test_looking_for_that_axis_does_not_show_in_a_hooks_list(synchronous):
+    model, seen = nn.Linear(4, 2), []
+    model.register_forward_hook(lambda _, inputs, __: seen.append(len(inputs[0])))
+    predicted = synchronous(model, **IN_THE_DRIVER).predict(list(torch.randn(6, 4).split(2)))
+    assert (predicted.shape, seen) == ((6, 2), [2, 2, 2])
+
+
 class Projecting(nn.Module):
     def __init__(self):
         super().__init__()
