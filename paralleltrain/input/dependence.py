@@ -74,7 +74,7 @@ class Dependence:
     def _meets(self, data: References, code: Sequence[Any]) -> bool:
         if not code:
             return False
-        other = References({"code": tuple(code)}, enters_networks=True)
+        other = References({"code": tuple(code)}, enters_networks=True, skips_ours=True)
         objects = data.objects.keys() & other.objects.keys()
         variables = data.variables.keys() & other.assigned
         # A class's attributes are assigned to through the class.

@@ -20,7 +20,7 @@ from torch import nn
 
 from paralleltrain.compat.tensor_internals import write_count
 from paralleltrain.serialization.tensors import is_dense, tensor_bytes
-from paralleltrain.serialization.user_code import function_in, is_users
+from paralleltrain.serialization.user_code import function_in, home_of, is_users
 
 _ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes, range])
 _SEQUENCES = (list, tuple, collections.deque, set, frozenset)
@@ -52,9 +52,12 @@ class References:
 
     Args:
         enters_networks: Whether to look inside modules that have weights.
+        skips_ours: Leave out what only this library's own listeners hold, and so never change.
     """
 
-    def __init__(self, roots: Mapping[str, Any], enters_networks: bool = False) -> None:
+    def __init__(
+        self, roots: Mapping[str, Any], enters_networks: bool = False, skips_ours: bool = False
+    ) -> None:
         #: What can change, with its path, by its identity. Views of one memory have the same.
         self.objects: dict[Hashable, tuple[str, Any]] = {}
         self.variables: dict[Hashable, Variable] = {}
@@ -63,20 +66,24 @@ class References:
         #: Roughly what it would take to send the roots to a worker.
         self.sending_seconds = 0.0
         self._enters_networks = enters_networks
-        seen: dict[int, Any] = {}
-        waiting = collections.deque((path, root, 1.0) for path, root in roots.items())
+        seen: dict[tuple[int, bool], Any] = {}
+        waiting = collections.deque((path, root, 1.0, False) for path, root in roots.items())
         while waiting and len(seen) < _MOST_OBJECTS:
-            path, value, copies = waiting.popleft()
-            if type(value) in _ATOMS or id(value) in seen:
+            path, value, copies, is_ours = waiting.popleft()
+            if skips_ours:
+                home = _home_of(value)
+                is_ours = home.startswith("paralleltrain.") or (is_ours and not is_users(home))
+            if type(value) in _ATOMS or (id(value), is_ours) in seen:
                 continue
-            seen[id(value)] = value
-            self._note(path, value, copies)
-            if isinstance(value, (dict, *_SEQUENCES)) and _length(value) > _MOST_ITEMS:
+            seen[id(value), is_ours] = value
+            if not is_ours:
+                self._note(path, value, copies)
+            if issubclass(type(value), (dict, *_SEQUENCES)) and _length(value) > _MOST_ITEMS:
                 copies *= _length(value) / _SAMPLED_ITEMS
             for name, part in self._parts(value):
                 self.sending_seconds += copies * _ATOM
                 if type(part) not in _ATOMS:
-                    waiting.append((f"{path}.{name}", part, copies))
+                    waiting.append((f"{path}.{name}", part, copies, is_ours))
 
     def of_type(self, *kinds: type) -> list[tuple[str, Any]]:
         return [each for each in self.objects.values() if issubclass(type(each[1]), kinds)]
@@ -223,6 +230,12 @@ def identity(value: Any) -> Hashable:
 
 def has_weights(value: Any) -> bool:
     return issubclass(type(value), nn.Module) and next(value.parameters(), None) is not None
+
+
+def _home_of(value: Any) -> str:
+    """The module of a function, or of the class of an object or of a method's object."""
+    owner = value.__self__ if type(value) is types.MethodType else value
+    return str(home_of(owner if type(owner) is types.FunctionType else type(owner)))
 
 
 def _has_memory(value: Any) -> bool:

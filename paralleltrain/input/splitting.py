@@ -47,8 +47,11 @@ def least_part_for(model: torch.nn.Module) -> int:
     return 2 if any(isinstance(each, kinds) for each in model.modules()) else 1
 
 
-class _Unsent(set[Any]):
+class _Unsent:
     """What one process has seen. A pickle, and so a digest of the job, leaves it out."""
+
+    def __init__(self) -> None:
+        self.forms: set[Any] = set()
 
     def __reduce__(self) -> Any:
         return _Unsent, ()
@@ -105,9 +108,9 @@ class Splitter:
                 return value
             # A matrix of 32 rows must not be split with a last batch of 32 samples.
             form = path, tuple(value.shape) if is_dense(value) else len(value)
-            if len(value) != samples and len(self._whole) < _MOST_REMEMBERED:
-                self._whole.add(form)
-            if len(value) != samples or (marks is None and form in self._whole):
+            if len(value) != samples and len(self._whole.forms) < _MOST_REMEMBERED:
+                self._whole.forms.add(form)
+            if len(value) != samples or (marks is None and form in self._whole.forms):
                 return value
             if isinstance(value, torch.Tensor) and not is_dense(value):
                 raise DataError(

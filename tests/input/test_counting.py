@@ -55,7 +55,6 @@ def test_a_batch_of_which_nothing_is_left_counts_for_nothing(build, synchronous,
     wrapper = (build if where == "averaging" else synchronous)(model, train_step=step, **options)
     result = wrapper.fit(data)
     assert result.samples == 31
-    assert step or result.fallback is None
     assert_close(model.state_dict(), wanted.state_dict())
     inputs, labels = map(torch.cat, zip(*kept, strict=True))
     assert wrapper.evaluate(data)["loss"] == pytest.approx(

@@ -348,7 +348,7 @@ def test_a_stream_that_has_moved_on_takes_the_new_size_after_one_minibatch(tmp_p
     for size, limit in [(2, 8), (5, 20)]:
         options = {"max_samples": limit, "checkpoint_config": C.CheckpointConfig(tmp_path)}
         train(trainer_of(network(), writers=writer), C.MinibatchSource(stream), size, **options)
-    assert seen() == [2, 2, 2, 2, 2, 5, 5]
+    assert seen() == [2, 2, 2, 2, 2, 2, 5, 3]  # One minibatch had been read ahead.
 
 
 def test_a_stream_keeps_the_rows_beyond_its_last_minibatch(tmp_path):
