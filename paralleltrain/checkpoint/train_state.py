@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from paralleltrain.checkpoint import checkpoint, groups, weights
+from paralleltrain.checkpoint import checkpoint, groups, schedulers, weights
 from paralleltrain.checkpoint.checkpoint import Checkpoint
 from paralleltrain.checkpoint.histories import Histories
 from paralleltrain.checkpoint.naming import Names
@@ -135,7 +135,7 @@ def capture_objects(state: TrainState) -> dict[str, Any]:
     return {
         "traits": state.attributes.state_dict(),
         "scheduler types": _scheduler_types(state),
-        "schedulers": [tree.without_objects(each.state_dict()) for each in state.schedulers],
+        "schedulers": list(map(schedulers.state_of, state.schedulers)),
         "scheduler functions": groups.function_sources(state.schedulers),
         "training": {
             **_set_up(state, names),
@@ -179,7 +179,7 @@ def restore_objects(state: TrainState, saved: Checkpoint) -> None:
     model_state = state.model_state
     groups.restore_functions(saved.state, state.schedulers)
     for scheduler, each in zip(state.schedulers, saved.state["schedulers"], strict=True):
-        scheduler.load_state_dict(_completed(each, scheduler.state_dict()))
+        schedulers.restore(scheduler, each)
     state.attributes.load_state_dict(saved.state["traits"])
     weights.load_into(job.model, saved.model)
     for loss in _losses(job):
@@ -250,15 +250,6 @@ def _scheduler_types(state: TrainState) -> str:
     return " and ".join(type(each).__name__ for each in state.schedulers) or "none"
 
 
-def _completed(saved: Any, live: Any) -> Any:
-    """What was stored, with the live scheduler's values for what could not be."""
-    if type(saved) is dict and type(live) is dict:
-        return live | {key: _completed(value, live.get(key)) for key, value in saved.items()}
-    if type(saved) is list and type(live) is list and len(saved) == len(live):
-        return list(map(_completed, saved, live))
-    return saved
-
-
 def _beyond_weights(job: Job, state: ModelState) -> dict[Key, Any]:
     """What the `state_dict`s of the model and the loss lack."""
     inside = set(map(id, nn.ModuleList([job.model, *_losses(job)]).modules()))
@@ -286,14 +277,13 @@ def _frozen_names(state: TrainState, stored: Mapping[str, Any]) -> set[str]:
     def is_kept(value: Any) -> bool:
         if not tree.is_plain_tensor(value) or nn.parameter.is_lazy(value):
             return False
-        return (
-            id(value) not in trained
-            if isinstance(value, nn.Parameter)
-            else is_frozen((BUFFER,), value)
-        )
+        if isinstance(value, nn.Parameter):
+            return id(value) not in trained
+        return is_frozen((BUFFER,), value)
 
-    places = {"training/common/buffers/": stored["training"]["common"].get("buffers", {})}
-    for prefix, root in zip(("", "training/loss/0/"), state.job.modules(), strict=False):
+    job, common = state.job, stored["training"]["common"]
+    places = {f"training/common/{k}/": common.get(k, {}) for k in ("parameters", "buffers")}
+    for prefix, root in zip(("", "training/loss/0/"), [job.model, *_losses(job)], strict=False):
         places[prefix] = root.state_dict(keep_vars=True)
     return {at + name for at, found in places.items() for name, v in found.items() if is_kept(v)}
 
