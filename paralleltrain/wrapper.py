@@ -26,6 +26,7 @@ from paralleltrain.driver.driver import Driver
 from paralleltrain.driver.fit import Fit, Limits, Request
 from paralleltrain.driver.plan import Plan, prepare
 from paralleltrain.errors import DataError, ParallelTrainError, WorkerError
+from paralleltrain.input.loaders import check_rows_are_batches
 from paralleltrain.input.seeds import ambient_seed
 from paralleltrain.job.tasks import BatchPrediction, Collector, Evaluation, Prediction
 from paralleltrain.launch.cluster.roles import Role
@@ -319,6 +320,7 @@ class ParallelWrapper:
             return collector.result()
 
         check_batches(data)
+        check_rows_are_batches(data)
         advice.on_loader(data, call)
         return self._on_every_rank(self._call_name(call, data), run, trains=False)
 
@@ -406,9 +408,10 @@ class ParallelWrapper:
 
 def _check_data(data: Any, validation: Any, limits: Limits) -> None:
     check_batches(data)
-    advice.on_loader(data, "fit")
+    check_rows_are_batches(data)
     if validation is not None:
         check_batches(validation, "validation")
+        check_rows_are_batches(validation, "validation")
         with contextlib.suppress(TypeError, NotImplementedError):
             if len(validation) == 0:
                 raise DataError("The validation data is empty. Give it batches, or leave it out.")

@@ -12,11 +12,8 @@ from paralleltrain.checkpoint.naming import Names
 from paralleltrain.checkpoint.tables import load_tables, tables_to_save, with_forms, without_tables
 from paralleltrain.compat.modules import is_persistent
 from paralleltrain.errors import CheckpointError
-from paralleltrain.input import positions
 from paralleltrain.input.cursor import Cursor
-from paralleltrain.input.positions import DataPosition
 from paralleltrain.job.job import Job
-from paralleltrain.metrics.accumulator import MetricAccumulator
 from paralleltrain.optim import views
 from paralleltrain.optim.groups import parameters_in
 from paralleltrain.serialization import tree
@@ -74,7 +71,7 @@ def _pack(
         "reachable": state.reachable.state_dict(),
         "earlier groups": [each for each in state.earlier_groups if each != names.groups],
     }
-    position = _position(state, data, cursor or state.passes.find(data))
+    position = _position(state, data, cursor)
     stored |= {"record": state.counters.state_dict(), "data": position, **extras}
     try:
         tables = tables_to_save(state.job, state.optimizers)
@@ -95,7 +92,7 @@ def restore(
     state: TrainState,
     saved: Checkpoint,
     data: Any,
-    open_pass: Callable[[DataPosition], Cursor],
+    open_pass: Callable[..., Cursor],
 ) -> None:
     """Go back to what `pack` returned, which must have no `differences`."""
     restore_objects(state, saved)
@@ -201,9 +198,7 @@ def _position(state: TrainState, data: Any, cursor: Cursor | None) -> dict[str, 
     return {
         "passes begun": state.passes_begun,
         "tasks begun": state.tasks_begun,
-        "order": cursor.order_state if cursor else positions.order_state(data),
-        "pass": cursor.data_position().stored() if cursor else None,
-        "trained": vars(cursor.trained) if cursor else None,
+        **state.passes.stored(data, cursor),
     }
 
 
@@ -211,19 +206,10 @@ def _restore_position(
     state: TrainState,
     saved: Mapping[str, Any],
     data: Any,
-    open_pass: Callable[[DataPosition], Cursor],
+    open_pass: Callable[..., Cursor],
 ) -> None:
     state.passes_begun, state.tasks_begun = saved["passes begun"], saved["tasks begun"]
-    start = DataPosition.from_stored(saved["pass"]) if saved["pass"] else None
-    cursor = state.passes.find(data)
-    # A stream's buffered batches cannot be read again.
-    if cursor is not None and not (cursor.is_one_shot or cursor.data_position() == start):
-        state.passes.discard(cursor)
-        cursor = None
-    if cursor is None:
-        positions.set_order_state(data, saved["order"])
-    if start is not None:
-        (cursor or open_pass(start)).trained = MetricAccumulator(**saved["trained"])
+    state.passes.restore(saved, data, open_pass)
 
 
 def _with_tables_as_now(

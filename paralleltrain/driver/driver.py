@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 from paralleltrain.checkpoint.checkpoint import Checkpoint
@@ -12,6 +13,7 @@ from paralleltrain.checkpoint.train_state import restore
 from paralleltrain.config.placement import Placement
 from paralleltrain.diagnostics.timing import Operators
 from paralleltrain.driver.plan import Plan
+from paralleltrain.driver.reading import Reading
 from paralleltrain.driver.segment import SegmentPlan
 from paralleltrain.driver.synchronous.in_process import InProcess
 from paralleltrain.driver.synchronous.sizing import Sizing
@@ -19,8 +21,6 @@ from paralleltrain.driver.synchronous.state import obstacle_in
 from paralleltrain.driver.workers import Workers
 from paralleltrain.errors import NotSplitError, ParallelTrainError, SideEffectError
 from paralleltrain.input.cursor import Cursor, no_batches
-from paralleltrain.input.indices import fetcher_for
-from paralleltrain.input.positions import DataPosition
 from paralleltrain.input.seeds import derive_seed
 from paralleltrain.job.tasks import Collector
 from paralleltrain.launch.failures import FailureBudget
@@ -50,6 +50,7 @@ class Driver:
         self._tasks_with_side_effects: collections.Counter[type] = collections.Counter()
         self._profile: tuple[bool, bool] | None = None
         self._workers: Workers | None = None
+        self._reading = Reading(state, plan.settings)
         if self._sizing is None:
             self._start_workers(pool)
         elif pool is not None:
@@ -57,7 +58,7 @@ class Driver:
 
     @property
     def fallback(self) -> str | None:
-        return None if self._refusal is None else self._refusal.reason
+        return self._reading.fallback if self._refusal is None else self._refusal.reason
 
     @property
     def worker_pids(self) -> list[int]:
@@ -73,6 +74,10 @@ class Driver:
         is_here = self._refusal is not None or (self._sizing and not self._sizing.has_handed_over)
         return None if is_here else self._workers
 
+    @property
+    def _receiving_data(self) -> Workers | None:
+        return None if self._refusal else self._workers
+
     def hand_over(self, placement: Placement) -> Pool | None:
         """Close, but leave the workers to a successor if they are placed as it wants."""
         self.state.passes.clear()
@@ -82,6 +87,7 @@ class Driver:
         """Before a call from the user, who may have changed anything since the last one."""
         self.failures = FailureBudget(self.plan.settings.max_worker_failures)
         self.state.forget_open_rounds()
+        self._reading.begin_call()
         if self._workers:
             self._workers.begin_call(self.failures)
 
@@ -96,7 +102,8 @@ class Driver:
     def restore(self, data: Any, saved: Checkpoint) -> None:
         if self._workers:
             self._workers.forget_replicas()
-        restore(self.state, saved, data, lambda start: self._begin_pass(data, start.seed, start))
+        open_pass = functools.partial(self._reading.resume_pass, data, self._receiving_data)
+        restore(self.state, saved, data, open_pass)
 
     def begin_profile(self, operators: bool, sync_gpu: bool) -> None:
         self._profile = operators, sync_gpu
@@ -114,13 +121,9 @@ class Driver:
         if self._workers:
             self._workers.announce(payload)
 
-    def pass_over(self, data: Any, seed: int) -> Cursor:
+    def pass_over(self, data: Any, seed: int, listeners: Sequence[Any]) -> Cursor:
         """The unfinished pass over `data`, or a new one."""
-        cursor = self.state.passes.find(data)
-        if cursor is None:
-            cursor = self._begin_pass(data, derive_seed(seed, "pass", self.state.passes_begun))
-            self.state.passes_begun += 1
-        return cursor
+        return self._reading.pass_over(data, seed, listeners, self._receiving_data)
 
     def end_pass(self, cursor: Cursor) -> None:
         self.state.passes.discard(cursor)
@@ -130,9 +133,13 @@ class Driver:
 
     def train(self, cursor: Cursor, segment: SegmentPlan) -> None:
         """Train a segment. A change of where steps run ends it early, or takes its place."""
-        if self._sizing and self._refusal is None:
+        if (reason := self._reading.fallback) is not None:
+            self._warn_once(f"Training runs in this process, without workers. {reason}")
+        elif self._sizing and self._refusal is None:
             self._follow_sizing(self._sizing, cursor)
-        if (workers := self._active) is None or self._takes_one_step:
+        workers = None if reason or self._takes_one_step else self._active
+        segment = self._reading.fitted(cursor, segment, len(self.worker_pids) if workers else None)
+        if workers is None:
             return self._train_here(cursor, segment)
         before = self.state.counters.all_batches
         refusal = workers.train(cursor, segment)
@@ -161,8 +168,7 @@ class Driver:
             workers.check_task(collector.task)
         state.tasks_begun += 1
         dataset = workers.share_for_task(data) if workers else None
-        index_lists = bool(dataset) if workers else fetcher_for(data) is not None
-        with contextlib.closing(self._open(data, seed, index_lists)) as cursor:
+        with self._reading.for_task(data, seed, bool(dataset) or not workers) as cursor:
             if workers is None or not workers.run_task(cursor, dataset, collector):
                 self._tasks_with_side_effects[kind] += workers is not None
                 with self.noticing_changes():
@@ -229,18 +235,3 @@ class Driver:
         if self._workers and self.plan.role.placement.listening is None:
             self._workers.close()
             self._workers = None
-
-    def _begin_pass(self, data: Any, seed: int, start: DataPosition | None = None) -> Cursor:
-        workers = None if self._refusal else self._workers
-        index_lists = workers.share(data) if workers else fetcher_for(data) is not None
-        cursor = self._open(data, seed, index_lists, start)
-        self.state.passes.add(cursor)
-        return cursor
-
-    def _open(
-        self, data: Any, seed: int, index_lists: bool, start: DataPosition | None = None
-    ) -> Cursor:
-        splitter = self.state.job.splitter
-        if splitter and self.state.job.is_exact and splitter.marks is None:
-            splitter = None  # It refuses batches that this process can still train on.
-        return Cursor(data, seed, index_lists=index_lists, start=start, splitter=splitter)

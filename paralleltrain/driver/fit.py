@@ -28,6 +28,7 @@ from paralleltrain.input.cursor import Cursor, no_batches
 from paralleltrain.launch.waiting import waits_ended_by
 from paralleltrain.listeners.base import Event, RoundHooks, hooks_named
 from paralleltrain.listeners.checkpoints import CheckpointListener
+from paralleltrain.listeners.logs import ProgressPrinter
 from paralleltrain.listeners.progress import Progress
 from paralleltrain.metrics.accumulator import CACHE_HIT_RATE, MetricAccumulator
 from paralleltrain.optim import views
@@ -222,7 +223,7 @@ class Fit:
                 self._counted.total.batches,
             )
         while epochs < self._limits.epochs and not self._is_over():
-            cursor = self._driver.pass_over(self._request.data, self.seed)
+            cursor = self._driver.pass_over(self._request.data, self.seed, self._listeners())
             batches_before = self._own.total.batches
             if not self._run_epoch(cursor, epochs):
                 break
@@ -253,6 +254,9 @@ class Fit:
         """Train the rest of a pass, and return whether it came to a proper end."""
         trained, self._cursor = MetricAccumulator(), cursor
         self._begin_progress(cursor, number)
+        now, before = self._counted.total, cursor.trained  # An earlier fit may have begun the pass.
+        for printer in (each for each in self._listeners() if isinstance(each, ProgressPrinter)):
+            printer.start_epoch_at(now.samples - before.samples, now.seconds - before.seconds)
         try:
             self._train_pass(cursor, number, trained)
             if not cursor.finished:

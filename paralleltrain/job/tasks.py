@@ -9,6 +9,7 @@ import torch
 
 from paralleltrain.checks import describe
 from paralleltrain.errors import DataError
+from paralleltrain.input import axes
 from paralleltrain.input.batches import join_outputs, rebuild, to_device
 from paralleltrain.job import steps
 from paralleltrain.job.job import Job
@@ -16,6 +17,7 @@ from paralleltrain.job.losses.calls import LossWatcher
 from paralleltrain.job.precision import autocast, widened
 from paralleltrain.metrics import functions, roc, targets
 from paralleltrain.metrics.accumulator import MetricAccumulator
+from paralleltrain.serialization import wire
 
 #: `task(job, batch, samples)` runs on a worker, without gradients, and its result must fit the wire
 #: format. In the driver, an `Evaluation` or a `Prediction` takes those results in input order.
@@ -198,6 +200,26 @@ def _predict(job: Job, batch: Any, samples: int) -> Any:
     return [samples, widened(_without_caches(output), job.precision)]
 
 
+class _PredictWithAxes:
+    """Also finds the axes of the samples, at the first batch whose sizes leave them in doubt."""
+
+    def __init__(self) -> None:
+        self._has_looked = False
+
+    def __reduce__(self) -> Any:
+        return type(self), ()  # Having looked is no side effect of the user's code.
+
+    def __call__(self, job: Job, batch: Any, samples: int) -> Any:
+        _, output = _predict(job, batch, samples)
+        if self._has_looked or not axes.is_in_doubt(batch, output, samples):
+            return [samples, output]
+        # Copied, as a model may reuse its output's memory.
+        self._has_looked, output = True, wire.decode(wire.encode(output))
+        with axes.leaving_no_trace((job.model, job.predict_step)):
+            found = axes.sample_axes(lambda rows: _predict(job, rows, 0)[1], batch, output)
+        return [samples, output, found]
+
+
 def _without_caches(output: Any) -> Any:
     """A Transformers decoder also returns an object that serves only its own next call."""
     if not isinstance(output, Mapping):
@@ -208,20 +230,27 @@ def _without_caches(output: Any) -> Any:
 
 class Prediction:
     def __init__(self) -> None:
-        self.task: Task = _predict
+        self.task: Task = _PredictWithAxes()
+        self._axes: dict[str, int] = {}
         self._samples: list[int] = []
         self._outputs: list[Any] = []
 
     def add(self, result: Any) -> None:
         self._samples.append(result[0])
         self._outputs.append(result[1])
+        self._axes = self._axes or dict(*result[2:])
 
     def result(self) -> Any:
         kept = [n for n, output in enumerate(self._outputs) if output is not None] or [0]
-        return join_outputs([self._outputs[n] for n in kept], [self._samples[n] for n in kept])
+        outputs, samples = [self._outputs[n] for n in kept], [self._samples[n] for n in kept]
+        return join_outputs(outputs, samples, self._axes)
 
 
 class BatchPrediction(Prediction):
+    def __init__(self) -> None:
+        super().__init__()
+        self.task = _predict
+
     def result(self) -> list[Any]:
         return self._outputs
 

@@ -10,7 +10,7 @@ import torch
 from paralleltrain.compat.openmp import on_one_thread
 from paralleltrain.embeddings.pieces import table_checksum
 from paralleltrain.input.cursor import Cursor
-from paralleltrain.input.passes import UnfinishedPasses
+from paralleltrain.input.passes import Passes
 from paralleltrain.job.job import Job
 from paralleltrain.metrics.accumulator import MetricAccumulator
 from paralleltrain.optim.groups import optimizers_in
@@ -56,7 +56,7 @@ class TrainState:
         self.per_worker = PerWorkerState(self.model_state, workers, strategy)
         self.counters = Counters()
         #: The position in the data, and what the seeds of passes and tasks are derived from.
-        self.passes = UnfinishedPasses()
+        self.passes = Passes()
         self.passes_begun = self.tasks_begun = 0
         #: For each directory, the last checkpoint that was written or resumed from.
         self.last_checkpoints: dict[Path, int] = {}

@@ -165,7 +165,7 @@ def test_a_stream_that_has_moved_on_loses_nothing_more(run, tmp_path, caplog):
         stream = ([torch.tensor([number])] for number in itertools.count(first))
         run(network(), stream, {"max_batches": limit, "resume": True}, **settings)
     assert journal.take_ids() == [0, 1, 2, 3, 4, 100, 101, 102]
-    assert "Nothing is skipped" in caplog.text
+    assert not caplog.records
 
 
 def test_a_stream_keeps_its_buffer_within_one_process(build, tmp_path):
@@ -175,13 +175,6 @@ def test_a_stream_keeps_its_buffer_within_one_process(build, tmp_path):
     wrapper.fit(stream, epochs=None, max_batches=5)
     wrapper.fit(stream, epochs=None, resume=True)
     assert journal.take_ids() == list(range(40))
-
-
-def test_other_data_is_warned_of(run, tmp_path, caplog):
-    run(network(), loader(40), {"max_batches": 4}, checkpoints=tmp_path)
-    resumed = run(network(), loader(48), {"resume": True}, checkpoints=tmp_path)
-    assert resumed.result.batches == 8
-    assert "may repeat or miss samples" in caplog.text
 
 
 class Awkward(nn.Module):
