@@ -1,0 +1,108 @@
+"""Whether loading samples moves a data set on, so that copies of it would repeat one another."""
+
+import io
+import queue
+import random
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from paralleltrain.input.batches import Loaded
+from paralleltrain.input.indices import Fetcher, fetcher_for
+from paralleltrain.input.references import References, Snapshot
+from paralleltrain.serialization.pickling import GLOBAL_GENERATORS
+
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
+#: For each DataLoader that has been probed, the paths of what loading changes.
+_moving: weakref.WeakKeyDictionary[Any, frozenset[str]] = weakref.WeakKeyDictionary()
+
+
+def references_of(loader: Any) -> References:
+    """Of the parts of a DataLoader that workers would get."""
+    return References({"dataset": loader.dataset, "collate_fn": loader.collate_fn})
+
+
+def own_generators(references: References) -> list[tuple[str, Any]]:
+    """With their paths. The global ones are left out, and one that has no state."""
+    found = (
+        each for each in references.of_type(*_GENERATORS) if id(each[1]) not in GLOBAL_GENERATORS
+    )
+    return [each for each in found if not isinstance(each[1], random.SystemRandom)]
+
+
+def has_position(loader: Any) -> bool:
+    """Whether it is known to have one, or holds a generator, an iterator or an open file."""
+    fetcher = fetcher_for(loader)
+    if fetcher is None or fetcher.is_plain:
+        return False
+    return bool(moving_paths(loader)) or _holds_position(references_of(loader))
+
+
+def moving_paths(data: Any) -> frozenset[str]:
+    return _moving.get(data, frozenset()) if fetcher_for(data) else frozenset()
+
+
+def note_moving(data: Any, paths: Iterable[str]) -> None:
+    """As an earlier process has found them."""
+    if (found := frozenset(paths)) and fetcher_for(data):
+        _moving[data] = found
+
+
+def needs_probe(loader: Any, fetcher: Fetcher) -> bool:
+    return not fetcher.is_plain and loader not in _moving
+
+
+def probe(loader: Any, fetcher: Fetcher, indices: list[Any]) -> Loaded | None:
+    """Load a batch here. It is returned, and must be used, if that has moved the data set on.
+
+    Filling a cache or opening a file on first use is no move. It is undone, as workers do it for
+    themselves.
+    """
+    before = _snapshot(references := references_of(loader))
+    try:
+        batch = fetcher(indices)
+    except Exception:  # Whoever loads it next reports that.
+        before.put_back()
+        return None
+    changes = dict(before.changes())
+    moved = {path for path, is_fill in changes.items() if not is_fill}
+    if changes and not moved:
+        if _holds_position(references := references_of(loader)):
+            moved = set(changes)
+        else:  # A count of visits begins as a cache does.
+            filled = _snapshot(references)
+            fetcher(indices)
+            moved = {path for path, _ in filled.changes()}
+            (filled if moved else before).put_back()
+    _moving[loader] = frozenset(moved)
+    return Loaded(batch, len(indices)) if moved else None
+
+
+def holds_stream(references: References) -> bool:
+    return any(
+        _is_readable(each) for _, each in references.of_type(Iterator, io.IOBase, queue.Queue)
+    )
+
+
+def _holds_position(references: References) -> bool:
+    return bool(own_generators(references)) or holds_stream(references)
+
+
+def _is_readable(stream: Any) -> bool:
+    return not isinstance(stream, io.IOBase) or (not stream.closed and stream.readable())
+
+
+def _snapshot(references: References) -> Snapshot:
+    # Normalising a sample in place is no position.
+    objects = references.objects.values()
+    kept = (e for e in objects if not isinstance(e[1], torch.Tensor | np.ndarray) or _counts(*e))
+    return Snapshot(kept, references.variables.values())
+
+
+def _counts(path: str, array: Any) -> bool:
+    """Whether it is an attribute or a variable, and not one of a list's samples."""
+    return not any(step.isdigit() for step in path.split(".")[-2:])
