@@ -12,6 +12,7 @@ from torch import nn
 _Table = Callable[[nn.Module], dict[str, torch.Tensor | None]]
 own_parameters: _Table = operator.attrgetter("_parameters")
 own_buffers: _Table = operator.attrgetter("_buffers")
+own_children: Callable[[nn.Module], dict[str, nn.Module | None]] = operator.attrgetter("_modules")
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 #: What every module has in its `__dict__`.
 BOOKKEEPING = frozenset(vars(nn.Module()))
@@ -25,8 +26,8 @@ def global_hooks() -> list[tuple[ModuleType, str]]:
     return [(owner, name) for name in names] if has_any else []
 
 
-def hooks_of(module: nn.Module) -> list[Any]:
-    return [hook for name in _HOOKS for hook in getattr(module, name).values()]
+def hook_tables(module: nn.Module) -> list[dict[Any, Any]]:
+    return [getattr(module, name) for name in _HOOKS]
 
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:

@@ -1,12 +1,23 @@
-"""What a TorchFunctionMode can learn about the call that it is given."""
+"""The modes that intercept torch's functions, and what one can learn about a call."""
 
 import sys
 import types
 from typing import Any
 
 import torch
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 _DISPATCH = torch.overrides.handle_torch_function.__code__
+
+
+def enclosing_mode() -> str | None:
+    """Words for a context of this thread's that may change what any operator does."""
+    modes = *torch.overrides._get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()
+    for mode in (each for each in modes if not isinstance(each, DeviceContext)):
+        return f"a {type(mode).__name__}"
+    has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return "saved_tensors_hooks" if has_hooks else None
 
 
 def calling_frame() -> types.FrameType:

@@ -139,7 +139,8 @@ class Scheduling:
 
 
 def _is_optimizer(value: Any) -> bool:
-    return isinstance(value, Optimizer)
+    """A wrapper need not be a subclass."""
+    return all(hasattr(value, name) for name in ("param_groups", "state", "step", "zero_grad"))
 
 
 def _is_scheduler(value: Any) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 
 from paralleltrain.checkpoint.checkpoint import Checkpoint
 from paralleltrain.checkpoint.train_state import restore
+from paralleltrain.compat.overrides import enclosing_mode
 from paralleltrain.config.placement import Placement
 from paralleltrain.diagnostics.timing import Operators
 from paralleltrain.driver.plan import Plan
@@ -28,6 +29,8 @@ from paralleltrain.launch.pool import Pool
 from paralleltrain.state.train_state import TrainState
 
 logger = logging.getLogger("paralleltrain")
+
+_USE_THE_DEFAULT = "Or use the default training mode, which trains any step."
 
 
 class Driver:
@@ -58,7 +61,15 @@ class Driver:
 
     @property
     def fallback(self) -> str | None:
-        return self._reading.fallback if self._refusal is None else self._refusal.reason
+        return self._fallback_of_call if self._refusal is None else self._refusal.reason
+
+    @property
+    def _fallback_of_call(self) -> str | None:
+        if (context := enclosing_mode()) is not None:
+            return (
+                f"The call is inside {context}, which workers would not be. Enter that in a step."
+            )
+        return self._reading.fallback
 
     @property
     def worker_pids(self) -> list[int]:
@@ -133,7 +144,12 @@ class Driver:
 
     def train(self, cursor: Cursor, segment: SegmentPlan) -> None:
         """Train a segment. A change of where steps run ends it early, or takes its place."""
-        if (reason := self._reading.fallback) is not None:
+        workers = None if self._fallback_of_call else self._active
+        if workers and self._reading.writes_for_step(cursor, len(self.worker_pids)):
+            workers.note_change()
+        if (reason := self._fallback_of_call) is not None:
+            if not self.state.job.is_exact:
+                raise SideEffectError(f"{reason} {_USE_THE_DEFAULT}")
             self._warn_once(f"Training runs in this process, without workers. {reason}")
         elif self._sizing and self._refusal is None:
             self._follow_sizing(self._sizing, cursor)
@@ -146,9 +162,7 @@ class Driver:
         if refusal is None:
             return None
         if not self.state.job.is_exact:
-            raise SideEffectError(
-                f"{refusal.reason} Or use the default training mode, which trains any step."
-            )
+            raise SideEffectError(f"{refusal.reason} {_USE_THE_DEFAULT}")
         # A cache or a data-dependent initialisation changes state only once.
         is_first = before == self.state.counters.all_batches and not self._has_trained_here
         if refusal.cause == NotSplitError.CHANGED_STATE and is_first:
@@ -163,7 +177,8 @@ class Driver:
             self._fall_back(obstacle)
         seed = derive_seed(seed, "task", state.tasks_begun + 1)
         kind = type(collector.task)
-        workers = self._active if self._tasks_with_side_effects[kind] < 2 else None
+        is_here = self._tasks_with_side_effects[kind] > 1 or enclosing_mode() is not None
+        workers = None if is_here else self._active
         if workers is not None:
             workers.check_task(collector.task)
         state.tasks_begun += 1

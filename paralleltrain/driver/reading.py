@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from paralleltrain.config.settings import Settings
 from paralleltrain.driver.segment import SegmentPlan
 from paralleltrain.driver.workers import Workers
+from paralleltrain.errors import SideEffectError
 from paralleltrain.input.cursor import Cursor
 from paralleltrain.input.dependence import Dependence
 from paralleltrain.input.indices import has_fixed_order
@@ -34,13 +36,36 @@ class Reading:
     @property
     def fallback(self) -> str | None:
         """Why this call's data needs a plain loop, if it does."""
-        path = self._dependence and self._dependence.path_to_model
-        if path is None or not self._state.job.is_exact:
+        found = self._dependence
+        if found is None or not self._state.job.is_exact:
             return None
-        return (
-            f"The data refers to the model or its optimizer, as {path}, so each batch may depend "
-            "on the step before it. If it does not, leave that reference out."
-        )
+        if found.path_to_model is not None:
+            return (
+                f"The data refers to the model or its optimizer, as {found.path_to_model}, so each "
+                "batch may depend on the step before it. If it does not, leave that reference out."
+            )
+        if found.written_for_step is not None:
+            return (
+                f"The data changes {found.written_for_step}, which the step can read. Put that "
+                "value in the batch instead."
+            )
+        return None
+
+    def writes_for_step(self, cursor: Cursor, group: int) -> bool:
+        """Before a segment on workers. While that is in doubt, it reads the next round to see."""
+        if (found := self._dependence) is None:
+            return False
+        found.look()
+        if found.is_watched and not cursor.index_lists:
+            cursor.background = False
+            found.written_by(lambda: cursor.read_ahead(1, lambda: None))
+            rest = functools.partial(cursor.read_ahead, self._batches_in_round(group), lambda: None)
+            if not self._state.job.is_exact and (path := found.written_by(rest)):
+                raise SideEffectError(
+                    f"The data changes {path} from batch to batch, and the step can read that. "
+                    "Put that value in the batch instead, or use the default training mode."
+                )
+        return found.written_for_step is not None
 
     def begin_call(self) -> None:
         self._is_first_of_call, self._dependence = True, None
@@ -98,7 +123,6 @@ class Reading:
     def fitted(self, cursor: Cursor, segment: SegmentPlan, group: int | None) -> SegmentPlan:
         """The segment, cut short where reading must wait for it. `group` counts its workers."""
         if group is not None and (dependence := self._dependence) is not None:
-            dependence.look()
             cursor.loads_in_driver = dependence.is_loaded_in_driver
             may_be_lost = segment.is_checkpointed and not cursor.can_store_buffer
             is_fixed = cursor.index_lists and has_fixed_order(cursor.data)
@@ -111,11 +135,13 @@ class Reading:
         # Far from the limit, indices stand for samples. Near it, the driver loads and counts.
         indices, samples = sizes
         safe = segment.max_samples / (_MOST_GROWTH * max(samples / indices, 1))
-        turns = 1 if self._settings.full_batch else group or 1
-        in_round = indices * turns * self._settings.averaging_frequency * self._settings.accumulate
-        cursor.counts_loaded = safe < 2 * in_round
+        cursor.counts_loaded = safe < 2 * indices * self._batches_in_round(group or 1)
         most = min(segment.pause_after_samples, math.inf if cursor.counts_loaded else safe / 2)
         return dataclasses.replace(segment, pause_after_samples=most)
+
+    def _batches_in_round(self, group: int) -> int:
+        turns = 1 if self._settings.full_batch else group
+        return turns * self._settings.averaging_frequency * self._settings.accumulate
 
     def _dependence_of(self, data: Any, listeners: Sequence[Any]) -> Dependence:
         state, job = self._state, self._state.job

@@ -145,6 +145,10 @@ class Workers:
     def noticing_changes(self) -> contextlib.AbstractContextManager[None]:
         return self._trainer.replicas.noticing_changes()
 
+    def note_change(self) -> None:
+        """Of something that a step can read."""
+        self._trainer.replicas.is_stale = True
+
     def forget_replicas(self) -> None:
         self._trainer.replicas.forget()
 

@@ -1,11 +1,11 @@
 """Data that depends on the run: it uses the model, or reads what a step or a listener changes."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from torch import nn
 
-from paralleltrain.input.references import References, Snapshot, has_weights, identity
+from paralleltrain.input.references import References, Snapshot, has_weights, identity, part_names
 
 #: For so many rounds, what both the step and the data can reach is watched after each.
 _WATCHED_ROUNDS = 2
@@ -34,9 +34,13 @@ class Dependence:
         self.path_to_model = _path_to(references, trained)
         self._objects: dict[Hashable, tuple[str, Any]] = {}
         self._variables: dict[Hashable, Any] = {}
-        self._meets_step = self._meets(references, steps)
-        self._meets_waiting = self._meets(references, waiting)
-        self._meets_passing = self._meets(references, passing)
+        of_step = _references_of(steps)
+        self._meets_step = self._meets(references, of_step)
+        self._shared_with_step = list(self._objects.values()), list(self._variables.values())
+        #: What reading a batch changes for the step to read, as a mixup's ratio, if anything.
+        self.written_for_step = _assigned_for(references, of_step)
+        self._meets_waiting = self._meets(references, _references_of(waiting))
+        self._meets_passing = self._meets(references, _references_of(passing))
         self._rounds = 0
         self._has_changed = False
         self.begin_pass()
@@ -52,16 +56,29 @@ class Dependence:
             is_unsure = self._meets_listener and not self._snapshot.is_complete
             self._has_changed = is_unsure or any(self._snapshot.changes())
 
+    def written_by(self, read: Callable[[], None]) -> str | None:
+        """What this reading of the data changes of all that the step can reach."""
+        before = Snapshot(*self._shared_with_step)
+        read()
+        path = next((path for path, _ in before.changes()), None)
+        self.written_for_step = self.written_for_step or path
+        return path
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether the data and the step may change something that both can reach."""
+        is_early = self._has_changed or self._rounds <= _WATCHED_ROUNDS
+        return self.written_for_step is not None or (self._meets_step and is_early)
+
     @property
     def is_loaded_in_driver(self) -> bool:
         """Whether a copy of the data set would be out of date."""
-        return self.path_to_model is not None or self._has_changed
+        return self.path_to_model is not None or self._has_changed or bool(self.written_for_step)
 
     @property
     def pauses_each_round(self) -> bool:
         """Whether anything that it reads may change where the workers would not wait."""
-        is_watched = self._meets_step and (self._has_changed or self._rounds <= _WATCHED_ROUNDS)
-        return self.path_to_model is not None or self._meets_passing or is_watched
+        return self.path_to_model is not None or self._meets_passing or self.is_watched
 
     @property
     def allows_reading_ahead(self) -> bool:
@@ -71,10 +88,7 @@ class Dependence:
     def _meets_listener(self) -> bool:
         return self._meets_waiting or self._meets_passing
 
-    def _meets(self, data: References, code: Sequence[Any]) -> bool:
-        if not code:
-            return False
-        other = References({"code": tuple(code)}, enters_networks=True, skips_ours=True)
+    def _meets(self, data: References, other: References) -> bool:
         objects = data.objects.keys() & other.objects.keys()
         variables = data.variables.keys() & other.assigned
         # A class's attributes are assigned to through the class.
@@ -86,6 +100,21 @@ class Dependence:
         self._objects |= {key: data.objects[key] for key in objects}
         self._variables |= {key: data.variables[key] for key in variables}
         return bool(objects or variables)
+
+
+def _references_of(code: Sequence[Any]) -> References:
+    return References({"code": tuple(code)}, enters_networks=True, skips_ours=True)
+
+
+def _assigned_for(data: References, step: References) -> str | None:
+    """The name of something that the data's code assigns to, and the step's reads."""
+    for key in data.assigned & step.variables.keys():
+        return data.variables[key].name
+    if names := data.assigned_names & step.names:
+        for path, each in (data.objects[key] for key in data.objects.keys() & step.objects.keys()):
+            for name in names.intersection(part_names(each)):
+                return f"{path}.{name}"
+    return None
 
 
 def _path_to(data: References, trained: Sequence[Any]) -> str | None:

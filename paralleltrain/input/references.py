@@ -20,7 +20,7 @@ from torch import nn
 
 from paralleltrain.compat.tensor_internals import write_count
 from paralleltrain.serialization.tensors import is_dense, tensor_bytes
-from paralleltrain.serialization.user_code import function_in, home_of, is_users
+from paralleltrain.serialization.user_code import function_in, home_of, is_users, names_in
 
 _ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes, range])
 _SEQUENCES = (list, tuple, collections.deque, set, frozenset)
@@ -63,6 +63,9 @@ class References:
         self.variables: dict[Hashable, Variable] = {}
         #: The keys of the variables that the code may assign to.
         self.assigned: set[Hashable] = set()
+        #: The attributes and constant keys that the code names, and those that it may assign to.
+        self.names: set[str] = set()
+        self.assigned_names: set[str] = set()
         #: Roughly what it would take to send the roots to a worker.
         self.sending_seconds = 0.0
         self._enters_networks = enters_networks
@@ -116,6 +119,8 @@ class References:
         elif kind is types.GeneratorType:
             if (frame := value.gi_frame) is not None:
                 yield from list(frame.f_locals.items())
+                held = gc.get_referents(value, frame)
+                yield from (("cell", each) for each in held if type(each) is types.CellType)
                 yield from self._globals(frame.f_code, frame.f_globals)
         elif issubclass(kind, Iterator) or kind is types.CellType or hasattr(kind, "__slots__"):
             own = _attributes(value)
@@ -151,6 +156,8 @@ class References:
         if not is_users(space.get("__name__")):
             return
         read, attributes, assigned = _names_in(code)
+        self.names.update(names_in(code))
+        self.assigned_names |= assigned
         found = [Variable(space, name) for name in read]
         modules = (each.value for each in found if isinstance(each.value, types.ModuleType))
         for module in [each for each in modules if is_users(each.__name__)]:
@@ -226,6 +233,10 @@ def identity(value: Any) -> Hashable:
     if issubclass(type(value), np.ndarray):
         return "memory", value.ctypes.data
     return ("memory", value.untyped_storage().data_ptr()) if _has_memory(value) else id(value)
+
+
+def part_names(value: Any) -> Iterable[Any]:
+    return dict.keys(value) if issubclass(type(value), dict) else _attributes(value).keys()
 
 
 def has_weights(value: Any) -> bool:
@@ -317,10 +328,16 @@ def _passes_self_on(code: types.CodeType) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _names_in(code: types.CodeType) -> tuple[list[str], list[str], set[str]]:
-    """The globals that it names, the attributes, and those of either that it assigns to."""
+    """The globals that it names, the attributes, and the names and keys that it assigns to."""
     steps = list(dis.get_instructions(code))
     read = [each.argval for each in steps if each.opname in ("LOAD_GLOBAL", "STORE_GLOBAL")]
     assigned = {each.argval for each in steps if each.opname in ("STORE_GLOBAL", "STORE_ATTR")}
+    pairs = itertools.pairwise(steps)
+    assigned |= {
+        key.argval
+        for key, step in pairs
+        if step.opname == "STORE_SUBSCR" and type(key.argval) is str and key.opname == "LOAD_CONST"
+    }
     attributes = list(code.co_names)
     for inner in (_names_in(c) for c in code.co_consts if isinstance(c, types.CodeType)):
         read, attributes, assigned = read + inner[0], attributes + inner[1], assigned | inner[2]

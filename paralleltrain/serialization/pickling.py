@@ -42,6 +42,7 @@ from paralleltrain.serialization.variables import Outgoing
 #: Smaller buffers travel inside the stream; larger ones are shared.
 SHARED_BUFFER_BYTES = 1 << 16
 
+_CACHED: Any = type(functools.cache(len))
 _by_value_lock = threading.RLock()
 
 
@@ -176,6 +177,8 @@ class _Pickler(cloudpickle.Pickler):
         for reduce in (reduce_compiled, huggingface.reduce_global):
             if (reduced := reduce(value)) is not NotImplemented:
                 return reduced
+        if type(value) is _CACHED and not self._is_found_by_name(value):
+            return _cached, (value.__wrapped__, value.cache_parameters())
         if _is_module_subclass(value):
             return importlib.import_module, (value.__name__,)
         if isinstance(value, types.CodeType):
@@ -200,6 +203,11 @@ class _Pickler(cloudpickle.Pickler):
         requires_grad = tensor.requires_grad and tensor.is_leaf
         return build_copy, (data, tensor.dtype, shape, stride, requires_grad)
 
+    def _is_found_by_name(self, function: Any) -> bool:
+        self.reach.add(function.__wrapped__)
+        is_edited = is_users(function.__module__) and self._has_edited_modules
+        return not (is_edited or function.__module__ == "__main__" or "<" in function.__qualname__)
+
     @functools.cached_property
     def _has_edited_modules(self) -> bool:
         return has_edited_modules()
@@ -222,6 +230,10 @@ def _can_be_sent(value: Any) -> bool:
     except Exception:
         return False
     return True
+
+
+def _cached(function: Any, options: dict[str, Any]) -> Any:
+    return functools.lru_cache(**options)(function)
 
 
 def _itself(value: Any) -> Any:
@@ -356,6 +368,9 @@ class _SkippingPickler(_FingerprintPickler):
             if reduced is not NotImplemented or isinstance(value, type | types.FunctionType):
                 return reduced
             reduce = self.dispatch_table.get(type(value))
-            return reduce(value) if reduce else value.__reduce_ex__(5)
+            reduced = reduce(value) if reduce else value.__reduce_ex__(5)
+            if isinstance(reduced, str):  # A name, under which it must be found.
+                pickle.dumps(value)
+            return reduced
         except Exception:
             return tuple, ()

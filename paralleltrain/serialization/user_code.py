@@ -64,9 +64,11 @@ def home_of(code: Any) -> Any:
 
 
 def function_in(member: Any) -> Any:
-    """What a property, a static method or a class method wraps. Anything else is itself."""
+    """What a property, a cache, or a static or class method wraps. Anything else is itself."""
     if isinstance(member, property):
         return member.fget
+    if hasattr(type(member), "cache_info"):
+        return member.__wrapped__
     return member.__func__ if isinstance(member, staticmethod | classmethod) else member
 
 
@@ -115,7 +117,8 @@ class Reach:
         self._seen: dict[int, Any] = {}
         self._found: set[Variable] = set()
         self._modules: list[types.ModuleType] = []
-        self._names: dict[str, None] = {}
+        #: All that the code names.
+        self.names: dict[str, None] = {}
         #: The globals that the code assigns.
         self.assigned: set[Variable] = set()
 
@@ -140,7 +143,7 @@ class Reach:
         while self._waiting:
             codes, self._waiting = self._waiting, []
             found = [each for code in codes for each in self._named_by(code)]
-            found += [Variable(m, n) for m in self._modules for n in vars(m) if n in self._names]
+            found += [Variable(m, n) for m in self._modules for n in vars(m) if n in self.names]
             for each in (each for each in dict.fromkeys(found) if each not in self._found):
                 self._found.add(each)
                 new.append(each)
@@ -161,7 +164,7 @@ class Reach:
         elif isinstance(code, types.ModuleType):
             self._modules += [code] if home != "__main__" else []
         else:
-            self._names |= dict.fromkeys(names_in(code.__code__))
+            self.names |= dict.fromkeys(names_in(code.__code__))
             module = sys.modules[home]
             for name, is_assigned in globals_in(code.__code__).items():
                 # The script's own globals travel with its functions.

@@ -5,6 +5,7 @@ import functools
 import importlib
 import inspect
 import io
+import os
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -24,6 +25,7 @@ from paralleltrain.serialization.user_code import (
 )
 
 _MISSING = object()
+_FIRST_ENVIRONMENT = dict(os.environ)
 
 
 class _Setting(NamedTuple):
@@ -34,12 +36,34 @@ class _Setting(NamedTuple):
     value: Any
     #: The code may import its module at any time. Otherwise only a loaded library gets it.
     is_reached: bool
-    #: The class, if no import gives it.
-    owner: type | None
+    #: Unless an import gives it.
+    owner: Any
 
     @property
     def path(self) -> str:
         return ".".join(filter(None, self[:3]))
+
+
+class _Environment:
+    """`os.environ`, as an owner of variables. One that is None is not set."""
+
+    __slots__ = ()
+
+    @property
+    def __dict__(self) -> dict[str, str]:  # type: ignore[override]
+        return dict(os.environ)
+
+    def __reduce__(self) -> Any:
+        return type(self), ()
+
+    def __setattr__(self, name: str, value: str | None) -> None:
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+    def __delattr__(self, name: str) -> None:
+        os.environ.pop(name, None)
 
 
 class _Unsendable(NamedTuple):
@@ -64,7 +88,15 @@ class Outgoing:
         new = [each for each in found if each not in self.sent]
         self.sent.update(new)
         settings = (self._setting(each, each in reached) for each in new)
-        return _receive, (list(filter(None, settings)), replace(self) if new else self.last)
+        sent = list(filter(None, settings)) if new else self._environment()
+        return _receive, (sent, replace(self) if new else self.last)
+
+    def _environment(self) -> list[_Setting]:
+        """Those of its variables that the code names, and that workers may have started without."""
+        names = self.reach.names if {"environ", "getenv"} & self.reach.names.keys() else ()
+        found = ((n, os.environ.get(n)) for n in names if n.isidentifier())
+        changed = [(name, value) for name, value in found if value != _FIRST_ENVIRONMENT.get(name)]
+        return [_Setting("os", "environ", *each, True, _Environment()) for each in changed]
 
     def _setting(self, variable: Variable, is_reached: bool) -> _Setting | None:
         owner, value = variable.owner, variable.value

@@ -182,7 +182,9 @@ class ModelState:
                 if value and key[1] < len(self.scalers):
                     self.scalers[key[1]].load_state_dict(value)
             elif key[2]:
-                setattr(self.modules[key[1]], key[2], map_leaves(move, value))
+                name, _, flag = key[2].partition(".")  # As in "weight.requires_grad".
+                owner = getattr(self.modules[key[1]], name) if flag else self.modules[key[1]]
+                setattr(owner, flag or name, map_leaves(move, value))
             else:
                 self.modules[key[1]].set_extra_state(value)
 

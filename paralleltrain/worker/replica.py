@@ -197,7 +197,7 @@ class Replica:
         self._settings, self._local = read_settings(self._optimizers), self._state.local_state()
         unscaled = _scale_rates(settings, 1 / self._spec.lr_factor) if self._rank == 0 else {}
         if self._rank == 0 and isinstance(self._side_effects, LocalSideEffects):
-            local |= self._side_effects.assigned_tensors()
+            local |= self._side_effects.take_assigned()
         _check_sendable(unscaled, local)
         warnings = list(self._step.warnings)
         return SegmentResult(needs_round, unscaled, local, open_round, timings, warnings)

@@ -15,6 +15,7 @@ from paralleltrain.input.positions import batch_checksum
 from paralleltrain.input.seeds import derive_seed
 from paralleltrain.serialization.user_code import is_users
 from paralleltrain.state.model_state import ATTRIBUTE, Key, ModelState
+from paralleltrain.state.reachable.layers import Flags
 from paralleltrain.state.reachable.places import MISSING, Generator, Namespace, Opaque, Place
 
 # So many of the small values nearest to the job are read whole after every step.
@@ -67,6 +68,7 @@ class LocalSideEffects(SideEffects):
         self._assigned: set[Key] = set()
         self._doubtful: dict[Key, str] = {}
         self._unread: set[Key] = set()
+        self._flags: dict[Key, bool] = {}
 
     def _watch(self, places: Sequence[Place]) -> None:
         super()._watch([each for each in places if not isinstance(each, Generator)])
@@ -80,8 +82,10 @@ class LocalSideEffects(SideEffects):
             self._has_new_objects = False
             self._watch(self._find())
 
-    def assigned_tensors(self) -> dict[Key, Any]:
-        return {key: self._value(key) for key in self._assigned}
+    def take_assigned(self) -> dict[Key, Any]:
+        """The tensor attributes and the flags that steps have set, for the user's model."""
+        flags, self._flags = self._flags, {}
+        return {key: self._value(key) for key in self._assigned} | flags
 
     @contextlib.contextmanager
     def around_step(self, seed: int, part: int) -> Iterator[None]:
@@ -108,9 +112,12 @@ class LocalSideEffects(SideEffects):
         return vars(self._modules[key[1]]).get(key[2])
 
     def _on_change(self, place: Place) -> None:
+        if isinstance(place, Flags):
+            self._flags |= place.changes()
+            return place.accept()
         if place.was_moved():
             self._has_new_objects = True
-            return
+            return None
         if not isinstance(place, Namespace):
             raise _lost(place.path)
         number = self._numbers.get(id(place.value))
@@ -124,7 +131,7 @@ class LocalSideEffects(SideEffects):
                 self._has_new_objects = True
             elif name != "training" and not (name.startswith("_") and _is_librarys(place.value)):
                 raise _lost(place.name_of(name))
-        place.accept()
+        return place.accept()
 
 
 class _Reads(TorchFunctionMode):

@@ -47,8 +47,29 @@ class Listed(torch.optim.Optimizer):
         return self.state_dict()["state"]
 
 
+class WarmingUp:
+    """No subclass of Optimizer."""
+
+    def __init__(self, model):
+        self.inner, self.steps = torch.optim.Adam(model.parameters()), 0
+
+    param_groups = property(lambda self: self.inner.param_groups)
+    state = property(lambda self: self.inner.state)
+
+    def zero_grad(self, set_to_none=True):
+        self.inner.zero_grad(set_to_none)
+
+    def step(self):
+        self.steps += 1
+        self.param_groups[0]["lr"] = 0.01 * self.steps
+        self.inner.step()
+
+    def kept(self):
+        return self.inner.state_dict()["state"], self.steps, self.param_groups[0]["lr"]
+
+
 @both_modes
-@pytest.mark.parametrize("kind", [Lookahead, Listed])
+@pytest.mark.parametrize("kind", [Lookahead, Listed, WarmingUp])
 def test_it_goes_on_over_fits_and_resumes(build, mode, kind, tmp_path):
     first = network()
     wanted = copy.deepcopy(first)

@@ -82,6 +82,37 @@ def test_averaging_refuses_the_first_step_that_would_lose_a_change(build, kind):
     assert_identical(model.state_dict(), before)
 
 
+CHANGES_OF_LAYERS = {
+    "mode": lambda model: model[1].eval(),
+    "freezing": lambda model: model[0].requires_grad_(False),
+    "layer": lambda model: model.__setitem__(2, nn.ReLU()),
+    "hook": lambda model: model[2].register_forward_hook(lambda *given: 2 * given[2]),
+}
+
+
+@both_modes
+@pytest.mark.parametrize("kind", CHANGES_OF_LAYERS)
+def test_a_steps_change_to_the_layers_lasts(build, mode, kind):
+    def step(model, batch, optimizer):
+        model.calls += 1
+        if model.calls == 3:
+            CHANGES_OF_LAYERS[kind](model)
+        return cross_entropy_step(model, batch, optimizer)
+
+    wanted = network(nn.BatchNorm1d(8))
+    wanted.calls = 0
+    wrapper = build(model := copy.deepcopy(wanted), train_step=step, **mode)
+    if mode is not SPLIT and kind in ("layer", "hook"):
+        with pytest.raises(SideEffectError, match="layers or hooks"):
+            wrapper.fit(loader(20))
+        return
+    plain_loop(wanted, torch.optim.SGD(wanted.parameters(), lr=0.1), loader(20), 2, step=step)
+    for _ in range(2):
+        wrapper.fit(loader(20))
+        wrapper.close()
+    assert_close(model.state_dict(), wanted.state_dict())
+
+
 class Remembering(nn.Module):
     def __init__(self, carries):
         super().__init__()

@@ -4,6 +4,7 @@ import copy
 import functools
 import importlib
 import logging
+import os
 import sys
 import threading
 from pathlib import Path
@@ -16,7 +17,7 @@ from torch.nn import functional
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 
-from paralleltrain import StepResult, WorkerError
+from paralleltrain import SideEffectError, StepResult, WorkerError
 from tests.reach.modes import SPLIT, WHOLE, assert_fit_is_plain, both_modes, step_with
 from tests.support.helpers import assert_close, listener, loader, network
 from tests.support.oracle import cross_entropy_step, plain_loop
@@ -212,6 +213,95 @@ def test_an_enclosing_autocast_applies_to_each_step(build, mode):
         assert torch.is_autocast_cache_enabled()
     torch.testing.assert_close(model.state_dict(), wanted.state_dict(), rtol=0, atol=5e-3)
     assert wrapper.evaluate(data)["narrow"] == 0
+
+
+class Halving(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, _, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        return result / 2 if function is torch.tanh else result
+
+
+def rounding_saved_tensors():
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda each: (each * 9).div(9.1) if each.is_floating_point() else each, lambda each: each
+    )
+
+
+@pytest.mark.parametrize("context", [Halving, rounding_saved_tensors])
+def test_a_call_inside_a_mode_stays_in_the_driver(build, context):
+    wrapper, inputs = build(network(), **SPLIT), torch.ones(2, 5).double()
+    wanted = copy.deepcopy(wrapper.model)
+    with context():
+        plain_loop(wanted, torch.optim.SGD(wanted.parameters(), lr=0.1), loader(8))
+        assert "is inside" in wrapper.fit(loader(8)).fallback
+        assert_close(wrapper.predict([inputs]), wanted(inputs).detach())
+        with pytest.raises(SideEffectError, match="is inside"):
+            build(network(), **WHOLE).fit(loader(8))
+    assert_close(wrapper.model.state_dict(), wanted.state_dict())
+    assert_fit_is_plain(wrapper, cross_entropy, loader(8))
+
+
+@both_modes
+def test_a_variable_of_the_environment_and_a_cached_function_reach_the_workers(
+    build, mode, monkeypatch
+):
+    @functools.cache
+    def number(text):
+        return float(text)
+
+    def loss(output, target):
+        return number(os.environ.get("LOSS_FACTOR", "1")) * cross_entropy(output, target)
+
+    wrapper = build(network(), loss=loss, **mode)
+    monkeypatch.setenv("LOSS_FACTOR", "0.5")
+    assert_fit_is_plain(wrapper, loss, loader(8))
+    monkeypatch.delenv("LOSS_FACTOR")
+    assert_fit_is_plain(wrapper, loss, loader(8))
+
+
+def data_that_sets(kind):
+    settings, numbers, ratio = {"ratio": 1.0}, [1.0], 1.0
+
+    def batches():
+        for number, batch in enumerate(loader(32)):
+            if number > 4:
+                settings["ratio"] = 0.1 * number
+            yield batch
+
+    def appending():
+        for number, batch in enumerate(loader(32)):
+            numbers.append(0.1 * number)
+            yield batch
+
+    def loss(output, target):
+        return settings["ratio"] * numbers[-1] * ratio * cross_entropy(output, target)
+
+    def only_by_closure():
+        nonlocal ratio
+        for number, batch in enumerate(loader(32)):
+            ratio = 0.1 * number
+            yield batch
+
+    return {"list": appending, "closure": only_by_closure}.get(kind, batches)(), loss
+
+
+@both_modes
+@pytest.mark.parametrize("kind", ["late entry", "closure", "list"])
+def test_what_the_data_sets_for_the_step_is_that_of_its_batch(build, mode, kind):
+    wanted, (data, loss) = network(), data_that_sets(kind)
+    model = copy.deepcopy(wanted)
+    plain_loop(wanted, torch.optim.SGD(wanted.parameters(), lr=0.1), data, step=step_with(loss))
+    data, loss = data_that_sets(kind)
+    build(model, loss=loss, **mode).fit(data)
+    assert_close(model.state_dict(), wanted.state_dict())
+
+
+def test_averaging_refuses_data_that_sets_it_within_a_round(build):
+    (data, loss), model = data_that_sets("list"), network()
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(SideEffectError, match="from batch to batch"):
+        build(model, loss=loss).fit(data)
+    assert_close(model.state_dict(), before)
 
 
 class Masked(nn.Module):

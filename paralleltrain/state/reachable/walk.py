@@ -21,7 +21,7 @@ from torch.utils.hooks import RemovableHandle
 
 from paralleltrain.compat.compiled import COMPILED_CALL, is_compiler
 from paralleltrain.compat.huggingface import HOOKS_INSTALLED, reduce_global
-from paralleltrain.compat.modules import BOOKKEEPING, hooks_of, own_buffers
+from paralleltrain.compat.modules import BOOKKEEPING, hook_tables, own_buffers, own_parameters
 from paralleltrain.compat.optimizer_steps import BASE_ATTRIBUTES, step_hooks
 from paralleltrain.job.job import Job
 from paralleltrain.optim.groups import optimizer_attributes
@@ -38,6 +38,7 @@ from paralleltrain.serialization.user_code import (
 )
 from paralleltrain.state.model_state import BUFFER, PARAMETER, ModelState, only, plain_attributes
 from paralleltrain.state.reachable import places
+from paralleltrain.state.reachable.layers import Flags, Structure
 from paralleltrain.state.reachable.places import LONG, MISSING, Place
 from paralleltrain.state.structure import derived_weights, structure_digest, tracked_tensors
 
@@ -66,7 +67,11 @@ def places_in(
         ignored: The engine's own objects, which its hooks on the model refer to.
         is_training: The engine keeps buffers, and numbers on modules, in step.
     """
-    return _Walk(state, list(ignored), is_training).run([*_roots(job, state), *others.items()])
+    found = _Walk(state, list(ignored), is_training).run([*_roots(job, state), *others.items()])
+    roots = reversed(job.named_roots().items())
+    paths = {each: path for name, root in roots for path, each in root.named_modules(prefix=name)}
+    modules = {each: paths[each] for each in state.modules}
+    return [*found, Flags(modules), Structure(modules)]
 
 
 def storable_places_in(job: Job, state: ModelState) -> list[Place]:
@@ -187,7 +192,12 @@ class _Walk:
         skipped = _kept_in_step if self._is_training else _bookkeeping
         yield from self._add(places.Namespace(path, module, vars(module), skipped=skipped))
         yield from ((f"{path}.{name}", each) for name, each in module.named_children())
-        yield from ((f"a hook of {path}", each) for each in hooks_of(module))
+        hooks = (each for table in hook_tables(module) for each in table.values())
+        yield from ((f"a hook of {path}", each) for each in hooks)
+        for name, each in own_parameters(module).items():
+            if type(each) is nn.Parameter:
+                own = vars(each)
+                yield from self._add(places.Namespace(f"{path}.{name}", each, own, None, _private))
         buffers = own_buffers(module)
         names = [n for n, each in buffers.items() if not (self._is_training and _is_usual(each))]
         if names:
@@ -239,6 +249,10 @@ def _left_out(value: Any) -> Collection[str]:
     if not isinstance(kept, dict):
         return (COMPILED_CALL,)
     return [name for name, each in vars(value).items() if kept.get(name, MISSING) is not each]
+
+
+def _private(owner: Any) -> Collection[str]:
+    return [name for name in vars(owner) if name.startswith("_")]
 
 
 def _bookkeeping(module: nn.Module) -> Collection[str]:
