@@ -119,8 +119,8 @@ class References:
         elif kind is types.GeneratorType:
             if (frame := value.gi_frame) is not None:
                 yield from list(frame.f_locals.items())
-                held = gc.get_referents(value, frame)
-                yield from (("cell", each) for each in held if type(each) is types.CellType)
+                cells = gc.get_referents(value, frame)
+                yield from (("cell", each) for each in cells if type(each) is types.CellType)
                 yield from self._globals(frame.f_code, frame.f_globals)
         elif issubclass(kind, Iterator) or kind is types.CellType or hasattr(kind, "__slots__"):
             own = _attributes(value)
