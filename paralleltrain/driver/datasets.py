@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import time
 import weakref
 from typing import Any
 
@@ -29,8 +30,8 @@ class SharedDatasets:
         self._loader: weakref.ref[Any] | None = None
         self._ref: ObjectRef | None = None
         self._loaded: ObjectRef | None = None
-        #: The samples that the driver is yet to load before it makes the copy.
-        self._samples_left = 0.0
+        #: For how much longer the driver loads before it makes the copy.
+        self._seconds_left = 0.0
 
     def forget(self) -> None:
         """User code may have changed the data set."""
@@ -44,18 +45,19 @@ class SharedDatasets:
         if self._loader is None or self._loader() is not loader:
             if fetcher_for(loader) is None:
                 return False
-            self._loader, self._ref, self._samples_left = weakref.ref(loader), None, 0
+            self._loader, self._ref, self._seconds_left = weakref.ref(loader), None, 0
             if probing.has_position(loader):
                 return False
-            self._samples_left = _worth_of_a_copy(loader)
-            self._ref = None if self._samples_left else self._put(loader, "training data")
-        return self._ref is not None or self._samples_left > 0
+            self._seconds_left = _cost_of(loader)
+            self._ref = None if self._seconds_left else self._put(loader, "training data")
+        return self._ref is not None or self._seconds_left > 0
 
     def for_task(self, loader: Any) -> ObjectRef | None:
-        if fetcher_for(loader) is None or probing.has_position(loader):
+        if (fetcher := fetcher_for(loader)) is None or probing.has_position(loader):
             return None
+        each = _PLAIN_SAMPLE if fetcher.is_plain else _SAMPLE
         try:  # A part of a large data set, such as a Subset, would bring all of it along.
-            is_worth_it = len(loader) * loader.batch_sampler.batch_size >= _worth_of_a_copy(loader)
+            is_worth_it = len(loader) * loader.batch_sampler.batch_size * each >= _cost_of(loader)
         except (TypeError, AttributeError, NotImplementedError):
             is_worth_it = True
         return self._put(loader, "evaluation data") if is_worth_it else None
@@ -65,14 +67,15 @@ class SharedDatasets:
         if cursor.loads_in_driver or not self.offer(cursor.data):
             return cursor.load_here(batches, position)[0]
         if self._ref is None:
-            self._samples_left -= sum([each.samples for each in batches])
-            # Workers report an error. And what a data set draws depends on who loads it, which
-            # must not depend on where a call began.
+            # Workers report an error. And what a data set draws depends on who loads it, so the
+            # clock may decide that only for one that draws nothing.
+            began = time.perf_counter()
             with contextlib.suppress(DataError):
                 loaded, has_drawn = cursor.load_here(batches, position)
-                if self._samples_left > 0 and not has_drawn:
+                self._seconds_left -= time.perf_counter() - began
+                if self._seconds_left > 0 and not has_drawn:
                     return loaded
-            self._ref, self._samples_left = self._put(cursor.data, "training data"), 0
+            self._ref, self._seconds_left = self._put(cursor.data, "training data"), 0
             if self._ref is None:
                 return cursor.load_here(batches, position)[0]
         if self._ref is not self._loaded:
@@ -89,8 +92,7 @@ class SharedDatasets:
             return None
 
 
-def _worth_of_a_copy(loader: Any) -> float:
-    """In samples that the driver could load meanwhile."""
-    fetcher, seconds = fetcher_for(loader), probing.references_of(loader).sending_seconds
-    each = _PLAIN_SAMPLE if fetcher and fetcher.is_plain else _SAMPLE
-    return 0 if seconds < _CHEAP else seconds / each
+def _cost_of(loader: Any) -> float:
+    """The seconds that a copy would take; 0 if they are few."""
+    seconds = probing.references_of(loader).sending_seconds
+    return 0 if seconds < _CHEAP else seconds

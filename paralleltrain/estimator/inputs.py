@@ -44,15 +44,6 @@ class _Reiterable:
         return batch
 
 
-class _Head:
-    def __init__(self, data: Iterable[Any], count: int) -> None:
-        # Under this name, the wrapper finds any sampler in it that shards by rank.
-        self.dataset, self._count = data, count
-
-    def __iter__(self) -> Iterator[Any]:
-        return itertools.islice(self.dataset, self._count)
-
-
 def batches_from(make: Callable[[], Any], seed: int | None) -> Iterable[Any]:
     """What `make` returns, untouched unless it can be read only once."""
     with seeded(seed):
@@ -109,10 +100,13 @@ def check_input_fn(input_fn: Any) -> UserFunction:
 
 
 def at_most(data: Iterable[Any], count: int | None) -> Iterable[Any]:
+    def head() -> Iterator[Any]:  # A generator, so that any shuffling is under the call's seed.
+        yield from itertools.islice(data, count)
+
     with OnlyRank(data):
         length = length_of(data)
     # Workers load a DataLoader's batches themselves, but only if they get it whole.
-    return data if count is None or (length is not None and length <= count) else _Head(data, count)
+    return data if count is None or (length is not None and length <= count) else head()
 
 
 def length_of(data: Any) -> int | None:

@@ -57,10 +57,11 @@ def chunks(data: Iterable[Any], seed: int | None) -> Iterator[Iterable[Any]]:
         yield data
         return
     private = PrivateRandom(derive_seed(ambient_seed() if seed is None else seed, "predict"))
-    with private, OnlyRank(data):
+    only_rank = OnlyRank(data)
+    with private, only_rank:
         batches = iter(data)
     for number in itertools.count():
-        with private, OnlyRank(data):
+        with private, only_rank:
             # Copied, as an iterable may fill the same tensor again for its next batch.
             chunk = [map_leaves(copied, b) for b in itertools.islice(batches, _BATCHES_PER_CALL)]
         if not chunk and not number:

@@ -34,9 +34,9 @@ class Dependence:
         self.path_to_model = _path_to(references, trained)
         self._objects: dict[Hashable, tuple[str, Any]] = {}
         self._variables: dict[Hashable, Any] = {}
-        self._meets_step = self._meets(references, steps)
-        self._meets_waiting = self._meets(references, waiting)
-        self._meets_passing = self._meets(references, passing)
+        self._meets_step, self._is_assigned_by_step = self._meets(references, steps)
+        self._meets_waiting, _ = self._meets(references, waiting)
+        self._meets_passing, _ = self._meets(references, passing)
         self._rounds = 0
         self._has_changed = False
         self.begin_pass()
@@ -61,6 +61,7 @@ class Dependence:
     def pauses_each_round(self) -> bool:
         """Whether anything that it reads may change where the workers would not wait."""
         is_watched = self._meets_step and (self._has_changed or self._rounds <= _WATCHED_ROUNDS)
+        is_watched |= self._is_assigned_by_step
         return self.path_to_model is not None or self._meets_passing or is_watched
 
     @property
@@ -71,9 +72,10 @@ class Dependence:
     def _meets_listener(self) -> bool:
         return self._meets_waiting or self._meets_passing
 
-    def _meets(self, data: References, code: Sequence[Any]) -> bool:
+    def _meets(self, data: References, code: Sequence[Any]) -> tuple[bool, bool]:
+        """Whether they share anything, and whether the code visibly assigns to some of that."""
         if not code:
-            return False
+            return False, False
         other = References({"code": tuple(code)}, enters_networks=True, skips_ours=True)
         objects = data.objects.keys() & other.objects.keys()
         variables = data.variables.keys() & other.assigned
@@ -85,7 +87,9 @@ class Dependence:
         }
         self._objects |= {key: data.objects[key] for key in objects}
         self._variables |= {key: data.variables[key] for key in variables}
-        return bool(objects or variables)
+        names = {data.variables[key].name for key in variables}
+        names = names.union(*(getattr(data.objects[key][1], "__dict__", ()) for key in objects))
+        return bool(objects or variables), not names.isdisjoint(other.assigned_names)
 
 
 def _path_to(data: References, trained: Sequence[Any]) -> str | None:

@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from paralleltrain.errors import DataError
+from paralleltrain.input.references import References
 
 _LINKS = ("sampler", "batch_sampler", "dataset")
 _WORLD_SIZES = ("num_replicas", "world_size")
@@ -27,6 +28,7 @@ def owners_in(data: Any) -> Iterator[tuple[str, Any]]:
         yield path, owner
         own = getattr(owner, "__dict__", {})
         parts = [(name, own[name]) for name in _LINKS if own.get(name) is not None]
+        parts += [(name, each) for name, each in own.items() if isinstance(each, DataLoader)]
         if type(own.get("datasets")) is list:
             parts += [(f"datasets.{number}", each) for number, each in enumerate(own["datasets"])]
         waiting += [(f"{path}.{name}".lstrip("."), each) for name, each in parts]
@@ -39,8 +41,9 @@ class OnlyRank:
     """
 
     def __init__(self, data: Any) -> None:
+        parts = References({"data": data}).objects.values()
         self._changes: list[tuple[MutableMapping[str, Any], dict[str, Any]]] = [
-            (vars(owner), values) for _, owner in owners_in(data) if (values := _unsharded(owner))
+            (vars(owner), values) for _, owner in parts if (values := _unsharded(owner))
         ]
         in_group = torch.distributed.is_available() and torch.distributed.is_initialized()
         if in_group or os.environ.get("WORLD_SIZE", "1") != "1":
@@ -61,10 +64,10 @@ class OnlyRank:
 
 def _unsharded(owner: Any) -> dict[str, int]:
     """The attributes that a DistributedSampler, or anything like one, would have on one rank."""
-    own = getattr(owner, "__dict__", {})
+    own = getattr(owner, "__dict__", {}) if hasattr(type(owner), "__iter__") else {}
     numbers = {name: value for name, value in own.items() if type(value) is int}
     sizes = [name for name in _WORLD_SIZES if numbers.get(name, 1) > 1]
-    if not sizes or "rank" not in numbers or not hasattr(owner, "__iter__"):
+    if not sizes or "rank" not in numbers:
         return {}
     ranks, found = numbers[sizes[0]], {"rank": 0, **dict.fromkeys(sizes, 1)}
     whole = {n: value * ranks for n, value in numbers.items() if n.endswith("samples")}

@@ -63,6 +63,8 @@ class References:
         self.variables: dict[Hashable, Variable] = {}
         #: The keys of the variables that the code may assign to.
         self.assigned: set[Hashable] = set()
+        #: The names of all the attributes and variables that it assigns to.
+        self.assigned_names: set[str] = set()
         #: Roughly what it would take to send the roots to a worker.
         self.sending_seconds = 0.0
         self._enters_networks = enters_networks
@@ -151,6 +153,7 @@ class References:
         if not is_users(space.get("__name__")):
             return
         read, attributes, assigned = _names_in(code)
+        self.assigned_names |= assigned
         found = [Variable(space, name) for name in read]
         modules = (each.value for each in found if isinstance(each.value, types.ModuleType))
         for module in [each for each in modules if is_users(each.__name__)]:

@@ -11,7 +11,7 @@ import torch
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, Dataset, Subset, default_collate
 
-from tests.support.helpers import Journal, assert_close, listener, network, samples
+from tests.support.helpers import Journal, adam, assert_close, listener, network, samples
 from tests.support.oracle import Simulation, cross_entropy_step, plain_loop
 
 INPUTS, LABELS = samples(48)
@@ -254,7 +254,23 @@ def test_a_call_pays_for_what_it_reads(build, tmp_path):
     wrapper.evaluate(DataLoader(Subset(rows, range(40)), 20, collate_fn=numbers_of))
     assert Heavy.pickled == 0
     wrapper.fit(data)
-    assert (journal.take_ids(), Heavy.pickled) == (list(range(3000)), 3000)
+    assert journal.take_ids() == list(range(3000))
+
+
+def test_who_loads_a_large_list_does_not_change_its_draws(build, tmp_path):
+    def drawn(rows):
+        return [torch.rand(1) if rows[0].number > 40 else torch.zeros(1)]
+
+    def step(*_):
+        return torch.rand(1).item()
+
+    journal, rows = Journal(tmp_path, step), [Heavy(number) for number in range(3000)]
+    runs = []
+    for count in (100, 3000):
+        with build(network(), train_step=journal, seed=0, workers=1) as wrapper:
+            wrapper.fit(DataLoader(rows[:count], 20, collate_fn=drawn), max_batches=5)
+        runs.append([note for _, note in journal.take()])
+    assert runs[0] == runs[1]
 
 
 class Experiment:
@@ -278,3 +294,21 @@ def test_a_method_uses_the_model_only_if_it_names_it(synchronous):
     wrapper = synchronous((own := Experiment()).model)
     assert wrapper.fit(DataLoader(ROWS, 8, collate_fn=own.collate)).fallback is None
     assert "collate_fn.model" in wrapper.fit(DataLoader(ROWS, 8, collate_fn=own.relabel)).fallback
+
+
+def test_a_step_may_begin_to_change_the_data_late(synchronous):
+    def made():
+        course = types.SimpleNamespace(level=0)
+
+        def step(model, batch, optimizer):
+            if optimizer.state and next(iter(optimizer.state.values()))["step"] >= 3:
+                course.level += 7
+            return cross_entropy_step(model, batch, optimizer)
+
+        return SOURCES["generator"](lambda index: index + course.level), step
+
+    model, (plain, step) = network(), made()
+    plain_loop(wanted := copy.deepcopy(model), adam(wanted), plain, step=step)
+    data, step = made()
+    synchronous(model, optimizer=adam, train_step=step).fit(data)
+    assert_close(model.state_dict(), wanted.state_dict())

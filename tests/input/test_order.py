@@ -179,7 +179,7 @@ def test_a_distributed_sampler_gives_every_sample_once(make, journal, processes,
         alone += whole
     wrapper.fit(data, 2)
     assert order(journal) == alone
-    assert wrapper.evaluate(data)["samples"] == 10
+    assert wrapper.evaluate(batch for _ in range(2) for batch in data)["samples"] == 20
     assert vars(sampler) == before | {"epoch": 1}
 
 
