@@ -446,7 +446,7 @@ CASES = {
     "cache": Case(Caching),
     "weights that the model writes to": Case(lambda: Constrained(6, 4)),
     "spectral norm": Case(lambda: network(nn.utils.spectral_norm(nn.Linear(8, 8)))),
-    "step that clips": Case(train_step=clipping_step, count=class_weights),
+    "step that clips": Case(train_step=clipping_step, count=lambda batch: (batch[1] + 1).sum()),
     "step with two backward passes": Case(train_step=two_backward_passes),
     "step that sets the rate": Case(train_step=decaying_step),
     "step with a closure": Case(batch=numbers, optimizer=_LBFGS, train_step=closure_step),
