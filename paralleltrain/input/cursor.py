@@ -15,7 +15,7 @@ from paralleltrain.compat.dataloader import return_workers, take_workers
 from paralleltrain.compat.openmp import on_one_thread
 from paralleltrain.errors import DataError
 from paralleltrain.input import positions, probing
-from paralleltrain.input.batches import Collated, Loaded, count_samples, split_batch
+from paralleltrain.input.batches import Collated, Loaded, count_samples, leaves_of, split_batch
 from paralleltrain.input.indices import Fetcher, fetcher_for, sampler_batches
 from paralleltrain.input.loaders import OnlyRank
 from paralleltrain.input.positions import DataPosition
@@ -177,8 +177,8 @@ class Cursor(Prefetcher[Batch]):
         if self._content is None and self.index_lists and self._first_indices:
             self._content = positions.content_checksums(self.data, self._first_indices)
         marks = self.length, self._first_batch, self._fetcher is not None
-        position = DataPosition(self._seed, self.position, *place, *marks)
-        return position._replace(content=self._content, buffer=buffer).stored()
+        fields = self._seed, self.position, *place, *marks, self._content, buffer
+        return DataPosition._make(fields).stored()
 
     def _place(self) -> tuple[int, int]:
         with self._changed:
@@ -345,9 +345,12 @@ class Cursor(Prefetcher[Batch]):
             with self.random.suspended():  # The draws count only if the batch is used.
                 self.random.state = self.random.state if loaded else before
             item, self.index_lists = loaded or item, loaded is None
-        self._start = None
+        self._start = self._content = None
+        if self._fetcher and not self.index_lists:  # It cannot be asked for this batch again.
+            item = item if isinstance(item, Loaded) else Loaded(self._fetcher(item), len(item))
+            self._content = [None, *map(positions.batch_checksum, leaves_of(item.batch))]
         if start and not self._is_replay(start):
-            self._next_place, self._content = (0, 0), None
+            self._next_place = (0, 0)
             into += self._buffered(start, item) if start.length == self.length else []
         into += self._untrained(item)
 
@@ -380,10 +383,11 @@ class Cursor(Prefetcher[Batch]):
         # Indices cannot be compared with a batch.
         is_alike = start.first_batch == self._first_batch
         is_alike |= start.index_lists != (self._fetcher is not None)
-        if is_alike and start.content and self.index_lists:
-            with self.random.suspended():
-                now = positions.content_checksums(self.data, self._first_indices)
-            is_alike = positions.are_alike(start.content, now)
+        if is_alike and start.content and self._fetcher:
+            if self._content is None:
+                with self.random.suspended():
+                    self._content = positions.content_checksums(self.data, self._first_indices)
+            is_alike = positions.are_alike(start.content, self._content)
         if is_alike and start.length == self.length:
             return True
         if self.length is not None and self._next_place != (0, 0):

@@ -7,17 +7,22 @@ from typing import Any
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from paralleltrain.listeners import ProgressPrinter
 from tests.support.helpers import Journal, listener, network, numbered
 
 
-@pytest.mark.parametrize("form", [lambda data: data, list], ids=["loader", "list"])
+def with_generator(data):
+    data.dataset.generator = torch.Generator()
+    return DataLoader(data.dataset, 4, collate_fn=lambda rows: default_collate(rows))
+
+
+@pytest.mark.parametrize("form", [lambda data: data, with_generator, list])
 @pytest.mark.parametrize("ids", [range(48), range(100, 140), range(39)], ids=str)
 def test_other_data_starts_at_its_beginning(build, tmp_path, form, ids):
     journal, other = Journal(tmp_path), DataLoader(TensorDataset(torch.tensor(ids)), 4)
-    if form is list and len(ids) == 39:
+    if form in (list, with_generator) and len(ids) == 39:
         ids = ids[16:]  # As far as it was trained, it is the same.
     with build(network(), train_step=journal, checkpoints=tmp_path / "run") as wrapper:
         wrapper.fit(form(numbered(40, 4)), max_batches=4)

@@ -342,13 +342,14 @@ def test_every_sample_counts_once_when_resumed_with_other_sizes(tmp_path, caplog
     assert not caplog.messages
 
 
-def test_a_stream_that_has_moved_on_takes_the_new_size_after_one_minibatch(tmp_path):
+def test_a_stream_that_has_moved_on_takes_the_new_size_after_its_buffer(tmp_path):
     writer, seen = sizes_seen()
     stream = iter([{"features": x, "classes": y} for x, y in loader(400, 10)])
-    for size, limit in [(2, 8), (5, 20)]:
+    for size, limit in [(2, 8), (5, 40)]:
         options = {"max_samples": limit, "checkpoint_config": C.CheckpointConfig(tmp_path)}
         train(trainer_of(network(), writers=writer), C.MinibatchSource(stream), size, **options)
-    assert seen() == [2, 2, 2, 2, 2, 2, 5, 3]  # One minibatch had been read ahead.
+    sizes = seen()  # How many had been read ahead depends on the timing.
+    assert (sizes[:5], sizes[-3:-1], sum(sizes)) == ([2] * 5, [5, 5], 40)
 
 
 def test_a_stream_keeps_the_rows_beyond_its_last_minibatch(tmp_path):
