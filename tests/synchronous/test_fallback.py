@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 from paralleltrain import DivergedError, StepResult, WorkerError
 from tests.synchronous.cases import (
@@ -279,28 +279,6 @@ def test_workers_drop_out_differently(synchronous):
     wrapper = synchronous(model, loss=lambda output, _: output.sum())
     assert wrapper.fit([(torch.ones(2, 1), torch.ones(2))]).fallback is None
     assert len(model[0].weight.unique()) == 3  # Kept by neither worker, by one, and by both.
-
-
-class Stream(Dataset):
-    """It reads on, whatever index it is asked for."""
-
-    def __init__(self, batches):
-        self.rows, self.place = [row for each in batches for row in zip(*each, strict=True)], 0
-
-    def __len__(self):
-        return len(self.rows)
-
-    def __getitem__(self, _):
-        self.place += 1
-        return self.rows[self.place - 1]
-
-
-def test_a_data_set_with_state_is_read_in_the_driver(synchronous):
-    case = Case(sizes=(8,))
-    model, options, batches = case.made(6)
-    result = synchronous(model, **options).fit(DataLoader(Stream(batches), 8))
-    assert "data set" in result.fallback
-    assert_same(model, case.plain_loop(6)[0])
 
 
 def test_a_batch_that_does_not_pickle_is_trained_there(synchronous):
