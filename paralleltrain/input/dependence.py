@@ -35,12 +35,12 @@ class Dependence:
         self._objects: dict[Hashable, tuple[str, Any]] = {}
         self._variables: dict[Hashable, Any] = {}
         of_step = _references_of(steps)
-        self._meets_step = self._meets(references, of_step)
+        self._meets_step, self._is_assigned_by_step = self._meets(references, of_step)
         self._shared_with_step = list(self._objects.values()), list(self._variables.values())
         #: What reading a batch changes for the step to read, as a mixup's ratio, if anything.
         self.written_for_step = _assigned_for(references, of_step)
-        self._meets_waiting = self._meets(references, _references_of(waiting))
-        self._meets_passing = self._meets(references, _references_of(passing))
+        self._meets_waiting, _ = self._meets(references, _references_of(waiting))
+        self._meets_passing, _ = self._meets(references, _references_of(passing))
         self._rounds = 0
         self._has_changed = False
         self.begin_pass()
@@ -68,7 +68,8 @@ class Dependence:
     def is_watched(self) -> bool:
         """Whether the data and the step may change something that both can reach."""
         is_early = self._has_changed or self._rounds <= _WATCHED_ROUNDS
-        return self.written_for_step is not None or (self._meets_step and is_early)
+        is_assigned = self._is_assigned_by_step or self.written_for_step is not None
+        return is_assigned or (self._meets_step and is_early)
 
     @property
     def is_loaded_in_driver(self) -> bool:
@@ -88,7 +89,8 @@ class Dependence:
     def _meets_listener(self) -> bool:
         return self._meets_waiting or self._meets_passing
 
-    def _meets(self, data: References, other: References) -> bool:
+    def _meets(self, data: References, other: References) -> tuple[bool, bool]:
+        """Whether they share anything, and whether the other visibly assigns to some of that."""
         objects = data.objects.keys() & other.objects.keys()
         variables = data.variables.keys() & other.assigned
         # A class's attributes are assigned to through the class.
@@ -99,7 +101,9 @@ class Dependence:
         }
         self._objects |= {key: data.objects[key] for key in objects}
         self._variables |= {key: data.variables[key] for key in variables}
-        return bool(objects or variables)
+        names = {data.variables[key].name for key in variables}
+        names = names.union(*(part_names(data.objects[key][1]) for key in objects))
+        return bool(objects or variables), not names.isdisjoint(other.assigned_names)
 
 
 def _references_of(code: Sequence[Any]) -> References:
