@@ -65,6 +65,7 @@ class TransferLearningHelper:
         names = tuple(dict.fromkeys((*self._layers, *layer_names)))
         self._cut = cutting.cut_after(self._model, names, self._inputs)
         self._layers, self._is_verified = names, False
+        self._traced = self._attributes()
         for parameter in self._cut.parameters:
             # An optimizer would go on stepping by a gradient that is left over.
             parameter.requires_grad, parameter.grad = False, None
@@ -76,6 +77,7 @@ class TransferLearningHelper:
         `(inputs, target)` and a mapping with "labels" give `(features, target)`. The features are
         a tensor, or a tuple if several values cross the cut. They are computed in evaluation mode.
         """
+        self._follow_attributes()
         if isinstance(batch, _ONE_INPUT):
             return self._features([batch])
         if isinstance(batch, Mapping):
@@ -105,6 +107,7 @@ class TransferLearningHelper:
                 f"The model's {replaced[0]} was replaced after the model was cut, so training "
                 "would not reach it. Make the TransferLearningHelper after replacing layers."
             )
+        self._follow_attributes()
         return self._cut.unfrozen
 
     def summary(self) -> summary.ParameterCounts:
@@ -152,6 +155,20 @@ class TransferLearningHelper:
             checks.function("configure", configure, "f(builder)")(builder)
         with builder.build() as wrapper:
             return wrapper.fit(data, epochs, **fit_arguments)
+
+    def _attributes(self) -> list[Any]:
+        """The plain values of the modules that the cut runs through, which the trace has fixed."""
+        paths = {name[:end] for name in self._layers for end, c in enumerate(name) if c == "."}
+        return [
+            (path, name, repr(value))
+            for path in ("", *sorted(paths))
+            for name, value in vars(self._model.get_submodule(path)).items()
+            if isinstance(value, int | float | str) and name != "training"
+        ]
+
+    def _follow_attributes(self) -> None:
+        if self._attributes() != self._traced:
+            self.freeze(*self._layers)
 
     def _features(self, inputs: Sequence[Any]) -> Any:
         """On the device that the inputs came on, so that a list of them does not fill a GPU."""

@@ -359,3 +359,18 @@ def test_the_example_learns(monkeypatch, capsys):
     monkeypatch.setenv("PARALLELTRAIN_DEVICES", "cpu")
     example.main(["--train", "8", "--test", "4", "--side", "32", "--epochs", "5"])
     assert re.search(r"full model: 100.00% on 4 images", capsys.readouterr().out)
+
+
+def test_a_number_that_the_cut_forward_reads_may_change():
+    class Tempered(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.head, self.temperature = nn.Linear(4, 4), nn.Linear(4, 2), 1.0
+
+        def forward(self, inputs):
+            return self.head(self.body(inputs)) / self.temperature
+
+    model, inputs = Tempered(), torch.randn(3, 4)
+    features = (helper := TransferLearningHelper(model, "body")).featurize(inputs)
+    model.temperature = 4.0
+    torch.testing.assert_close(helper.unfrozen_model()(features), model(inputs))
