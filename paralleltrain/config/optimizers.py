@@ -15,7 +15,7 @@ from paralleltrain.errors import ParallelTrainError
 from paralleltrain.job.job import Job
 from paralleltrain.metrics import roc
 from paralleltrain.metrics.functions import NAMED_METRICS
-from paralleltrain.optim.groups import optimizers_in
+from paralleltrain.optim.groups import optimizers_in, with_inner
 from paralleltrain.state.hyperparameters import step_scheduler
 
 _OPTIMIZER_FORMS = (
@@ -69,7 +69,7 @@ class Scheduling:
         made = _make("scheduler", _SCHEDULER_FORMS, given, _is_scheduler, optimizer_for)
         schedulers = list(made.values()) if isinstance(made, Mapping) else [made]
         for each in schedulers:
-            if not any(each.optimizer is own for own in optimizers_in(optimizer)):
+            if not any(each.optimizer is own for own in with_inner(optimizers_in(optimizer))):
                 raise ValueError(
                     f"The {type(each).__name__} scheduler belongs to another optimizer. Create it "
                     "from the one given to optimizer(), or pass a factory f(optimizer)."

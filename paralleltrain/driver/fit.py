@@ -110,7 +110,8 @@ class Fit:
             stack.enter_context(views.training(self._state.optimizers))
             if self._checkpoints:
                 train_state.note_groups(self._state)
-                self._state.reachable.begin_fit(self._state.job, self._state.model_state)
+                state = self._state
+                state.reachable.begin_fit(state.job, state.model_state, self._listeners())
                 # Now, so that the first checkpoint is not the first to find what cannot be stored.
                 tree.flatten(listener_states(self._listeners()), {}, "listeners")
                 stack.enter_context(self._signal)

@@ -1,6 +1,7 @@
 """What the user asked to have trained."""
 
 import contextlib
+import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
@@ -113,6 +114,12 @@ class Job:
                 for name, value in vars(module).items()
                 if name != "_modules"
             }
+            for each in (
+                each for each in fields(self) if inspect.isfunction(getattr(self, each.name))
+            ):
+                used = inspect.getclosurevars(getattr(self, each.name))
+                held = {**used.nonlocals, **used.globals}.items()
+                candidates |= {f"{name}, which {each.name} refers to,": v for name, v in held}
             candidates |= {each.name: getattr(self, each.name) for each in fields(self)} | others
             culprit = next((n for n, value in candidates.items() if not _pickles(value)), "model")
             raise NotPicklableError(

@@ -1,5 +1,6 @@
 """Holding Ctrl-C and SIGTERM back until they can do no harm."""
 
+import contextlib
 import math
 import os
 import signal
@@ -33,6 +34,7 @@ class DeferredSignals:
         self._outer: list[DeferredSignals] = []
         self._received_at, self._checked_at = 0.0, -math.inf
         self._is_repeated = False
+        self._on_child: Any = None
         self.received: int | None = None
         #: Set this to hold a second signal back too.
         self.is_critical = False
@@ -52,6 +54,8 @@ class DeferredSignals:
         for number in self._installed:
             if signal.getsignal(number) == self._note:
                 signal.signal(number, _DEFAULTS[number])
+        if self._on_child is not None:
+            signal.signal(signal.SIGCHLD, self._on_child)
         if kind is None:
             self.check()
 
@@ -72,11 +76,23 @@ class DeferredSignals:
         now = time.monotonic()
         if self.received is None:
             self.received, self._received_at = number, now
+            self._let_children_end()
         elif now - self._received_at > _PATIENCE_SECONDS:
             self._is_repeated = True
             contexts = [self, *(each for each in self._entered if self in each._outer)]
             if not any(c.is_critical or now - c._checked_at < _PATIENCE_SECONDS for c in contexts):
                 self._raise(number)
+
+    def _let_children_end(self) -> None:
+        """The signal may end a DataLoader's processes too, for which torch raises at any line."""
+        if callable(usual := signal.getsignal(signal.SIGCHLD)):
+            self._on_child = usual
+
+            def quietly(*given: Any) -> None:
+                with contextlib.suppress(RuntimeError):
+                    usual(*given)
+
+            signal.signal(signal.SIGCHLD, quietly)
 
     def _raise(self, number: int) -> None:
         self.is_critical = True  # Whoever cleans up after it must not be interrupted.

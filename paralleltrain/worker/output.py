@@ -18,6 +18,7 @@ from paralleltrain.protocol import messages
 from paralleltrain.serialization.user_code import is_users
 
 _PLAIN = (bool, int, float, str, type(None))
+_SAY_THINGS_ONCE = ("torch", "transformers", "numba", "py.warnings")
 # They write caches, which are no part of a step's result.
 _CACHE_WRITERS = ("importlib", "numba", "tempfile", "torch._", "torch.utils.cpp_ext", "triton")
 
@@ -61,10 +62,7 @@ class Output(io.TextIOBase):
 
     def _log(self, record: logging.LogRecord) -> None:
         fields = {name: value for name, value in vars(record).items() if type(value) in _PLAIN}
-        try:
-            fields["msg"] = record.getMessage()
-        except Exception:  # Logging never ends a program.
-            fields["msg"] = f"{record.msg} {record.args}"
+        fields["msg"] = _message_of(record)
         if record.exc_info:
             fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
         fields = {n: _printable(v) if type(v) is str else v for n, v in fields.items()}
@@ -72,14 +70,20 @@ class Output(io.TextIOBase):
 
 
 @contextlib.contextmanager
-def silenced() -> Iterator[None]:
-    before = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
+def silenced() -> Iterator[io.StringIO]:
+    """Yields what is printed and logged meanwhile."""
+    said, usual = io.StringIO(), logging.Logger.callHandlers
+
+    def keep(_: logging.Logger, record: logging.LogRecord) -> None:
+        if not record.name.startswith(_SAY_THINGS_ONCE):
+            print(_message_of(record), file=said)
+
+    logging.Logger.callHandlers = keep  # type: ignore[method-assign, assignment]
     try:
-        with contextlib.redirect_stdout(io.StringIO()):
-            yield
+        with contextlib.redirect_stdout(said):
+            yield said
     finally:
-        logging.disable(before)
+        logging.Logger.callHandlers = usual  # type: ignore[method-assign]
 
 
 @contextlib.contextmanager
@@ -116,6 +120,13 @@ def _refuse_write(file: Any) -> None:
     raise NotSplitError(
         f"The step writes to {os.fspath(file)}, as every worker would. Do that in a listener."
     )
+
+
+def _message_of(record: logging.LogRecord) -> str:
+    try:
+        return record.getMessage()
+    except Exception:  # Logging never ends a program.
+        return f"{record.msg} {record.args}"
 
 
 def _owns_socket() -> bool:

@@ -94,3 +94,20 @@ def test_state_in_lists_is_averaged(build):
     wrapper.fit(loader(32, 4))
     assert_close(model.state_dict(), wanted.state_dict())
     assert_close(wrapper.optimizer.kept(), optimizer.kept())
+
+
+@both_modes
+def test_a_scheduler_may_belong_to_the_wrapped_optimizer(build, mode):
+    def made(model):
+        optimizer = Lookahead(model)
+        return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer.inner, 0.9)
+
+    wanted = copy.deepcopy(model := network())
+    optimizer, scheduler = made(wanted)
+    plain_loop(wanted, optimizer, loader(16), scheduler=scheduler)
+    optimizer, scheduler = made(model)
+    assert (
+        build(model, optimizer=optimizer, scheduler=scheduler, **mode).fit(loader(16)).fallback
+        is None
+    )
+    assert_close(model.state_dict(), wanted.state_dict())

@@ -13,7 +13,14 @@ from torch.nn.functional import cross_entropy
 
 from paralleltrain import DivergedError, SideEffectError, StepResult
 from tests.reach.modes import SPLIT, both_modes, step_with
-from tests.support.helpers import assert_close, assert_identical, loader, network, weights_of
+from tests.support.helpers import (
+    assert_close,
+    assert_identical,
+    listener,
+    loader,
+    network,
+    weights_of,
+)
 from tests.support.oracle import Simulation, cross_entropy_step, plain_loop
 from tests.synchronous.cases import IN_THE_DRIVER
 
@@ -268,3 +275,25 @@ def test_a_buffer_that_becomes_nan_ends_the_fit(build, where):
     with pytest.raises(DivergedError, match="buffer average"):
         build(model, **where).fit(loader(32))
     assert where.get("workers", 2) is None or model.average.tolist() == [2, 2]
+
+
+def test_a_checkpoint_holds_a_listeners_moving_average(build, tmp_path):
+    def run(folder, epochs):
+        torch.manual_seed(0)
+        average, rounds = torch.optim.swa_utils.AveragedModel(model := network()), []
+        hook = listener(on_round_end=lambda _: rounds.append(average.update_parameters(model)))
+        options = {"listeners": hook, "checkpoints": tmp_path / folder, **SPLIT, **IN_THE_DRIVER}
+        build(model, **options).fit(loader(16), epochs, resume=True)
+        return average.state_dict(), len(rounds)
+
+    run("resumed", 1)
+    assert_identical(run("resumed", 2), (run("unbroken", 2)[0], 4))
+
+
+def test_a_printed_count_is_the_whole_batchs(build, capsys):
+    def step(model, batch, optimizer):
+        print(f"{int((batch[1] >= 0).sum())}/{len(batch[1])}")
+        return cross_entropy_step(model, batch, optimizer)
+
+    assert "prints" in build(network(), train_step=step, **SPLIT).fit(loader(16, 8)).fallback
+    assert capsys.readouterr().out.split() == ["8/8", "8/8"]

@@ -1,7 +1,7 @@
 """What fits have changed of those places, for checkpoints."""
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -25,10 +25,10 @@ class ReachableState:
         #: By place, the names of its parts that a fit has changed.
         self._changed: dict[str, set[str]] = {}
 
-    def begin_fit(self, job: Job, state: ModelState) -> None:
+    def begin_fit(self, job: Job, state: ModelState, listeners: Iterable[Any]) -> None:
         counts: collections.Counter[str] = collections.Counter()
         self._places = {}
-        for each in storable_places_in(job, state):
+        for each in storable_places_in(job, state, listeners):
             name = f"{type(each).__name__.lower()} {each.label}"
             counts[name] += 1
             self._places[f"{name} {counts[name]}"] = each

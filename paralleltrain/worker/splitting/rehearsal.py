@@ -23,7 +23,6 @@ from paralleltrain.state.model_state import (
     ModelState,
     only,
 )
-from paralleltrain.worker.output import silenced
 
 #: Arguments that hold the rate of a dropout within a larger operator.
 _DROPOUT_RATES = ("dropout_p", "dropout")
@@ -69,8 +68,7 @@ class Rehearsal(operators.OperatorMode):
         for each in parameters:
             each.grad = None
         try:
-            with silenced():
-                yield
+            yield
         finally:
             for table, before in buffers:
                 table.update(before)

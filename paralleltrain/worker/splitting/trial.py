@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,7 +22,7 @@ from paralleltrain.state.model_state import ATTRIBUTE, SCALER, Key, ModelState
 from paralleltrain.transport.tiered import on_this_host
 from paralleltrain.worker.exchange import OutOfStepError, Tag
 from paralleltrain.worker.inputs import Part, StepInputs
-from paralleltrain.worker.output import refusing_writes
+from paralleltrain.worker.output import refusing_writes, silenced
 from paralleltrain.worker.side_effects import SideEffects
 from paralleltrain.worker.splitting.comparison import (
     Effects,
@@ -40,6 +41,8 @@ from paralleltrain.worker.strategies.replicated import Replicated
 _LEAST_ROWS = 5
 # From so many elements for each sample, gathering the outputs costs more than a loss's own mean.
 _LARGE_OUTPUT = 4096
+# In a step's output, such as a count of samples. Others may differ in their last digit.
+_WHOLE_NUMBER = re.compile(r"(?<![\w.:-])\d+(?![\w:]|\.\d)")
 _LOSS_SCALE = "the GradScaler's state"
 
 
@@ -141,11 +144,12 @@ class Trial:
         number: int,
         samples: int,
         is_demanded: bool,
+        more_rows: int = 0,
     ) -> None:
         """On the step's batch of that number."""
         workers, wants_all = self._exchange.workers, is_demanded or not self._found.method
         if not (self._found.needs_all_rows or (self._fits_all_rows and wants_all)):
-            rows = min(max(math.ceil(samples / workers), _LEAST_ROWS), samples)
+            rows = min(max(math.ceil(samples / workers), _LEAST_ROWS) + more_rows, samples)
         else:
             rows = samples
         batch = inputs.first_rows(fetcher, self._splitter, rows, number)
@@ -161,6 +165,9 @@ class Trial:
             self._found.allows_one_row = failure is None
         if rows >= 4 and (failure or samples >= 2 * workers or not self._found.allows_one_row):
             failure = self._try_methods(batch, rows, max(rows // 3, 2), inputs.seed, *reference)
+        if failure is not None and self._found.method and rows < samples and not more_rows:
+            # Once in a while, rounding switches a ReLU. With other rows, it will not do so again.
+            return self._run(inputs, fetcher, number, samples, is_demanded, more_rows=1)
         if failure is not None and (rows >= 4 or not self._found.method):
             raise self._with_doubt(failure)
         self._found.confirmed = self._found.steps
@@ -199,8 +206,8 @@ class Trial:
         has_stepped = any(effects.gradients) or _LOSS_SCALE in effects.values
         if self._job.train_step is not None and not has_stepped:
             raise NotSplitError(
-                "The train_step did not step an optimizer with gradients from backward(). Workers "
-                "can follow it only if it does so for each batch."
+                "The train_step did not step an optimizer of the Builder's, by its step() method "
+                "and with gradients from backward(). Workers need that for each batch."
             )
         if effects.is_telling:
             self._found.largest_gradient = max(
@@ -274,11 +281,12 @@ class Trial:
         self._exchange.seed = seed
         gradients = GradientSketches(self._job)
         rehearsal = Rehearsal(self._state, self._strategy.shared_weights, own, seed)
-        with rehearsal.undone():
+        with rehearsal.undone(), silenced() as said:
             with eagerly(), gradients.taken_early(), rehearsal:
                 totals = self._step.rehearse(part, gradients.observe)
             tensors = {self._name(k): sketch(v) for k, v in rehearsal.changed_tensors().items()}
             values = {self._name(k): v for k, v in rehearsal.changed_values().items()}
+        values["what the step prints"] = _WHOLE_NUMBER.findall(said.getvalue())
         metrics = {f"the reported {name}": value for name, value in totals.means().items()}
         return Effects(
             gradients.updates, metrics, tensors, tree.without_objects(values), rehearsal.epsilon
@@ -305,7 +313,8 @@ def raised_on_a_part(error: BaseException) -> str:
     text = str(error).rstrip(". \n")
     return (
         f"On a part of a batch, the step raised {type(error).__name__}: {text}. Workers need "
-        "batches with a row for each sample, and a step that takes any number of rows."
+        "batches with a row for each sample, and a step that takes any number of rows. What needs "
+        'the whole batch can go in a collate_fn; see "What falls back" in the manual.'
     )
 
 
