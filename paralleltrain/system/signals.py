@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import multiprocessing
 import os
 import signal
 import threading
@@ -55,6 +56,9 @@ class DeferredSignals:
             if signal.getsignal(number) == self._note:
                 signal.signal(number, _DEFAULTS[number])
         if self._on_child is not None:
+            deadline = time.monotonic() + _PATIENCE_SECONDS
+            for child in multiprocessing.active_children():  # It may take a moment to end.
+                child.join(max(deadline - time.monotonic(), 0))
             signal.signal(signal.SIGCHLD, self._on_child)
         if kind is None:
             self.check()
@@ -76,7 +80,8 @@ class DeferredSignals:
         now = time.monotonic()
         if self.received is None:
             self.received, self._received_at = number, now
-            self._let_children_end()
+            if number == signal.SIGTERM:
+                self._let_children_end()
         elif now - self._received_at > _PATIENCE_SECONDS:
             self._is_repeated = True
             contexts = [self, *(each for each in self._entered if self in each._outer)]

@@ -1,6 +1,7 @@
 """A resumed run gives the bits of an unbroken one."""
 
 import itertools
+import multiprocessing
 import os
 import random
 import signal
@@ -380,6 +381,24 @@ def test_totals_leave_out_fits_before_the_first_with_checkpoints(build, tmp_path
     assert script(3, 0.2) == 0
     assert "Nothing is left to train: the run has had 3 epoch(s)" in caplog.text
     assert "learning rate, 0.1, replaces your 0.2" in caplog.text
+
+
+def test_a_sigterm_that_ends_a_loaders_process_too_still_saves(build, tmp_path):
+    def signal_all(event):
+        if event.batches == 3:
+            (child,) = multiprocessing.active_children()
+            for pid in (os.getpid(), child.pid):
+                os.kill(pid, signal.SIGTERM)
+            time.sleep(0.3)  # torch learns of that while this hook runs.
+
+    batches = torch.utils.data.DataLoader(list(loader(40).dataset), 4, num_workers=1)
+    wrapper = build(
+        network(), checkpoints=tmp_path, listeners=listener(on_round_end=signal_all), workers=1
+    )
+    with pytest.raises(SystemExit, match="143"):
+        wrapper.fit(batches)
+    wrapper.close()
+    assert build(network(), checkpoints=tmp_path, workers=1).fit(batches, resume=True).batches == 7
 
 
 def test_a_sigterm_to_the_whole_job_saves_and_exits(run, tmp_path):
