@@ -34,6 +34,7 @@ from paralleltrain.state.model_state import (
 from paralleltrain.state.per_worker import OpenRound
 from paralleltrain.state.strategy_state import STATELESS, SYNCHRONOUS
 from paralleltrain.state.train_state import TrainState
+from paralleltrain.state.values import same_value
 
 
 def pack(
@@ -95,12 +96,16 @@ def restore(
     open_pass: Callable[..., Cursor],
 ) -> None:
     """Go back to what `pack` returned, which must have no `differences`."""
-    restore_objects(state, saved)
-    for number, trained in saved.state.get("training weights", ()):
-        views.go_on_from(state.optimizers[number], trained)
+    training = saved.state["training"]
+    if not is_held(state, saved):
+        restore_objects(state, saved)
+        for number, trained in saved.state.get("training weights", ()):
+            views.go_on_from(state.optimizers[number], trained)
+        state.reachable.load_state_dict(training.get("reachable", {}), state.job.device)
+    elif training["open round"] and not _has_saved_weights(state, saved):
+        training = training | {"open round": []}
     state.counters.load_state_dict(saved.state["record"])
-    training, names = saved.state["training"], Names(state.job, state.model_state)
-    state.reachable.load_state_dict(training.get("reachable", {}), state.job.device)
+    names = Names(state.job, state.model_state)
     earlier = training.get("earlier groups", ())
     state.earlier_groups += [each for each in earlier if each not in state.earlier_groups]
     state.step_cost, name = training.get("step cost"), state.per_worker.strategy.name
@@ -119,6 +124,18 @@ def restore(
     if training["open round"] and is_placed_alike and not state.per_worker.is_regrouped:
         state.reopen([_key_open_round(each, names) for each in training["open round"]])
     _restore_position(state, saved.state["data"], data, open_pass)
+
+
+def is_held(state: TrainState, saved: Checkpoint) -> bool:
+    """Whether the last fit ended with it, so that only the user can have changed anything since."""
+    is_own = state.ended_saved and saved.path.parent in state.last_checkpoints
+    return is_own and saved.state["training"]["batches"] == state.counters.all_batches
+
+
+def _has_saved_weights(state: TrainState, saved: Checkpoint) -> bool:
+    with views.evaluating(state.optimizers):
+        own = state.job.model.state_dict()
+        return all(same_value(own.get(name), each) for name, each in saved.model.items())
 
 
 def capture_objects(state: TrainState) -> dict[str, Any]:

@@ -119,6 +119,7 @@ class Fit:
             if self._request.resume:
                 self._checkpoints.resume(self._restore)
                 self._epoch = len(self._counted.history)
+            self._state.ended_saved = False
             if self._recording:
                 turns = 1 if self._settings.full_batch else len(self._driver.worker_pids)
                 steps = turns * self._settings.averaging_frequency
@@ -135,6 +136,7 @@ class Fit:
                 self._clean_failure = None  # Its traceback refers to this object.
             if self._checkpoints.save_last(self._capture) and self._signal.received is None:
                 self._notify("on_checkpoint", self._listeners(), self._latest.means())
+        self._state.ended_saved = bool(self._checkpoints)
         if self._recording:
             self._recording.operator_tables = self._driver.end_profile()
             self._recording.fallback = self._driver.fallback
@@ -172,7 +174,8 @@ class Fit:
             self._scheduling.check_course(steps, limits.epochs)
 
     def _restore(self, saved: checkpoint.Checkpoint) -> None:
-        weights.refuse(saved.path, train_state.differences(self._state, saved))
+        if not train_state.is_held(self._state, saved):
+            weights.refuse(saved.path, train_state.differences(self._state, saved))
         self._unclaimed_states = restore_listeners(self._listeners(), saved.state["listeners"])
         built = _starting_rates(self._state.optimizers)
         self._driver.restore(self._request.data, saved)

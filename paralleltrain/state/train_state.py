@@ -60,6 +60,8 @@ class TrainState:
         self.passes_begun = self.tasks_begun = 0
         #: For each directory, the last checkpoint that was written or resumed from.
         self.last_checkpoints: dict[Path, int] = {}
+        #: The last fit returned, and had checkpoints.
+        self.ended_saved = False
         #: The names in the optimizers' groups at the start of each fit with checkpoints.
         self.earlier_groups: list[Any] = []
         #: Batches have been trained since the strategy last flushed.

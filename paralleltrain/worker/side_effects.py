@@ -165,6 +165,7 @@ def _lost(name: str) -> NotSplitError:
     return NotSplitError(
         f"The step changes {name}. Workers can keep only parameters, dense buffers and numbers on "
         "the model in step. Keep it in one of those, return it from forward, change it in a "
-        "listener or, if it is a scheduler, give it to the Builder's scheduler().",
+        "listener or, if it is a scheduler, give it to the Builder's scheduler(). A hidden state "
+        "that goes from batch to batch needs one process in any form.",
         NotSplitError.CHANGED_STATE,
     )

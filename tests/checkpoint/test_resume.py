@@ -391,14 +391,14 @@ def test_a_sigterm_that_ends_a_loaders_process_too_still_saves(build, tmp_path):
                 os.kill(pid, signal.SIGTERM)
             time.sleep(0.3)  # torch learns of that while this hook runs.
 
-    batches = torch.utils.data.DataLoader(list(loader(40).dataset), 4, num_workers=1)
+    batches = torch.utils.data.DataLoader(list(loader(400).dataset), 4, num_workers=1)
     wrapper = build(
         network(), checkpoints=tmp_path, listeners=listener(on_round_end=signal_all), workers=1
     )
     with pytest.raises(SystemExit, match="143"):
         wrapper.fit(batches)
     wrapper.close()
-    assert build(network(), checkpoints=tmp_path, workers=1).fit(batches, resume=True).batches == 7
+    assert build(network(), checkpoints=tmp_path, workers=1).fit(batches, resume=True).batches == 97
 
 
 def test_a_sigterm_to_the_whole_job_saves_and_exits(run, tmp_path):

@@ -277,7 +277,7 @@ def test_a_buffer_that_becomes_nan_ends_the_fit(build, where):
     assert where.get("workers", 2) is None or model.average.tolist() == [2, 2]
 
 
-def test_a_checkpoint_holds_a_listeners_moving_average(build, tmp_path):
+def test_a_checkpoint_holds_what_a_listener_has_changed(build, tmp_path):
     def run(folder, epochs):
         torch.manual_seed(0)
         average, rounds = torch.optim.swa_utils.AveragedModel(model := network()), []
@@ -287,7 +287,7 @@ def test_a_checkpoint_holds_a_listeners_moving_average(build, tmp_path):
         return average.state_dict(), len(rounds)
 
     run("resumed", 1)
-    assert_identical(run("resumed", 2), (run("unbroken", 2)[0], 4))
+    assert_identical(run("resumed", 2), run("unbroken", 2))
 
 
 def test_a_printed_count_is_the_whole_batchs(build, capsys):
@@ -297,3 +297,20 @@ def test_a_printed_count_is_the_whole_batchs(build, capsys):
 
     assert "prints" in build(network(), train_step=step, **SPLIT).fit(loader(16, 8)).fallback
     assert capsys.readouterr().out.split() == ["8/8", "8/8"]
+
+
+@both_modes
+def test_resuming_on_the_same_wrapper_keeps_what_was_changed_between_fits(build, mode, tmp_path):
+    def change(model, optimizer):
+        model[0].weight.data.mul_(0.5)
+        optimizer.param_groups[0]["lr"] /= 2
+
+    wanted = copy.deepcopy(model := network())
+    optimizer = torch.optim.SGD(wanted.parameters(), lr=0.1)
+    wrapper = build(model, checkpoints=tmp_path, **mode)
+    for epochs in (1, 2, 3):
+        plain_loop(wanted, optimizer, loader(16))
+        change(wanted, optimizer)
+        wrapper.fit(loader(16), epochs, resume=True)
+        change(model, wrapper.optimizer)
+    assert_close(model.state_dict(), wanted.state_dict())

@@ -75,28 +75,17 @@ def places_in(
 
 
 def storable_places_in(job: Job, state: ModelState, listeners: Iterable[Any]) -> list[Place]:
-    """Without opaque objects, and without data, whose position a checkpoint holds apart.
-
-    Of what only listeners reach, it has the tensors, such as a moving average's. Their counts and
-    flags may be meant for one call, and are for their `state_dict`.
-    """
-    walk = _Walk(state, [], is_training=True, is_stored=True)
-    own = list(walk.run(_roots(job, state)))
-    users = (each for each in listeners if not _is_built_in(each))
-    others = walk.run((type(each).__name__, each) for each in users)[len(own) :]
-    return own + list(filter(_is_of_tensors, others))
-
-
-def _is_built_in(listener: Any) -> bool:
-    return type(listener).__module__.startswith("paralleltrain.") and not any(
-        name.startswith("on_") for name in getattr(listener, "__dict__", ())
-    )
-
-
-def _is_of_tensors(place: Place) -> bool:
-    if isinstance(place.value, dict) and isinstance(place, places.Container):
-        return bool(place.value) and all(map(torch.is_tensor, place.value.values()))
-    return isinstance(place.value, torch.Tensor | nn.Module)
+    """Without opaque objects, and without data, whose position a checkpoint holds apart."""
+    roots = list(_roots(job, state))
+    for each in listeners:
+        name = type(each).__name__
+        hooks = {n: getattr(each, n) for n in dir(each) if n.startswith("on_")}
+        functions = [getattr(hook, "__func__", hook) for hook in hooks.values()]
+        if any(is_users(home_of(function)) for function in functions):
+            # With a `state_dict`, it says itself which of its attributes count.
+            own = functions if hasattr(each, "state_dict") else [each]
+            roots += [(name, part) for part in own]
+    return _Walk(state, [], is_training=True, is_stored=True).run(roots)
 
 
 def _roots(job: Job, state: ModelState) -> _Children:

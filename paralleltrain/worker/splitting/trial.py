@@ -238,11 +238,7 @@ class Trial:
                 # A later batch may happen not to show what is wrong with those.
                 whole.coverage.refuted += [m.name for m in methods[: len(failures)] if first > 1]
                 return None
-            failures.append(
-                f"The step mixes the samples of a batch: {name} comes out otherwise when the batch "
-                "is split. Move what mixes them into loss(f) or into the DataLoader's collate_fn, "
-                'or see "What falls back" in the manual.'
-            )
+            failures.append(_what_differs(name))
         whole.method = before
         return NotSplitError(failures[0])
 
@@ -315,6 +311,19 @@ def raised_on_a_part(error: BaseException) -> str:
         f"On a part of a batch, the step raised {type(error).__name__}: {text}. Workers need "
         "batches with a row for each sample, and a step that takes any number of rows. What needs "
         'the whole batch can go in a collate_fn; see "What falls back" in the manual.'
+    )
+
+
+def _what_differs(name: str) -> str:
+    if name.startswith(("the reported", "what the step prints")):
+        return (
+            f"Something depends on the size of a part: {name} comes out otherwise when the batch "
+            "is split. A sum() is the whole batch's, while len() is a part's, so take a mean()."
+        )
+    return (
+        f"The step mixes the samples of a batch, or they are not on its first axis: {name} comes "
+        "out otherwise when the batch is split. Move what mixes them into loss(f) or into the "
+        'DataLoader\'s collate_fn, or see "What falls back" in the manual.'
     )
 
 
