@@ -237,6 +237,7 @@ def with_other_state():
     torch.manual_seed(0)
     model, history, weight = Remembering(True), [], 1.0
     teacher, noise = network(), torch.Generator().manual_seed(1)
+    teachers = torch.optim.Adam(teacher.parameters())
 
     def step(model, batch, optimizer):
         nonlocal weight
@@ -244,6 +245,9 @@ def with_other_state():
         loss = step_with(cross_entropy)(model, (inputs, teacher(inputs).softmax(1)), optimizer)
         for own, other in zip(teacher.parameters(), model.parameters(), strict=True):
             own.data.lerp_(other.data, 0.1)
+        teacher(inputs).square().mean().backward()
+        teachers.step()
+        teachers.zero_grad()
         weight *= 0.9
         history.append(loss.item())
         return StepResult(loss)

@@ -255,6 +255,19 @@ class Generator(Place):
             self.value.seed(seed)
 
 
+class OtherOptimizer(Place):
+    """For checkpoints: one that the Builder was not given, such as a discriminator's."""
+
+    def has_changed(self, thorough: bool) -> bool:
+        return bool(self.value.state)
+
+    def state(self) -> Any:
+        return self.value.state_dict()
+
+    def restore(self, state: Any) -> None:
+        self.value.load_state_dict(state)
+
+
 class Opaque(Place):
     """An iterator, or any other object that only its pickle shows."""
 

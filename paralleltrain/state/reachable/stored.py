@@ -9,7 +9,7 @@ import torch
 from paralleltrain.input.batches import to_device
 from paralleltrain.job.job import Job
 from paralleltrain.state.model_state import ModelState
-from paralleltrain.state.reachable.places import Generator, Place
+from paralleltrain.state.reachable.places import Generator, OtherOptimizer, Place
 from paralleltrain.state.reachable.walk import storable_places_in
 
 
@@ -45,6 +45,6 @@ class ReachableState:
     def load_state_dict(self, saved: Mapping[str, Mapping[str, Any]], device: torch.device) -> None:
         for name in (name for name in saved if name in self._places):
             place = self._places[name]
-            is_generator = isinstance(place, Generator)  # Its state belongs on the CPU.
-            place.load_state_dict(saved[name] if is_generator else to_device(saved[name], device))
+            is_placed = isinstance(place, Generator | OtherOptimizer)  # They know where it belongs.
+            place.load_state_dict(saved[name] if is_placed else to_device(saved[name], device))
             self._changed.setdefault(name, set()).update(saved[name])

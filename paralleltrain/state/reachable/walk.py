@@ -1,5 +1,6 @@
 """Finding the places that a job can reach, nearest first."""
 
+import argparse
 import collections
 import enum
 import functools
@@ -81,10 +82,9 @@ def storable_places_in(job: Job, state: ModelState, listeners: Iterable[Any]) ->
         name = type(each).__name__
         hooks = {n: getattr(each, n) for n in dir(each) if n.startswith("on_")}
         functions = [getattr(hook, "__func__", hook) for hook in hooks.values()]
-        if any(is_users(home_of(function)) for function in functions):
-            # With a `state_dict`, it says itself which of its attributes count.
-            own = functions if hasattr(each, "state_dict") else [each]
-            roots += [(name, part) for part in own]
+        roots += [(name, function) for function in functions if is_users(home_of(function))]
+        # With a `state_dict`, it says itself which of its attributes count.
+        roots += [] if hasattr(each, "state_dict") else [(name, each)]
     return _Walk(state, [], is_training=True, is_stored=True).run(roots)
 
 
@@ -136,8 +136,7 @@ class _Walk:
         if is_code(value):
             self._reach.add(value)
             return self._of_function(value) if isinstance(value, types.FunctionType) else ()
-        is_data = self._is_stored and isinstance(value, DataLoader | Dataset | Sampler)
-        if is_data or is_compiler(value) or reduce_global(value) is not NotImplemented:
+        if is_compiler(value) or reduce_global(value) is not NotImplemented:
             return ()
         if isinstance(value, functools.partial):
             return [
@@ -163,6 +162,11 @@ class _Walk:
             return self._of_module(path, value) if is_module else self._of_optimizer(path, value)
         if isinstance(value, (*_CONTAINERS, tuple)):
             return self._of_container(path, value)
+        if self._is_stored and isinstance(value, Optimizer):
+            self._found.append(places.OtherOptimizer(path, value))
+            return ()
+        if self._is_stored and not _holds_training_state(value):
+            return ()
         if hasattr(value, "__dict__") and _pickles_its_attributes(value):
             return self._add(places.Namespace(path, value, vars(value), skipped=_left_out))
         return self._of_opaque(path, value)
@@ -235,6 +239,15 @@ def _storage_of(value: Any) -> int:
 
 def _is_usual(buffer: torch.Tensor | None) -> bool:
     return buffer is None or is_dense(buffer)
+
+
+def _holds_training_state(value: Any) -> bool:
+    """Not data, nor a library's progress bar, logger or queue, whose state is of one process."""
+    home = type(value).__module__
+    if isinstance(value, DataLoader | Dataset | Sampler) or home.startswith("paralleltrain."):
+        return False
+    is_namespace = isinstance(value, types.SimpleNamespace | argparse.Namespace)
+    return is_namespace or is_users(home) or hasattr(type(value), "state_dict")
 
 
 def _pickles_its_attributes(value: Any) -> bool:
