@@ -20,6 +20,8 @@ class FactoryDataset(Dataset[Any]):
         length: Its length, if this process should not have to load it to find out.
     """
 
+    _is_made_by_workers = True
+
     def __init__(self, factory: Callable[[], Any], length: int | None = None) -> None:
         if not callable(factory):
             raise TypeError(

@@ -41,6 +41,8 @@ class Fetcher:
         )
         #: Whether none of the user's code runs when it loads.
         self.is_plain = self.stacks_samples and type(dataset) in (TensorDataset, list, tuple)
+        #: False if its samples may exist only where the workers are.
+        self.may_be_probed = not getattr(dataset, "_is_made_by_workers", False)
         #: Whether a batch may have more or fewer samples than indices.
         self.may_resize = not self.stacks_samples or hasattr(dataset, "__getitems__")
         self._tensors = dataset.tensors if self.is_one_gather else ()

@@ -71,7 +71,7 @@ def batch_checksum(batch: Any) -> int:
 def content_checksums(loader: Any, indices: list[Any]) -> list[int | None]:
     """The data set's length, and a checksum of each part of this batch, unless that varies."""
     fetcher, found = Fetcher(loader.dataset, loader.collate_fn), []
-    for seed in (0, 1):
+    for seed in (0, 1) if fetcher.may_be_probed else ():
         with PrivateRandom(seed), on_one_thread(), contextlib.suppress(Exception):
             found.append(list(map(batch_checksum, leaves_of(fetcher(indices)))))
     length = len(loader.dataset) if isinstance(loader.dataset, Sized) else None

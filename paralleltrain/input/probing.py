@@ -53,7 +53,7 @@ def note_moving(data: Any, paths: Iterable[str]) -> None:
 
 
 def needs_probe(loader: Any, fetcher: Fetcher) -> bool:
-    return not fetcher.is_plain and loader not in _moving
+    return fetcher.may_be_probed and not fetcher.is_plain and loader not in _moving
 
 
 def probe(loader: Any, fetcher: Fetcher, indices: list[Any]) -> Loaded | None:

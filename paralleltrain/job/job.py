@@ -119,7 +119,7 @@ class Job:
             ):
                 used = inspect.getclosurevars(getattr(self, each.name))
                 held = {**used.nonlocals, **used.globals}.items()
-                candidates |= {f"{name}, which {each.name} refers to,": v for name, v in held}
+                candidates |= {f"{each.name}'s variable {name}": v for name, v in held}
             candidates |= {each.name: getattr(self, each.name) for each in fields(self)} | others
             culprit = next((n for n, value in candidates.items() if not _pickles(value)), "model")
             raise NotPicklableError(

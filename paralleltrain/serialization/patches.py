@@ -5,7 +5,7 @@ import linecache
 import re
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from paralleltrain.serialization.user_code import (
     home_of,
     is_code,
     is_users,
+    modules_version,
     users_modules,
 )
 
@@ -24,13 +25,23 @@ _ASSIGNMENT = re.compile(r"(?<![\w.])(?!self\.)(\w+(?:\.\w+)+)\s*[-+*/|]?=(?!=)"
 _ALWAYS = (torch.Tensor, torch.nn.functional, torch)
 
 
-def patches_of(classes: Iterable[type]) -> list[Variable]:
-    """All that the user's code assigns, and code that has been put in these or their modules."""
+def patches_of(classes: Collection[type]) -> list[Variable]:
+    """The code that has been put in these or in their modules."""
     modules = (sys.modules.get(each.__module__) for each in classes)
-    owners = dict.fromkeys(filter(_is_imported, (*classes, *modules, *_ALWAYS)))
-    replaced = [each for owner in owners for each in _replaced_in(owner, *_identities(owner))]
+    return _replaced(dict.fromkeys((*classes, *modules)))
+
+
+def general_patches() -> list[Variable]:
+    """All that the user's code assigns, and what has been put in torch's own namespaces."""
     hooks = [Variable(*each) for each in global_hooks()]
-    return list(dict.fromkeys([*_assigned(), *replaced, *hooks]))
+    targets = (*_targets_of("__main__"), *_targets_of_modules(*modules_version()))
+    assigned = [each for each in targets if each.name in vars(each.owner)]
+    return [*assigned, *_replaced(_ALWAYS), *hooks]
+
+
+def _replaced(owners: Iterable[Any]) -> list[Variable]:
+    imported = filter(_is_imported, owners)
+    return [each for owner in imported for each in _replaced_in(owner, *_identities(owner))]
 
 
 def poses_as_imported(function: types.FunctionType) -> bool:
@@ -47,16 +58,20 @@ def under_its_own_name(function: Any) -> types.FunctionType:
     return twin
 
 
-def _assigned() -> Iterator[Variable]:
+@functools.lru_cache(1)
+def _targets_of_modules(*_version: Any) -> list[Variable]:
+    return [each for name in users_modules() if name != "__main__" for each in _targets_of(name)]
+
+
+def _targets_of(name: str) -> Iterator[Variable]:
     """Such as `ImageFile.LOAD_TRUNCATED_IMAGES = True`. Only the source tells it from a default."""
-    for name in users_modules():
-        namespace = getattr(sys.modules.get(name), "__dict__", {})
-        for root, *path, attribute in _targets_in(name, namespace):
-            for owner in [namespace[root]] if root in namespace else _modules_called(root):
-                for step in path:
-                    owner = vars(owner).get(step) if is_code(owner) else None
-                if _is_imported(owner) and attribute in vars(owner):
-                    yield Variable(owner, attribute)
+    namespace = getattr(sys.modules.get(name), "__dict__", {})
+    for root, *path, attribute in _targets_in(name, namespace):
+        for owner in [namespace[root]] if root in namespace else _modules_called(root):
+            for step in path:
+                owner = vars(owner).get(step) if is_code(owner) else None
+            if _is_imported(owner):
+                yield Variable(owner, attribute)
 
 
 def _targets_in(name: str, namespace: dict[str, Any]) -> list[list[str]]:
@@ -80,11 +95,11 @@ def _modules_called(word: str) -> list[Any]:
     """A function may have imported one. A lower-case word is more likely a local variable."""
     if word.islower():
         return [sys.modules[word]] if word in sys.modules else []
-    return _modules_by_last_word(len(sys.modules)).get(word, [])
+    return _modules_by_last_word(*modules_version()).get(word, [])
 
 
 @functools.lru_cache(1)
-def _modules_by_last_word(_count: int) -> dict[str, list[Any]]:
+def _modules_by_last_word(*_version: Any) -> dict[str, list[Any]]:
     found: dict[str, list[Any]] = {}
     for name, module in list(sys.modules.items()):
         found.setdefault(name.rpartition(".")[2], []).append(module)

@@ -33,8 +33,13 @@ def is_users(module: Any) -> bool:
     return module == "__main__" or (isinstance(file, str) and _is_users_file(file))
 
 
+def modules_version() -> tuple[int, str]:
+    """It changes when a module is imported."""
+    return len(sys.modules), next(reversed(sys.modules))
+
+
 def users_modules() -> list[str]:
-    return _users_modules(len(sys.modules), next(reversed(sys.modules)))
+    return _users_modules(*modules_version())
 
 
 @functools.lru_cache(1)

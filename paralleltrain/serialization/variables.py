@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from paralleltrain.errors import NotPicklableError
-from paralleltrain.serialization.patches import patches_of
+from paralleltrain.serialization.patches import general_patches, patches_of
 from paralleltrain.serialization.user_code import (
     Reach,
     Variable,
@@ -81,10 +81,14 @@ class Outgoing:
     #: What it loads as.
     last: Any
     sent: set[Variable] = field(default_factory=set)
+    searched: set[type] = field(default_factory=set)
 
     def __reduce__(self) -> Any:
         reached = dict.fromkeys(filter(_is_needed, self.reach.new_variables()))
-        found = reached | dict.fromkeys(patches_of(self.reach.classes))
+        classes = [each for each in self.reach.classes if each not in self.searched]
+        patches = patches_of(classes) + ([] if self.sent else general_patches())
+        self.searched.update(classes)
+        found = reached | dict.fromkeys(patches)
         new = [each for each in found if each not in self.sent]
         self.sent.update(new)
         settings = (self._setting(each, each in reached) for each in new)

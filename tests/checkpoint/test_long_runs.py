@@ -1,5 +1,6 @@
 """What a checkpoint costs as a run goes on, and runs that change their optimizer's groups."""
 
+import array
 import errno
 import functools
 import os
@@ -111,7 +112,7 @@ def test_a_checkpoint_encodes_little_of_a_long_history(here, tmp_path, monkeypat
         if event.epoch == 60:
             counting.seen[1] = "rewritten"
 
-    encoded, flatten, counting = [0], tree.flatten, Counting()
+    encoded, flatten, counting = array.array("q", [0]), tree.flatten, Counting()
     monkeypatch.setattr(tree, "flatten", counting_flatten)
     monkeypatch.setattr(histories, "SHORTEST_CHUNK", 4)
     saving = CheckpointListener(tmp_path, every_epochs=1, keep=2)

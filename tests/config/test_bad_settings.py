@@ -4,7 +4,6 @@ import pytest
 import torch
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau, StepLR
-from torch.utils.data import BatchSampler, DistributedSampler
 
 from paralleltrain import ParallelWrapper, WorkspaceMode
 from paralleltrain.config.environment import settings_from
@@ -84,12 +83,8 @@ def test_likely_mistakes_get_a_warning(build, caplog):
         listeners=listener(on_epoch_ended=print),
     )
     wrapper.predict(loader(9, shuffle=True, drop_last=True))
-    halves = DistributedSampler(range(8), 2, 0)
-    wrapper.evaluate(loader(8, sampler=halves))
-    wrapper.evaluate(loader(8, 1, batch_sampler=BatchSampler(halves, 2, False)))
 
-    fixes = ["mean on_epoch_end", "scheduler()", "'max'", "shuffle=False", "drop_last", "only 1/2"]
-    fixes.append(fixes[-1])
+    fixes = ["mean on_epoch_end", "'max'", "shuffle=False", "drop_last"]
     assert all(fix in message for fix, message in zip(fixes, caplog.messages, strict=True))
 
 

@@ -28,7 +28,7 @@ LOSS = nn.functional.cross_entropy
 
 def test_what_cannot_be_pickled_is_named(build):
     model, lock = network(), threading.Lock()
-    with pytest.raises(TypeError, match=r"^loss cannot be pickled.*lock"):
+    with pytest.raises(TypeError, match=r"^loss's variable lock cannot be pickled"):
         build(model, loss=lambda output, target: lock, fresh=True)
     wrapper = build(model, workers=1)
     model[2].guard = lock

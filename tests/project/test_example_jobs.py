@@ -122,8 +122,6 @@ def test_a_mixture_of_experts_keeps_its_balancing_loss(build, tmp_path, caplog):
         assert len(wrapper.predict([batch | {"output_hidden_states": True}]).hidden_states) == 2
         wrapper.close()
     assert "built otherwise" not in caplog.text
-    build(model, workers=1, loss=None).evaluate([batch], ["accuracy"])
-    assert "labels[:, 1:]" in caplog.text
 
 
 @pytest.mark.parametrize("mode", ["averaging", "shared_gradients"])

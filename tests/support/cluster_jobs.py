@@ -65,7 +65,7 @@ def builder(model, engine):
     return (
         ParallelWrapper.Builder(model)
         .optimizer(adam)
-        .scheduler(schedule)
+        .scheduler(schedule, "step")
         .loss(nn.functional.cross_entropy)
         .devices(["cpu"])
         .threads_per_worker(1)

@@ -77,15 +77,16 @@ def places_in(
 
 def storable_places_in(job: Job, state: ModelState, listeners: Iterable[Any]) -> list[Place]:
     """Without opaque objects, and without data, whose position a checkpoint holds apart."""
-    roots = list(_roots(job, state))
+    roots, stateful = list(_roots(job, state)), []
     for each in listeners:
         name = type(each).__name__
         hooks = {n: getattr(each, n) for n in dir(each) if n.startswith("on_")}
         functions = [getattr(hook, "__func__", hook) for hook in hooks.values()]
         roots += [(name, function) for function in functions if is_users(home_of(function))]
         # With a `state_dict`, it says itself which of its attributes count.
-        roots += [] if hasattr(each, "state_dict") else [(name, each)]
-    return _Walk(state, [], is_training=True, is_stored=True).run(roots)
+        stateful += [each] if hasattr(each, "state_dict") else []
+        roots.append((name, each))
+    return _Walk(state, stateful, is_training=True, is_stored=True).run(roots)
 
 
 def _roots(job: Job, state: ModelState) -> _Children:
