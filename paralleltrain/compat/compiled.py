@@ -21,6 +21,12 @@ def may_have_compiled() -> bool:
     return "torch._dynamo" in sys.modules
 
 
+def has_compiled_code() -> bool:
+    """Whether this process has given anything to torch.compile."""
+    frames = _eval_frame()
+    return frames is not None and any(map(callable, frames.cached_backends.values()))
+
+
 def is_compiler(value: Any) -> bool:
     """Whether it holds the options of a torch.compile, and caches that fill as it is used."""
     frames = _eval_frame()

@@ -39,3 +39,7 @@ def has_other_views(tensor: torch.Tensor) -> bool:
 
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base

@@ -1,0 +1,91 @@
+"""Putting Python functions in the place of torch's own kernels, for some threads and a while."""
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from paralleltrain.compat.compiled import never_compile_alone
+
+#: It returns None for a call that it leaves to torch.
+Kernel = Callable[..., Any]
+#: `linear(input, weight, bias, *NO_ACTIVATION)`, by oneDNN. It is not differentiable.
+NO_ACTIVATION: tuple[Any, ...] = ("none", [], "")
+
+
+def onednn_linear() -> Callable[..., torch.Tensor]:
+    return torch.ops.mkldnn._linear_pointwise.default._op
+
+
+def is_transformed() -> bool:
+    """Whether something other than backward differentiation follows this thread's operators."""
+    return (
+        torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
+
+
+def may_be_recomputed() -> bool:
+    """Within an autograd function's forward, or hooks on saved tensors, as checkpointing has."""
+    has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return has_hooks or not torch._C._is_fwd_grad_enabled()
+
+
+class Overrides:
+    """The dispatcher's table is the whole process's, so other threads are handed back to torch.
+
+    Args:
+        kernels: By the operator's name and the dispatch key.
+    """
+
+    #: Before torch 2.9, a kernel that has been replaced cannot be called.
+    are_possible = hasattr(torch.library, "get_kernel")
+
+    def __init__(self, kernels: Mapping[tuple[str, str], Kernel]) -> None:
+        self._kernels = kernels
+        self._lock = threading.Lock()
+        self._threads: list[int] = []
+        self._library: torch.library.Library | None = None
+        # Another thread may be waiting for the GIL inside one of these when it is removed.
+        self._kept_alive: list[Any] = []
+
+    @contextlib.contextmanager
+    def in_this_thread(self) -> Iterator[None]:
+        with self._lock:
+            if not self._threads:
+                self._install()
+            self._threads.append(thread := threading.get_ident())
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._threads.remove(thread)
+                if not self._threads and self._library is not None:
+                    self._library._destroy()
+                    self._library = None
+
+    def _install(self) -> None:
+        self._library = library = torch.library.Library("aten", "IMPL")
+        del self._kept_alive[: -len(self._kernels)]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for (name, key), kernel in self._kernels.items():
+                with contextlib.suppress(RuntimeError):  # The user has one of their own there.
+                    own = torch.library.get_kernel(f"aten::{name}", key)
+                    library.impl(name, self._with_fallback(kernel, own), key, with_keyset=True)
+                    self._kept_alive.append(torch.library.get_kernel(f"aten::{name}", key))
+
+    def _with_fallback(self, kernel: Kernel, own: Any) -> Kernel:
+        threads, this_thread = self._threads, threading.get_ident
+
+        def run(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            result = kernel(*args, **kwargs) if this_thread() in threads else None
+            return own.call_boxed(keys, *args, **kwargs) if result is None else result
+
+        never_compile_alone(run)
+        return run
