@@ -195,8 +195,18 @@ class ConfigBuilder:
         return self._set("lr_scaling", scaling)
 
     def precision(self, precision: str | torch.dtype) -> Self:
-        """Compute in "fp32" (the default), or under autocast in "bf16" or, loss-scaled, "fp16"."""
+        """Compute in "fp32" (the default), or under autocast in "bf16" or, loss-scaled, "fp16".
+
+        "auto" is "bf16" where the hardware has it and the model can gain from it, else "fp32".
+        """
         return self._set("precision", precision)
+
+    def compile(self, use_compiler: bool) -> Self:
+        """Whether training steps run the model through `torch.compile`. Default: False.
+
+        Your model object stays uncompiled, and so do evaluation and prediction.
+        """
+        return self._set("compile", use_compiler)
 
     def accumulate(self, batches: int) -> Self:
         """Make one step on so many consecutive batches, as if they were one. Default: 1."""

@@ -38,12 +38,14 @@ def _settings() -> Iterator[Option]:
     scoring += ["full_batch", "precision", "seed", "timeout", "max_worker_failures"]
     untuned = ("progress", "report_score_after_averaging")
     commands = dict.fromkeys(scoring, _ALL) | dict.fromkeys(untuned, ("train", "profile"))
-    metavars = {"devices": values.ITEM, "precision": "fp32|bf16|fp16", "timeout": "SECONDS"}
-    metavars["clip_grad_norm"] = "X"
+    metavars = {"devices": values.ITEM, "precision": "fp32|bf16|fp16|auto"}
+    metavars |= {"timeout": "SECONDS", "clip_grad_norm": "X"}
     # The other methods' own words suit a command as they are.
     helps = {
         "devices": "Such as cuda:0,cuda:1 or cpu. Default: every GPU, else the CPU.",
         "channels_last": "Put the model's 4-D weights in torch.channels_last. Default: no.",
+        "precision": "What operators compute in. auto is bf16 where the hardware has it and the "
+        "model can gain from it. Default: fp32.",
         "training_mode": "How the replicas stay in step. Default: synchronous, which gives a plain "
         "loop's result; averaging if one of its settings is given.",
         "full_batch": "Split each batch among the workers. Default: in the synchronous mode only.",

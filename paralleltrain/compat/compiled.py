@@ -45,6 +45,17 @@ def eagerly() -> contextlib.AbstractContextManager[Any]:
     return torch.compiler.set_stance("force_eager")
 
 
+def plain_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """With its hooks, and whether or not it has a compiled call."""
+    return module._call_impl(*args, **kwargs)
+
+
+def remove_marks(tensor: torch.Tensor) -> None:
+    """Those that the compiler leaves, which a pickle or a copy would keep."""
+    for name in [name for name in vars(tensor) if name.startswith(("_dynamo_", "_has_dynamo_"))]:
+        del vars(tensor)[name]
+
+
 def between_graphs(function: Callable[..., Any], reason: str) -> Callable[..., Any]:
     """The function, such that compiled code ends its graph to call it."""
     return torch.compiler.disable(function, reason=reason) if may_have_compiled() else function

@@ -75,7 +75,7 @@ def _check_present(name: str, device: torch.device) -> None:
 
 def _precision(name: str, value: Any) -> str:
     named = next((each for each, dtype in COMPUTE_TYPES.items() if dtype is value), value)
-    return checks.choice(name, named, list(COMPUTE_TYPES))
+    return checks.choice(name, named, [*COMPUTE_TYPES, "auto"])
 
 
 def _whole(minimum: int, maximum: int | None = None) -> Check:
@@ -106,6 +106,7 @@ class Settings:
     workspace_mode: Annotated[WorkspaceMode, partial(member, WorkspaceMode)] = WorkspaceMode.SINGLE
     lr_scaling: Annotated[str, _one_of(*_RATE_EXPONENTS)] = "none"
     precision: Annotated[str, _precision] = "fp32"
+    compile: Annotated[bool, checks.flag] = False
     accumulate: Annotated[int, _whole(1, 65_536)] = 1
     clip_grad_norm: Annotated[float | None, partial(checks.number, above=0)] = None
     transport: Annotated[str, _one_of("auto", "shm", "zmq", "torch")] = "auto"

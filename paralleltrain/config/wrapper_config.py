@@ -1,17 +1,19 @@
 """All that a Builder has been told."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
 
 from paralleltrain.config import environment
+from paralleltrain.config.auto_precision import choose_precision
 from paralleltrain.config.job_checks import check_model
 from paralleltrain.config.placement import Listening
 from paralleltrain.config.settings import Settings, TrainingMode
 from paralleltrain.embeddings.placements import TablePlacement
 from paralleltrain.input.splitting import Splitter, least_part_for
+from paralleltrain.job.compiling.compiler import Compiler
 from paralleltrain.job.job import Job
 from paralleltrain.job.precision import make_scaler
 from paralleltrain.listeners.checkpoints import CheckpointListener
@@ -69,7 +71,15 @@ class WrapperConfig:
         )
         default = TrainingMode.AVERAGING if asks_for_averaging else TrainingMode.SYNCHRONOUS
         is_synchronous = given.setdefault("training_mode", default) is TrainingMode.SYNCHRONOUS
-        return Settings(**{"full_batch": is_synchronous, **given})
+        settings = Settings(**{"full_batch": is_synchronous, **given})
+        if settings.precision != "auto":
+            return settings
+        # Hosts that join later may lack what this one has, and all must compute alike.
+        if self.listening is not None or self.cluster == "ray":
+            return replace(settings, precision="fp32")
+        return replace(
+            settings, precision=choose_precision(self.model, settings.placement().devices)
+        )
 
     @property
     def names_workers(self) -> bool:
@@ -100,6 +110,7 @@ class WrapperConfig:
             row_averaging=settings.row_averaging,
             splitter=splitter,
             is_exact=settings.is_exact,
+            compiler=Compiler() if settings.compile else None,
             scaler=None if "train_step" in self.functions else make_scaler(settings.precision),
         )
         check_model(job)

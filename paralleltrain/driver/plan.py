@@ -12,6 +12,7 @@ from paralleltrain.config.placement import Placement
 from paralleltrain.config.settings import Settings
 from paralleltrain.config.tables import check_tables
 from paralleltrain.config.wrapper_config import WrapperConfig
+from paralleltrain.job.compiling.toolchain import check_toolchain
 from paralleltrain.job.job import Job
 from paralleltrain.launch.cluster.roles import Role, take_role
 from paralleltrain.optim.groups import optimizers_in
@@ -73,4 +74,6 @@ def _check(
     if not job.is_exact:
         with job.naming_what_fails_to_pickle(optimizer=optimizer, **{"The sync rule": strategy}):
             pickling.fingerprint((job, optimizer, strategy))
+    if settings.compile:
+        check_toolchain(placement.devices)
     job_checks.check_own_step(job, settings.accumulate)

@@ -15,8 +15,11 @@ from paralleltrain.embeddings.ids import tables_in
 from paralleltrain.embeddings.placements import TablePlacement
 from paralleltrain.errors import NotPicklableError
 from paralleltrain.input.splitting import Splitter
+from paralleltrain.job.compiling.compiler import Compiler
 from paralleltrain.serialization import pickling
 from paralleltrain.serialization.tensors import is_dense
+
+_NOTHING = contextlib.nullcontext()
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Job:
     is_exact: bool = False
     #: The networks and tensors that the optimizers train beside the model and the loss.
     outside: nn.Module = field(default_factory=nn.Module)
+    compiler: Compiler | None = None
     #: The built-in step's, under fp16. Checkpoints number scalers in order, so it comes last.
     scaler: torch.amp.GradScaler | None = None
 
@@ -46,6 +50,12 @@ class Job:
     def device(self) -> torch.device:
         tensors = itertools.chain(self.model.parameters(), self.model.buffers())
         return next((each.device for each in tensors), torch.device("cpu"))
+
+    def compiled_step(self, is_split: bool = False) -> contextlib.AbstractContextManager[None]:
+        """The context for one training step, which workers share if it `is_split`."""
+        if self.compiler is None:
+            return _NOTHING
+        return self.compiler.step(self.modules(), is_split)
 
     def modules(self) -> list[nn.Module]:
         return list(self.named_roots().values())

@@ -165,7 +165,8 @@ class Replica:
         totals.samples += inputs.samples
         if inputs.is_empty:
             return
-        weight = self._step(inputs, totals)
+        with self.job.compiled_step(self.job.is_exact and self._workspace.workers > 1):
+            weight = self._step(inputs, totals)
         self._tables.end_step(weight)
         self._timer.switch(Phase.DATA)
         rounds.busy_seconds += time.perf_counter() - inputs.began

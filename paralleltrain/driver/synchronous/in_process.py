@@ -133,9 +133,10 @@ class InProcess:
                     scheduling.by_samples(plan.samples_before + samples, _samples_in(taken))
                 inputs.load(reader.fetcher, device, None)
                 if around_steps is None:
-                    step(inputs, totals)
+                    with self._job.compiled_step():
+                        step(inputs, totals)
                 else:
-                    with around_steps(inputs):
+                    with around_steps(inputs), self._job.compiled_step():
                         step(inputs, totals)
             except BaseException as error:
                 cursor.give_back(taken)

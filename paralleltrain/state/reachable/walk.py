@@ -49,7 +49,7 @@ _CONSTANTS = (
     *(pathlib.PurePath, logging.Logger, weakref.ref, RemovableHandle),
 )
 #: Its hooks lead to objects that it keeps in step itself.
-_ENGINE = "paralleltrain.worker."
+_ENGINE = ("paralleltrain.worker.", "paralleltrain.job.compiling.")
 _CONTAINERS = (list, dict, set, collections.deque)
 _Children = Iterable[tuple[str, Any]]
 
