@@ -127,7 +127,10 @@ class ConfigBuilder:
         return self._set("load_balancing", balance)
 
     def channels_last(self, convert: bool) -> Self:
-        """Whether `build` puts the model's 4-D weights in torch.channels_last. Default: False."""
+        """Whether `build` puts the model's 4-D weights in torch.channels_last.
+
+        Unset, they stay, and the synchronous mode uses that order only inside its steps on a CPU.
+        """
         return self._set("channels_last", convert)
 
     def full_batch(self, is_global: bool, split: Any = None) -> Self:

@@ -100,6 +100,7 @@ class WrapperConfig:
 
     def job(self, settings: Settings) -> Job:
         splitter = Splitter(self.split, least_part_for(self.model)) if settings.full_batch else None
+        is_order_open = "channels_last" not in self.given()
         job = Job(
             self.model,
             **self.functions,
@@ -110,6 +111,7 @@ class WrapperConfig:
             row_averaging=settings.row_averaging,
             splitter=splitter,
             is_exact=settings.is_exact,
+            may_reorder=settings.is_exact and not settings.compile and is_order_open,
             compiler=Compiler() if settings.compile else None,
             scaler=None if "train_step" in self.functions else make_scaler(settings.precision),
         )

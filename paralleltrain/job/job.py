@@ -16,6 +16,8 @@ from paralleltrain.embeddings.placements import TablePlacement
 from paralleltrain.errors import NotPicklableError
 from paralleltrain.input.splitting import Splitter
 from paralleltrain.job.compiling.compiler import Compiler
+from paralleltrain.kernels import fast_kernels
+from paralleltrain.kernels.channels_last import channels_last_for
 from paralleltrain.serialization import pickling
 from paralleltrain.serialization.tensors import is_dense
 
@@ -40,6 +42,8 @@ class Job:
     splitter: Splitter | None = None
     #: The result must be a plain loop's, so what cannot be split trains in the driver.
     is_exact: bool = False
+    #: Convolutions may run in channels-last order, where the user's code cannot tell.
+    may_reorder: bool = False
     #: The networks and tensors that the optimizers train beside the model and the loss.
     outside: nn.Module = field(default_factory=nn.Module)
     compiler: Compiler | None = None
@@ -56,6 +60,14 @@ class Job:
         if self.compiler is None:
             return _NOTHING
         return self.compiler.step(self.modules(), is_split)
+
+    def fast_kernels(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
+        """For many steps or batches. The other modes keep the bits of torch's own kernels."""
+        return fast_kernels() if self.is_exact and device.type == "cpu" else _NOTHING
+
+    def fast_layout(self) -> contextlib.AbstractContextManager[Any]:
+        """To enter for each batch, around its forward and backward pass."""
+        return channels_last_for(self.modules()) if self.may_reorder else _NOTHING
 
     def modules(self) -> list[nn.Module]:
         return list(self.named_roots().values())

@@ -10,11 +10,9 @@ from paralleltrain.compat.dispatcher import Kernel, Overrides
 from paralleltrain.kernels import dropout, matmul, packed_lstm
 
 
-def fast_kernels(is_wanted: bool = True) -> contextlib.AbstractContextManager[None]:
+def fast_kernels() -> contextlib.AbstractContextManager[None]:
     """For the calling thread."""
-    if not (is_wanted and Overrides.are_possible):
-        return contextlib.nullcontext()
-    return _overrides().in_this_thread()
+    return _overrides().in_this_thread() if Overrides.are_possible else contextlib.nullcontext()
 
 
 @functools.cache

@@ -22,6 +22,7 @@ from paralleltrain.diagnostics.timing import PhaseTimer
 from paralleltrain.embeddings.access import Access, Store
 from paralleltrain.errors import DataError, NotFiniteError, NotSplitError
 from paralleltrain.input.indices import Fetcher
+from paralleltrain.job.job import Job
 from paralleltrain.protocol import messages
 from paralleltrain.protocol.control_block import ControlBlock
 from paralleltrain.protocol.object_store import ObjectRef
@@ -71,6 +72,7 @@ class Worker:
         self._is_cut_off = False
         self._own_path = launch.search_path if launch.store != launch.file else None
         self._has_kernels = self._is_exact = False
+        self._kernels = contextlib.ExitStack()
         self._replica: Replica | None = None
         self._fetcher: Fetcher | None = None
         self._task: RunningTask | None = None
@@ -245,6 +247,7 @@ class Worker:
         with self._variables.opening("training"):
             spec, aliased = command.ref.open(self._launch.store)
         _survive_sigterm(command.is_checkpointed)
+        self._choose_kernels(spec.job)
         return Replica(
             spec,
             aliased,
@@ -257,6 +260,10 @@ class Worker:
             self._status,
             self._timer,
         )
+
+    def _choose_kernels(self, job: Job) -> None:
+        self._kernels.close()
+        self._kernels.enter_context(job.fast_kernels(self._device))
 
     def _check_replica(self, _: messages.CheckReplica) -> None:
         with self._status.loading():
@@ -340,6 +347,7 @@ class Worker:
             self._timer.pause_operators()
             command.runtime_env.apply(self._own_path)
             job, task = self._open(command.ref, "task")
+            self._choose_kernels(job)
             prepare_lookups(job, self._open_store("task", command.tables), self._device)
             for module in job.modules():
                 module.to(self._device).eval()

@@ -59,6 +59,7 @@ class TrainingStep(ABC):
         self._timer = timer
         self._before_update = before_update
         self._places = {id(each): place for place, each in enumerate(job.model.parameters())}
+        self._layout = job.fast_layout()
         self._prepare(device)
 
     @abstractmethod
@@ -155,7 +156,8 @@ class BuiltInStep(TrainingStep):
         accumulated = Accumulation(total, is_weighed=self._job.batch_weight is not None)
         for _, (part, weight) in zip(inputs, weighed, strict=True):
             if weight:
-                self._add_gradients(part, weight, accumulated, totals)
+                with self._layout:
+                    self._add_gradients(part, weight, accumulated, totals)
         if accumulated.correction != 1:
             self._scale_gradients(accumulated.correction)
         return accumulated
@@ -248,7 +250,8 @@ class UsersStep(TrainingStep):
         ((batch, samples),) = inputs
         weight = steps.weight_of(job, batch, samples)
         self._strategy.before_step(weight)
-        result = self._call(inputs.parts[0])
+        with self._layout:
+            result = self._call(inputs.parts[0])
         means, own_weight = steps.reported(result, "train_step")
         count = steps.counted(job, self._reduction(result), weight)
         if self.has_skipped or own_weight is not None:

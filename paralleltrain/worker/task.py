@@ -29,14 +29,16 @@ class RunningTask:
         self._job, self._task, self._fetcher, self._device = job, task, fetcher, device
         state, others = ModelState(job, [], [], device), {"metrics": task, **variables}
         self._side_effects = SideEffects(places_in(job, state, others, is_training=False))
-        self._batches = 0
+        self._batches, self._layout = 0, job.fast_layout()
 
     def run(self, inputs: StepInputs) -> list[bytes]:
         job = self._job
         inputs.load(self._fetcher, self._device, job.splitter)
-        with torch.no_grad():
-            # Encoded now, as a model may reuse its output's memory for the next batch.
-            results = [wire.encode(self._task(job, batch, samples)) for batch, samples in inputs]
+        results = []
+        for batch, samples in inputs:
+            with torch.no_grad(), self._layout:
+                result = self._task(job, batch, samples)
+            results.append(wire.encode(result))  # Now, as a model may reuse its output's memory.
         self._batches += 1
         self._side_effects.check(thorough=self._batches.bit_count() == 1)
         return results

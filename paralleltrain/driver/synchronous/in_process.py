@@ -169,12 +169,15 @@ class InProcess:
         reader = _Reader(cursor, copies=False)
         lazy.shape_for(self._state, cursor, reader.first_batch, collector.task)
         with self._running(is_training=False) as device:
+            layout = self._job.fast_layout()
             while taken := reader.take(1, math.inf):
                 inputs = reader.inputs(cursor.position - 1, taken)
                 try:
                     inputs.load(reader.fetcher, device, None)
+                    with layout:
+                        result = collector.task(self._job, *next(iter(inputs)))
                     # Copied, as a model may reuse its output's memory for the next batch.
-                    result = wire.encode(collector.task(self._job, *next(iter(inputs))))
+                    result = wire.encode(result)
                 except Exception as error:
                     raise _reported(error, inputs.position) from error
                 collector.add(wire.decode(result))
@@ -197,6 +200,7 @@ class InProcess:
                 generators_kept(),
                 torch.random.fork_rng(others, enabled=bool(others), device_type=device.type),
                 torch.set_grad_enabled(is_training),
+                job.fast_kernels(device),
             ):
                 self._move(roots, device, device != home)
                 yield device

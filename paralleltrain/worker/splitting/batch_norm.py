@@ -6,11 +6,13 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from paralleltrain.compat.operators import batch_norm_backward, batch_statistics
+from paralleltrain.kernels.channels_last import takes_any_order
 from paralleltrain.worker.exchange import Exchange, Tag
 
 Optional = torch.Tensor | None
 
 
+@takes_any_order
 def batch_norm(
     exchange: Exchange,
     input: torch.Tensor,

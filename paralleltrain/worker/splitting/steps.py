@@ -180,7 +180,8 @@ class SplitUsersStep(SplitStep, UsersStep):
         return totals
 
     def __call__(self, inputs: StepInputs, totals: MetricAccumulator) -> float:
-        weight = self._run(inputs.parts[0], totals)
+        with self._layout:
+            weight = self._run(inputs.parts[0], totals)
         self._timer.count_step(inputs.counted_batches, weight / self._strategy.exchange.workers)
         return weight
 
