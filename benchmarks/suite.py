@@ -114,7 +114,7 @@ class _Suite:
         self.has_random_images = images == workloads.RANDOM_IMAGES
         self.setup = (
             f"{options.workers} workers{', quick' * self._quick}; {images}; {usable_cores()} cores "
-            f"of {_processor()}; torch {torch.__version__}"
+            f"of {processor()}; torch {torch.__version__}"
         )
 
     @functools.cached_property
@@ -213,7 +213,7 @@ def _write(results: dict[str, Any], folder: Path, workers: int) -> None:
     plots.draw(results, folder)
 
 
-def _processor() -> str:
+def processor() -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
