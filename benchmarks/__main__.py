@@ -31,6 +31,7 @@ from benchmarks import (
     warm,
     workloads,
 )
+from benchmarks.real import headline
 from examples.demo import positive
 from paralleltrain.system.resources import usable_cores
 
@@ -233,8 +234,11 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
 def main(argv: list[str] | None = None) -> None:
     parser, names = _parser()
     argv = sys.argv[1:] if argv is None else argv
+    if argv[:1] == ["headline"]:
+        return headline.main(argv[1:])
     if not argv or argv[0] not in names:
-        others = f"Outside the suite, `python -m benchmarks NAME` runs {', '.join(names)}."
+        listed = ", ".join(["headline", *names])
+        others = f"Outside the suite, `python -m benchmarks NAME` runs {listed}."
         return suite.main(suite.parser(others), argv)
     options = parser.parse_args(argv)
     if options.json and not options.json.parent.is_dir():

@@ -12,7 +12,7 @@ from benchmarks.real import transforms
 from benchmarks.real.job import Job, Tuning, amount
 
 SAMPLES, EPOCHS, BATCH_SIZE, HELD_OUT = 5120, 2, 64, 1000
-TUNING = Tuning(channels_last=True)
+TUNING = Tuning(num_workers=0, spare_cores=0, channels_last=True)
 
 
 class FashionMNIST(Dataset):

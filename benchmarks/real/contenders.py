@@ -37,7 +37,7 @@ def ddp(job: Job, tuning: Tuning) -> dict[str, Any] | None:
     torch.manual_seed(torch.initial_seed() * ranks + rank)
     if tuning.channels_last:
         job.model.to(memory_format=torch.channels_last)
-    train, held_out, processes = job.train.dataset, job.validation.dataset, tuning.ddp_num_workers
+    train, held_out, processes = job.train.dataset, job.validation.dataset, tuning.num_workers
     job.train = _like(job.train, train, ranks, processes, sampler=DistributedSampler(train))
     share = Subset(held_out, range(rank, len(held_out), ranks))
     job.validation = _like(job.validation, share, ranks, processes)

@@ -14,11 +14,9 @@ from torch.utils.data import DataLoader
 class Tuning:
     """The peers' fastest settings for a job, as tried on two cores."""
 
-    #: The DataLoader's processes beside one process, and the cores that torch leaves to them.
-    num_workers: int = 0
-    spare_cores: int = 0
-    #: The DataLoader's processes beside each of DDP's.
-    ddp_num_workers: int = 0
+    #: The DataLoader's processes, and the cores that one process's threads leave to them.
+    num_workers: int
+    spare_cores: int
     channels_last: bool = False
 
 

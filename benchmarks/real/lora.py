@@ -7,11 +7,11 @@ from torch.utils.data import DataLoader, Dataset
 
 from benchmarks.real.job import Job, Tuning, amount
 
-SAMPLES, EPOCHS, BATCH_SIZE, HELD_OUT = 24, 2, 4, 4
+SAMPLES, EPOCHS, BATCH_SIZE, HELD_OUT = 16, 2, 4, 4
 CONTEXT = 64
 #: More than a block of tokens takes, so that only the text that is used is tokenized.
 CHARACTERS = 8 * CONTEXT
-TUNING = Tuning()
+TUNING = Tuning(num_workers=0, spare_cores=0)
 
 
 class Blocks(Dataset):

@@ -12,7 +12,7 @@ from benchmarks.real.job import Job, Tuning, amount
 
 SAMPLES, EPOCHS, BATCH_SIZE, SIZE = 2048, 2, 64, 64
 MEAN, DEVIATION = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
-TUNING = Tuning(channels_last=True)
+TUNING = Tuning(num_workers=0, spare_cores=0, channels_last=True)
 
 
 class ImageFolder(Dataset):

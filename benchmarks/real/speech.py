@@ -14,7 +14,7 @@ from benchmarks.real.job import Job, Tuning, amount
 
 SAMPLES, EPOCHS, BATCH_SIZE = 2112, 3, 32
 WINDOW, HOP, HIDDEN = 256, 128, 128
-TUNING = Tuning()
+TUNING = Tuning(num_workers=0, spare_cores=0)
 
 
 class SpokenDigits(Dataset):

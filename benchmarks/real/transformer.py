@@ -11,7 +11,7 @@ from benchmarks.real.job import Job, Tuning, amount
 
 SAMPLES, EPOCHS, BATCH_SIZE, HELD_OUT = 864, 2, 32, 128
 CONTEXT, WIDTH, HEADS, LAYERS, DROPOUT = 64, 128, 4, 4, 0.1
-TUNING = Tuning()
+TUNING = Tuning(num_workers=0, spare_cores=0)
 
 
 class Characters(Dataset):

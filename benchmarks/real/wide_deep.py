@@ -10,12 +10,12 @@ from torch.utils.data import DataLoader, Dataset
 
 from benchmarks.real.job import Job, Tuning, amount
 
-SAMPLES, EPOCHS, BATCH_SIZE, HELD_OUT = 32_512, 6, 128, 4096
+SAMPLES, EPOCHS, BATCH_SIZE, HELD_OUT = 32_512, 8, 128, 4096
 CATEGORIES, NUMBERS, INCOME = [1, 3, 5, 6, 7, 8, 9, 13], [0, 4, 10, 11, 12], 14
 #: Education with occupation, and native country with occupation.
 CROSSES = [(3, 6), (13, 6)]
 WIDTH = 16
-TUNING = Tuning()
+TUNING = Tuning(num_workers=0, spare_cores=0)
 
 
 def read(path):
