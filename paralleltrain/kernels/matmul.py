@@ -11,7 +11,7 @@ from paralleltrain.compat.dispatcher import NO_ACTIVATION, onednn_linear
 from paralleltrain.kernels.sizes import rounded_down
 
 # Below so many multiplications, a call to oneDNN costs more than it saves.
-_LEAST_WORK = 3_000_000
+_LEAST_WORK = 6_000_000
 _LEAST_SIDE = 8
 
 
