@@ -26,7 +26,7 @@ class WarmPool(Pool):
             return
         self.expect(FailureBudget(0), [])
         self.call_all(messages.Unload())
-        self.objects.clear()
+        self.free_memory()
         for block in set(self.file.versions) - self._own_blocks:
             self.file.release(block)
         self.control_block.begin_group()

@@ -32,6 +32,10 @@ class RoundRobin:
         self._taken += 1
         return step % self._workers
 
+    def take_for_all(self) -> None:
+        """Count a step that all workers share."""
+        self._taken += self._workers
+
     @property
     def is_round_whole(self) -> bool:
         return self._taken >= self._length

@@ -1,9 +1,8 @@
 """Dispatching a pass's steps to the workers, no further ahead than the prefetch buffer."""
 
-import itertools
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from paralleltrain.driver.assignment import RoundRobin
@@ -11,7 +10,7 @@ from paralleltrain.errors import DataError
 from paralleltrain.input.cursor import Batch, Cursor, UnsendableBatchError
 from paralleltrain.input.indices import fetcher_for, packed
 from paralleltrain.launch.pool import Pool
-from paralleltrain.protocol.messages import Step
+from paralleltrain.protocol.messages import OWN_PART, Step
 from paralleltrain.serialization import wire
 
 # Batches ahead per worker, by default. Index lists are tiny, and more of them mean fewer messages.
@@ -30,8 +29,8 @@ class DispatchedStep(NamedTuple):
     #: Of the first.
     position: int
     batches: list[Batch]
-    #: One, or under full_batch all.
-    ranks: Sequence[int]
+    #: None if all workers share it, as under full_batch.
+    rank: int | None
     #: False if a limit has cut it short. Its rest then trains at the same learning rate.
     is_complete: bool
     samples: int
@@ -101,12 +100,15 @@ class Dispatcher:
             max_batches -= len(batches)
             max_samples -= samples
             is_complete = cursor.position % size == 0 or cursor.finished
-            first = position // size * self._sharers
-            ranks = list(map(self._assigner.take, range(first, first + self._sharers)))
-            yield DispatchedStep(position, batches, ranks, is_complete, samples)
+            if self._splits:
+                self._assigner.take_for_all()
+            rank = None if self._splits else self._assigner.take(position // size)
+            yield DispatchedStep(position, batches, rank, is_complete, samples)
 
-    def post(self, step: DispatchedStep, settings: Sequence[Any] = (), timed: bool = False) -> None:
-        """`settings` has what each of its ranks must change first."""
+    def post(
+        self, step: DispatchedStep, settings: Mapping[int | None, Any], timed: bool = False
+    ) -> None:
+        """`settings` has what workers must change first, as `Schedule.dispatch` gives it."""
         batches = step.batches
         if self.cursor.index_lists and (prepare := self.cursor.prepare) is not None:
             batches = prepare(batches, step.position)
@@ -118,9 +120,15 @@ class Dispatcher:
         if self._packs_index_lists and batches is step.batches:
             contents = list(map(packed, contents))
         seed = self.cursor.seed_at(step.position)
-        for rank, own in itertools.zip_longest(step.ranks, settings):
-            part = (rank, self._sharers) if self._splits else None
-            self.pool.post(rank, Step(step.position, seed, contents, own, timed, part))
+        part = OWN_PART if self._splits else None
+        command = Step(step.position, seed, contents, settings.get(step.rank), timed, part)
+        if step.rank is not None:
+            self.pool.post(step.rank, command)
+        elif len(settings) <= 1:
+            self.pool.post_to_all(command)
+        else:
+            for rank in range(self._sharers):
+                self.pool.post(rank, command._replace(settings=settings.get(rank, settings[None])))
 
     def note_done(self, steps: int) -> None:
         self._ahead -= steps
@@ -136,7 +144,7 @@ class Dispatcher:
             while True:
                 for step in self.steps():
                     waiting += step.batches
-                    self.post(step)
+                    self.post(step, {})
                 if cursor.finished and not waiting:
                     return
                 for rank, (_, steps, results) in self.pool.exchange():

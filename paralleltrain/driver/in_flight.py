@@ -11,13 +11,21 @@ from paralleltrain.metrics.accumulator import MetricAccumulator
 class _Round:
     batches: list[Batch]
     reports: dict[int, MetricAccumulator] = field(default_factory=dict)
+    #: If one worker has reported for all.
+    total: MetricAccumulator | None = None
 
 
 class InFlightRounds:
-    """Keeps each dispatched batch until its round commits, so that it can be sent again."""
+    """Keeps each dispatched batch until its round commits, so that it can be sent again.
 
-    def __init__(self, workers: int) -> None:
+    Args:
+        has_one_reporter: Worker 0 reports the steps and the totals of the whole group.
+    """
+
+    def __init__(self, workers: int, has_one_reporter: bool) -> None:
         self._workers = workers
+        #: For how many workers each report speaks.
+        self.workers_per_report = workers if has_one_reporter else 1
         self._open: list[Batch] = []
         self._sealed: deque[_Round] = deque()
         #: The last committed round. Rounds are numbered from 1.
@@ -33,17 +41,23 @@ class InFlightRounds:
         return self.committed + len(self._sealed)
 
     def note(self, rank: int, number: int, totals: MetricAccumulator) -> None:
-        """Note a worker's part in a round."""
-        self._sealed[number - self.committed - 1].reports[rank] = totals
+        """Note a worker's report of a round."""
+        round = self._sealed[number - self.committed - 1]
+        if self.workers_per_report == self._workers:
+            round.total = totals
+        else:
+            round.reports[rank] = totals
 
     def note_unsent(self, rank: int, number: int, totals: MetricAccumulator) -> None:
-        """The same for a report that lacks its timings, unless the whole one has arrived."""
-        self._sealed[number - self.committed - 1].reports.setdefault(rank, totals)
+        """A worker's own part in a round, for want of a report. The first to be noted counts."""
+        if number > self.committed:
+            self._sealed[number - self.committed - 1].reports.setdefault(rank, totals)
 
     def report(self, rank: int, number: int, totals: MetricAccumulator) -> MetricAccumulator | None:
         """Like `note`, but the last one commits the round, and gets its total."""
         self.note(rank, number, totals)
-        if len(self._sealed[number - self.committed - 1].reports) < self._workers:
+        round = self._sealed[number - self.committed - 1]
+        if round.total is None and len(round.reports) < self._workers:
             return None
         return self._commit_next()
 
@@ -59,8 +73,11 @@ class InFlightRounds:
         return batches
 
     def _commit_next(self) -> MetricAccumulator:
-        round, total = self._sealed.popleft(), MetricAccumulator()
+        round = self._sealed.popleft()
         self.committed += 1
+        if round.total is not None:
+            return round.total
+        total = MetricAccumulator()
         for rank in sorted(round.reports):
             total.add(round.reports[rank])
         if len(round.reports) < self._workers:

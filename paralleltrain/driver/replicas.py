@@ -48,6 +48,7 @@ class Replicas:
         self.is_stale = True
         #: The last round that they trained since they were last sent anything.
         self.snapshot: SnapshotId | None = None
+        self._can_take_update = False
         self._checksums: dict[tuple[int, int, int], object] = {}
 
     def forget(self) -> None:
@@ -58,23 +59,41 @@ class Replicas:
         """Whether they are up to date, and use this strategy."""
         return not self.is_stale and self._built is not None and self._built.strategy is strategy
 
+    def check(self) -> bool:
+        """Before `load`: whether the job differs from what they were built from in values only.
+
+        Meanwhile the workers check their own copies.
+        """
+        self._can_take_update = False
+        if self._built is None or self._built.digest is None:
+            return False
+        if self.snapshot is not None:
+            self._pool.send_now(messages.CheckReplica())
+        is_same = self._built.digest == self._digest()
+        self._can_take_update = self.snapshot is not None and all(self._pool.answers())
+        return is_same
+
     def load(
         self,
         strategy: Strategy,
         memory: SynchronousMemory | None,
         lr_factor: float,
         is_checkpointed: bool,
+        has_same_structure: bool,
     ) -> list[OpenRound]:
         """Bring them up to date, and return the open rounds that they go on from, if any."""
         state = self._state
         if strategy.owns_weights:
             check_finite(state.job, state.optimizer)
         reopened = state.take_reopened()
-        now = _Built(strategy, memory, self._digest())
+        now = self._built
+        if not has_same_structure or now is None or now[:2] != (strategy, memory):
+            now = _Built(strategy, memory, self._digest())
         if not reopened and now == self._built and (update := self._update(now)):
-            ref = self._pool.objects.put("changes", *pickling.dump_shared(update))
+            packed = pickling.dump_shared(update, with_variables=False)
+            ref = self._pool.objects.put("changes", *packed)
             command = messages.UpdateReplica(RuntimeEnv.capture(), ref, is_checkpointed)
-            self._pool.post_to_all(command)
+            self._pool.send_now(command)
         else:
             self._build(now, lr_factor, reopened, is_checkpointed)
         self._built, self.snapshot, self.is_stale = now, None, False
@@ -115,7 +134,7 @@ class Replicas:
             open_rounds=reopened,
             is_first=not state.counters.all_batches,
         )
-        state.modules_needed += spec.slow_imports
+        state.modules_needed = list(dict.fromkeys(state.modules_needed + spec.slow_imports))
         with job.naming_what_fails_to_pickle(optimizer=state.optimizer):
             packed = pickling.dump_shared(spec, tables.proxies())
         ref = self._pool.objects.put("model", *packed, job.frozen_addresses())
@@ -125,9 +144,7 @@ class Replicas:
 
     def _update(self, built: _Built) -> ReplicaUpdate | None:
         """None if the replicas cannot take one."""
-        if built.digest is None or self.snapshot is None:
-            return None
-        if not all(self._pool.call_all(messages.CheckReplica())):
+        if built.digest is None or self.snapshot is None or not self._can_take_update:
             return None
         model_state, per_worker = self._state.model_state, self._state.per_worker
         current, changed = model_state.scan(), self._changed_keys()
@@ -163,6 +180,9 @@ class Replicas:
         state = self._state
         if state.job.table_placement:  # Their lookups are bound to a store that each call opens.
             return None
+        tensors = only(state.model_state.scan(), PARAMETER, BUFFER)
+        tensors = {key: each for key, each in tensors.items() if not is_frozen(key, each)}
+        storages = {each.untyped_storage().data_ptr() for each in tensors.values()}
         tracked = {
             id(each): (
                 key,
@@ -172,11 +192,12 @@ class Replicas:
                 each.dtype,
                 each.requires_grad,
             )
-            for key, each in only(state.model_state.scan(), PARAMETER, BUFFER).items()
-            if not is_frozen(key, each)
+            for key, each in tensors.items()
         }
         parts = state.job, state.optimizers, state.model_state.irregular_state()
-        return structure_digest(parts, state.model_state, tracked, with_variables=True)
+        return structure_digest(
+            parts, state.model_state, tracked, with_variables=True, storages=storages
+        )
 
     def _fingerprint(self, reads_all: bool) -> Any:
         """Quicker than a digest, as it reads only what no snapshot has.

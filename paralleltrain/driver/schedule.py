@@ -41,7 +41,8 @@ class Schedule:
         self._by_samples = by_samples
         self._optimizers = optimizers
         self._schedulers = schedulers
-        self._known: list[dict[Setting, Any]] = []
+        #: What each rank has, and under None what those have that are not listed.
+        self._known: dict[int | None, dict[Setting, Any]] = {None: {}}
         self._current: dict[Setting, Any] = {}
         self._saved: deque[_Saved] = deque()
         #: In steps of the schedulers.
@@ -52,9 +53,9 @@ class Schedule:
         self._batches_dispatched = 0
         self._batches_committed = 0
 
-    def note_loaded(self, workers: int) -> None:
+    def note_loaded(self) -> None:
         """Every worker now has the driver's settings."""
-        self._known = [read_settings(self._optimizers)] * workers
+        self._known = {None: read_settings(self._optimizers)}
 
     def begin(self) -> None:
         self._dispatched = self._committed = self._batches_dispatched = self._batches_committed = 0
@@ -70,13 +71,19 @@ class Schedule:
                 self._current = settings
 
     def dispatch(
-        self, ranks: Sequence[int], batches: int, is_complete: bool
-    ) -> list[dict[Setting, Any] | None]:
-        """What each of `ranks` must change for the next step of the data."""
-        current, changed = self._current, []
-        for rank in ranks:
-            known, self._known[rank] = self._known[rank], current
-            changed.append(None if current is known else changes(known, current))
+        self, rank: int | None, batches: int, is_complete: bool
+    ) -> dict[int | None, dict[Setting, Any] | None]:
+        """What must change for the next step of the data, which goes to `rank` or else to all.
+
+        The result is by rank, and has under None what holds for those that it does not list.
+        """
+        current = self._current
+        if rank is None:
+            known, self._known = self._known, {None: current}
+        else:
+            known = {rank: self._known.get(rank, self._known[None])}
+            self._known[rank] = current
+        changed = {r: None if own is current else changes(own, current) for r, own in known.items()}
         self._batches_dispatched += batches
         if self._schedulers and is_complete:
             self._ends.append(self._batches_dispatched)
@@ -102,7 +109,7 @@ class Schedule:
         """Leave the schedulers where a plain loop over the committed steps would have."""
         if self._batches_dispatched > self._batches_committed:
             # Workers skipped steps, and with them changes that were taken as known.
-            self._known = [{} for _ in self._known]
+            self._known = {None: {}}
         if self._dispatched <= self._committed:
             return
         saved = self._saved[0]
@@ -116,7 +123,8 @@ class Schedule:
     def accept(self, settings: Mapping[Setting, Any]) -> None:
         """Take over what a train_step or the optimizer itself changed on worker 0."""
         write_settings(self._optimizers, settings)
-        self._known[0] = {**self._known[0], **settings}
+        if settings:
+            self._known[0] = {**self._known.get(0, self._known[None]), **settings}
 
     def _step(self) -> None:
         for scheduler in self._schedulers:

@@ -109,6 +109,8 @@ class Segment:
         for rank, (kind, *fields) in replies:
             for number, report in fields[1] if kind == messages.PROGRESS else ():
                 self._in_flight.note(rank, number, MetricAccumulator(*report[0]))
+            for number, totals in fields[0] if kind == messages.RECENT_ROUNDS else ():
+                self._in_flight.note_unsent(rank, number, MetricAccumulator(*totals))
 
     def run_empty_round(self, interrupt: DeferredSignals) -> None:
         """Agree on frozen tensors whose change was found only after the last round."""
@@ -130,7 +132,7 @@ class Segment:
         ):
             self._in_flight.dispatch(step.batches)
             self._schedule.prepare(plan.samples_before + self._samples, step.samples)
-            settings = self._schedule.dispatch(step.ranks, len(step.batches), step.is_complete)
+            settings = self._schedule.dispatch(step.rank, len(step.batches), step.is_complete)
             self._dispatcher.post(step, settings, self._dispatched in plan.timed)
             self._dispatched += len(step.batches)
             self._in_round += 1
@@ -168,7 +170,7 @@ class Segment:
 
     def _handle(self, rank: int, kind: str, *fields: Any) -> None:
         if kind == messages.PROGRESS:
-            self._dispatcher.note_done(fields[0])
+            self._dispatcher.note_done(fields[0] * self._in_flight.workers_per_report)
             for number, (totals, steps, seconds) in fields[1]:
                 self._lengths.assigner.note(rank, steps, seconds)
                 if total := self._in_flight.report(rank, number, MetricAccumulator(*totals)):

@@ -52,7 +52,7 @@ class Trainer:
         self._synchronous = None
         if state.job.is_exact:
             self._synchronous = SynchronousState(state, pool, rows, may_share_weights)
-        self._in_flight = InFlightRounds(workers)
+        self._in_flight = InFlightRounds(workers, has_one_reporter=state.job.is_exact)
         scheduling = plan.scheduling
         self._schedule = Schedule(state.optimizers, scheduling.per_step, scheduling.by_samples)
         self._round_robin = RoundRobin(workers, settings.averaging_frequency)
@@ -72,13 +72,15 @@ class Trainer:
             return
         check_model(state.job)
         check_optimizers(state.job, state.optimizer)
-        state.rebind()
-        strategy, memory = synchronous.prepare() if synchronous else (strategy, None)
+        # If nothing but values has changed, the checks that pickle the job need no repeating.
+        is_same = self.replicas.check()
+        state.rebind(is_same)
+        strategy, memory = synchronous.prepare(is_same) if synchronous else (strategy, None)
         lr_factor = self._settings.lr_factor(self._workers)
-        reopened = self.replicas.load(strategy, memory, lr_factor, is_checkpointed)
+        reopened = self.replicas.load(strategy, memory, lr_factor, is_checkpointed, is_same)
         self._head_start, self._strategy = sum(each.steps for each in reopened), strategy
         self._state.needs_flush |= bool(reopened) and strategy.needs_flush
-        self._schedule.note_loaded(self._workers)
+        self._schedule.note_loaded()
 
     def train(self, cursor: Cursor, plan: SegmentPlan) -> None:
         """Train one segment.

@@ -211,8 +211,10 @@ class Workers:
             cursor.prepare = None
 
     def check_task(self, task: Task) -> None:
-        with self.state.job.naming_what_fails_to_pickle(metrics=task):
-            pickling.fingerprint((self.state.job, task))
+        """In the synchronous mode, `obstacle_in` must have checked the job."""
+        job = self.state.job
+        with job.naming_what_fails_to_pickle(metrics=task):
+            pickling.fingerprint(task if job.is_exact else (job, task))
 
     def share_for_task(self, data: Any) -> ObjectRef | None:
         with self._ending_workers_on_failure():
@@ -254,7 +256,7 @@ class Workers:
         if self._pool.is_open:
             self._surviving(lambda: self._pool.call_all(messages.Unload()))
             self._trainer.free_memory()
-            self._pool.objects.clear()
+            self._pool.free_memory()
             self.forget_dataset()
 
     def close(self) -> None:

@@ -186,6 +186,8 @@ class _Session:
         assert host is not None
         if kind == host_messages.COMMANDS:
             host.send(Member(host, *fields[:2]), fields[2])
+        elif kind == host_messages.GROUP_COMMANDS:
+            host.channel.send_to_group(fields[0])
         elif kind == host_messages.DISBAND:
             host.disband()
         elif kind == host_messages.BEGIN_GROUP:

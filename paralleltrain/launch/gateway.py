@@ -77,6 +77,9 @@ class RemoteHost:
         self.tell(host_messages.COMMANDS, member.slot, member.identity, commands)
         return True
 
+    def send_to_group(self, commands: bytes) -> None:
+        self.tell(host_messages.GROUP_COMMANDS, commands)
+
     def disband(self) -> None:
         self.tell(host_messages.DISBAND)
 

@@ -10,6 +10,7 @@ import zmq
 
 from paralleltrain.config.placement import Placement
 from paralleltrain.launch import processes
+from paralleltrain.launch.channel import Channel
 from paralleltrain.launch.processes import WATCH_SECONDS, WorkerProcess, pipe, socket_folder
 from paralleltrain.protocol import messages
 from paralleltrain.protocol.control_block import ControlBlock, control_block_bytes
@@ -18,10 +19,8 @@ from paralleltrain.system.resources import usable_cores
 from paralleltrain.system.shared_memory import SharedFile
 from paralleltrain.transport import messaging
 from paralleltrain.transport.shm import mailbox_bytes
-from paralleltrain.transport.zeromq import open_socket, routing_id
 
 _SPIN_SECONDS = 0.002
-_READABLE = int(zmq.POLLIN)
 READY = messaging.pack(messages.READY)
 
 
@@ -85,7 +84,8 @@ class LocalHost:
         self._doorbells = [pipe(resources) for _ in range(slots) if self.placement.shared_memory]
         context = zmq.Context()
         resources.callback(messaging.destroy, context)
-        self.socket = open_socket(context, zmq.ROUTER)
+        self.channel = Channel(context, self.file, self.control_block)
+        self.socket = self.channel.socket
         resources.callback(self.socket.close)
         self._group_folder = resources.enter_context(contextlib.ExitStack())
         folder = None if self._mirror else self._listen(resources)
@@ -150,16 +150,13 @@ class LocalHost:
         """False if the worker is still starting."""
         worker = self.workers[member.slot]
         if worker.identity == member.identity and worker.ready:
-            self.socket.send(routing_id(member.identity), zmq.SNDMORE)
-            # Copied, since copy=False makes pyzmq start a thread that it never ends.
-            self.socket.send(commands)
+            self.channel.send(member.identity, commands)
         return worker.ready
 
     def events(self) -> Iterator[Reply | WorkerDeath]:
         """What has arrived, READY included, and then who is dead or silent. Never waits."""
-        while int(self.socket.getsockopt(zmq.EVENTS)) & _READABLE:
-            identity, data = int(self.socket.recv()), self.socket.recv()
-            for slot in [s for s, each in self.workers.items() if each.identity == identity]:
+        for slot, identity, data in self.channel.replies():
+            if self.workers[slot].identity == identity:
                 self.workers[slot].ready |= data == READY
                 yield Reply(Member(self, slot, identity), data)
         if elapsed := self._clock.tick():
@@ -185,6 +182,7 @@ class LocalHost:
         self.control_block.begin_group()
         self._group_folder.close()
         folder, slots = socket_folder(self._group_folder), [each.slot for each in members]
+        self.channel.begin_group(slots)
         command = messages.dump([messages.JoinGroup(slots, folder, _endpoints(folder, slots))])
         for member in members:
             self.send(member, command)

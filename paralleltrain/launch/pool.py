@@ -55,9 +55,17 @@ class Pool:
         except BaseException:
             self._finalizer()
             raise
-        self.members = self._local.members
+        self._has_started = False
+        self._set_members(self._local.members)
+
+    def _set_members(self, members: list[Member]) -> None:
+        self.members = members
+        self._ranks = {member: rank for rank, member in enumerate(members)}
+        self._remote_in_group = [host for host in self.hosts if host is not self._local]
         #: Of the members that live, and have not left.
-        self._outboxes: dict[Member, list[Any]] = {each: [] for each in self.members}
+        self._outboxes: dict[Member, list[Any]] = {each: [] for each in members}
+        #: Commands wait here, to be pickled and sent once, until one member gets one of its own.
+        self._group_outbox: list[Any] | None = []
 
     def _start(self, resources: contextlib.ExitStack) -> None:
         self._local = LocalHost(self.placement, resources)
@@ -126,16 +134,35 @@ class Pool:
             self._gateway.preload = preload
 
     def wait_until_ready(self) -> None:
-        while self._local.is_starting:
+        while self._is_starting:
             self._listen()
+
+    @property
+    def _is_starting(self) -> bool:
+        self._has_started = self._has_started or not self._local.is_starting
+        return not self._has_started
 
     def post(self, rank: int, command: Any) -> None:
         """Queue a command for the next `exchange`."""
+        self._use_own_outboxes()
         self._outboxes[self.members[rank]].append(command)
 
     def post_to_all(self, command: Any) -> None:
-        for outbox in self._outboxes.values():
+        for outbox in (
+            self._outboxes.values() if self._group_outbox is None else [self._group_outbox]
+        ):
             outbox.append(command)
+
+    def _use_own_outboxes(self) -> None:
+        if self._group_outbox is not None:
+            for outbox in self._outboxes.values():
+                outbox += self._group_outbox
+            self._group_outbox = None
+
+    def free_memory(self) -> None:
+        """The workers must have unloaded."""
+        self.objects.clear()
+        self._local.channel.free_memory()
 
     def wake(self) -> None:
         """End the wait of `exchange`, from any thread."""
@@ -154,6 +181,15 @@ class Pool:
     def call_all(self, command: Any) -> list[Any]:
         """Each member's answer to a command that is answered by DONE."""
         self.post_to_all(command)
+        return self.answers()
+
+    def send_now(self, command: Any) -> None:
+        """To all, so that they carry it out while the driver does something else."""
+        self.post_to_all(command)
+        self._flush()
+
+    def answers(self) -> list[Any]:
+        """Each member's, to the last command that went to all."""
         return self._answers(self.size)
 
     def fetch(self, extents_of: Callable[[int], Iterable[tuple[int, int]]]) -> list[int]:
@@ -193,6 +229,7 @@ class Pool:
         if not self._is_disbanded:
             self._is_disbanded = True
             self._outboxes = {member: [messages.LeaveGroup()] for member in self._outboxes}
+            self._group_outbox = None
             for host in self.hosts:
                 host.disband()
             while self._outboxes:
@@ -218,8 +255,7 @@ class Pool:
         """After `disband`: make members of the ready workers. `whole` waits for this host's."""
         self.failures.settle()
         self._wait_for_enough(whole)
-        self.members = self._ready()
-        self._outboxes = {each: [] for each in self.members}
+        self._set_members(self._ready())
         self._is_disbanded, self._remote_commits = False, []
         for host, members in self.hosts.items():
             host.begin_group(members)
@@ -243,6 +279,7 @@ class Pool:
         """Let idle members exit by themselves, kill the rest, and free everything."""
         try:
             if self.is_open and not self._local.is_starting:
+                self._use_own_outboxes()
                 members = [each for each in self._outboxes if each.host is self._local]
                 for member in members:
                     commands = [*self._outboxes[member], messages.Exit()]
@@ -288,7 +325,7 @@ class Pool:
         (_, *remote), secret = (hosts := self.hosts), keys.new_secret()
         interfaces = [self._gateway.address.host, *(host.interface for host in remote)]
         for members, interface in zip(hosts.values(), interfaces, strict=True):
-            self._outboxes[members[0]].append(messages.Listen(secret, interface))
+            self.post(self._ranks[members[0]], messages.Listen(secret, interface))
         addresses = list(map(Address, interfaces, self._answers(len(hosts))))
         sizes = list(map(len, hosts.values()))
         has_cpu_workers = any(host.has_cpu_workers for host in remote)
@@ -297,7 +334,7 @@ class Pool:
             first = addresses[0]._replace(host=host.driver_address) if number else addresses[0]
             for member in members:
                 command = messages.Connect(sizes, number, [first, *addresses[1:]], on_gpus)
-                self._outboxes[member].append(command)
+                self.post(self._ranks[member], command)
         self._is_connecting = True
         try:
             self._answers(self.size)
@@ -320,12 +357,28 @@ class Pool:
 
     def _flush(self) -> bool:
         """Whether some of it is still waiting for a slow connection."""
+        if self._group_outbox is None:
+            self._send_to_each()
+        elif self._group_outbox and not self._is_starting:
+            self._send_to_group(self._group_outbox)
+        return self._gateway is not None and self._gateway.flush()
+
+    def _send_to_each(self) -> None:
         for member, outbox in self._outboxes.items():
             if outbox and member.host is not self._local:
                 member.host.mirror(*messages.blocks_in(outbox))
             if outbox and member.host.send(member, messages.dump(outbox)):
                 outbox.clear()
-        return self._gateway is not None and self._gateway.flush()
+        if not any(self._outboxes.values()):
+            self._group_outbox = []
+
+    def _send_to_group(self, outbox: list[Any]) -> None:
+        commands = messages.dump(outbox)
+        self._local.channel.send_to_group(commands)
+        for host in self._remote_in_group:
+            host.mirror(*messages.blocks_in(outbox))
+            host.send_to_group(commands)
+        outbox.clear()
 
     def _listen(self) -> None:
         wait_ms = messaging.BUSY_WAIT_MS if self._flush() else messaging.WAIT_MS
@@ -364,7 +417,7 @@ class Pool:
         elif reply[0] == messages.CUT_OFF:
             self._drop_unreachable(sender.host, list(self.hosts)[reply[1]])
         else:
-            self._replies.append((self.members.index(sender), reply))
+            self._replies.append((self._ranks[sender], reply))
 
     def _name(self, member: Member) -> tuple[int, str]:
         if member.host is self._local:

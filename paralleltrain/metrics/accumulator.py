@@ -1,6 +1,9 @@
 """Running totals of loss and metrics, which add up across steps, workers and rounds."""
 
+import functools
+import itertools
 import math
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -55,6 +58,23 @@ class MetricAccumulator:
             _accumulate(self.sums, name, total, weight)
         for name, (total, weight) in other.sharing.items():
             _accumulate(self.sharing, name, total, weight)
+
+    def add_copies(self, other: "MetricAccumulator", count: int) -> None:
+        """With the bits of so many calls of `add`, but no Python for each."""
+
+        def added(first: float, each: float) -> float:
+            return functools.reduce(operator.add, itertools.repeat(each, count), first)
+
+        self.batches += other.batches * count
+        self.samples += other.samples * count
+        self.bytes_sent += other.bytes_sent * count
+        self.seconds += other.seconds * count
+        self._note_loss(other.max_loss)
+        for own, others in ((self.sums, other.sums), (self.sharing, other.sharing)):
+            for name, (total, weight) in others.items():
+                sums = own.setdefault(name, [0.0, 0.0])
+                if weight > 0:
+                    sums[:] = added(sums[0], total), added(sums[1], weight)
 
     @property
     def has_finite_loss(self) -> bool:

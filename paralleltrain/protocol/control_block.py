@@ -9,7 +9,7 @@ from paralleltrain.system.shared_memory import Block, map_block
 
 # Each slot has a cache line of its own, and the driver's follows them.
 _LINE = 8
-_BEATS, _LOADING, _OWN_SHARE_STAGED, _ALL_SHARES_STAGED, _NEXT_POSITION = range(5)
+_BEATS, _LOADING, _OWN_SHARE_STAGED, _ALL_SHARES_STAGED, _NEXT_POSITION, _READ = range(6)
 _STOP, _DISBANDED = range(2)
 # After those lines, each slot has a ring of reports: a round's number, a length, and the bytes.
 _REPORTS, _REPORT_BYTES, _HEADING = 768, 256, struct.Struct("<qq")
@@ -61,6 +61,10 @@ class WorkerStatus:
     def position(self, position: int | None) -> None:
         self._cells[self._start + _NEXT_POSITION] = 0 if position is None else position + 1
 
+    def note_read(self, number: int) -> None:
+        """The host may now overwrite the group's messages up to this one."""
+        self._cells[self._start + _READ] = number
+
     @property
     def free_half(self) -> int:
         """The half of the snapshot store that this worker did not fill last."""
@@ -107,6 +111,9 @@ class ControlBlock:
         slowest = min(self._cells[slot * _LINE + _OWN_SHARE_STAGED] for slot in members)
         seen = (self._cells[slot * _LINE + _ALL_SHARES_STAGED] for slot in members)
         return SnapshotId(*divmod(max(slowest, *seen), 2))
+
+    def read_by_all(self, members: Sequence[int]) -> int:
+        return min(map(self._cells[_READ::_LINE].tolist().__getitem__, members))
 
     def request_stop(self, requested: bool) -> None:
         self._cells[self._drivers + _STOP] = requested

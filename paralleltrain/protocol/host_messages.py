@@ -15,7 +15,7 @@ import torch
 from paralleltrain.transport.messaging import PIECE_BYTES, pack
 from paralleltrain.version import __version__
 
-VERSION = 6
+VERSION = 7
 
 # From the agent.
 #: [versions, its name, its address, the driver's as it dialled that, workers, any on a CPU?]
@@ -38,6 +38,8 @@ WELCOME = "welcome"
 REFUSED, START_AGAIN = "refused", "start again"
 #: [slot, identity, pickled commands]
 COMMANDS = "commands"
+#: [pickled commands], for all of the host's members
+GROUP_COMMANDS = "group commands"
 #: [[[slot, identity], ...]]
 BEGIN_GROUP = "begin group"
 #: [offset, size] in the shared file. READ is answered with the bytes.

@@ -126,6 +126,10 @@ class Step(NamedTuple):
     part: tuple[int, int] | None
 
 
+#: A Step's `part` on its way to a whole group. Each worker puts its rank and their number there.
+OWN_PART = (-1, -1)
+
+
 class EndRound(NamedTuple):
     number: int
     #: A round without batches, in which the strategy gives up what it has held back.
@@ -193,13 +197,17 @@ class Exit(NamedTuple):
     pass
 
 
+# The commands of every step go as plain containers, which pickle without a call into Python.
+_PLAIN: dict[type, Any] = {Step: tuple, EndRound: list}
+_NAMED: dict[type, Any] = {plain: named for named, plain in _PLAIN.items()}
+
+
 def dump(commands: list[Any]) -> bytes:
-    # Steps go as plain tuples, which pickle without a call into Python.
-    return cloudpickle.dumps([tuple(each) if type(each) is Step else each for each in commands])
+    return cloudpickle.dumps([_PLAIN[type(c)](c) if type(c) in _PLAIN else c for c in commands])
 
 
 def load(data: Any) -> list[Any]:
-    return [Step._make(each) if type(each) is tuple else each for each in pickle.loads(data)]
+    return [_NAMED[type(c)]._make(c) if type(c) in _NAMED else c for c in pickle.loads(data)]
 
 
 def blocks_in(commands: list[Any]) -> tuple[list[Block], list[Block]]:
@@ -216,8 +224,11 @@ def blocks_in(commands: list[Any]) -> tuple[list[Block], list[Block]]:
 
 #: []
 READY, LEFT = "ready", "left"
-#: [steps done since the last report, [[round number or batch position, its result], ...]]
+#: [steps done since the last report, [[round number or batch position, its result], ...]]. In
+#: the synchronous mode, worker 0 reports the training of the whole group.
 PROGRESS = "progress"
+#: [[[round number, the worker's own totals], ...]]; before LEFT, as worker 0 may be the one lost
+RECENT_ROUNDS = "recent rounds"
 #: [round number, the worker's entries]
 MANIFEST = "manifest"
 #: [what the command has to tell], for every command that is said to be answered

@@ -1,5 +1,6 @@
 """What workers take over from the driver's process at each call."""
 
+import functools
 import logging
 import os
 import sys
@@ -41,11 +42,19 @@ class RuntimeEnv(NamedTuple):
 def _log_levels() -> dict[str, int]:
     """But for torch's, which sets those of its compiler as it imports that."""
     loggers = [("", logging.root), *logging.root.manager.loggerDict.items()]
-    levels = ((name, getattr(each, "level", 0)) for name, each in loggers)
-    return {name: level for name, level in levels if level and not name.startswith("torch.")}
+    return {
+        name: each.level
+        for name, each in loggers
+        if isinstance(each, logging.Logger) and each.level and not name.startswith("torch.")
+    }
 
 
 def search_path() -> list[str]:
     """Where a worker looks for modules: where the driver does, then where this package is."""
+    return list(_absolute(os.getcwd(), *(entry for entry in sys.path if isinstance(entry, str))))
+
+
+@functools.lru_cache(1)
+def _absolute(_folder: str, *entries: str) -> tuple[str, ...]:
     package_root = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-    return [os.path.abspath(entry) for entry in (*sys.path, package_root) if isinstance(entry, str)]
+    return tuple(map(os.path.abspath, (*entries, package_root)))

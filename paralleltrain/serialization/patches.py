@@ -1,5 +1,6 @@
 """What the user's process has set on modules and classes that a worker imports afresh."""
 
+import contextlib
 import functools
 import linecache
 import re
@@ -23,6 +24,9 @@ from paralleltrain.serialization.user_code import (
 
 _ASSIGNMENT = re.compile(r"(?<![\w.])(?!self\.)(\w+(?:\.\w+)+)\s*[-+*/|]?=(?!=)")
 _ALWAYS = (torch.Tensor, torch.nn.functional, torch)
+_MOST_REMEMBERED = 4096
+#: For each owner, its namespace as it was last searched, and what was found.
+_searched: dict[Any, tuple[Any, list[Variable]]] = {}
 
 
 def patches_of(classes: Collection[type]) -> list[Variable]:
@@ -41,7 +45,7 @@ def general_patches() -> list[Variable]:
 
 def _replaced(owners: Iterable[Any]) -> list[Variable]:
     imported = filter(_is_imported, owners)
-    return [each for owner in imported for each in _replaced_in(owner, *_identities(owner))]
+    return [each for owner in imported for each in _replaced_in(owner)]
 
 
 def poses_as_imported(function: types.FunctionType) -> bool:
@@ -106,12 +110,20 @@ def _modules_by_last_word(*_version: Any) -> dict[str, list[Any]]:
     return found
 
 
-def _identities(owner: Any) -> tuple[int, int]:
-    return len(vars(owner)), hash(tuple(map(id, vars(owner).values())))
+def _replaced_in(owner: Any) -> list[Variable]:
+    # A copy is quicker to compare, but would keep the user's data alive.
+    now = list(map(id, vars(owner).values())) if is_users(home_of(owner)) else vars(owner)
+    with contextlib.suppress(Exception):  # A new value may refuse to be compared, as arrays do.
+        before, found = _searched[owner]
+        if now == before:
+            return found
+    if len(_searched) >= _MOST_REMEMBERED:
+        _searched.clear()
+    _searched[owner] = now.copy(), (found := _search(owner))
+    return found
 
 
-@functools.lru_cache(4096)
-def _replaced_in(owner: Any, *_identities: int) -> list[Variable]:
+def _search(owner: Any) -> list[Variable]:
     """As `setattr`, `mock.patch` or a library of faster kernels would have left them."""
     package, found = _package_of(owner), []
     for name, member in list(vars(owner).items()):

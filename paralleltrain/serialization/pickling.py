@@ -36,7 +36,13 @@ from paralleltrain.serialization.tensors import (
     dense_strides,
     is_dense,
 )
-from paralleltrain.serialization.user_code import Reach, has_edited_modules, is_code, is_users
+from paralleltrain.serialization.user_code import (
+    Reach,
+    has_edited_modules,
+    home_of,
+    is_code,
+    is_users,
+)
 from paralleltrain.serialization.variables import Outgoing
 
 #: Smaller buffers travel inside the stream; larger ones are shared.
@@ -44,10 +50,13 @@ SHARED_BUFFER_BYTES = 1 << 16
 
 _CACHED: Any = type(functools.cache(len))
 _by_value_lock = threading.RLock()
+_LIBRARIES = frozenset(["torch", "paralleltrain", "builtins", "collections", "copyreg"])
 
 
 def dump_shared(
-    value: Any, substitutes: Mapping[int, tuple[Any, ...]] | None = None
+    value: Any,
+    substitutes: Mapping[int, tuple[Any, ...]] | None = None,
+    with_variables: bool = True,
 ) -> tuple[bytes, list[memoryview]]:
     """A pickle, and the large buffers that belong to it, uncopied.
 
@@ -66,7 +75,8 @@ def dump_shared(
         return raw.nbytes < SHARED_BUFFER_BYTES
 
     pickler = SharingPickler(keep_inside, substitutes or {})
-    return pickler.dumps((value, pickler.variables(pickler.aliases))), buffers
+    last = pickler.variables(pickler.aliases) if with_variables else pickler.aliases
+    return pickler.dumps((value, last)), buffers
 
 
 def aliased_in(value: Any) -> list[torch.Tensor]:
@@ -166,8 +176,13 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) in (torch.Tensor, nn.Parameter) and is_dense(value):
             return self._reduce_tensor(value)
+        # Each layer has a dozen for its hooks, and their own way of reducing is slow.
+        if type(value) is OrderedDict and not value and not vars(value):
+            return OrderedDict, ()
         if is_code(value):
             self.reach.add(value)
+            if _is_librarys_own(value):
+                return NotImplemented
         if id(value) in GLOBAL_GENERATORS:
             return _global_generator, (GLOBAL_GENERATORS[id(value)],)
         if isinstance(value, torch.optim.Optimizer):
@@ -221,6 +236,17 @@ class _Pickler(cloudpickle.Pickler):
         if is_needed and name not in cloudpickle.list_registry_pickle_by_value():
             cloudpickle.register_pickle_by_value(module)
             self._registered.append(module)
+
+
+def _is_librarys_own(code: Any) -> bool:
+    """Whether it is a class or a function that every worker finds under its name."""
+    if (
+        isinstance(code, types.ModuleType)
+        or str(home := home_of(code)).partition(".")[0] not in _LIBRARIES
+    ):
+        return False
+    namespace = getattr(sys.modules.get(home), "__dict__", {})
+    return home == code.__module__ and namespace.get(code.__qualname__) is code
 
 
 def _can_be_sent(value: Any) -> bool:

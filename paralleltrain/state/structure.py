@@ -5,7 +5,7 @@ While it stays the same in the driver and on every worker, replicas need only th
 
 import hashlib
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 from torch import nn
@@ -37,6 +37,7 @@ def structure_digest(
     tracked: Mapping[int, Any],
     ignored: Iterable[Any] = (),
     with_variables: bool = False,
+    storages: Container[int] = (),
 ) -> bytes | None:
     """None if something cannot be pickled, such as what a step has left on a worker's model.
 
@@ -44,13 +45,15 @@ def structure_digest(
         tracked: By their ids, the tensors whose values do not count, and what does.
         ignored: Objects that do not count at all.
         with_variables: Those of imported modules and classes count too.
+        storages: The addresses of the tracked tensors'. It counts which other tensors view them.
     """
     pickler = _StructurePickler(state, tracked, ignored)
     try:
         stream = pickler.dumps((value, pickler.variables() if with_variables else None))
     except Exception:
         return None
-    return hashlib.sha256(stream + repr(pickler.checksums).encode()).digest()
+    views = [address in storages for _, address, _ in pickler.aliases]
+    return hashlib.sha256(stream + repr((pickler.checksums, views)).encode()).digest()
 
 
 class _StructurePickler(SharingPickler):

@@ -72,9 +72,9 @@ class TrainState:
         self.open_rounds: list[OpenRound] | None = None
         self._reopened: tuple[list[OpenRound], dict[Key, Any]] | None = None
 
-    def rebind(self) -> None:
+    def rebind(self, has_same_structure: bool = False) -> None:
         """Take the objects as they are now: the model may have other layers than before."""
-        self._scan()
+        self._scan(has_same_structure)
         self.per_worker.follow(self.model_state)
 
     def regroup(self, workers: int, strategy: StatefulStrategy) -> None:
@@ -128,12 +128,13 @@ class TrainState:
     def forget_open_rounds(self) -> None:
         self.open_rounds = self._reopened = None
 
-    def _scan(self) -> None:
+    def _scan(self, has_same_structure: bool = False) -> None:
         job = self.job
-        with job.naming_what_fails_to_pickle():
-            contents = pickling.contents_of(job, strict=not job.is_exact)
-        self.modules_needed = contents.modules
-        self.model_state = ModelState(job, self.optimizers, contents.scalers, job.device)
+        if not has_same_structure:
+            with job.naming_what_fails_to_pickle():
+                contents = pickling.contents_of(job, strict=not job.is_exact)
+            self.modules_needed, self._scalers = contents.modules, contents.scalers
+        self.model_state = ModelState(job, self.optimizers, self._scalers, job.device)
         self._received = set(self.model_state.optimizer_state())
 
     def _contents(self) -> dict[Key, Any]:

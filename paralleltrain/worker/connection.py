@@ -7,9 +7,11 @@ from typing import Any
 
 import zmq
 
-from paralleltrain.protocol import messages
+from paralleltrain.protocol import envelopes, messages
+from paralleltrain.protocol.control_block import WorkerStatus
 from paralleltrain.serialization import wire
 from paralleltrain.state.layout import Layout
+from paralleltrain.system.shared_memory import Block, map_block
 from paralleltrain.transport.zeromq import open_socket
 
 _WAIT_MS = 100
@@ -27,12 +29,17 @@ class DriverConnection:
         self,
         context: zmq.Context,
         launch: messages.Launch,
+        status: WorkerStatus,
         on_wait: Callable[[], None],
         on_blocked: Callable[[], None],
     ) -> None:
-        self._socket = open_socket(context, zmq.DEALER, launch.identity)
-        self._socket.immediate = True
-        self._socket.connect(messages.endpoint(launch.folder))
+        self._socket = open_socket(context, zmq.XSUB)
+        self._sender = envelopes.SENDER.pack(envelopes.REPLY, launch.slot, launch.identity)
+        self._file, self._status = launch.file, status
+        #: A replacement hears the commands of a group before it joins one.
+        self._is_member = bool(launch.endpoints)
+        #: Another worker tells the driver how many steps the group has done.
+        self.is_quiet = False
         self._on_wait = on_wait
         self._on_blocked = on_blocked
         self._commands: deque[Any] = deque()
@@ -42,7 +49,16 @@ class DriverConnection:
         self.rounds_waiting = 0
         self._results: list[Any] = []
         self._report_due = 0.0
-        self._wait_for(zmq.POLLOUT)
+        self._connect(launch)
+
+    def _connect(self, launch: messages.Launch) -> None:
+        """It waits, as the socket's name goes once the worker has started."""
+        with self._socket.get_monitor_socket(zmq.EVENT_CONNECTED) as monitor:
+            self._socket.connect(messages.endpoint(launch.folder))
+            self._wait_for(monitor)
+            self._socket.disable_monitor()
+        for topic in (envelopes.GROUP, envelopes.topic_of(launch.identity)):
+            self._socket.send(envelopes.subscription(topic))
 
     def next_command(self) -> Any:
         if self._steps_done:
@@ -70,7 +86,7 @@ class DriverConnection:
 
     def send(self, *reply: Any) -> None:
         self._report()
-        self._socket.send(wire.encode(list(reply)))
+        self._socket.send(self._sender + wire.encode(list(reply)))
 
     def request_layout(self, round_number: int, manifest: list[Any]) -> Layout:
         self.send(messages.MANIFEST, round_number, manifest)
@@ -81,15 +97,17 @@ class DriverConnection:
         return self._commands.popleft().layout
 
     def _report(self) -> None:
-        if self._steps_done or self._results:
-            self._socket.send(wire.encode([messages.PROGRESS, self._steps_done, self._results]))
-            if self._results:
-                self._report_due = time.monotonic() + _REPORT_SECONDS
-            self._steps_done, self._results = 0, []
+        if self._results or (self._steps_done and not self.is_quiet):
+            report = [messages.PROGRESS, self._steps_done, self._results]
+            self._socket.send(self._sender + wire.encode(report))
+        if self._results:
+            self._report_due = time.monotonic() + _REPORT_SECONDS
+        self._steps_done, self._results = 0, []
 
     def _receive(self) -> None:
-        self._wait_for(zmq.POLLIN)
-        for command in messages.load(self._socket.recv(copy=False).buffer):
+        self._wait_for(self._socket)
+        for command in self._open(self._socket.recv(), self._socket.recv(copy=False).buffer):
+            self._is_member |= type(command) is messages.JoinGroup
             if type(command) is messages.Relayout:
                 self._commands.appendleft(command)
             else:
@@ -97,6 +115,16 @@ class DriverConnection:
                 self._steps_waiting += type(command) is messages.Step
                 self.rounds_waiting += type(command) is messages.EndRound
 
-    def _wait_for(self, event: int) -> None:
-        while not self._socket.poll(_WAIT_MS, event):
+    def _open(self, topic: bytes, data: memoryview) -> list[Any]:
+        if topic.startswith(envelopes.GROUP) and not self._is_member:
+            return []
+        if topic != envelopes.GROUP_IN_FILE:
+            return messages.load(data)
+        number, *block = envelopes.PLACE.unpack(data)
+        commands = messages.load(map_block(self._file, Block(*block)).data)
+        self._status.note_read(number)
+        return commands
+
+    def _wait_for(self, socket: zmq.Socket) -> None:
+        while not socket.poll(_WAIT_MS):
             self._on_wait()

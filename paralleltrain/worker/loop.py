@@ -62,7 +62,9 @@ class Worker:
             launch.file, Block(*launch.control_block), launch.slots
         ).statuses[launch.slot]
         self._context = zmq.Context()
-        self._connection = DriverConnection(self._context, launch, self._beat, self._wait_for_peers)
+        self._connection = DriverConnection(
+            self._context, launch, self._status, self._beat, self._wait_for_peers
+        )
         self._output = Output(self._connection.send)
         self._variables = Variables("data", "training", "task data", "task")
         self._timer = PhaseTimer(self._device)
@@ -207,6 +209,7 @@ class Worker:
         if self._replica is not None:
             with contextlib.suppress(_Disbanded, CutOff):
                 self._replica.synchronize()
+            self._replica.rounds.send_recent()
         self._task, self._is_cut_off = None, False
         self._drop_training()
         self._peers.leave()
@@ -311,6 +314,11 @@ class Worker:
             self._fetcher = self._open(command.ref, "data")
 
     def _step(self, step: messages.Step) -> None:
+        group = self._peers.collective
+        assert group is not None
+        if step.part == messages.OWN_PART:
+            step = messages.Step(*step[:-1], (group.rank, group.size))
+        self._connection.is_quiet = group.rank > 0 and self._is_exact and self._task is None
         inputs = self._inputs = StepInputs(step)
         self._status.position = step.position
         self._output.begin(step.seed)

@@ -2,14 +2,16 @@
 
 import contextlib
 import dataclasses
+import itertools
 import struct
 import time
+from collections import deque
 from typing import Any
 
 from paralleltrain.diagnostics.timing import Phase
 from paralleltrain.metrics.accumulator import MetricAccumulator
 from paralleltrain.protocol.control_block import MOST_REPORT_BYTES
-from paralleltrain.protocol.messages import EndRound
+from paralleltrain.protocol.messages import RECENT_ROUNDS, EndRound
 from paralleltrain.serialization import wire
 from paralleltrain.state.layout import SnapshotId
 from paralleltrain.state.model_state import REPLICA, STRATEGY, only
@@ -32,6 +34,8 @@ _HEADER = struct.Struct("<qdB")
 _NEW_LAYOUT, _STOP, _SNAPSHOT = 1, 2, 4
 #: The optimizers have state that no flat buffer holds, and that is to be averaged.
 _IRREGULAR = 8
+# More rounds than worker 0 can have had to report when it dies.
+_RECENT = 2048
 _NOTHING = contextlib.nullcontext()
 
 
@@ -51,6 +55,9 @@ class Rounds:
         self._snapshot_due = 0.0
         #: Rounds that have ended, and are reported once they or a later one have a snapshot.
         self._unreported: dict[int, list[Any]] = {}
+        #: In the synchronous mode, totals go with the votes, and worker 0 reports their sum.
+        self._reports_as_one = strategy.context.memory is not None and self._collective.size > 1
+        self._recent: deque[tuple[int, MetricAccumulator]] = deque(maxlen=_RECENT)
         #: When the current one began, and what this worker has trained in it.
         self.began: float | None = None
         self.totals = MetricAccumulator()
@@ -72,9 +79,10 @@ class Rounds:
         if command.is_early and not has_joined:
             self._keep_open_round()
         self._tables.end_round(command.number, self.contribution.weight, self.totals)
-        self._keep_report(command.number)
+        report = self._keep_report(command.number)
         strategy.before_exchange()
-        contributions, votes = self._vote(command.number, are_finite)
+        contributions, votes, reports = self._vote(command.number, are_finite, report)
+        bytes_before = self.totals.bytes_sent
         if votes & _IRREGULAR:
             self._average_irregular(contributions)
         half, votes = status.free_half, votes & ~_IRREGULAR
@@ -86,15 +94,33 @@ class Rounds:
         with status.loading() if votes & _NEW_LAYOUT else _NOTHING:
             has_snapshot = self._exchange(round, SnapshotId(command.number, half), bool(votes))
         self.stopped = bool(votes & _STOP)
-        self._report(command.number, began, has_snapshot)
+        self._close_totals(began)
+        if not self._reports_as_one:
+            self._report(command.number, self.totals, has_snapshot)
+        elif self._collective.rank == 0:
+            self._report(command.number, self._sum_of(reports, bytes_before), has_snapshot)
+        self.totals, self.contribution = MetricAccumulator(), Contribution(0, 0.0)
+        self.busy_seconds = 0.0
         strategy.after_exchange(round)
 
-    def _keep_report(self, number: int) -> None:
+    def send_recent(self) -> None:
+        """On leaving the group: its own part in rounds that worker 0 may not have reported."""
+        if self._recent:
+            rounds = [[number, totals.to_wire()] for number, totals in self._recent]
+            self._connection.send(RECENT_ROUNDS, rounds)
+
+    def _keep_report(self, number: int) -> bytes:
+        """Returns what goes with this worker's vote."""
         totals = self.totals
-        if len(report := wire.encode(totals.to_wire())) > MOST_REPORT_BYTES:
+        if self._reports_as_one:
+            self._count_bytes()
+            self._recent.append((number, totals))
+        report = whole = wire.encode(totals.to_wire())
+        if len(report) > MOST_REPORT_BYTES:
             sums = {name: each for name, each in totals.sums.items() if name == "loss"}
             report = wire.encode(dataclasses.replace(totals, sums=sums, sharing={}).to_wire())
         self._status.keep_report(number, report)
+        return whole if self._reports_as_one else b""
 
     def _keep_open_round(self) -> None:
         values, changed = self._state.unfrozen()
@@ -105,8 +131,13 @@ class Rounds:
             values |= self._strategy.context.state.irregular_state()
         self.open_round = wire.encode(list(OpenRound(*self.contribution, values, changed)))
 
-    def _vote(self, number: int, are_finite: bool) -> tuple[list[Contribution], int]:
-        """Collect this worker's state, and wait for all workers' contributions and votes."""
+    def _vote(
+        self, number: int, are_finite: bool, report: bytes
+    ) -> tuple[list[Contribution], int, list[tuple[bytes, int]]]:
+        """Collect this worker's state, and wait for all workers' contributions and votes.
+
+        Their reports come in rank order, each with the number of neighbours that have sent it.
+        """
         state, collective = self._state, self._collective
         self._count += 1
         if self._count.bit_count() == 1:  # Ever more rarely, as an audit reads every value.
@@ -127,11 +158,14 @@ class Rounds:
         if self._averages_optimizers and self._strategy.context.state.had_irregular_state:
             votes |= _IRREGULAR
         self._timer.switch(Phase.WAITING)
-        headers = collective.all_gather(_HEADER.pack(*self.contribution, votes))
+        headers = collective.all_gather(_HEADER.pack(*self.contribution, votes) + report)
         self._timer.switch(Phase.EXCHANGE)
-        contributions = []
-        for steps, weight, voted in map(_HEADER.unpack, headers):
-            contributions.append(Contribution(steps, weight))
+        contributions, reports = [], []
+        # Workers with equal parts of a batch say the same, so there are few runs however many.
+        for header, run in itertools.groupby(headers):
+            (steps, weight, voted), count = _HEADER.unpack_from(header), len(list(run))
+            contributions += [Contribution(steps, weight)] * count
+            reports.append((header[_HEADER.size :], count))
             votes |= voted
         if votes & _NEW_LAYOUT:
             manifest = state.manifest(only(self._strategy.state_dict(), STRATEGY))
@@ -139,7 +173,7 @@ class Rounds:
             self._tables.forget_snapshots()
             self._collect(are_finite)
             collective.all_gather(b"")
-        return contributions, votes
+        return contributions, votes, reports
 
     def _average_irregular(self, contributions: list[Contribution]) -> None:
         state = self._strategy.context.state
@@ -175,6 +209,8 @@ class Rounds:
         self._state.stage_strategy(self._strategy.state_dict(), snapshot.half)
         self._strategy.snapshot(round)
         self._status.commit(snapshot, for_all=False)
+        if self._reports_as_one:  # The driver takes the one report to mean that all have committed.
+            self._collective.all_gather(b"")
         now = time.perf_counter()
         wait = min((now - began) / _SNAPSHOT_BUDGET, _MOST_SECONDS_BETWEEN_SNAPSHOTS)
         self._snapshot_due = now + wait
@@ -183,15 +219,27 @@ class Rounds:
         self._state.stage_private(half)
         self._tables.write_snapshot(self._state.row_entries, half)
 
-    def _report(self, number: int, began: float, has_snapshot: bool) -> None:
-        collective, totals = self._collective, self.totals
-        totals.bytes_sent, collective.bytes_sent = totals.bytes_sent + collective.bytes_sent, 0
+    def _count_bytes(self) -> None:
+        self.totals.bytes_sent += self._collective.bytes_sent
+        self._collective.bytes_sent = 0
+
+    def _close_totals(self, began: float) -> None:
+        if not self._reports_as_one:  # Otherwise the bytes since the vote go with the next one.
+            self._count_bytes()
         self.began = time.perf_counter()
-        totals.seconds = self.began - began if collective.rank == 0 else 0.0
+        self.totals.seconds = self.began - began if self._collective.rank == 0 else 0.0
+
+    def _sum_of(self, reports: list[tuple[bytes, int]], bytes_before: int) -> MetricAccumulator:
+        total = MetricAccumulator(seconds=self.totals.seconds)
+        for report, count in reports:
+            total.add_copies(MetricAccumulator(*wire.decode(report)), count)
+        # What the strategy has added since the vote is the same on every worker.
+        total.bytes_sent += (self.totals.bytes_sent - bytes_before) * self._collective.size
+        return total
+
+    def _report(self, number: int, totals: MetricAccumulator, has_snapshot: bool) -> None:
         self._unreported[number] = [totals.to_wire(), self.contribution.steps, self.busy_seconds]
         if has_snapshot:
             for each, report in self._unreported.items():
                 self._connection.add_result(each, report)
             self._unreported.clear()
-        self.totals, self.contribution = MetricAccumulator(), Contribution(0, 0.0)
-        self.busy_seconds = 0.0

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from paralleltrain.driver.synchronous import state
 from tests.support.helpers import listener
 from tests.synchronous.cases import assert_same
 from tests.synchronous.places import CASE, PLACES
@@ -120,3 +121,13 @@ def test_the_users_changes_between_fits(synchronous, place, change):
         results.append(wrapper.fit(batches[start : start + EVERY]))
         next(changes, None)
     check(wrapper, results, change)
+
+
+def test_an_unchanged_job_is_not_checked_again_but_a_changed_one_is(synchronous, monkeypatch):
+    model, options, batches = CASE.made(3)
+    wrapper, checked, usual = synchronous(model, **options), [], state.obstacle_in
+    wrapper.fit(batches)
+    monkeypatch.setattr(state, "obstacle_in", lambda each: checked.append(each) or usual(each))
+    assert (wrapper.fit(batches).fallback, checked) == (None, [])
+    next(model.parameters()).register_hook(torch.neg)
+    assert "has a gradient hook" in wrapper.fit(batches).fallback

@@ -51,12 +51,12 @@ class SynchronousState:
         self._memory: SynchronousMemory | None = None
         self._weights: LentWeights | None = None
 
-    def prepare(self) -> tuple[Strategy, SynchronousMemory]:
+    def prepare(self, has_same_structure: bool) -> tuple[Strategy, SynchronousMemory]:
         """For the user's objects as they are now. The workers must be idle."""
-        if obstacle := obstacle_in(self._state):
+        if not has_same_structure and (obstacle := obstacle_in(self._state)):
             raise obstacle
         state, memory = self._state, self._memory
-        if not self._can_share():
+        if not self._can_share(has_same_structure):
             entries = self._gradient_entries()
             if memory is None or memory.weights or memory.entries != entries:
                 self.free()
@@ -99,10 +99,12 @@ class SynchronousState:
                 self._file.release(block)
         self._memory = self._weights = None
 
-    def _can_share(self) -> bool:
+    def _can_share(self, has_same_structure: bool) -> bool:
         job, optimizers = self._state.job, self._state.optimizers
         if not (self._may_share and can_share_weights(job, optimizers, self._pool.placement)):
             return False
+        if has_same_structure and self._weights is not None and self._weights.fits():
+            return True
         aliased = set(map(id, pickling.aliased_in(job)))
         return aliased.isdisjoint(map(id, trained_entries(self._state)[1]))
 
