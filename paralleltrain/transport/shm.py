@@ -15,6 +15,10 @@ _LENGTH_BYTES = _LENGTH.size
 _MAILBOX_BYTES = 1 << 16
 _CAPACITY = _MAILBOX_BYTES - _LENGTH_BYTES
 _WAIT_MS = 100
+# A yield that takes longer has given the core to another process, for the rest of its time slice.
+_LONG_YIELD_SECONDS = 0.0005
+# Such yields may take this part of the time, judged over so long. Beyond that, waits sleep at once.
+_YIELD_BUDGET, _BUDGET_SECONDS = 0.03, 0.5
 
 
 def mailbox_bytes(size: int) -> int:
@@ -29,7 +33,8 @@ class SharedMemoryCollective(Collective):
         mailboxes: `mailbox_bytes(size)` bytes that the whole group has mapped.
         doorbells: A pipe for each worker, as (read, write) descriptors.
         spin_seconds: How long to poll before sleeping. Waking a sleeping core costs more than a
-            small exchange, but polling only pays when every worker has a core of its own.
+            small exchange, but polling only pays when every worker has a core of its own. So it
+            stops for a while when other processes turn out to want the core.
     """
 
     shares_memory = True
@@ -52,8 +57,15 @@ class SharedMemoryCollective(Collective):
         self._boxes, self._next_boxes = boxes[: self.size], boxes[self.size :]
         self._ranks = range(self.size)
         self._own_bell = doorbells[rank][0]
-        self._peer_bells = [doorbells[peer][1] for peer in self._peers]
+        #: For each stage of a barrier, whom to ring, and how.
+        self._stages = [
+            (doorbells[(rank + 2**stage) % self.size][1], bytes([stage]))
+            for stage in range((self.size - 1).bit_length())
+        ]
+        #: By stage, the rings that have been read and not yet waited for.
+        self._rings = [0] * len(self._stages)
         self._spin_seconds = spin_seconds
+        self._spins_from = 0.0
         self._poller = select.poll()
         self._poller.register(self._own_bell, select.POLLIN)
 
@@ -73,7 +85,7 @@ class SharedMemoryCollective(Collective):
     def _post(self, payload: bytes, senders: Sequence[int]) -> list[bytes]:
         """Put the payload in this worker's mailbox, piece by piece, and read those of `senders`."""
         boxes, lengths = self._post_piece(payload, 0)
-        pieces = [boxes[each][_LENGTH_BYTES:][: lengths[each]].tobytes() for each in senders]
+        pieces = [boxes[n][_LENGTH_BYTES : _LENGTH_BYTES + lengths[n]].tobytes() for n in senders]
         if max(lengths) <= _CAPACITY:
             return pieces
         received = [[each] for each in pieces]
@@ -105,17 +117,27 @@ class SharedMemoryCollective(Collective):
         self._barrier()
 
     def _barrier(self) -> None:
-        # Counting rings is enough: a peer rings for the next barrier only once all have reached
-        # this one. The system calls also order the writes to shared memory on any processor.
-        for bell in self._peer_bells:
-            os.write(bell, b"\0")
-        missing = len(self._peers)
-        sleep_at = time.perf_counter() + self._spin_seconds
-        while missing:
-            spinning = time.perf_counter() < sleep_at
-            if self._poller.poll(0 if spinning else _WAIT_MS):
-                missing -= len(os.read(self._own_bell, missing))
-            elif spinning:
-                os.sched_yield()
-            else:
-                self._on_wait()
+        # A dissemination barrier: each stage doubles the workers that one has heard of, so it takes
+        # log2(W) rings. The system calls also order the writes to shared memory on any processor.
+        for stage, (bell, ring) in enumerate(self._stages):
+            os.write(bell, ring)
+            while not self._rings[stage]:
+                self._wait_for_a_ring()
+                for each in os.read(self._own_bell, 64):
+                    self._rings[each] += 1
+            self._rings[stage] -= 1
+
+    def _wait_for_a_ring(self) -> None:
+        now = time.perf_counter()
+        sleep_at = now + self._spin_seconds if now >= self._spins_from else now
+        while now < sleep_at:
+            if self._poller.poll(0):
+                return
+            os.sched_yield()
+            before, now = now, time.perf_counter()
+            if now - before > _LONG_YIELD_SECONDS:
+                # A ring wakes a sleeper at once, but one that has yielded waits for its turn.
+                owed = min((now - before) / _YIELD_BUDGET, 2 * _BUDGET_SECONDS)
+                self._spins_from = max(self._spins_from, now - _BUDGET_SECONDS) + owed
+        while not self._poller.poll(_WAIT_MS):
+            self._on_wait()
