@@ -36,6 +36,11 @@ def test_the_overhead_benchmark_runs(quick):
 
 
 @pytest.mark.slow
+def test_the_cores_benchmark_runs(quick):
+    assert quick("cores")["driver"]["2"]["index lists"]["exchanges on a worker"] > 0
+
+
+@pytest.mark.slow
 def test_the_sparse_benchmark_runs(quick):
     (run,) = quick("sparse", "--contenders", "ddp", "host", "--batch", "8")["runs"]
     assert list(run) == ["ddp 2000", "ddp 200", "host 2000", "host 200"]
