@@ -11,6 +11,7 @@ import torch
 
 from benchmarks import (
     adapters,
+    cores,
     encoding,
     front_ends,
     gpu,
@@ -81,6 +82,11 @@ def _synchronous(options: argparse.Namespace) -> dict[str, Any]:
     if "memory" in options.parts:
         results["copies"] = synchronous.memory([2] if quick else [1, 2, 4], quick)
     return results
+
+
+def _cores(options: argparse.Namespace) -> dict[str, Any]:
+    counts, steps = ([2], 2) if options.quick else (options.workers, options.steps)
+    return {"setup": _announce("one thread each"), **cores.run(counts, steps, options.quick)}
 
 
 def _serving(options: argparse.Namespace) -> dict[str, Any]:
@@ -211,6 +217,8 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     command.add_argument("--megabits", type=positive, nargs="+", default=[100, 1000])
     cells = {"parts": ["speed", "memory"], "tasks": tasks.NAMES}
     add(synchronous, _synchronous, cells, repeats=9, seconds=3)
+    command = add(cores, _cores, {}, steps=50)
+    command.add_argument("--workers", type=positive, nargs="+", default=[2, 4, 8, 16])
     add(encoding, _encoding, {}, size=10_000_000, repeats=51)
     add(overhead, _overhead, {}, workers=2, repeats=9)
     command = add(serving, _serving, {"workloads": workloads.WORKLOADS}, callers=32, repeats=7)
