@@ -229,7 +229,9 @@ def projected_seconds(results: Mapping[str, Any], job: str, workers: int) -> flo
     # The fixed cost has the exchanges of two workers, each of one stage.
     longer = costs["gather"][str(workers)] - costs["gather"]["2"]
     longer += ((workers - 1).bit_length() - 1) * _STAGE_SECONDS
-    work = own["passes"][str(workers)] + own["gradients"] + own["update"] / workers
+    # A part may fit the cache better than the whole, but not if all cores share that cache.
+    passes = max(own["passes"][str(workers)], own["passes"]["1"] / workers)
+    work = passes + own["gradients"] + own["update"] / workers
     return work + costs["fixed"] + exchanges * longer
 
 
