@@ -400,6 +400,7 @@ class ParallelWrapper:
             raise
         finally:
             self._in_call = False
+            self._driver.end_call()
             if self._close_after_call:
                 self.close()
             elif self.settings.workspace_mode is WorkspaceMode.NONE:

@@ -1,6 +1,7 @@
 """Who loads a DataLoader's index lists: the workers, from a copy of the data set, or the driver."""
 
 import contextlib
+import functools
 import logging
 import time
 import weakref
@@ -9,7 +10,6 @@ from typing import Any
 from paralleltrain.errors import DataError
 from paralleltrain.input import probing
 from paralleltrain.input.cursor import Batch, Cursor
-from paralleltrain.input.indices import fetcher_for
 from paralleltrain.launch.pool import Pool
 from paralleltrain.protocol import messages
 from paralleltrain.protocol.object_store import ObjectRef
@@ -25,8 +25,9 @@ _CHEAP, _PLAIN_SAMPLE, _SAMPLE = 0.05, 2e-5, 1e-3
 class SharedDatasets:
     """A call pays for what it reads. The driver loads until that has cost as much as a copy."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, processes: int) -> None:
         self._pool = pool
+        self._fetcher_for = functools.partial(probing.fetcher_among, processes)
         self._loader: weakref.ref[Any] | None = None
         self._ref: ObjectRef | None = None
         self._loaded: ObjectRef | None = None
@@ -43,7 +44,7 @@ class SharedDatasets:
     def offer(self, loader: Any) -> bool:
         """Whether a pass over this training data can read index lists."""
         if self._loader is None or self._loader() is not loader:
-            if fetcher_for(loader) is None:
+            if self._fetcher_for(loader) is None:
                 return False
             self._loader, self._ref, self._seconds_left = weakref.ref(loader), None, 0
             if probing.has_position(loader):
@@ -53,7 +54,7 @@ class SharedDatasets:
         return self._ref is not None or self._seconds_left > 0
 
     def for_task(self, loader: Any) -> ObjectRef | None:
-        if (fetcher := fetcher_for(loader)) is None or probing.has_position(loader):
+        if (fetcher := self._fetcher_for(loader)) is None or probing.has_position(loader):
             return None
         each = _PLAIN_SAMPLE if fetcher.is_plain else _SAMPLE
         try:  # A part of a large data set, such as a Subset, would bring all of it along.
@@ -85,7 +86,7 @@ class SharedDatasets:
 
     def _put(self, loader: Any, name: str) -> ObjectRef | None:
         try:
-            packed = pickling.dump_shared(fetcher_for(loader))
+            packed = pickling.dump_shared(self._fetcher_for(loader))
             return self._pool.objects.put_if_changed(name, *packed)
         except Exception as error:
             logger.info("The %s will be loaded in this process, not by workers: %s", name, error)

@@ -45,7 +45,6 @@ class Driver:
         self._warn_once = functools.cache(lambda text: logger.warning("%s", text))
         #: Those of the user's current call.
         self.failures = FailureBudget(plan.settings.max_worker_failures)
-        self._in_process = InProcess(plan, state, self._warn_once)
         self._sizing = Sizing(state, plan.role.placement) if plan.chooses_workers else None
         self._refusal: NotSplitError | None = None
         self._has_trained_here = self._takes_one_step = False
@@ -53,7 +52,8 @@ class Driver:
         self._tasks_with_side_effects: collections.Counter[type] = collections.Counter()
         self._profile: tuple[bool, bool] | None = None
         self._workers: Workers | None = None
-        self._reading = Reading(state, plan.settings)
+        self._reading = Reading(state, plan)
+        self._in_process = InProcess(plan, state, self._warn_once, self._reading.watch)
         if self._sizing is None:
             self._start_workers(pool)
         elif pool is not None:
@@ -102,8 +102,12 @@ class Driver:
         if self._workers:
             self._workers.begin_call(self.failures)
 
+    def end_call(self) -> None:
+        self._in_process.forget_dataset()
+
     def forget_dataset(self) -> None:
         """Look at the data set again before its next batch, as user code may have changed it."""
+        self._in_process.forget_dataset()
         if self._workers:
             self._workers.forget_dataset()
 
@@ -134,7 +138,8 @@ class Driver:
 
     def pass_over(self, data: Any, seed: int, listeners: Sequence[Any]) -> Cursor:
         """The unfinished pass over `data`, or a new one."""
-        return self._reading.pass_over(data, seed, listeners, self._receiving_data)
+        workers = self._receiving_data
+        return self._reading.pass_over(data, seed, listeners, workers, self.forget_dataset)
 
     def end_pass(self, cursor: Cursor) -> None:
         self.state.passes.discard(cursor)
@@ -157,6 +162,7 @@ class Driver:
         segment = self._reading.fitted(cursor, segment, len(self.worker_pids) if workers else None)
         if workers is None:
             return self._train_here(cursor, segment)
+        self._in_process.forget_dataset()
         before = self.state.counters.all_batches
         refusal = workers.train(cursor, segment)
         if refusal is None:

@@ -15,6 +15,7 @@ from paralleltrain.config.wrapper_config import WrapperConfig
 from paralleltrain.job.compiling.toolchain import check_toolchain
 from paralleltrain.job.job import Job
 from paralleltrain.launch.cluster.roles import Role, take_role
+from paralleltrain.launch.forks import CAN_FORK
 from paralleltrain.optim.groups import optimizers_in
 from paralleltrain.serialization import pickling
 from paralleltrain.state.train_state import TrainState
@@ -32,6 +33,8 @@ class Plan:
     strategy: Callable[[int], Strategy]
     #: Training begins in the driver, which then chooses workers, if any, by what a step costs.
     chooses_workers: bool
+    #: How many can load batches. A DataLoader with no more of its own gives way to them.
+    loading_processes: int
 
 
 def prepare(config: WrapperConfig) -> tuple[Plan, TrainState]:
@@ -54,7 +57,9 @@ def prepare(config: WrapperConfig) -> tuple[Plan, TrainState]:
     if settings.channels_last:
         to_channels_last(config.model, optimizers_in(optimizer))
     state = TrainState(job, optimizer, scheduling.schedulers, workers, strategy(workers))
-    return Plan(settings, scheduling, role, strategy, chooses_workers), state
+    is_local = job.is_exact and is_on_cpu and role.placement.listening is None
+    processes = workers if is_local and (CAN_FORK or not chooses_workers) else 0
+    return Plan(settings, scheduling, role, strategy, chooses_workers, processes), state
 
 
 def _check(

@@ -4,10 +4,10 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from paralleltrain.config.settings import Settings
+from paralleltrain.driver.plan import Plan
 from paralleltrain.driver.segment import SegmentPlan
 from paralleltrain.driver.workers import Workers
 from paralleltrain.errors import SideEffectError
@@ -15,6 +15,7 @@ from paralleltrain.input.cursor import Cursor
 from paralleltrain.input.dependence import Dependence
 from paralleltrain.input.indices import has_fixed_order
 from paralleltrain.input.positions import DataPosition
+from paralleltrain.input.references import Snapshot
 from paralleltrain.input.seeds import ContinuedRandom, PrivateRandom, derive_seed
 from paralleltrain.listeners.base import hooks_named
 from paralleltrain.state.train_state import TrainState
@@ -26,9 +27,10 @@ _MOST_GROWTH = 8
 class Reading:
     """Where a method takes `workers`, they are those that train or soon will, if any."""
 
-    def __init__(self, state: TrainState, settings: Settings) -> None:
-        self._state, self._passes, self._settings = state, state.passes, settings
-        self._passes.random = ContinuedRandom() if settings.seed is None else None
+    def __init__(self, state: TrainState, plan: Plan) -> None:
+        self._state, self._passes, self._settings = state, state.passes, plan.settings
+        self._processes = plan.loading_processes
+        self._passes.random = ContinuedRandom() if plan.settings.seed is None else None
         self._is_first_of_call = True
         self._dependence: Dependence | None = None
         self._listener_ids: list[int] = []
@@ -67,17 +69,26 @@ class Reading:
                 )
         return found.written_for_step is not None
 
+    def watch(self) -> Snapshot | None:
+        """What the training data shares with the run."""
+        return self._dependence and self._dependence.watch()
+
     def begin_call(self) -> None:
         self._is_first_of_call, self._dependence = True, None
 
     def pass_over(
-        self, data: Any, seed: int, listeners: Sequence[Any], workers: Workers | None
+        self,
+        data: Any,
+        seed: int,
+        listeners: Sequence[Any],
+        workers: Workers | None,
+        forget_dataset: Callable[[], None],
     ) -> Cursor:
         """The unfinished pass over `data`, or a new one."""
         state, passes = self._state, self._passes
         if (cursor := passes.find(data)) is None:
-            if passes.epochs.begin_pass(data, self._is_first_of_call) and workers:
-                workers.forget_dataset()
+            if passes.epochs.begin_pass(data, self._is_first_of_call):
+                forget_dataset()
             seed = derive_seed(seed, "pass", state.passes_begun)
             random = passes.random.for_pass() if passes.random else None
             cursor = self._begin_pass(data, seed, random, workers)
@@ -86,6 +97,8 @@ class Reading:
         cursor.probe()
         ids = list(map(id, listeners))
         if self._dependence is None or ids != self._listener_ids:
+            if self._dependence is not None:
+                forget_dataset()
             self._dependence, self._listener_ids = self._dependence_of(data, listeners), ids
         self._dependence.begin_pass()
         return cursor
@@ -166,5 +179,11 @@ class Reading:
         if splitter and self._state.job.is_exact and splitter.marks is None:
             splitter = None  # It refuses batches that this process can still train on.
         return Cursor(
-            data, seed, index_lists=index_lists, random=random, start=start, splitter=splitter
+            data,
+            seed,
+            index_lists=index_lists,
+            random=random,
+            start=start,
+            splitter=splitter,
+            processes=self._processes,
         )

@@ -75,7 +75,7 @@ class Workers:
         is_large = self.state.job.dense_gradient_size() >= _LARGE_MODEL
         self._pool = pool or Pool(replace(self.plan.role.placement, has_large_model=is_large))
         self._tables.start(self._pool)
-        self._datasets = SharedDatasets(self._pool)
+        self._datasets = SharedDatasets(self._pool, self.plan.loading_processes)
         self._begin_group()
 
     def _begin_group(self) -> None:

@@ -16,7 +16,7 @@ from paralleltrain.compat.openmp import on_one_thread
 from paralleltrain.errors import DataError
 from paralleltrain.input import positions, probing
 from paralleltrain.input.batches import Collated, Loaded, count_samples, leaves_of, split_batch
-from paralleltrain.input.indices import Fetcher, fetcher_for, sampler_batches
+from paralleltrain.input.indices import Fetcher, sampler_batches
 from paralleltrain.input.loaders import OnlyRank
 from paralleltrain.input.positions import DataPosition
 from paralleltrain.input.prefetcher import Prefetcher
@@ -99,6 +99,7 @@ class Cursor(Prefetcher[Batch]):
         index_lists: Read indices from a DataLoader's sampler, not batches, if that can be done.
         random: What the data draws from, if not from a sequence that follows from `seed`.
         start: Where an earlier process left this pass.
+        processes: How many can load index lists, in the place of a DataLoader's own.
         splitter: Under full_batch, what counts and cuts batches.
     """
 
@@ -111,12 +112,13 @@ class Cursor(Prefetcher[Batch]):
         random: PrivateRandom | None = None,
         start: DataPosition | None = None,
         splitter: Splitter | None = None,
+        processes: int = 0,
     ) -> None:
         self.random = random or PrivateRandom(derive_seed(seed, "reader"))
         super().__init__("paralleltrain-prefetch", self.random)
         self.splitter = splitter
         self.data = data
-        self._fetcher = fetcher_for(data)
+        self._fetcher = probing.fetcher_among(processes, data)
         # Persistent workers take a draw only when they start, which only the loader keeps track of.
         if self._fetcher and random and data.persistent_workers:
             self._fetcher = None
@@ -195,7 +197,7 @@ class Cursor(Prefetcher[Batch]):
 
     def collated_sizes(self) -> tuple[int, int] | None:
         """The first batch's indices and samples, if a collate_fn may make those differ."""
-        if not (self.index_lists and self._first_indices and self._loading.may_resize):
+        if not (self.index_lists and self._first_indices and self.fetcher.may_resize):
             return None
         if self._collated_sizes is None:
             first = Batch(len(self._first_indices), self._first_indices)
@@ -204,7 +206,7 @@ class Cursor(Prefetcher[Batch]):
 
     def load_here(self, batches: Sequence[Batch], position: int) -> tuple[list[Batch], bool]:
         """A step's batches as a worker would load them, and whether that drew any numbers."""
-        fetcher, seed = self._loading, self.seed_at(position)
+        fetcher, seed = self.fetcher, self.seed_at(position)
 
         def load(batch: Batch) -> Batch:
             if not isinstance(indices := batch.content, list):
@@ -218,12 +220,12 @@ class Cursor(Prefetcher[Batch]):
             return loaded, not fetcher.is_plain and has_drawn_since(seed)
 
     @property
-    def _loading(self) -> Fetcher:
+    def fetcher(self) -> Fetcher:
         return Fetcher(self.data.dataset, self.data.collate_fn)
 
     def _counted(self, batch: Batch, position: int) -> Batch:
         """An index list stays one if it gives as many samples, or raises for whoever loads it."""
-        if not isinstance(batch.content, list) or not self._loading.may_resize:
+        if not isinstance(batch.content, list) or not self.fetcher.may_resize:
             return batch
         with contextlib.suppress(DataError):
             (loaded,), _ = self.load_here([batch], position)
@@ -283,7 +285,11 @@ class Cursor(Prefetcher[Batch]):
         """What a worker would make of it."""
         if isinstance(content := batch.unpickled(), Loaded):
             return content.batch
-        return self._loading(content)
+        return self.fetcher(content)
+
+    def buffered(self) -> list[Batch]:
+        with self._changed:
+            return list(self._ready)
 
     def give_back(self, batches: Sequence[Batch]) -> None:
         """Return the batches taken last, untrained."""

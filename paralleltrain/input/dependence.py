@@ -56,6 +56,11 @@ class Dependence:
             is_unsure = self._meets_listener and not self._snapshot.is_complete
             self._has_changed = is_unsure or any(self._snapshot.changes())
 
+    def watch(self) -> Snapshot | None:
+        """All that the run may change for the data, as it is now; None if that cannot be told."""
+        snapshot = Snapshot(self._objects.values(), self._variables.values())
+        return snapshot if snapshot.is_complete and self.path_to_model is None else None
+
     def written_by(self, read: Callable[[], None]) -> str | None:
         """What this reading of the data changes of all that the step can reach."""
         before = Snapshot(*self._shared_with_step)

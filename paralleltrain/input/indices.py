@@ -95,14 +95,19 @@ def index_list_part(index_list: list[Any] | bytearray, rows: slice) -> list[Any]
     )
 
 
+def is_map_style(data: Any) -> bool:
+    """Whether it is a DataLoader that makes its batches of a sampler's indices."""
+    return (
+        isinstance(data, DataLoader)
+        and iterates_as_usual(data)
+        and not isinstance(data.dataset, IterableDataset)
+        and data.batch_sampler is not None
+    )
+
+
 def fetcher_for(data: Any) -> Fetcher | None:
     """None if only iterating over `data` gives its batches."""
-    if (
-        not isinstance(data, DataLoader)
-        or not iterates_as_usual(data)
-        or isinstance(data.dataset, IterableDataset)
-        or data.batch_sampler is None
-    ):
+    if not is_map_style(data):
         return None
     fetcher = Fetcher(data.dataset, data.collate_fn)
     # A loader with processes of its own keeps them, unless there is nothing for them to do.

@@ -4,26 +4,74 @@ import io
 import queue
 import random
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
+from paralleltrain.compat.openmp import on_one_thread
 from paralleltrain.input.batches import Loaded
-from paralleltrain.input.indices import Fetcher, fetcher_for
-from paralleltrain.input.references import References, Snapshot
+from paralleltrain.input.indices import Fetcher, fetcher_for, has_fixed_order, is_map_style
+from paralleltrain.input.references import References, Snapshot, has_weights
+from paralleltrain.input.seeds import PrivateRandom
 from paralleltrain.serialization.pickling import GLOBAL_GENERATORS
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 #: For each DataLoader that has been probed, the paths of what loading changes.
 _moving: weakref.WeakKeyDictionary[Any, frozenset[str]] = weakref.WeakKeyDictionary()
+#: For each that has processes of its own, whether loading does nothing that those would hide.
+_stateless: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
 def references_of(loader: Any) -> References:
     """Of the parts of a DataLoader that workers would get."""
     return References({"dataset": loader.dataset, "collate_fn": loader.collate_fn})
+
+
+def fetcher_among(processes: int, data: Any) -> Fetcher | None:
+    """As `fetcher_for`, where so many processes can take the place of the loader's own."""
+    if (fetcher := fetcher_for(data)) is not None or not is_map_style(data):
+        return fetcher
+    is_plain = data.worker_init_fn is None and data.multiprocessing_context is None
+    is_plain &= not (data.persistent_workers or data.timeout) and has_fixed_order(data)
+    if is_plain and data.num_workers <= processes:
+        if data not in _stateless:
+            _stateless[data] = may_be_forked(data) and _loads_without_trace(data)
+        return Fetcher(data.dataset, data.collate_fn) if _stateless[data] else None
+    return None
+
+
+def may_be_forked(loader: Any) -> bool:
+    """Whether it holds nothing that belongs to one process, or that wants several threads."""
+    references = references_of(loader)
+    held = [each for _, each in references.objects.values()]
+    return Fetcher(loader.dataset, loader.collate_fn).may_be_probed and not (
+        _holds_position(references)
+        or "get_worker_info" in references.names
+        or any(isinstance(each, io.IOBase) or has_weights(each) for each in held)
+        or any(isinstance(each, torch.Tensor) and not each.is_cpu for each in held)
+    )
+
+
+def watch_for_changes(loader: Any) -> Callable[[], str | None]:
+    """The result says what has changed in the data set since now, if anything."""
+    references = references_of(loader)
+    before = Snapshot(references.objects.values(), references.variables.values())
+    return lambda: next((f"Loading changes {path}." for path, _ in before.changes()), None)
+
+
+def _loads_without_trace(loader: Any) -> bool:
+    before = _snapshot(references_of(loader))
+    try:
+        with PrivateRandom(0), on_one_thread():
+            Fetcher(loader.dataset, loader.collate_fn)([0])
+        return not any(before.changes())
+    except Exception:
+        return False
+    finally:
+        before.put_back()
 
 
 def own_generators(references: References) -> list[tuple[str, Any]]:
@@ -53,7 +101,8 @@ def note_moving(data: Any, paths: Iterable[str]) -> None:
 
 
 def needs_probe(loader: Any, fetcher: Fetcher) -> bool:
-    return fetcher.may_be_probed and not fetcher.is_plain and loader not in _moving
+    is_known = loader in _moving or _stateless.get(loader, False)
+    return fetcher.may_be_probed and not fetcher.is_plain and not is_known
 
 
 def probe(loader: Any, fetcher: Fetcher, indices: list[Any]) -> Loaded | None:

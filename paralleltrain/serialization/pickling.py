@@ -91,6 +91,21 @@ def dump_copy(value: Any) -> bytes:
     return _Pickler().dumps(value)
 
 
+def dump_for_parent(value: Any) -> bytes:
+    """In a fork, whose parent has the same code under the same names."""
+    stream = io.BytesIO()
+    _ForkPickler(stream, protocol=5).dump(value)
+    return stream.getvalue()
+
+
+class _ForkPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and value.requires_grad:
+            raise pickle.PicklingError("A copy of a tensor would get its gradient.")
+        is_plain = type(value) is torch.Tensor and is_dense(value) and value.is_cpu
+        return _reduce_visible_part(value) if is_plain and not vars(value) else NotImplemented
+
+
 def copied(value: Any) -> Any:
     """What a worker would get, but in this process. Functions refer to the copies too."""
     stream, buffers = dump_shared(value)
@@ -209,14 +224,7 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
-        """Only its visible part."""
-        shape, stride = tuple(tensor.shape), dense_strides(tensor)
-        packed = tensor.detach()
-        if stride != tensor.stride():
-            packed = packed.new_empty_strided(shape, stride).copy_(packed)
-        data = buffer_of(packed.as_strided((packed.numel(),), (1,)))
-        requires_grad = tensor.requires_grad and tensor.is_leaf
-        return build_copy, (data, tensor.dtype, shape, stride, requires_grad)
+        return _reduce_visible_part(tensor)
 
     def _is_found_by_name(self, function: Any) -> bool:
         self.reach.add(function.__wrapped__)
@@ -236,6 +244,16 @@ class _Pickler(cloudpickle.Pickler):
         if is_needed and name not in cloudpickle.list_registry_pickle_by_value():
             cloudpickle.register_pickle_by_value(module)
             self._registered.append(module)
+
+
+def _reduce_visible_part(tensor: torch.Tensor) -> Any:
+    shape, stride = tuple(tensor.shape), dense_strides(tensor)
+    packed = tensor.detach()
+    if stride != tensor.stride():
+        packed = packed.new_empty_strided(shape, stride).copy_(packed)
+    data = buffer_of(packed.as_strided((packed.numel(),), (1,)))
+    requires_grad = tensor.requires_grad and tensor.is_leaf
+    return build_copy, (data, tensor.dtype, shape, stride, requires_grad)
 
 
 def _is_librarys_own(code: Any) -> bool:

@@ -1,8 +1,9 @@
 """A step's batches, loaded on a worker and moved to its device."""
 
+import functools
 import pickle
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -43,6 +44,10 @@ class StepInputs:
         self.counted_batches = 0 if step.part and step.part[0] else self.batches
 
     @property
+    def contents(self) -> list[Any]:
+        return self._step.contents
+
+    @property
     def parts(self) -> list[Part]:
         return list(self._loaded.values())
 
@@ -62,6 +67,16 @@ class StepInputs:
         self._load(fetcher, device, splitter if step.part else None, fills_in=False)
         if step.part is not None:  # All have loaded the same batch, but must not drop out alike.
             _seed(derive_seed(step.seed, "step", step.part[0]), device)
+
+    def load_by(self, fetch: Callable[[int, list[Any]], Any], device: torch.device) -> None:
+        """`fetch(position, indices)` seeds itself, so the step's draws do not depend on it."""
+        self.is_itemwise = True
+        for position, content in enumerate(self.contents, self._step.position):
+            self.position = position
+            batch, indices = _fetch(content, functools.partial(fetch, position))
+            samples = count_samples(batch, indices)
+            self._loaded[position] = Part(to_device(batch, device), samples, samples)
+        _seed(self.seed, device)
 
     def load_parts(
         self, fetcher: Fetcher | None, device: torch.device, splitter: Splitter, least: int
@@ -144,7 +159,7 @@ def _seed_torch(seed: int, device: torch.device) -> None:
         torch.get_device_module(device).manual_seed(seed)
 
 
-def _fetch(content: Any, fetcher: Fetcher | None) -> tuple[Any, int | None]:
+def _fetch(content: Any, fetcher: Callable[[Any], Any] | None) -> tuple[Any, int | None]:
     """The batch, and how many of a data set's items it was made of, if that is known."""
     if isinstance(content, bytes):
         return pickle.loads(content), None

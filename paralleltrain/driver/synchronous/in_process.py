@@ -18,26 +18,25 @@ from paralleltrain.diagnostics.timing import Phase, PhaseTimer, Timings
 from paralleltrain.driver import lazy
 from paralleltrain.driver.plan import Plan
 from paralleltrain.driver.segment import SegmentPlan
+from paralleltrain.driver.synchronous.loading import ParallelLoading
+from paralleltrain.driver.synchronous.reader import Reader, is_itemwise
 from paralleltrain.errors import DataError, DivergedError, NotFiniteError, WorkerError
 from paralleltrain.input.cursor import Batch, Cursor
-from paralleltrain.input.indices import Fetcher, fetcher_for, has_fixed_order, packed
+from paralleltrain.input.dependence import Dependence
+from paralleltrain.input.references import Snapshot
 from paralleltrain.input.seeds import generators_kept
 from paralleltrain.job.layer_modes import enter_training_mode
 from paralleltrain.job.tasks import Collector
 from paralleltrain.metrics.accumulator import MetricAccumulator
 from paralleltrain.optim.groups import parameters_in
-from paralleltrain.protocol.messages import Step
 from paralleltrain.serialization import wire
 from paralleltrain.state.hyperparameters import note_steps, step_scheduler
 from paralleltrain.state.train_state import TrainState
 from paralleltrain.system.signals import DeferredSignals
 from paralleltrain.worker.finite import FiniteCheck
-from paralleltrain.worker.inputs import StepInputs
 from paralleltrain.worker.step import BuiltInStep, TrainingStep, UsersStep
 from paralleltrain.worker.strategies.base import RoundEnd, Strategy
 
-# Read at once from a sampler whose order is fixed.
-_INDEX_LISTS = 256
 # Once it has freed so large a block, glibc keeps smaller ones for reuse. Otherwise every step's
 # activations come from the system anew, page by page.
 _LARGE_ALLOCATION = 31 << 20
@@ -62,10 +61,23 @@ class _Alone(Strategy):
 
 
 class InProcess:
-    """It reads a batch only when the one before has been trained, and copies none."""
+    """It reads a batch only when the one before has been trained, unless nothing can tell.
 
-    def __init__(self, plan: Plan, state: TrainState, warn: Callable[[str], None]) -> None:
+    Args:
+        watch: Takes note of what the training data shares with the run.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        state: TrainState,
+        warn: Callable[[str], None],
+        watch: Callable[[], Snapshot | None],
+    ) -> None:
         self._plan, self._state, self._job, self._warn = plan, state, state.job, warn
+        self._watch = watch
+        #: The training data's. It lasts through a call's epochs.
+        self._loading: ParallelLoading | None = None
         self.timer = PhaseTimer(self._device)
         #: The ids of the schedulers that the train_step has been seen to step itself.
         self._left_to_step: set[int] = set()
@@ -81,7 +93,10 @@ class InProcess:
         job, state, size = self._job, self._state, self._plan.settings.accumulate
         check_model(job)
         check_optimizers(job, state.optimizer)
-        reader = _Reader(cursor, copies=size > 1)
+        if self._loading is None or self._loading.loader is not cursor.data:
+            self.forget_dataset()
+            self._loading = self._loading_for(cursor, self._watch)
+        reader = Reader(cursor, size > 1, self._loading if is_itemwise(cursor) else None)
         lazy.shape_for(state, cursor, reader.first_batch, None)
         kind = BuiltInStep if job.train_step is None else UsersStep
         strategy = _Alone(FiniteCheck({}, job))
@@ -100,9 +115,21 @@ class InProcess:
         if (timings := self.timer.take()) is not None:
             plan.on_timings(0, Timings(*timings)._replace(in_process=True))
 
+    def forget_dataset(self) -> None:
+        """User code may change it."""
+        if self._loading is not None:
+            self._loading.close()
+        self._loading = None
+
+    def _loading_for(
+        self, cursor: Cursor, watch: Callable[[], Snapshot | None]
+    ) -> ParallelLoading | None:
+        timeout = self._plan.settings.timeout
+        return ParallelLoading(cursor.data, watch, timeout) if is_itemwise(cursor) else None
+
     def _train(
         self,
-        reader: "_Reader",
+        reader: Reader,
         plan: SegmentPlan,
         step: TrainingStep,
         device: torch.device,
@@ -114,6 +141,10 @@ class InProcess:
         most_batches = min(plan.max_batches, plan.pause_after)
         most_samples = min(plan.max_samples, plan.pause_after_samples)
         batches = samples = 0
+
+        def should_stop() -> bool:
+            return interrupt.received is not None or plan.should_stop()
+
         while not plan.should_stop():
             interrupt.check()
             position, totals = cursor.position, MetricAccumulator()
@@ -131,7 +162,7 @@ class InProcess:
             try:
                 if scheduling.by_samples is not None:
                     scheduling.by_samples(plan.samples_before + samples, _samples_in(taken))
-                inputs.load(reader.fetcher, device, None)
+                reader.load(inputs, device, should_stop)
                 if around_steps is None:
                     with self._job.compiled_step():
                         step(inputs, totals)
@@ -166,14 +197,18 @@ class InProcess:
                 step_scheduler(scheduler)
 
     def run_task(self, cursor: Cursor, collector: Collector) -> None:
-        reader = _Reader(cursor, copies=False)
+        loading = self._loading_for(cursor, lambda: self._shared_with(cursor, collector))
+        reader = Reader(cursor, False, loading)
         lazy.shape_for(self._state, cursor, reader.first_batch, collector.task)
-        with self._running(is_training=False) as device:
+        with (
+            self._running(is_training=False) as device,
+            contextlib.closing(loading) if loading else contextlib.nullcontext(),
+        ):
             layout = self._job.fast_layout()
             while taken := reader.take(1, math.inf):
                 inputs = reader.inputs(cursor.position - 1, taken)
                 try:
-                    inputs.load(reader.fetcher, device, None)
+                    reader.load(inputs, device, lambda: False)
                     with layout:
                         result = collector.task(self._job, *next(iter(inputs)))
                     # Copied, as a model may reuse its output's memory for the next batch.
@@ -181,6 +216,17 @@ class InProcess:
                 except Exception as error:
                     raise _reported(error, inputs.position) from error
                 collector.add(wire.decode(result))
+
+    def _shared_with(self, cursor: Cursor, collector: Collector) -> Snapshot | None:
+        job = self._job
+        steps = [
+            job.eval_step,
+            job.predict_step,
+            job.loss,
+            job.model,
+            *vars(collector.task).values(),
+        ]
+        return Dependence(cursor.data, job.modules(), steps, (), ()).watch()
 
     @contextlib.contextmanager
     def _running(self, is_training: bool) -> Iterator[torch.device]:
@@ -216,39 +262,6 @@ class InProcess:
             roots.to(device)
             for optimizer in self._state.optimizers:
                 optimizer.load_state_dict(optimizer.state_dict())  # It follows the weights.
-
-
-class _Reader:
-    def __init__(self, cursor: Cursor, copies: bool) -> None:
-        self.cursor = cursor
-        cursor.background, cursor.copies_batches = False, copies
-        self.fetcher: Fetcher | None = fetcher_for(cursor.data) if cursor.index_lists else None
-        self._ahead = _INDEX_LISTS if self.fetcher and has_fixed_order(cursor.data) else 0
-        self._packs = self.fetcher is not None and self.fetcher.is_one_gather
-
-    def take(self, count: int, max_samples: float) -> list[Batch]:
-        """Empty only at the end of the pass."""
-        cursor = self.cursor
-        if self._ahead and (taken := cursor.take(count, max_samples)):
-            return taken
-        wanted = 0
-        while True:  # One by one, as `max_samples` may be reached before `count`.
-            wanted += 1
-            cursor.read_ahead(max(wanted, self._ahead), lambda: None)
-            if (taken := cursor.take(count, max_samples)) or cursor.finished:
-                return taken
-
-    def first_batch(self) -> Any:
-        taken = self.take(1, math.inf)
-        self.cursor.give_back(taken)
-        return self.cursor.loaded(taken[0]) if taken else None
-
-    def inputs(self, position: int, batches: list[Batch]) -> StepInputs:
-        contents: list[Any] = [each.unpickled() for each in batches]
-        contents = list(map(packed, contents)) if self._packs else contents
-        return StepInputs(
-            Step(position, self.cursor.seed_at(position), contents, None, False, None)
-        )
 
 
 def _samples_in(batches: list[Batch]) -> int:

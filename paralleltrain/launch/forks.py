@@ -1,0 +1,158 @@
+"""Forks of the driver that apply a function for it, as a DataLoader's processes do.
+
+They start in milliseconds, as they import and copy nothing. They are for work that the driver can
+do again by itself, so whatever goes wrong in one is only reported as a failure.
+"""
+
+import contextlib
+import ctypes
+import gc
+import io
+import os
+import pickle
+import signal
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any, NoReturn
+
+import torch
+
+from paralleltrain.serialization import pickling
+
+# Elsewhere, a fork may not use the system's own libraries.
+CAN_FORK = sys.platform == "linux"
+_SET_PARENT_DEATH_SIGNAL = 1
+_POLL_SECONDS = 0.1
+
+
+class ForkError(Exception):
+    pass
+
+
+class Forks:
+    """They end with `close`, or with the thread that has made them.
+
+    Args:
+        make_check: Called in each fork. Its result says, after some work, why that is not valid.
+    """
+
+    def __init__(
+        self,
+        count: int,
+        function: Callable[[Any], Any],
+        make_check: Callable[[], Callable[[], str | None]],
+    ) -> None:
+        self._pids: dict[Connection, int] = {}
+        #: For each fork that has work, the numbers of the items that it has yet to send.
+        self._due: dict[Connection, list[int]] = {}
+        #: Of the last work: the part of its time that the forks did not spend waiting.
+        self.busy_share = 1.0
+        try:
+            for _ in range(count):
+                self._fork(function, make_check)
+        except BaseException:
+            self.close()
+            raise
+
+    def submit(self, items: Sequence[Any]) -> None:
+        step = len(self._pids)
+        with _as_fork_error():
+            for first, connection in zip(range(len(items)), self._pids, strict=False):
+                self._due[connection] = list(range(first, len(items), step))
+                connection.send(items[first::step])
+
+    def collect(self, seconds: float, should_stop: Callable[[], bool]) -> list[bytes]:
+        """The results' pickles. Each may take so many seconds."""
+        results: dict[int, bytes] = {}
+        shares, deadline = [], time.monotonic() + seconds
+        with _as_fork_error():
+            while self._due:
+                if should_stop() or time.monotonic() > deadline:
+                    raise ForkError("The driver cannot wait for them.")
+                ready: Any = wait(self._due, _POLL_SECONDS)
+                for connection in ready:
+                    if not (data := connection.recv_bytes()):
+                        raise ForkError(connection.recv())
+                    if due := self._due[connection]:
+                        results[due.pop(0)] = data
+                    else:
+                        shares.append(pickle.loads(data))
+                        del self._due[connection]
+                    deadline = time.monotonic() + seconds
+        self.busy_share = max(shares)
+        return [results[number] for number in sorted(results)]
+
+    def close(self) -> None:
+        pids, self._pids, self._due = self._pids, {}, {}
+        for connection, pid in pids.items():
+            connection.close()
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        for pid in pids.values():
+            with contextlib.suppress(ChildProcessError):  # The user's code may reap children.
+                os.waitpid(pid, 0)
+
+    def _fork(self, *work: Any) -> None:
+        with _as_fork_error(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
+            own, other = Pipe()
+            with other:
+                parent = os.getpid()
+                if (pid := os.fork()) == 0:
+                    _serve(other, parent, *work)
+                self._pids[own] = pid
+
+
+@contextlib.contextmanager
+def _as_fork_error() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError, pickle.PicklingError, TypeError, AttributeError) as error:
+        raise ForkError(f"{type(error).__name__}: {error}") from error
+
+
+def _serve(
+    connection: Connection,
+    parent: int,
+    function: Callable[[Any], Any],
+    make_check: Callable[[], Callable[[], str | None]],
+) -> NoReturn:
+    try:
+        output = _isolate(connection.fileno(), parent)
+        check = make_check()
+        while True:
+            items, began, busy = connection.recv(), time.perf_counter(), time.process_time()
+            for item in items:
+                connection.send_bytes(pickling.dump_for_parent(function(item)))
+            if reason := "It prints." if output.tell() else check():
+                raise ForkError(reason)
+            connection.send((time.process_time() - busy) / (time.perf_counter() - began))
+    except BaseException as error:
+        connection.send_bytes(b"")
+        connection.send(str(error) if type(error) is ForkError else repr(error))
+    finally:
+        os._exit(0)
+
+
+def _isolate(kept: int, parent: int) -> io.StringIO:
+    """Leave the fork no way to disturb the driver, and return what takes its output."""
+    gc.freeze()  # The driver's garbage must not be finalized here too.
+    os.setsid()
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(0)
+    signal.set_wakeup_fd(-1)
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_DFL)
+    # An open file shares its position with the driver's. Using it now fails, and its number stays
+    # taken.
+    useless = os.open("/", os.O_PATH)
+    for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {kept, useless}:
+        os.dup2(useless, descriptor)
+    sys.stdout = sys.stderr = output = io.StringIO()
+    torch.set_num_threads(1)  # OpenMP's threads have not come along.
+    return output
