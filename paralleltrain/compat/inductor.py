@@ -2,9 +2,12 @@
 
 import builtins
 import contextlib
+import functools
+import importlib
 import itertools
 import types
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -63,9 +66,25 @@ def _backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., An
 
 
 def build_kernels(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    if any(isinstance(each, torch.Tensor) and each.is_cpu for each in inputs):
+        _import_while_probing()
     from torch._inductor.compile_fx import compile_fx
 
     return compile_fx(graph, inputs, config_patches=_OPTIONS)
+
+
+@functools.cache
+def _import_while_probing() -> None:
+    """Inductor tries out each kind of vector instruction in a subprocess, cached or not."""
+    from torch._inductor import codecache, config, cpu_vec_isa  # noqa: F401  # For the thread.
+
+    # The slowest probes only ask whether torch was built for this processor, which torch knows.
+    widest = "AVX512" if torch.cpu._is_avx512_supported() else "AVX2"
+    known = {"cpp.vec_isa_ok": True} if torch.backends.cpu.get_cpu_capability() == widest else {}
+    with ThreadPoolExecutor(1) as pool:
+        probing = pool.submit(config.patch(known)(cpu_vec_isa.pick_vec_isa))
+        importlib.import_module("torch._inductor.compile_fx")
+        probing.result()
 
 
 def _is_loss(node: torch.fx.Node) -> bool:

@@ -7,8 +7,9 @@ from torch import nn
 
 from paralleltrain.compat.processors import cpu_has_bf16
 
-# On a CPU, the casts around smaller layers cost more than their products gain.
-_LEAST_WEIGHTS = 4096
+# On a CPU, the casts around smaller layers cost more than their products gain. A convolution uses
+# each weight at every position, and so needs fewer.
+_LEAST_IN_MATRIX, _LEAST_IN_KERNEL = 65_536, 4096
 
 
 def choose_precision(model: nn.Module, devices: Iterable[str]) -> str:
@@ -33,6 +34,7 @@ def _is_large(layer: nn.Module) -> bool:
     if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
         return False
     return any(
-        nn.parameter.is_lazy(each) or (each.ndim > 1 and each.numel() >= _LEAST_WEIGHTS)
+        nn.parameter.is_lazy(each)
+        or each.numel() >= (_LEAST_IN_KERNEL if hasattr(layer, "kernel_size") else _LEAST_IN_MATRIX)
         for each in layer.parameters(recurse=False)
     )
