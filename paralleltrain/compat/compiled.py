@@ -27,6 +27,11 @@ def has_compiled_code() -> bool:
     return frames is not None and any(map(callable, frames.cached_backends.values()))
 
 
+def is_compiler_at_work() -> bool:
+    """Also while it builds guards, by which time `torch.compiler.is_compiling` is False again."""
+    return may_have_compiled() and torch._guards.CompileContext.try_get() is not None
+
+
 def is_compiler(value: Any) -> bool:
     """Whether it holds the options of a torch.compile, and caches that fill as it is used."""
     frames = _eval_frame()

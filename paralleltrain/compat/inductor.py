@@ -14,6 +14,7 @@ import torch
 
 from paralleltrain.compat.compiled import plain_call
 
+# Dropout then draws what it does in an eager step, and on a CPU no more slowly.
 _OPTIONS: dict[str, Any] = {"fallback_random": True}
 _numbers = itertools.count()
 
@@ -25,7 +26,8 @@ def new_compiled_call() -> Callable[..., Any]:
     name = f"compiled_call_{next(_numbers)}"
     scope = {"__name__": __name__, "__builtins__": vars(builtins)}
     call = types.FunctionType(plain_call.__code__.replace(co_name=name), scope)
-    return torch.compile(call, backend=_backend)
+    with torch._C.DisableTorchFunction():  # Its imports are no part of the user's step.
+        return torch.compile(call, backend=_backend)
 
 
 @contextlib.contextmanager
@@ -62,7 +64,14 @@ def _backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., An
     # A loss needs autograd's own nodes, from which the library reads what it is a mean over.
     if any(map(_is_loss, graph.graph.nodes)):
         return graph.forward
-    return build_kernels(graph, inputs)
+    kernels = build_kernels(graph, inputs)
+
+    def run(*arguments: Any) -> Any:
+        # The graph has whatever a TorchFunctionMode does. One that ran now would do it again.
+        with torch._C.DisableTorchFunction():
+            return kernels(*arguments)
+
+    return run
 
 
 def build_kernels(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:

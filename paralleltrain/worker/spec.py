@@ -37,6 +37,7 @@ class TrainingSpec:
         """What the first step would import, taking so long that it might count as silence."""
         is_bare = (
             self.job.train_step is None
+            and self.job.compiler is None
             and not self.strategy.calls_optimizer
             and all(map(is_torchs_own, optimizers_in(self.optimizer)))
         )

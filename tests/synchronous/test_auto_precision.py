@@ -48,7 +48,8 @@ def test_it_trains_as_the_precision_that_it_reports(here, hardware, has_bf16, pr
         lambda: wide().double(),
         lambda: wide().half(),
         lambda: wide().bfloat16(),
-        lambda: nn.Linear(16, 16),
+        lambda: nn.Linear(128, 128),
+        lambda: nn.Conv2d(8, 16, 3),
         lambda: nn.Sequential(nn.Embedding(100_000, 8), nn.Linear(8, 2)),
     ],
 )

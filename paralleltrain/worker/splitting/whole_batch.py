@@ -13,7 +13,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from paralleltrain.compat.compiled import between_graphs, never_compile_alone
+from paralleltrain.compat.compiled import between_graphs, is_compiler_at_work, never_compile_alone
 from paralleltrain.compat.overrides import calling_frame, unpatched
 from paralleltrain.errors import NotSplitError
 from paralleltrain.job.losses.reduction import LOSSES, Reduction, Source, of_loss, reduction_named
@@ -119,7 +119,7 @@ class WholeBatch(TorchFunctionMode):
 
     def _cover_call(self, function: Any, frame: types.FrameType) -> str:
         home = frame.f_globals.get("__name__", "")
-        if home.startswith("paralleltrain."):
+        if home.startswith("paralleltrain.") or is_compiler_at_work():
             return ""
         name = getattr(function, "__qualname__", type(function).__name__)
         self._cover(site := f"{name} at {_place_of(frame.f_code, frame.f_lasti)}")
