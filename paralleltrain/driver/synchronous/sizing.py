@@ -25,6 +25,8 @@ _THREAD_EXPONENT = 0.87
 # What loading one sample takes, from a data set that is more than tensors.
 _SAMPLE = 5e-5
 _START_SECONDS = 4.0
+# Under compile(True), workers compile again, for their parts' shapes.
+_COMPILE_SECONDS = 20.0
 _LEAST_ROWS = 4
 _LEAST_GAIN = 1.1
 
@@ -90,6 +92,7 @@ class Sizing:
                 if not self._is_started:
                     check_memory(job, self._state.optimizer, placement)
                 start = cost.batches + _START_SECONDS / alone // 2
+                start += _COMPILE_SECONDS // alone if job.compiler else 0
                 return placement, start, start + math.ceil(_START_SECONDS / alone)
         return None, math.inf, math.inf
 
