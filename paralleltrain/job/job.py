@@ -67,7 +67,9 @@ class Job:
 
     def fast_layout(self) -> contextlib.AbstractContextManager[Any]:
         """To enter for each batch, around its forward and backward pass."""
-        return channels_last_for(self.modules()) if self.may_reorder else _NOTHING
+        # The compiler chooses its own layout, and would compile anew as this context came and went.
+        reorders = self.may_reorder and self.compiler is None
+        return channels_last_for(self.modules()) if reorders else _NOTHING
 
     def modules(self) -> list[nn.Module]:
         return list(self.named_roots().values())

@@ -51,7 +51,9 @@ def lstm(
     return data, torch.stack(hidden), torch.cat(cells)
 
 
-def _suits(data: Tensor, batch_sizes: Tensor, hx: Sequence[Tensor], params: Sequence[Tensor]) -> bool:
+def _suits(
+    data: Tensor, batch_sizes: Tensor, hx: Sequence[Tensor], params: Sequence[Tensor]
+) -> bool:
     return (
         torch.backends.mkldnn.is_available()
         and torch.backends.mkldnn.enabled

@@ -39,7 +39,7 @@ class CodeByValue:
 
     def __init__(self, regions: list[nn.Module]) -> None:
         self._modules = list(nn.ModuleList(regions).modules())
-        self._classes = list(dict.fromkeys(map(type, self._modules)))
+        self._classes: list[type[nn.Module]] = list(dict.fromkeys(map(type, self._modules)))
         self._methods: list[Any] = []
         self._scopes: list[dict[str, Any]] = []
 
