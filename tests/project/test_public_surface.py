@@ -55,7 +55,7 @@ def test_the_snapshot_reaches_every_kind_of_name():
         "sync.SyncRule.exchange: abstract(round)",
         "optim.FTRL.step: method(closure=None)",
         "paralleltrain worker --key-file: required flag with a value",
-        "paralleltrain train --precision choices: bf16 | fp16 | fp32",
+        "paralleltrain train --precision choices: auto | bf16 | fp16 | fp32",
         "PARALLELTRAIN_WORKERS for from_env(): variable",
     }
 
