@@ -339,6 +339,7 @@ class Fit:
             should_pause=self._checkpoints.needs_pause,
             is_checkpointed=bool(self._checkpoints),
             is_flush=is_flush,
+            expected_batches=self._expected_batches(cursor, epoch),
         )
         if self._recording:
             timed = self._recording.window(self._own.total.batches)
@@ -347,6 +348,14 @@ class Fit:
         for totals in last:
             due = hooks.after_pause(counted, totals)
             self._notify("on_round_end", due, totals.means(), totals)
+
+    def _expected_batches(self, cursor: Cursor, epoch: int) -> float:
+        if not cursor.length:
+            return 0
+        goes_on = not hooks_named("on_epoch_end", self._listeners())
+        later = (self._limits.epochs - epoch - 1) * cursor.length if goes_on else 0
+        by_limit = self._limits.batches - self._counted.total.batches
+        return min(cursor.length - cursor.position + later, by_limit)
 
     def _train(self, cursor: Cursor, plan: SegmentPlan) -> None:
         self._checkpoints.note_progress()

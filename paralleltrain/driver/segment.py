@@ -36,6 +36,8 @@ class SegmentPlan:
     is_flush: bool = False
     #: Those that the run has had, for a schedule by samples.
     samples_before: int = 0
+    #: About how many the call will train before user code may change the data; 0 if unknown.
+    expected_batches: float = 0
     #: Which of the batches to time, and who gets each worker's Timings.
     timed: range = range(0)
     on_timings: Callable[[int, Timings], None] = lambda *_: None

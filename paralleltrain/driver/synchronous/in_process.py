@@ -96,7 +96,8 @@ class InProcess:
         if self._loading is None or self._loading.loader is not cursor.data:
             self.forget_dataset()
             self._loading = self._loading_for(cursor, self._watch)
-        reader = Reader(cursor, size > 1, self._loading if is_itemwise(cursor) else None)
+        loading = self._loading if is_itemwise(cursor) else None
+        reader = Reader(cursor, size > 1, loading, plan.expected_batches)
         lazy.shape_for(state, cursor, reader.first_batch, None)
         kind = BuiltInStep if job.train_step is None else UsersStep
         strategy = _Alone(FiniteCheck({}, job))
@@ -198,7 +199,7 @@ class InProcess:
 
     def run_task(self, cursor: Cursor, collector: Collector) -> None:
         loading = self._loading_for(cursor, lambda: self._shared_with(cursor, collector))
-        reader = Reader(cursor, False, loading)
+        reader = Reader(cursor, False, loading, cursor.length or 0)
         lazy.shape_for(self._state, cursor, reader.first_batch, collector.task)
         with (
             self._running(is_training=False) as device,

@@ -29,9 +29,10 @@ from paralleltrain.system.resources import usable_cores
 logger = logging.getLogger("paralleltrain")
 
 _MOST_FORKS = 16
-# The driver loads by itself until that has taken so long for each fork. It is about what a fork
-# costs, mostly in page faults of the driver afterwards.
-_FORK_SECONDS = 0.06
+# What forking costs: each fork, and the page faults that the driver takes afterwards.
+_FORK_SECONDS, _FAULT_SECONDS = 0.04, 0.4
+# The driver loads so much by itself first, to see how long a batch takes.
+_FIRST_BATCHES, _FIRST_SECONDS = 2, 0.05
 # Each failure makes the next try wait so many times as long.
 _BACKOFF = 8
 # A quicker batch is not worth sending.
@@ -65,7 +66,9 @@ class ParallelLoading:
         self._shared = Snapshot((), ())
         self._loaded: dict[int, tuple[list[Any], bytes]] = {}
         self._submitted: Sequence[Order] = ()
-        self._patience = self._count * _FORK_SECONDS
+        self._cost = self._count * _FORK_SECONDS + _FAULT_SECONDS
+        #: About how many batches are yet to be loaded, as far as that is known.
+        self.expected = 0.0
         #: What the driver has loaded since the last forks ended, and the size of its last batch.
         self._seconds, self._batches, self._bytes = 0.0, 0, 1
         self._slow_turns = 0
@@ -74,6 +77,7 @@ class ParallelLoading:
         self, order: Order, following: Callable[[], list[Order]], should_stop: Callable[[], bool]
     ) -> Any:
         """`following` gives this order again, and those after it as far as they are known."""
+        self.expected -= 1
         if self._forks is not None:
             try:
                 return pickle.loads(self._from_forks(self._forks, order, following, should_stop))
@@ -107,8 +111,12 @@ class ParallelLoading:
         return self._fetcher(order.indices)
 
     def _is_worth_forking(self, following: Callable[[], list[Order]]) -> bool:
-        is_due = self._seconds >= self._patience and self._batch_seconds >= _LEAST_SECONDS
-        return is_due and len(following()) > 2 * self._count
+        """Where the future is unknown, as much is taken to come as there has been."""
+        is_measured = self._batches >= _FIRST_BATCHES and self._seconds >= _FIRST_SECONDS
+        if not is_measured or self._batch_seconds < _LEAST_SECONDS:
+            return False
+        saved = max(self.expected, self._batches) * self._batch_seconds * (1 - 1 / self._count)
+        return saved >= self._cost and len(following()) > 2
 
     def _start(
         self, order: Order, batch: Any, orders: list[Order], should_stop: Callable[[], bool]
@@ -162,7 +170,7 @@ class ParallelLoading:
     def _give_up(self, error: Exception) -> None:
         logger.info("This process loads the data by itself for now. %s", error)
         self.close()
-        self._patience *= _BACKOFF
+        self._cost *= _BACKOFF
 
 
 def _form_of(batch: Any) -> list[Any]:

@@ -22,10 +22,14 @@ def is_itemwise(cursor: Cursor) -> bool:
 
 
 class Reader:
-    """It has a `loading` if the cursor `is_itemwise`."""
+    """It has a `loading` if the cursor `is_itemwise`, and tells that the `expected` batches."""
 
-    def __init__(self, cursor: Cursor, copies: bool, loading: ParallelLoading | None) -> None:
+    def __init__(
+        self, cursor: Cursor, copies: bool, loading: ParallelLoading | None, expected: float
+    ) -> None:
         self.cursor, self._loading = cursor, loading
+        if loading is not None:
+            loading.expected = expected
         cursor.background, cursor.copies_batches = False, copies
         self._fetcher = cursor.fetcher if cursor.index_lists else None
         self._ahead = _INDEX_LISTS if self._fetcher and has_fixed_order(cursor.data) else 0
