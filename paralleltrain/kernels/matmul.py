@@ -9,6 +9,7 @@ from torch import Tensor
 
 from paralleltrain.compat.dispatcher import NO_ACTIVATION, onednn_linear
 from paralleltrain.kernels.sizes import rounded_down
+from paralleltrain.kernels.transposing import contiguous
 
 # Below so many multiplications, a call to oneDNN costs more than it saves.
 _LEAST_WORK = 6_000_000
@@ -77,9 +78,9 @@ def _by_inner_axis(left: Tensor, right: Tensor) -> Tensor:
     (rows, inner), columns = left.shape, right.shape[1]
     # The first operand is transposed in memory, which is slow, so take the way that moves less.
     if (inner + rows) * columns < inner * rows and left.t().is_contiguous():
-        return _linear(right.t(), left, None).t().contiguous()
+        return contiguous(_linear(right.t(), left, None).t())
     return _linear(left, right.t(), None)
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return onednn_linear()(input, weight, bias, *NO_ACTIVATION)
+    return onednn_linear()(contiguous(input), weight, bias, *NO_ACTIVATION)

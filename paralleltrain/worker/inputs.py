@@ -38,8 +38,8 @@ class StepInputs:
         self.position = step.position
         self.seed = step.seed
         self.batches = len(step.contents)
-        #: Whether a data set has made them sample by sample.
-        self.is_itemwise = False
+        #: If the driver has them from a data set, sample by sample: how many processes can load it.
+        self.loaders = 0
         #: Of the workers that share a batch, only one counts it.
         self.counted_batches = 0 if step.part and step.part[0] else self.batches
 
@@ -70,7 +70,6 @@ class StepInputs:
 
     def load_by(self, fetch: Callable[[int, list[Any]], Any], device: torch.device) -> None:
         """`fetch(position, indices)` seeds itself, so the step's draws do not depend on it."""
-        self.is_itemwise = True
         for position, content in enumerate(self.contents, self._step.position):
             self.position = position
             batch, indices = _fetch(content, functools.partial(fetch, position))
@@ -115,7 +114,6 @@ class StepInputs:
         fills_in: bool,
     ) -> None:
         _seed(self.seed, device)
-        self.is_itemwise = fetcher is not None and not fetcher.is_one_gather
         for position, content in enumerate(self._step.contents, self._step.position):
             self.position = position
             if splitter is None:

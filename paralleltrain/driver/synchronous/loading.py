@@ -103,6 +103,10 @@ class ParallelLoading:
         self._forks, self._loaded, self._submitted, self._slow_turns = None, {}, (), 0
 
     @property
+    def processes(self) -> int:
+        return self._count if self._may_fork else 1
+
+    @property
     def _batch_seconds(self) -> float:
         return self._seconds / self._batches
 

@@ -71,6 +71,7 @@ class Reader:
             rest = contents[position - first :]
             return loading.load(order, lambda: self._orders(position, rest), should_stop)
 
+        inputs.loaders = loading.processes
         return inputs.load_by(fetch, device)
 
     def _orders(self, position: int, taken: list[Any]) -> list[Order]:

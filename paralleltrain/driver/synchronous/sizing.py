@@ -14,6 +14,8 @@ from paralleltrain.config.job_checks import check_memory
 from paralleltrain.config.placement import Placement
 from paralleltrain.config.sharing import can_share_weights
 from paralleltrain.errors import NotEnoughMemoryError
+from paralleltrain.input.batches import leaves_of
+from paralleltrain.serialization.tensors import is_dense
 from paralleltrain.state.train_state import TrainState
 from paralleltrain.worker.inputs import StepInputs
 
@@ -22,8 +24,8 @@ from paralleltrain.worker.inputs import StepInputs
 _CALL, _ARITHMETIC, _ELEMENT, _WEIGHT, _ROUND = 6e-6, 3e-11, 5e-10, 3e-9, 1e-3
 # With n threads, an operator is taken to run n to this power times as fast.
 _THREAD_EXPONENT = 0.87
-# What loading one sample takes, from a data set that is more than tensors.
-_SAMPLE = 5e-5
+# What loading takes, from a data set that is more than tensors: a sample, and each of its numbers.
+_SAMPLE, _LOADED_ELEMENT = 2e-5, 3e-8
 _START_SECONDS = 4.0
 # Under compile(True), workers compile again, for their parts' shapes.
 _COMPILE_SECONDS = 20.0
@@ -36,15 +38,17 @@ class StepCost(NamedTuple):
     arithmetic: float
     elements: float
     samples: float
-    #: Samples that the data set has loaded one by one.
-    loaded: float
+    #: Nominal seconds for a data set that loads samples one by one.
+    loading: float
     #: The batches that had been trained once it was counted.
     batches: float
+    #: How many processes can load for the driver.
+    loaders: float = 1
 
     def seconds(self, workers: int, threads: int, weights: float) -> float:
         """For the driver alone if `workers` is 0."""
         work = self.arithmetic * _ARITHMETIC + self.elements * _ELEMENT
-        own = work / threads**_THREAD_EXPONENT + self.loaded * _SAMPLE
+        own = work / threads**_THREAD_EXPONENT + self.loading / (1 if workers else self.loaders)
         exchange = _ROUND * math.log2(2 * workers) / 2 + weights * _WEIGHT if workers else 0
         return self.calls * _CALL + own / max(workers, 1) + exchange
 
@@ -101,9 +105,11 @@ class Sizing:
         with eagerly(), _Counter() as counter:
             yield
         batches = self._state.counters.all_batches + inputs.batches
-        loaded = inputs.samples * inputs.is_itemwise
+        leaves = leaves_of([each.batch for each in inputs.parts]) if inputs.loaders else ()
+        elements = sum(each.numel() for each in leaves if is_dense(each))
+        loading = bool(inputs.loaders) * inputs.samples * _SAMPLE + elements * _LOADED_ELEMENT
         counts = counter.calls, counter.arithmetic, counter.elements
-        self._state.step_cost = [*counts, inputs.samples, loaded, batches]
+        self._state.step_cost = [*counts, inputs.samples, loading, batches, inputs.loaders or 1]
 
 
 class _Counter(operators.OperatorMode):
