@@ -68,9 +68,9 @@ def between_graphs(function: Callable[..., Any], reason: str) -> Callable[..., A
 
 def never_compile_alone(function: Callable[..., Any]) -> None:
     """Let the function become part of a caller's graph, but have no graphs of its own."""
-    if frames := _eval_frame():
-        skip = frames.FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames.FrameExecStrategy(skip, skip))
+    frames: Any = torch._C._dynamo.eval_frame  # It is there before the compiler is imported.
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
 def reduce_compiled(value: Any) -> Any:

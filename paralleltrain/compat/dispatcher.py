@@ -1,5 +1,6 @@
 """Putting Python functions in the place of torch's own kernels, for some threads and a while."""
 
+import collections
 import contextlib
 import threading
 import warnings
@@ -15,6 +16,7 @@ from paralleltrain.compat.compiled import never_compile_alone
 Kernel = Callable[..., Any]
 #: `linear(input, weight, bias, *NO_ACTIVATION)`, by oneDNN. It is not differentiable.
 NO_ACTIVATION: tuple[Any, ...] = ("none", [], "")
+_INSTALLATIONS_KEPT = 1000
 
 
 def onednn_linear() -> Callable[..., torch.Tensor]:
@@ -50,15 +52,19 @@ class Overrides:
         self._kernels = kernels
         self._lock = threading.Lock()
         self._threads: list[int] = []
-        self._library: torch.library.Library | None = None
+        self._library: Any = None
+        self._has_warned = False
         # Another thread may be waiting for the GIL inside one of these when it is removed.
-        self._kept_alive: list[Any] = []
+        self._kept_alive: collections.deque[Any] = collections.deque(
+            maxlen=_INSTALLATIONS_KEPT * len(kernels)
+        )
 
     @contextlib.contextmanager
     def in_this_thread(self) -> Iterator[None]:
         with self._lock:
             if not self._threads:
-                self._install()
+                with self._quietly():
+                    self._install()
             self._threads.append(thread := threading.get_ident())
         try:
             yield
@@ -70,15 +76,24 @@ class Overrides:
                     self._library = None
 
     def _install(self) -> None:
-        self._library = library = torch.library.Library("aten", "IMPL")
-        del self._kept_alive[: -len(self._kernels)]
+        self._library = torch.library.Library("aten", "IMPL")
+        for (name, key), kernel in self._kernels.items():
+            if not _has_users_kernel(name, key):
+                own = torch.library.get_kernel(f"aten::{name}", key)
+                # Not by `Library.impl`, which would refuse a kernel that the user adds meanwhile.
+                self._library.m.impl(name, key, self._with_fallback(kernel, own), True)
+                self._kept_alive.append(torch.library.get_kernel(f"aten::{name}", key))
+
+    @contextlib.contextmanager
+    def _quietly(self) -> Iterator[None]:
+        """torch warns only once. Touching the filters makes Python repeat the user's warnings."""
+        if self._has_warned and not torch.is_warn_always_enabled():
+            yield
+            return
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            for (name, key), kernel in self._kernels.items():
-                with contextlib.suppress(RuntimeError):  # The user has one of their own there.
-                    own = torch.library.get_kernel(f"aten::{name}", key)
-                    library.impl(name, self._with_fallback(kernel, own), key, with_keyset=True)
-                    self._kept_alive.append(torch.library.get_kernel(f"aten::{name}", key))
+            yield
+        self._has_warned = not torch.is_warn_always_enabled()
 
     def _with_fallback(self, kernel: Kernel, own: Any) -> Kernel:
         threads, this_thread = self._threads, threading.get_ident
@@ -89,3 +104,11 @@ class Overrides:
 
         never_compile_alone(run)
         return run
+
+
+def _has_users_kernel(name: str, key: str) -> bool:
+    """One from Python that ours would hide, or one from C++ that hides torch's."""
+    keys = key, "CPU", "Autograd", "CompositeImplicitAutograd"
+    if any(f"aten/{name}/{each}" in torch.library._impls for each in keys):
+        return True
+    return f"\n{key} (inactive)" in torch._C._dispatch_dump(f"aten::{name}")

@@ -37,4 +37,6 @@ def unpatched(function: Any) -> Any:
     frame: Any = sys._getframe(2)
     if frame.f_code is not _DISPATCH or function.__globals__.get("__name__", "")[:5] == "torch":
         return function
+    if function.__code__ is frame.f_back.f_code:  # The user's own function, which names itself.
+        return function
     return types.FunctionType(frame.f_back.f_code, frame.f_back.f_globals)

@@ -9,7 +9,10 @@ _LEAST_ELEMENTS = 1 << 13
 
 
 def dropout(input: torch.Tensor, p: float, train: bool) -> torch.Tensor | None:
-    if not (train and 0 < p < 1) or type(input) is not torch.Tensor or is_transformed():
+    if not (train and 0 < p < 1 and torch.backends.mkldnn.enabled) or is_transformed():
+        return None
+    # Checkpointing may recompute with a plain tensor in a parameter's place.
+    if type(input) not in (torch.Tensor, torch.nn.Parameter):
         return None
     if input.layout is not torch.strided or not input.is_floating_point():
         return None

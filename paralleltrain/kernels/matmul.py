@@ -46,9 +46,10 @@ def _product(left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor | Non
     operands = ((left, (rows, inner)), (right, (inner, columns)), (bias, (columns,)))
     if min(rows, inner, columns) < _LEAST_SIDE or not torch.backends.mkldnn.enabled:
         return None
-    for each, shape in (*operands, (out, (rows, columns))):
-        if each is not None and not (each.dtype is torch.float32 and each.shape == shape):
-            return None
+    if not all(_suits(*each) for each in (*operands, (out, (rows, columns)))):
+        return None
+    if torch.is_autocast_enabled("cpu"):  # It passes over a call with `out`, but not our own calls.
+        return None
     weight = right.t()
     if not (weight.is_contiguous() or right.is_contiguous()):
         return None
@@ -60,6 +61,13 @@ def _product(left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor | Non
     else:
         return None
     return result if out is None else out.copy_(result)
+
+
+def _suits(tensor: Tensor | None, shape: tuple[int, ...]) -> bool:
+    if tensor is None:
+        return True
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter)
+    return is_plain and tensor.dtype is torch.float32 and tensor.shape == shape
 
 
 def _by_rows(left: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from paralleltrain.compat.dispatcher import is_transformed
+from paralleltrain.compat.processors import cpu_has_bf16
 from paralleltrain.kernels.sizes import rounded_up
 
 # For the input, forget, cell and output gates. No sum of real inputs comes near it.
@@ -58,6 +59,8 @@ def _suits(
         torch.backends.mkldnn.is_available()
         and torch.backends.mkldnn.enabled
         and type(data) is Tensor
+        and data.ndim == 2
+        and (not torch.is_autocast_enabled("cpu") or _autocasts_to_fast_bf16())
         and all(each.dtype is torch.float32 for each in (data, *hx, *params))
         and len(hx) == 2
         and hx[0].shape == hx[1].shape  # oneDNN has no projections.
@@ -65,6 +68,11 @@ def _suits(
         and hx[0].shape[1] == int(batch_sizes[0])
         and len(batch_sizes) * hx[0].shape[1] <= _MOST_PADDING * len(data)
     )
+
+
+def _autocasts_to_fast_bf16() -> bool:
+    """In other types, or without the instructions, oneDNN may have no LSTM and raise."""
+    return torch.get_autocast_dtype("cpu") is torch.bfloat16 and cpu_has_bf16()
 
 
 class _Padding:

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch.autograd.function import once_differentiable
 
-from paralleltrain.compat.operators import batch_norm_backward, batch_statistics
+from paralleltrain.compat.operators import batch_norm_backward
+from paralleltrain.kernels.batch_norm import statistics
 from paralleltrain.kernels.channels_last import takes_any_order
 from paralleltrain.worker.exchange import Exchange, Tag
 
@@ -41,7 +42,7 @@ def batch_norm(
 def _statistics(
     exchange: Exchange, input: torch.Tensor, dtype: torch.dtype
 ) -> tuple[float, torch.Tensor, torch.Tensor]:
-    own_mean, own_variance = batch_statistics(input, dtype)
+    own_mean, own_variance = statistics(input, dtype)
     own_count = input.numel() // input.shape[1] if exchange.has_rows else 0
     own = torch.stack([own_mean, own_variance]).cpu().double()
     table = exchange.table(Tag.BATCH_NORM, torch.cat([own, own.new_full(own[:1].shape, own_count)]))

@@ -1,0 +1,136 @@
+"""Whole jobs on the fast paths, with their real thresholds, in the driver and on workers."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from paralleltrain.kernels import channels_last
+from tests.kernels.test_channels_last import is_channels_last
+from tests.support.checkpoints import saved
+from tests.synchronous.cases import IN_THE_DRIVER, assert_same
+
+PLACES = pytest.mark.parametrize("where", [IN_THE_DRIVER, {"workers": 2}], ids=["here", "workers"])
+
+
+@pytest.fixture(autouse=True)
+def _nothing_compiled(monkeypatch):
+    monkeypatch.setattr(channels_last, "has_compiled_code", lambda: False)  # Other tests' code.
+
+
+class Network(nn.Module):
+    """With a `log`, it writes there the order that batch norm's result has."""
+
+    def __init__(self, log=None, rate=0.0):
+        super().__init__()
+        self.first, self.norm = nn.Conv2d(4, 16, 5, padding=2, bias=False), nn.BatchNorm2d(16)
+        self.second, self.last = nn.Conv2d(16, 4, 3, 2, 1), nn.Linear(4 * 24 * 24, 3)
+        self.log, self.rate = log and str(log), rate
+
+    def forward(self, x):
+        x = self.norm(self.first(x))
+        if self.log and not torch._C._len_torch_dispatch_stack():  # Not in a trial, or a count.
+            with open(self.log, "a") as log:
+                print(is_channels_last(x), file=log)
+        x = self.second(functional.dropout(x.tanh(), self.rate, self.training))
+        return self.last(x.view(len(x), -1))
+
+
+def batches(count=3):
+    torch.manual_seed(1)
+    return [(torch.randn(16, 4, 48, 48), torch.randint(3, (16,))) for _ in range(count)]
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.01)
+
+
+def plain_loop(model, data):
+    model = copy.deepcopy(model)
+    model.log, optimizer = None, sgd(model)
+    for input, target in data:
+        optimizer.zero_grad()
+        functional.cross_entropy(model(input), target).backward()
+        optimizer.step()
+    return model
+
+
+@PLACES
+def test_a_job_with_batch_norm_stays_in_that_order_and_gives_a_plain_loops_result(
+    synchronous, tmp_path, where
+):
+    model, data = Network(log := tmp_path / "log"), batches()
+    wanted = plain_loop(model, data).eval()
+    wrapper = synchronous(model, optimizer=sgd, **where, fresh=True)
+    assert wrapper.fit(data).fallback is None
+    assert len(wrapper.worker_pids) == (where["workers"] or 0)
+    assert_same(model, wanted, 1e-5)
+    assert all(each.is_contiguous() for each in model.parameters())
+    with torch.no_grad():
+        outputs = torch.cat([wanted(input) for input, _ in data])
+    torch.testing.assert_close(wrapper.predict(data), outputs, rtol=0, atol=1e-4)
+    loss = functional.cross_entropy(outputs, torch.cat([target for _, target in data]))
+    assert wrapper.evaluate(data).loss == pytest.approx(loss.item(), abs=1e-4)
+    assert set(log.read_text().split()) == {"True"}
+
+
+def test_predicted_images_are_in_the_usual_order(here, calls):
+    model, data = nn.Conv2d(4, 16, 5), batches(1)
+    found = here(model).predict(data)
+    assert calls["layout"] and found.is_contiguous()
+    torch.testing.assert_close(found, model(data[0][0]))
+
+
+def test_channels_last_false_turns_it_off(here, tmp_path):
+    here(Network(log := tmp_path / "log"), channels_last=False).fit(batches(1))
+    assert set(log.read_text().split()) == {"False"}
+
+
+def test_averaging_keeps_torchs_bits(build, one_thread):
+    model, data = Network(), batches(2)
+    wanted = plain_loop(model, data)
+    build(model, optimizer=sgd, workers=1).fit(data)
+    assert_same(model, wanted, 0)
+
+
+@PLACES
+def test_a_resumed_run_keeps_its_bits(synchronous, tmp_path, where):
+    def run(folder, **arguments):
+        torch.manual_seed(0)
+        model, marks = Network(rate=0.1), (tmp_path / folder, 1, None, None)
+        with synchronous(model, optimizer=sgd, checkpoints=marks, seed=0, **where) as wrapper:
+            wrapper.fit(batches(), **arguments)
+        return model
+
+    unbroken = run("first")
+    assert_same(run("second", resume=saved(tmp_path / "first")[0]), unbroken, 0)
+
+
+def adversarial_step(model, batch, optimizers):
+    real, (generator, critic) = batch[0], model
+    fake = generator(real.flip(3))
+    for optimizer, loss in zip(
+        optimizers.values(),
+        (
+            lambda: critic(fake.detach()).square().mean() - critic(real).tanh().mean(),
+            lambda: (critic(fake) - 1).square().mean(),
+        ),
+        strict=True,
+    ):
+        optimizer.zero_grad()
+        (value := loss()).backward()
+        optimizer.step()
+    return value
+
+
+def test_a_step_with_two_backward_passes(here, calls):
+    model, data = nn.ModuleList([nn.ConvTranspose2d(4, 4, 5, padding=2), Network()]), batches(2)
+    wanted = copy.deepcopy(model)
+    own, theirs = ({"critic": sgd(x[1]), "generator": sgd(x[0])} for x in (model, wanted))
+    for batch in data:
+        adversarial_step(wanted, batch, theirs)
+    here(model, loss=None, train_step=adversarial_step, optimizer=own).fit(data)
+    assert calls["layout"] and calls["batch norm"]
+    assert_same(model, wanted, 1e-4)
