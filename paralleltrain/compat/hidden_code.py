@@ -1,4 +1,4 @@
-"""Code that takes tensors without a TorchFunctionMode seeing it, and changes that leave no trace."""
+"""Code that takes tensors unseen by a TorchFunctionMode, and changes that leave no trace."""
 
 import contextlib
 import threading

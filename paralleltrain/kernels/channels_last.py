@@ -57,8 +57,12 @@ _ONLY_FORM = {
 _ONLY_FORM_OF_SECOND = _named(Tensor, "expand_as view_as reshape_as type_as")
 _ADD_HOOK = Tensor.register_hook
 (_GET_NODE,) = (each.__get__ for each in _named(Tensor, "grad_fn"))
-# Under any mode, the encoder gives other values for the padding when it evaluates.
-_UNSUITED = (torch.jit.ScriptModule, nn.TransformerEncoder)
+_UNSUITED = (
+    torch.jit.ScriptModule,
+    nn.TransformerEncoder,  # Under any mode, it evaluates padding to other values.
+    nn.GroupNorm,  # These two need the usual order after every convolution.
+    nn.InstanceNorm2d,
+)
 
 
 def takes_any_order(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -89,10 +93,14 @@ class ChannelsLast(WatchfulMode):
         #: By their ids, the tensors that a plain loop would have in the usual order.
         self._moved: dict[int, weakref.ref[Tensor]] = {}
         self._has_given_up = False
+        #: In this step, the elements that convolutions have written, less those that were restored
+        #: for a function, each of which costs as much as two have gained.
+        self._gain = 0
         self._announcing = contextlib.ExitStack()
 
     def __enter__(self) -> Any:
         self._has_given_up = has_compiled_code()  # An earlier step may have compiled some.
+        self._gain = 0
         return super().__enter__()
 
     def __exit__(self, *failure: Any) -> None:
@@ -103,19 +111,21 @@ class ChannelsLast(WatchfulMode):
         function, kwargs = unpatched(function), kwargs or {}
         if function in _ONLY_FORM or torch.compiler.is_compiling() or self._has_given_up:
             return function(*args, **kwargs)
-        if function is _ADD_HOOK or (self._moved and is_transformed()):
+        if (function is _ADD_HOOK and not args[0].is_leaf) or (self._moved and is_transformed()):
             self._give_up()
         elif self._moved or function in _CONVOLUTIONS:
             read = args[:1] if function in _ONLY_FORM_OF_SECOND else (args, kwargs)
             tensors = _tensors_in(read, [])
             self._restore_aliases(tensors)
             moved = [each for each in tensors if self._is_moved(each)]
-            is_wanted = moved or (function in _CONVOLUTIONS and _is_large(*args[:2]))
+            may_start = function in _CONVOLUTIONS and self._gain >= 0
+            is_wanted = moved or (may_start and _is_large(*args[:2]))
             if is_wanted and self._may_move(function, args, kwargs, tensors):
                 return self._call(function, args, kwargs)
             if moved and function == _GET_NODE:  # A hook on the node would see its gradients.
                 self._give_up()
             for each in moved:
+                self._gain -= 2 * each.numel()
                 self._restore(each)
         return function(*args, **kwargs)
 
@@ -153,6 +163,8 @@ class ChannelsLast(WatchfulMode):
         result = batch_norm(*args, **kwargs) if function is _BATCH_NORM else None
         if result is None:
             result = function(*args, **kwargs)
+        if function in _CONVOLUTIONS:
+            self._gain += result.numel()
         for each in _tensors_in(result, []):
             if each.ndim == 4:
                 if not self._moved:
@@ -166,10 +178,14 @@ class ChannelsLast(WatchfulMode):
         if type(value) in (list, tuple):
             return type(value)(map(self._guarded, value))
         is_image = isinstance(value, Tensor) and value.ndim == 4
-        if is_image and value.requires_grad and torch.is_grad_enabled():
-            if not self._is_moved(value):
-                value = value.view_as(value)
-                value.register_hook(_in_usual_order)
+        if (
+            is_image
+            and value.requires_grad
+            and torch.is_grad_enabled()
+            and not self._is_moved(value)
+        ):
+            value = value.view_as(value)
+            value.register_hook(_in_usual_order)
         return value
 
     def _restore_aliases(self, tensors: list[Tensor]) -> None:

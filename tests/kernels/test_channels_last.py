@@ -1,5 +1,6 @@
 """Whatever code does with a convolution's result, it cannot tell that its order has changed."""
 
+import contextlib
 import pickle
 import warnings
 
@@ -129,22 +130,18 @@ def hook_that_reads_an_activation(x):
 
 
 def with_backward_hook(register):
-    def run(x):
-        def hook(_, of_inputs, of_outputs):
-            assert all(flat(each).numel() for each in (of_inputs[0], *of_outputs))
-            return of_inputs[0] * 2, *of_inputs[1:]
+    def hook(_, of_inputs, of_outputs):
+        return (flat(of_inputs[0]) + flat(of_outputs[0])).view_as(of_inputs[0]), *of_inputs[1:]
 
-        register(layer := nn.Tanh(), hook)
-        return layer(x)
-
-    return run
+    register(layer := nn.Tanh(), hook)
+    return layer
 
 
 def noisy(x):
     return functional.dropout(x * torch.randn_like(x)).tanh()
 
 
-def with_torchs_draws(is_reentrant):
+def checkpointed(is_reentrant):
     layer = nn.Conv2d(4, 4, 1)
     return lambda x: checkpoint(lambda x: noisy(layer(x)), x, use_reentrant=is_reentrant)
 
@@ -204,8 +201,8 @@ LEAVE = {
     "own dispatch": own_dispatch,
     "script": lambda x: torch.jit.script(to_script)(x),
     "script module": lambda x: torch.jit.script(nn.Tanh())(x),
-    "checkpoint": lambda x: with_torchs_draws(False)(x),
-    "reentrant checkpoint": lambda x: with_torchs_draws(True)(x),
+    "checkpoint": lambda x: checkpointed(False)(x),
+    "reentrant checkpoint": lambda x: checkpointed(True)(x),
 }
 USES = STAY | LEAVE
 
@@ -213,6 +210,8 @@ USES = STAY | LEAVE
 def through(names, shape=(3, 2, 6, 5), inspect=lambda x: None):
     """The uses between two convolutions, with every result and gradient seen through a view."""
     input, first = torch.randn(shape, requires_grad=True), nn.Conv2d(shape[1], 4, 3, padding=1)
+    for _ in range(12):  # As in a deep network, enough is gained to move again after a restoring.
+        torch.conv2d(input.detach(), first.weight.detach(), padding=1)
     x = first(input)
     for name in names:
         x = USES[name](x)
@@ -295,7 +294,19 @@ def test_autocast(calls):
 def test_an_input_in_channels_last_order_stays_the_users(calls):
     with ChannelsLast():
         output = conv(torch.randn(2, 5, 5, 3).permute(0, 3, 1, 2))
-    assert is_channels_last(output) and not calls
+    assert is_channels_last(output)
+    assert not calls
+
+
+def test_a_step_that_keeps_needing_the_usual_order_stops_moving():
+    def orders(between):
+        x = torch.randn(2, 4, 5, 5)
+        with mode:
+            return [(is_channels_last(x := conv(x)), between(x))[0] for _ in range(3)]
+
+    mode = ChannelsLast()
+    assert orders(flat) == [True, False, False]
+    assert orders(torch.relu_) == [True, True, True]
 
 
 def test_a_patched_function_runs_once(calls, monkeypatch):
@@ -311,19 +322,22 @@ def test_what_is_kept_is_restored_and_torch_is_as_before_even_after_an_error():
 
     before, mode = patched(), ChannelsLast()
     for _ in range(2):
-        with pytest.raises(ZeroDivisionError), mode:
-            assert is_channels_last(kept := conv(torch.randn(2, 3, 5, 5)))
+        with contextlib.suppress(ZeroDivisionError), mode:
+            kept = conv(torch.randn(2, 3, 5, 5))
+            assert is_channels_last(kept)
             raise ZeroDivisionError
-        assert kept.is_contiguous() and patched() == before
+        assert kept.is_contiguous()
+        assert patched() == before
 
 
 def test_it_is_used_only_where_it_suits(monkeypatch):
     def is_used(*layers):
         return isinstance(channels_last_for(layers), ChannelsLast)
 
-    assert is_used(nn.LazyConv2d(2, 1)) and not is_used(nn.Linear(2, 2))
+    assert is_used(nn.LazyConv2d(2, 1))
+    assert not is_used(nn.Linear(2, 2))
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 1)
-    for other in (encoder, torch.jit.script(nn.Tanh())):
+    for other in (encoder, torch.jit.script(nn.Tanh()), nn.GroupNorm(1, 4), nn.InstanceNorm2d(4)):
         assert not is_used(network(), other)
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     assert not is_used(network())

@@ -53,7 +53,8 @@ def test_checkpointing_draws_the_same_again(calls, is_reentrant, kind):
     input = kind(torch.ones(10_000))
     output = checkpoint(functional.dropout, input, use_reentrant=is_reentrant)
     output.sum().backward()
-    assert torch.equal(output, input.grad) and calls["dropout"] == 2
+    assert torch.equal(output, input.grad)
+    assert calls["dropout"] == 2
 
 
 def test_what_drops_nothing_or_everything_is_torchs(calls):
@@ -89,5 +90,7 @@ def test_each_call_draws_anew(make):
     input = torch.ones(2, 10_000)
     function = make(input)
     first, second = function(input), function(input)
-    assert first.is_cpu and first.mean().item() == pytest.approx(1, abs=0.05)
-    assert not torch.equal(first, second) and not torch.equal(*first)
+    assert first.is_cpu
+    assert first.mean().item() == pytest.approx(1, abs=0.05)
+    assert not torch.equal(first, second)
+    assert not torch.equal(*first)

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from paralleltrain.kernels import channels_last
 from tests.kernels.test_channels_last import is_channels_last
-from tests.support.checkpoints import saved
+from tests.support.checkpoints import alone, saved
 from tests.synchronous.cases import IN_THE_DRIVER, assert_same
 
 PLACES = pytest.mark.parametrize("where", [IN_THE_DRIVER, {"workers": 2}], ids=["here", "workers"])
@@ -21,19 +21,21 @@ def _nothing_compiled(monkeypatch):
 
 
 class Network(nn.Module):
-    """With a `log`, it writes there the order that batch norm's result has."""
+    """It counts the steps that were in channels-last order, and can insist on it to evaluate."""
 
-    def __init__(self, log=None, rate=0.0):
+    def __init__(self, rate=0.0):
         super().__init__()
         self.first, self.norm = nn.Conv2d(4, 16, 5, padding=2, bias=False), nn.BatchNorm2d(16)
         self.second, self.last = nn.Conv2d(16, 4, 3, 2, 1), nn.Linear(4 * 24 * 24, 3)
-        self.log, self.rate = log and str(log), rate
+        self.rate, self.insists = rate, False
+        self.register_buffer("moved", torch.tensor(0))
 
     def forward(self, x):
         x = self.norm(self.first(x))
-        if self.log and not torch._C._len_torch_dispatch_stack():  # Not in a trial, or a count.
-            with open(self.log, "a") as log:
-                print(is_channels_last(x), file=log)
+        if self.training:
+            self.moved += is_channels_last(x)
+        elif self.insists:
+            assert is_channels_last(x)
         x = self.second(functional.dropout(x.tanh(), self.rate, self.training))
         return self.last(x.view(len(x), -1))
 
@@ -49,7 +51,7 @@ def sgd(model):
 
 def plain_loop(model, data):
     model = copy.deepcopy(model)
-    model.log, optimizer = None, sgd(model)
+    optimizer = sgd(model)
     for input, target in data:
         optimizer.zero_grad()
         functional.cross_entropy(model(input), target).backward()
@@ -59,33 +61,35 @@ def plain_loop(model, data):
 
 @PLACES
 def test_a_job_with_batch_norm_stays_in_that_order_and_gives_a_plain_loops_result(
-    synchronous, tmp_path, where
+    synchronous, where
 ):
-    model, data = Network(log := tmp_path / "log"), batches()
+    model, data = Network(), batches()
     wanted = plain_loop(model, data).eval()
+    model.insists = True
     wrapper = synchronous(model, optimizer=sgd, **where, fresh=True)
     assert wrapper.fit(data).fallback is None
     assert len(wrapper.worker_pids) == (where["workers"] or 0)
+    wanted.moved += 3 if where["workers"] else 2  # In the driver, the first step is counted.
     assert_same(model, wanted, 1e-5)
     assert all(each.is_contiguous() for each in model.parameters())
     with torch.no_grad():
         outputs = torch.cat([wanted(input) for input, _ in data])
     torch.testing.assert_close(wrapper.predict(data), outputs, rtol=0, atol=1e-4)
     loss = functional.cross_entropy(outputs, torch.cat([target for _, target in data]))
-    assert wrapper.evaluate(data).loss == pytest.approx(loss.item(), abs=1e-4)
-    assert set(log.read_text().split()) == {"True"}
+    assert wrapper.evaluate(data)["loss"] == pytest.approx(loss.item(), abs=1e-4)
 
 
 def test_predicted_images_are_in_the_usual_order(here, calls):
     model, data = nn.Conv2d(4, 16, 5), batches(1)
     found = here(model).predict(data)
-    assert calls["layout"] and found.is_contiguous()
+    assert calls["layout"]
+    assert found.is_contiguous()
     torch.testing.assert_close(found, model(data[0][0]))
 
 
-def test_channels_last_false_turns_it_off(here, tmp_path):
-    here(Network(log := tmp_path / "log"), channels_last=False).fit(batches(1))
-    assert set(log.read_text().split()) == {"False"}
+def test_channels_last_false_turns_it_off(here, calls):
+    here(model := Network(), channels_last=False).fit(batches())
+    assert (model.moved, calls["layout"]) == (0, 0)
 
 
 def test_averaging_keeps_torchs_bits(build, one_thread):
@@ -99,13 +103,15 @@ def test_averaging_keeps_torchs_bits(build, one_thread):
 def test_a_resumed_run_keeps_its_bits(synchronous, tmp_path, where):
     def run(folder, **arguments):
         torch.manual_seed(0)
-        model, marks = Network(rate=0.1), (tmp_path / folder, 1, None, None)
+        model, marks = Network(rate=0.1), (folder, 1, None, None)
         with synchronous(model, optimizer=sgd, checkpoints=marks, seed=0, **where) as wrapper:
             wrapper.fit(batches(), **arguments)
         return model
 
-    unbroken = run("first")
-    assert_same(run("second", resume=saved(tmp_path / "first")[0]), unbroken, 0)
+    unbroken = run(tmp_path / "first")
+    assert unbroken.moved >= 2
+    folder = alone(saved(tmp_path / "first")[0], tmp_path / "second")
+    assert_same(run(folder, resume=True), unbroken, 0)
 
 
 def adversarial_step(model, batch, optimizers):
@@ -132,5 +138,7 @@ def test_a_step_with_two_backward_passes(here, calls):
     for batch in data:
         adversarial_step(wanted, batch, theirs)
     here(model, loss=None, train_step=adversarial_step, optimizer=own).fit(data)
-    assert calls["layout"] and calls["batch norm"]
+    assert calls["layout"]
+    assert calls["batch norm"]
+    wanted[1].moved += 3
     assert_same(model, wanted, 1e-4)

@@ -60,7 +60,8 @@ def operands():
 
 def into_a_slice(bias, left, right):
     whole = torch.zeros(79, 30)
-    assert torch.addmm(bias, left, right, out=(out := whole[:, 3:27])) is out
+    out = whole[:, 3:27]
+    assert torch.addmm(bias, left, right, out=out) is out
     return whole, out._version
 
 

@@ -43,7 +43,8 @@ def test_a_fit_uses_them_in_silence_and_leaves_torchs_table_as_it_was(here, call
             here(model).fit(batches)
     finally:
         torch.set_warn_always(False)
-    assert calls["matmul"] and calls["dropout"]
+    assert calls["matmul"]
+    assert calls["dropout"]
     assert (table(), capfd.readouterr().err) == (before, "")
     with pytest.raises(Exception, match="division"):
         here(model, loss=lambda *_: 1 / 0).fit(batches)
@@ -98,7 +99,8 @@ def test_two_wrappers_train_in_two_threads(here, calls):
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         results = list(pool.map(lambda each: each[0].fit(each[1]), fits))
     assert [each.batches for each in results] == [3, 3]
-    assert calls["dropout"] >= 2 and table() == before
+    assert calls["dropout"] >= 2
+    assert table() == before
 
 
 @pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously")
