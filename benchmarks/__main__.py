@@ -74,8 +74,12 @@ def _overhead(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _synchronous(options: argparse.Namespace) -> dict[str, Any]:
-    source, quick = tasks.Source(options.quick), options.quick
+    source, quick = tasks.Source(options.quick, options.text), options.quick
     results: dict[str, Any] = {"setup": _announce(workloads.load_data(quick)[0])}
+    if "accuracy" in options.parts:
+        _real_data(options)
+        seeds = 1 if quick else options.seeds
+        results["accuracy"] = synchronous.time_to_accuracy(options.tasks, source, seeds)
     if "speed" in options.parts:
         repeats = 1 if quick else options.repeats
         results["rates"] = synchronous.speed(options.tasks, source, repeats, options.seconds)
@@ -215,8 +219,9 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     add(rules, _rules, cells, workers=4, epochs=2, seeds=3)
     command = add(slowlink, _slowlink, {}, workers=2, seeds=3)
     command.add_argument("--megabits", type=positive, nargs="+", default=[100, 1000])
-    cells = {"parts": ["speed", "memory"], "tasks": tasks.NAMES}
-    add(synchronous, _synchronous, cells, repeats=9, seconds=3)
+    cells = {"parts": ["accuracy", "speed", "memory"], "tasks": tasks.NAMES}
+    command = add(synchronous, _synchronous, cells, repeats=5, seconds=2, seeds=3)
+    command.add_argument("--text", type=Path, help="for the transformer's time to accuracy")
     command = add(cores, _cores, {}, steps=50)
     command.add_argument("--workers", type=positive, nargs="+", default=[2, 4, 8, 16])
     add(encoding, _encoding, {}, size=10_000_000, repeats=51)

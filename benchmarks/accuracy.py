@@ -30,6 +30,7 @@ def run(
     source: tasks.Source,
     seeds: int,
     settings_file: Path,
+    ours: str = OURS,
 ) -> Results:
     results, found = {}, json.loads(settings_file.read_text())["tasks"]
     for task in names:
@@ -37,7 +38,7 @@ def run(
             print(f"{task} is left out: {reason}.\n", flush=True)
             continue
         runs = {
-            n: _run_for(n, task, found[task], contenders.workers, source) for n in (OURS, *peers)
+            n: _run_for(n, task, found[task], contenders.workers, source) for n in (ours, *peers)
         }
         trials = {name: partial(_trial, contenders, name, each) for name, each in runs.items()}
         results[task] = report.interleave(trials, seeds)
@@ -80,7 +81,7 @@ def _time_again(contenders: Contenders, runs: Mapping[str, Run], found: Mapping[
             raise RuntimeError(f"{name} did not repeat its run for seed {seed}.")
         return outcome.seconds
 
-    for seed, ours in enumerate(found[OURS]):
+    for seed, ours in enumerate(next(iter(found.values()))):
         if (ours["seconds"] or math.inf) < _SHORT_SECONDS:
             reached = {name: each[seed] for name, each in found.items() if each[seed]["seconds"]}
             trials = {
@@ -96,14 +97,15 @@ def seconds_of(seeds: Sequence[Mapping[str, Any]], start: float = 0.0) -> list[f
 
 def table(task: str, found: Mapping[str, Any], starts: Mapping[str, Sequence[float]]) -> str:
     """`starts` has the seconds from launching a script to its first step, where they are known."""
-    rows = [[task, "samples", "seconds, warm", f"this / {OURS}", "with start-up", f"this / {OURS}"]]
+    first = next(iter(found))  # Ours.
+    rows = [[task, "samples", "seconds, warm", f"this / {first}", "with start-up", f"this / {first}"]]
     for name, seeds in found.items():
         row = [name, f"{statistics.median(each['samples'] for each in seeds):,.0f}"]
-        row += _cells(seconds_of(seeds), seconds_of(found[OURS]))
-        own, ours = (starts.get(each.partition(", ")[0]) for each in (name, OURS))
+        row += _cells(seconds_of(seeds), seconds_of(found[first]))
+        own, ours = (starts.get(each.partition(", ")[0]) for each in (name, first))
         if own and ours:
             cold = (
-                seconds_of(s, statistics.median(t)) for s, t in ((seeds, own), (found[OURS], ours))
+                seconds_of(s, statistics.median(t)) for s, t in ((seeds, own), (found[first], ours))
             )
             row += _cells(*cold)
         rows.append(row + [""] * (6 - len(row)))

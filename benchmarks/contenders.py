@@ -10,7 +10,8 @@ from benchmarks.peers import PeerGroup
 from benchmarks.runs import Outcome, Run
 from paralleltrain.system.resources import usable_cores
 
-OURS = "paralleltrain"
+#: The first averages on workers. The second has default settings, and the joined batch.
+OURS, DEFAULT = "paralleltrain", "default settings"
 TUNED, TUTORIAL = "tuned", "tutorial"
 
 
@@ -37,8 +38,8 @@ class Contenders:
         return self._start(1)
 
     def train(self, name: str, run: Run) -> Outcome:
-        if name == OURS:
-            return ours.train(run)
+        if name in (OURS, DEFAULT):
+            return ours.train(run, averages=name == OURS)
         peer, tuned = peer_of(name), not name.endswith(TUTORIAL)
         group = self._alone if peer == loops.ONE_PROCESS else self.group
         if (name, run.task) not in self._warm and not run.source.quick:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import loops, tasks
-from benchmarks.contenders import OURS, TUNED, Contenders, name_of, peer_of
+from benchmarks.contenders import DEFAULT, OURS, TUNED, Contenders, name_of, peer_of
 from benchmarks.runs import Run
 
 SETTINGS = Path(__file__).with_name("settings.json")
@@ -45,7 +45,7 @@ _TEXT_SECONDS, _SHORTER = 120, 4
 def family_of(name: str) -> str:
     if name == OURS:
         return OURS
-    return JOINED if peer_of(name) in (loops.ONE_PROCESS, loops.DDP) else LOCAL
+    return JOINED if peer_of(name) in (loops.ONE_PROCESS, loops.DDP, DEFAULT) else LOCAL
 
 
 def text_digest(source: tasks.Source) -> str | None:

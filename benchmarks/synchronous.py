@@ -15,16 +15,23 @@ from typing import Any
 import torch
 from torch import nn
 
-from benchmarks import loops, ours, report, tasks, throughput
-from benchmarks.contenders import TUNED, Contenders, name_of
+from benchmarks import accuracy, loops, ours, report, search, tasks, throughput
+from benchmarks.contenders import DEFAULT, TUNED, Contenders, name_of
 from benchmarks.runs import Run
 from paralleltrain import ParallelWrapper
 from paralleltrain.system.resources import usable_cores
 
 PEER = name_of(loops.ONE_PROCESS, TUNED)
-DEFAULT, NAMED = "default settings", "a worker for each core"
+NAMED = "a worker for each core"
 # Long enough for default settings to have handed over to workers, if they are going to.
 _WARM_UP_SECONDS = 10
+
+
+def time_to_accuracy(names: Sequence[str], source: tasks.Source, seeds: int) -> accuracy.Results:
+    """Both sides take the steps that `search` has found best for the peer."""
+    with contextlib.ExitStack() as stack:
+        contenders = Contenders(2, stack)
+        return accuracy.run(contenders, names, [PEER], source, seeds, search.SETTINGS, DEFAULT)
 
 
 def speed(

@@ -77,5 +77,5 @@ def test_workers_win_by_loading_and_by_cores_but_not_on_tiny_steps():
     tiny, large = StepCost(30, 1e7, 1e5, 64, 0, 1), StepCost(600, 1e11, 1e8, 256, 0, 1)
     assert tiny.seconds(0, 16, 1e5) < tiny.seconds(16, 1, 1e5)
     assert large.seconds(0, 16, 1e6) > large.seconds(16, 1, 1e6)
-    loading = tiny._replace(samples=256, loaded=256)
+    loading = tiny._replace(samples=256, loading=0.02)
     assert loading.seconds(0, 2, 1e5) > loading.seconds(2, 1, 1e5)
