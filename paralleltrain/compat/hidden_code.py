@@ -11,7 +11,8 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 _lock = threading.Lock()
 _users = 0
-_SCRIPT_CALLS = {
+_FUNCTION_BASE: Any = _SingleLevelFunction
+_SCRIPT_CALLS: dict[Any, Any] = {
     each: vars(each)["__call__"] for each in (torch.ScriptFunction, torch.ScriptMethod)
 }
 
@@ -28,7 +29,7 @@ def announcing_hidden_code() -> Iterator[None]:
     with _lock:
         if not _users:
             # `Function.apply` looks this up on each call, so its earlier aliases come here too.
-            _SingleLevelFunction.apply = classmethod(_apply)
+            _FUNCTION_BASE.apply = classmethod(_apply)
             for kind, call in _SCRIPT_CALLS.items():
                 kind.__call__ = _announced(call)
         _users += 1
@@ -38,7 +39,7 @@ def announcing_hidden_code() -> Iterator[None]:
         with _lock:
             _users -= 1
             if not _users:
-                del _SingleLevelFunction.apply
+                del _FUNCTION_BASE.apply
                 for kind, call in _SCRIPT_CALLS.items():
                     kind.__call__ = call
 

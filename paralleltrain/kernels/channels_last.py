@@ -27,7 +27,7 @@ from paralleltrain.compat.hidden_code import (
     outside_transforms,
 )
 from paralleltrain.compat.overrides import unpatched
-from paralleltrain.compat.tensor_internals import base_of
+from paralleltrain.compat.tensor_internals import as_plain_tensors, base_of
 from paralleltrain.kernels.batch_norm import batch_norm
 
 # In multiplications. A smaller convolution gains less than this context costs.
@@ -99,7 +99,8 @@ class ChannelsLast(WatchfulMode):
         self._announcing = contextlib.ExitStack()
 
     def __enter__(self) -> Any:
-        self._has_given_up = has_compiled_code()  # An earlier step may have compiled some.
+        # Either may have changed since an earlier step.
+        self._has_given_up = has_compiled_code() or not torch.backends.mkldnn.enabled
         self._gain = 0
         return super().__enter__()
 
@@ -191,11 +192,13 @@ class ChannelsLast(WatchfulMode):
     def _restore_aliases(self, tensors: list[Tensor]) -> None:
         """`as_subclass` makes one unseen."""
         for each in tensors:
-            if type(each) is not Tensor and type(each) is not nn.Parameter:
-                with outside_transforms(each):
-                    if (base := base_of(each)) is not None and self._is_moved(base):
-                        self._restore(base)
-                        each.data = base.data
+            with as_plain_tensors():
+                base = base_of(each)
+                if base is None or not self._is_moved(base) or not each.is_set_to(base):
+                    continue
+            self._restore(base)
+            with outside_transforms(each):
+                each.data = base.data
 
     def _restore(self, tensor: Tensor) -> None:
         if self._moved.pop(id(tensor), None) is not None:

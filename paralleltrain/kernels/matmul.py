@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paralleltrain.compat.dispatcher import NO_ACTIVATION, onednn_linear
+from paralleltrain.compat.dispatcher import NO_ACTIVATION, Kernel, onednn_linear
 from paralleltrain.kernels.sizes import rounded_down
 from paralleltrain.kernels.transposing import contiguous
 
@@ -36,7 +36,7 @@ def addmm(
 
 
 #: Compiled code calls those with `out`.
-KERNELS = {"mm": mm, "mm.out": mm, "addmm": addmm, "addmm.out": addmm}
+KERNELS: dict[str, Kernel] = {"mm": mm, "mm.out": mm, "addmm": addmm, "addmm.out": addmm}
 
 
 def _product(left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor | None:

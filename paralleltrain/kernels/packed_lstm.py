@@ -55,7 +55,7 @@ def lstm(
 def _suits(
     data: Tensor, batch_sizes: Tensor, hx: Sequence[Tensor], params: Sequence[Tensor]
 ) -> bool:
-    return (
+    return bool(
         torch.backends.mkldnn.is_available()
         and torch.backends.mkldnn.enabled
         and type(data) is Tensor
@@ -97,9 +97,9 @@ class _Padding:
         padded = padded.index_copy(0, places, functional.pad(data, (0, 1)))
         gates = data.new_tensor(_GATES).repeat_interleave(len(of_input) // 4)
         extended = [torch.cat([of_input, gates[:, None]], 1), *others]
+        padded, has_biases = padded.view(self._steps, self._batch, -1), len(weights) == 4
         output, _, cell = torch.lstm(
-            *(padded.view(self._steps, self._batch, -1), start, extended, len(weights) == 4),
-            *(1, 0.0, train, False, False),
+            padded, start, extended, has_biases, 1, 0.0, train, False, False
         )
         output = output.flatten(0, 1).float()  # Under autocast, too, torch's own gives float32.
         return output.index_select(0, places), output.index_select(0, self._ends), cell.float()

@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
@@ -190,6 +190,7 @@ LEAVE = {
     "group norm": lambda x: nn.GroupNorm(2, 4, eps=0.1)(x),
     "autograd function": viewing,
     "subclass": lambda x: (x + 0).as_subclass(Marked).mul_(2).as_subclass(torch.Tensor),
+    "alias": lambda x: flat(x.as_subclass(torch.Tensor)).view_as(x),
     "hook after a write": hooked_after_a_write,
     "hook that reads": hook_that_reads_an_activation,
     "full backward hook": with_backward_hook(nn.Module.register_full_backward_hook),
@@ -239,6 +240,7 @@ def test_any_chain_of_uses(calls):
     @settings(max_examples=120, suppress_health_check=list(HealthCheck))
     @given(st.lists(st.sampled_from(list(USES)), min_size=1, max_size=4), shapes)
     def check(names, shape):
+        assume("the user's channels-last" not in names[1:])  # A plain loop's views may fail.
         assert_as_plain(lambda: through(names, shape), ChannelsLast, 2e-3)
 
     check()

@@ -104,7 +104,9 @@ def test_a_resumed_run_keeps_its_bits(synchronous, tmp_path, where):
     def run(folder, **arguments):
         torch.manual_seed(0)
         model, marks = Network(rate=0.1), (folder, 1, None, None)
-        with synchronous(model, optimizer=sgd, checkpoints=marks, seed=0, **where) as wrapper:
+        # Fresh, as workers that have compiled code for another test keep the usual order.
+        options = {"checkpoints": marks, "seed": 0, "fresh": True, **where}
+        with synchronous(model, optimizer=sgd, **options) as wrapper:
             wrapper.fit(batches(), **arguments)
         return model
 
@@ -132,7 +134,8 @@ def adversarial_step(model, batch, optimizers):
 
 
 def test_a_step_with_two_backward_passes(here, calls):
-    model, data = nn.ModuleList([nn.ConvTranspose2d(4, 4, 5, padding=2), Network()]), batches(2)
+    generator = nn.Sequential(nn.ConvTranspose2d(4, 16, 3, padding=1), nn.Conv2d(16, 4, 1))
+    model, data = nn.ModuleList([generator, Network()]), batches(2)
     wanted = copy.deepcopy(model)
     own, theirs = ({"critic": sgd(x[1]), "generator": sgd(x[0])} for x in (model, wanted))
     for batch in data:
