@@ -98,7 +98,9 @@ def seconds_of(seeds: Sequence[Mapping[str, Any]], start: float = 0.0) -> list[f
 def table(task: str, found: Mapping[str, Any], starts: Mapping[str, Sequence[float]]) -> str:
     """`starts` has the seconds from launching a script to its first step, where they are known."""
     first = next(iter(found))  # Ours.
-    rows = [[task, "samples", "seconds, warm", f"this / {first}", "with start-up", f"this / {first}"]]
+    rows = [
+        [task, "samples", "seconds, warm", f"this / {first}", "with start-up", f"this / {first}"]
+    ]
     for name, seeds in found.items():
         row = [name, f"{statistics.median(each['samples'] for each in seeds):,.0f}"]
         row += _cells(seconds_of(seeds), seconds_of(found[first]))

@@ -30,7 +30,9 @@ class _Scorer(Listener):
     def note(self, model: torch.nn.Module, batches: int) -> None:
         run, outcome = self._run, self.outcome
         outcome.seconds += time.perf_counter() - self.began
-        if (steps := -(-batches // self._batches_per_step)) > outcome.steps and run.rate is not None:
+        if (
+            steps := -(-batches // self._batches_per_step)
+        ) > outcome.steps and run.rate is not None:
             score = tasks.score(run.task, model, tasks.data_for(run.task, run.source)[1])
             outcome.curve.append([steps, outcome.seconds, round(score, 4)])
         outcome.steps, self.began = steps, time.perf_counter()

@@ -40,7 +40,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--census", type=Path, help="the folder of adult.data and adult.test")
     add("--jobs", nargs="+", choices=JOBS, default=JOBS, help="(all)")
     names = list(CONTENDERS)
-    add("--contenders", nargs="+", choices=names, default=names, help=f"beside {AS_WRITTEN} (all)")
+    usual = [each for each in names if each != COMPILED]
+    about = f"beside {AS_WRITTEN} (all but {COMPILED}, which adds half as much time again)"
+    add("--contenders", nargs="+", choices=names, default=usual, help=about)
     add("--parts", nargs="+", choices=_PARTS, default=_PARTS, help="(both)")
     add("--repeats", type=positive, default=3, help="of each timing (3)")
     add("--scale", type=_scale, default=1.0, help="multiplies the amount of training (1)")

@@ -103,7 +103,7 @@ class Driver:
             self._workers.begin_call(self.failures)
 
     def end_call(self) -> None:
-        self._in_process.forget_dataset()
+        self._in_process.end_call()
 
     def forget_dataset(self) -> None:
         """Look at the data set again before its next batch, as user code may have changed it."""

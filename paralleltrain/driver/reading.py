@@ -71,7 +71,7 @@ class Reading:
 
     def watch(self) -> Snapshot | None:
         """What the training data shares with the run."""
-        return self._dependence and self._dependence.watch()
+        return None if self._dependence is None else self._dependence.watch()
 
     def begin_call(self) -> None:
         self._is_first_of_call, self._dependence = True, None

@@ -63,7 +63,8 @@ class Job:
 
     def fast_kernels(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
         """For many steps or batches. The other modes keep the bits of torch's own kernels."""
-        return fast_kernels() if self.is_exact and device.type == "cpu" else _NOTHING
+        is_wanted = self.is_exact and device.type == "cpu"
+        return fast_kernels(self.parameters()) if is_wanted else _NOTHING
 
     def fast_layout(self) -> contextlib.AbstractContextManager[Any]:
         """To enter for each batch, around its forward and backward pass."""

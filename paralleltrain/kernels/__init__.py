@@ -4,24 +4,32 @@ Which way is taken follows from the processor and the shapes alone, so that a se
 """
 
 import contextlib
-import functools
+from collections.abc import Iterable, Iterator
 
-from paralleltrain.compat.dispatcher import Kernel, Overrides
+import torch
+from torch.nn.parameter import is_lazy
+
+from paralleltrain.compat.dispatcher import Overrides
 from paralleltrain.kernels import dropout, matmul, packed_lstm
 
+# Above autograd for those that torch makes of other operators, and below it for the rest.
+_COMPOSITES = Overrides(
+    {("dropout", "AutogradCPU"): dropout.dropout, ("lstm.data", "AutogradCPU"): packed_lstm.lstm}
+)
+_PRODUCTS = Overrides({(name, "CPU"): kernel for name, kernel in matmul.KERNELS.items()})
+# In elements. With only smaller matrices, looking at each product costs more than any gains.
+_LEAST_WEIGHT = 1 << 14
 
-def fast_kernels() -> contextlib.AbstractContextManager[None]:
-    """For the calling thread."""
-    return _overrides().in_this_thread() if Overrides.are_possible else contextlib.nullcontext()
 
-
-@functools.cache
-def _overrides() -> Overrides:
-    # Above autograd for those that torch makes of other operators, and below it for the rest.
-    kernels: dict[tuple[str, str], Kernel] = {
-        ("dropout", "AutogradCPU"): dropout.dropout,
-        ("lstm.data", "AutogradCPU"): packed_lstm.lstm,
-    }
-    if matmul.is_faster_than_mkl():
-        kernels |= {(name, "CPU"): kernel for name, kernel in matmul.KERNELS.items()}
-    return Overrides(kernels)
+@contextlib.contextmanager
+def fast_kernels(weights: Iterable[torch.Tensor] | None = None) -> Iterator[None]:
+    """For the calling thread, and a model with these weights if they are known."""
+    is_large = weights is None or any(
+        is_lazy(each) or (each.ndim == 2 and each.numel() >= _LEAST_WEIGHT) for each in weights
+    )
+    with contextlib.ExitStack() as stack:
+        if Overrides.are_possible:
+            stack.enter_context(_COMPOSITES.in_this_thread())
+            if is_large and matmul.is_faster_than_mkl():
+                stack.enter_context(_PRODUCTS.in_this_thread())
+        yield

@@ -29,6 +29,7 @@ from paralleltrain.compat.hidden_code import (
 from paralleltrain.compat.overrides import unpatched
 from paralleltrain.compat.tensor_internals import as_plain_tensors, base_of
 from paralleltrain.kernels.batch_norm import batch_norm
+from paralleltrain.serialization.tensors import is_dense
 
 # In multiplications. A smaller convolution gains less than this context costs.
 _LEAST_WORK = 5_000_000
@@ -77,7 +78,7 @@ def channels_last_for(roots: Iterable[nn.Module]) -> contextlib.AbstractContextM
     layers = list(nn.ModuleList(roots).modules())
     convolutions = [each for each in layers if isinstance(each, nn.Conv2d | nn.ConvTranspose2d)]
     is_possible = (
-        any(each.is_cpu for layer in convolutions for each in layer.parameters())
+        any(map(_may_gain, convolutions))
         and torch.backends.mkldnn.is_available()
         and torch.backends.mkldnn.enabled
         and not any(isinstance(each, _UNSUITED) for each in layers)
@@ -85,6 +86,12 @@ def channels_last_for(roots: Iterable[nn.Module]) -> contextlib.AbstractContextM
         and not has_compiled_code()
     )
     return ChannelsLast() if is_possible else contextlib.nullcontext()
+
+
+def _may_gain(convolution: nn.Module) -> bool:
+    """Not if the user has moved its weight already."""
+    weights = (each for each in convolution.parameters() if each.is_cpu)
+    return any(nn.parameter.is_lazy(w) or (w.ndim == 4 and _gives_usual_order(w)) for w in weights)
 
 
 class ChannelsLast(WatchfulMode):
@@ -128,6 +135,9 @@ class ChannelsLast(WatchfulMode):
             for each in moved:
                 self._gain -= 2 * each.numel()
                 self._restore(each)
+                if each.grad_fn is not None and not self._has_given_up:
+                    # After the tensor's own hooks. Most operators are slow on mixed orders.
+                    each.grad_fn.register_prehook(_in_channels_last)
         return function(*args, **kwargs)
 
     def before_hidden_code(self, arguments: Any) -> None:
@@ -241,6 +251,15 @@ def _usual_strides(sizes: Sequence[int]) -> tuple[int, ...]:
     """Even the strides of axes of size 1 decide the order of an operator's result."""
     _, channels, height, width = sizes
     return channels * height * width, height * width, width, 1
+
+
+def _in_channels_last(gradients: Any) -> Any:
+    return tuple(
+        each.contiguous(memory_format=torch.channels_last)
+        if is_dense(each) and each.ndim == 4
+        else each
+        for each in gradients
+    )
 
 
 def _in_usual_order(tensor: Any) -> Any:

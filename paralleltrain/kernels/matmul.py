@@ -1,6 +1,7 @@
 """float32 matrix products by oneDNN, where MKL leaves half of the processor's width unused."""
 
 import contextlib
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ _LEAST_WORK = 6_000_000
 _LEAST_SIDE = 8
 
 
+@functools.cache
 def is_faster_than_mkl() -> bool:
     """MKL uses AVX-512 only on Intel's processors."""
     backends = torch.backends

@@ -21,6 +21,7 @@ from paralleltrain.embeddings.access import ServerLaunch
 from paralleltrain.errors import ParallelTrainError
 from paralleltrain.protocol.control_block import WorkerStatus
 from paralleltrain.protocol.runtime_env import search_path
+from paralleltrain.system.allocator import LARGEST_KEPT_BYTES, MOST_KEPT_BYTES
 from paralleltrain.transport.addresses import Address
 
 WATCH_SECONDS = 0.1
@@ -36,9 +37,8 @@ _LONGEST_FOLDER = 60
 
 def worker_environment(threads: int, has_large_model: bool = False) -> dict[str, str]:
     defaults = {
-        # Left alone, glibc unmaps each step's gradients and faults them in again for the next.
-        "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-        "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+        "MALLOC_MMAP_THRESHOLD_": str(LARGEST_KEPT_BYTES),
+        "MALLOC_TRIM_THRESHOLD_": str(MOST_KEPT_BYTES),
         # The order of a set of strings must not differ between workers, or between runs.
         "PYTHONHASHSEED": "0",
         # torch's profiler would print a line at each start and stop.

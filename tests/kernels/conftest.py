@@ -37,9 +37,7 @@ def overrides(monkeypatch):
         pytest.skip("before torch 2.9, no kernel is replaced")
     monkeypatch.setattr(matmul, "is_faster_than_mkl", lambda: True)
     monkeypatch.setattr(matmul, "_LEAST_WORK", 1)
-    kernels._overrides.cache_clear()
-    yield
-    kernels._overrides.cache_clear()
+    monkeypatch.setattr(kernels, "_LEAST_WEIGHT", 1)
 
 
 @pytest.fixture

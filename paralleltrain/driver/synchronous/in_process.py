@@ -8,7 +8,6 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
@@ -32,14 +31,11 @@ from paralleltrain.optim.groups import parameters_in
 from paralleltrain.serialization import wire
 from paralleltrain.state.hyperparameters import note_steps, step_scheduler
 from paralleltrain.state.train_state import TrainState
+from paralleltrain.system.allocator import keeping_freed_memory
 from paralleltrain.system.signals import DeferredSignals
 from paralleltrain.worker.finite import FiniteCheck
 from paralleltrain.worker.step import BuiltInStep, TrainingStep, UsersStep
 from paralleltrain.worker.strategies.base import RoundEnd, Strategy
-
-# Once it has freed so large a block, glibc keeps smaller ones for reuse. Otherwise every step's
-# activations come from the system anew, page by page.
-_LARGE_ALLOCATION = 31 << 20
 
 
 class _Alone(Strategy):
@@ -81,7 +77,7 @@ class InProcess:
         self.timer = PhaseTimer(self._device)
         #: The ids of the schedulers that the train_step has been seen to step itself.
         self._left_to_step: set[int] = set()
-        np.empty(_LARGE_ALLOCATION, np.uint8)
+        self._allocator: contextlib.ExitStack | None = None
 
     @property
     def _device(self) -> torch.device:
@@ -115,6 +111,12 @@ class InProcess:
             self._warn(warning)
         if (timings := self.timer.take()) is not None:
             plan.on_timings(0, Timings(*timings)._replace(in_process=True))
+
+    def end_call(self) -> None:
+        self.forget_dataset()
+        if self._allocator is not None:
+            self._allocator.close()
+        self._allocator = None
 
     def forget_dataset(self) -> None:
         """User code may change it."""
@@ -233,6 +235,9 @@ class InProcess:
     def _running(self, is_training: bool) -> Iterator[torch.device]:
         """The model is where the first worker would have it, and in that worker's mode."""
         job, device, home = self._job, self._device, self._job.device
+        if self._allocator is None:
+            self._allocator = contextlib.ExitStack()
+            self._allocator.enter_context(keeping_freed_memory())
         roots = nn.ModuleList(job.modules())
         modes = [(each, each.training) for each in roots.modules()]
         if is_training:
