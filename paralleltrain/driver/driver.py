@@ -22,6 +22,7 @@ from paralleltrain.driver.synchronous.state import obstacle_in
 from paralleltrain.driver.workers import Workers
 from paralleltrain.errors import NotSplitError, ParallelTrainError, SideEffectError
 from paralleltrain.input.cursor import Cursor, no_batches
+from paralleltrain.input.references import Snapshot
 from paralleltrain.input.seeds import derive_seed
 from paralleltrain.job.tasks import Collector
 from paralleltrain.launch.failures import FailureBudget
@@ -53,7 +54,7 @@ class Driver:
         self._profile: tuple[bool, bool] | None = None
         self._workers: Workers | None = None
         self._reading = Reading(state, plan)
-        self._in_process = InProcess(plan, state, self._warn_once, self._reading.watch)
+        self._in_process = InProcess(plan, state, self._warn_once, self._watch)
         if self._sizing is None:
             self._start_workers(pool)
         elif pool is not None:
@@ -205,6 +206,10 @@ class Driver:
         if self._workers:
             self._workers.close()
         self.state.passes.clear()
+
+    def _watch(self, loader: Any) -> Snapshot | None:
+        """A job that has fallen back reads ahead only if its plain loop would."""
+        return None if self.fallback and not loader.num_workers else self._reading.watch()
 
     def _start_workers(self, pool: Pool | None = None) -> None:
         self._workers = Workers(self.plan, self.state, self.failures, self._warn_once, pool)

@@ -146,6 +146,17 @@ def test_what_changes_between_epochs_reaches_the_forks(here, from_forks):
     assert_close(model.state_dict(), plain.state_dict())
 
 
+def test_a_job_that_has_fallen_back_reads_nothing_ahead(synchronous, from_forks):
+    wrapper = synchronous(network(), train_step=lambda *_: None)
+    assert wrapper.fit(DataLoader(Rows(), 4)).fallback
+    assert not from_forks
+
+
+def test_no_prefetch_buffer_means_no_forks(here, from_forks):
+    assert_plain(here, Rows, prefetch_buffer=0)
+    assert not from_forks
+
+
 def test_a_shared_file_position_is_never_moved_by_a_fork(here, from_forks, tmp_path):
     (path := tmp_path / "factors").write_bytes(bytes(range(96)))
     with path.open("rb") as file:

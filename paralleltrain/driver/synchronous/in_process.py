@@ -17,7 +17,7 @@ from paralleltrain.diagnostics.timing import Phase, PhaseTimer, Timings
 from paralleltrain.driver import lazy
 from paralleltrain.driver.plan import Plan
 from paralleltrain.driver.segment import SegmentPlan
-from paralleltrain.driver.synchronous.loading import ParallelLoading
+from paralleltrain.driver.synchronous.loading import ParallelLoading, Watch
 from paralleltrain.driver.synchronous.reader import Reader, is_itemwise
 from paralleltrain.errors import DataError, DivergedError, NotFiniteError, WorkerError
 from paralleltrain.input.cursor import Batch, Cursor
@@ -68,7 +68,7 @@ class InProcess:
         plan: Plan,
         state: TrainState,
         warn: Callable[[str], None],
-        watch: Callable[[], Snapshot | None],
+        watch: Watch,
     ) -> None:
         self._plan, self._state, self._job, self._warn = plan, state, state.job, warn
         self._watch = watch
@@ -125,10 +125,9 @@ class InProcess:
         self._loading = None
 
     def _loading_for(
-        self, cursor: Cursor, watch: Callable[[], Snapshot | None]
+        self, cursor: Cursor, watch: Watch
     ) -> ParallelLoading | None:
-        timeout = self._plan.settings.timeout
-        return ParallelLoading(cursor.data, watch, timeout) if is_itemwise(cursor) else None
+        return ParallelLoading(cursor.data, watch, self._plan.settings) if is_itemwise(cursor) else None
 
     def _train(
         self,
@@ -200,7 +199,7 @@ class InProcess:
                 step_scheduler(scheduler)
 
     def run_task(self, cursor: Cursor, collector: Collector) -> None:
-        loading = self._loading_for(cursor, lambda: self._shared_with(cursor, collector))
+        loading = self._loading_for(cursor, lambda _: self._shared_with(cursor, collector))
         reader = Reader(cursor, False, loading, cursor.length or 0)
         lazy.shape_for(self._state, cursor, reader.first_batch, collector.task)
         with (

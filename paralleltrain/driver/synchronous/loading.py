@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from paralleltrain.compat.openmp import on_one_thread
+from paralleltrain.config.settings import Settings
 from paralleltrain.input import probing
 from paralleltrain.input.batches import leaves_of
 from paralleltrain.input.indices import Fetcher
@@ -44,6 +45,9 @@ _MOST_SLOW_TURNS = 3
 # Forks that mostly wait, as for a network, load the next turn during the steps.
 _LEAST_BUSY = 0.4
 
+#: Takes note of what a loader shares with the run. None if it must not be read ahead.
+Watch = Callable[[Any], Snapshot | None]
+
 
 class Order(NamedTuple):
     seed: int
@@ -51,17 +55,14 @@ class Order(NamedTuple):
 
 
 class ParallelLoading:
-    """It forks only while loading has no effect but the batch, and nothing else changes the data.
+    """It forks only while loading has no effect but the batch, and nothing else changes the data."""
 
-    Args:
-        watch: Takes note of what the data shares with the run. None if that cannot be watched.
-    """
-
-    def __init__(self, loader: Any, watch: Callable[[], Snapshot | None], timeout: float) -> None:
-        self.loader, self._watch, self._timeout = loader, watch, timeout
+    def __init__(self, loader: Any, watch: Watch, settings: Settings) -> None:
+        self.loader, self._watch, self._timeout = loader, watch, settings.timeout
         self._fetcher = Fetcher(loader.dataset, loader.collate_fn)
         self._count = min(usable_cores(), _MOST_FORKS)
-        self._may_fork = CAN_FORK and self._count > 1 and probing.may_be_forked(loader)
+        is_allowed = CAN_FORK and self._count > 1 and settings.prefetch_buffer != 0
+        self._may_fork = is_allowed and probing.may_be_forked(loader)
         self._forks: Forks | None = None
         self._shared = Snapshot((), ())
         self._loaded: dict[int, tuple[list[Any], bytes]] = {}
@@ -125,7 +126,7 @@ class ParallelLoading:
     def _start(
         self, order: Order, batch: Any, orders: list[Order], should_stop: Callable[[], bool]
     ) -> None:
-        if (shared := self._watch()) is None:
+        if (shared := self._watch(self.loader)) is None:
             raise ForkError("The run may change what the data reads.")
         self._shared, self._bytes = shared, len(pickling.dump_for_parent(batch))
         check = functools.partial(probing.watch_for_changes, self.loader)
