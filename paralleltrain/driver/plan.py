@@ -58,6 +58,7 @@ def prepare(config: WrapperConfig) -> tuple[Plan, TrainState]:
         to_channels_last(config.model, optimizers_in(optimizer))
     state = TrainState(job, optimizer, scheduling.schedulers, workers, strategy(workers))
     is_local = job.is_exact and is_on_cpu and role.placement.listening is None
+    is_local &= config.split is None
     may_fork = CAN_FORK and settings.prefetch_buffer != 0
     processes = workers if is_local and (may_fork or not chooses_workers) else 0
     return Plan(settings, scheduling, role, strategy, chooses_workers, processes), state

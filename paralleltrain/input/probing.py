@@ -36,10 +36,12 @@ def fetcher_among(processes: int, data: Any) -> Fetcher | None:
         return fetcher
     is_plain = data.worker_init_fn is None and data.multiprocessing_context is None
     is_plain &= not (data.persistent_workers or data.timeout) and has_fixed_order(data)
-    if is_plain and data.num_workers <= processes:
+    fetcher = Fetcher(data.dataset, data.collate_fn)
+    # With another collate_fn, each worker would load the whole batch.
+    if is_plain and fetcher.stacks_samples and data.num_workers <= processes:
         if data not in _stateless:
             _stateless[data] = may_be_forked(data) and _loads_without_trace(data)
-        return Fetcher(data.dataset, data.collate_fn) if _stateless[data] else None
+        return fetcher if _stateless[data] else None
     return None
 
 

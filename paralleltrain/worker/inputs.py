@@ -38,8 +38,6 @@ class StepInputs:
         self.position = step.position
         self.seed = step.seed
         self.batches = len(step.contents)
-        #: If the driver has them from a data set, sample by sample: how many processes can load it.
-        self.loaders = 0
         #: Of the workers that share a batch, only one counts it.
         self.counted_batches = 0 if step.part and step.part[0] else self.batches
 

@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
 
 from paralleltrain import WorkerError
 from paralleltrain.driver.synchronous import loading
@@ -237,11 +237,12 @@ def test_workers_take_the_place_of_a_loaders_processes(synchronous):
         (None, {"num_workers": 2}, {"workers": 1}),
         (None, {"worker_init_fn": abs}, {}),
         (None, {"persistent_workers": True}, {}),
+        (None, {"collate_fn": lambda rows: default_collate(rows)}, {}),
         (Caches(), {}, {}),
         (lambda row, _: row * bool(get_worker_info() or True), {}, {}),
         (None, {}, {"averaging_frequency": 1}),
     ],
-    ids=["more", "init", "persistent", "state", "worker_info", "averaging"],
+    ids=["more", "init", "persistent", "collate", "state", "worker_info", "averaging"],
 )
 def test_a_loader_keeps_processes_that_may_matter(synchronous, change, options, settings):
     data = OwnProcesses(change) if change is not None else OwnProcesses()

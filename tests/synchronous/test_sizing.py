@@ -79,3 +79,5 @@ def test_workers_win_by_loading_and_by_cores_but_not_on_tiny_steps():
     assert large.seconds(0, 16, 1e6) > large.seconds(16, 1, 1e6)
     loading = tiny._replace(samples=256, loading=0.02)
     assert loading.seconds(0, 2, 1e5) > loading.seconds(2, 1, 1e5)
+    for other in (loading._replace(loaders=2), loading._replace(splits_loading=False)):
+        assert other.seconds(0, 2, 1e5) < other.seconds(2, 1, 1e5)

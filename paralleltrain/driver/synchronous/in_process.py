@@ -64,11 +64,7 @@ class InProcess:
     """
 
     def __init__(
-        self,
-        plan: Plan,
-        state: TrainState,
-        warn: Callable[[str], None],
-        watch: Watch,
+        self, plan: Plan, state: TrainState, warn: Callable[[str], None], watch: Watch
     ) -> None:
         self._plan, self._state, self._job, self._warn = plan, state, state.job, warn
         self._watch = watch
@@ -124,10 +120,12 @@ class InProcess:
             self._loading.close()
         self._loading = None
 
-    def _loading_for(
-        self, cursor: Cursor, watch: Watch
-    ) -> ParallelLoading | None:
-        return ParallelLoading(cursor.data, watch, self._plan.settings) if is_itemwise(cursor) else None
+    def _loading_for(self, cursor: Cursor, watch: Watch) -> ParallelLoading | None:
+        return (
+            ParallelLoading(cursor.data, watch, self._plan.settings)
+            if is_itemwise(cursor)
+            else None
+        )
 
     def _train(
         self,
@@ -169,7 +167,7 @@ class InProcess:
                     with self._job.compiled_step():
                         step(inputs, totals)
                 else:
-                    with around_steps(inputs), self._job.compiled_step():
+                    with around_steps(inputs, reader.loading), self._job.compiled_step():
                         step(inputs, totals)
             except BaseException as error:
                 cursor.give_back(taken)
@@ -221,13 +219,8 @@ class InProcess:
 
     def _shared_with(self, cursor: Cursor, collector: Collector) -> Snapshot | None:
         job = self._job
-        steps = [
-            job.eval_step,
-            job.predict_step,
-            job.loss,
-            job.model,
-            *vars(collector.task).values(),
-        ]
+        metrics = vars(collector.task).values()
+        steps = [job.eval_step, job.predict_step, job.loss, job.model, *metrics]
         return Dependence(cursor.data, job.modules(), steps, (), ()).watch()
 
     @contextlib.contextmanager

@@ -59,7 +59,7 @@ class ParallelLoading:
 
     def __init__(self, loader: Any, watch: Watch, settings: Settings) -> None:
         self.loader, self._watch, self._timeout = loader, watch, settings.timeout
-        self._fetcher = Fetcher(loader.dataset, loader.collate_fn)
+        self.fetcher = Fetcher(loader.dataset, loader.collate_fn)
         self._count = min(usable_cores(), _MOST_FORKS)
         is_allowed = CAN_FORK and self._count > 1 and settings.prefetch_buffer != 0
         self._may_fork = is_allowed and probing.may_be_forked(loader)
@@ -113,7 +113,7 @@ class ParallelLoading:
 
     def _load(self, order: Order) -> Any:
         seed_generators(derive_seed(order.seed, "loading"))
-        return self._fetcher(order.indices)
+        return self.fetcher(order.indices)
 
     def _is_worth_forking(self, following: Callable[[], list[Order]]) -> bool:
         """Where the future is unknown, as much is taken to come as there has been."""

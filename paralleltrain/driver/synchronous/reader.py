@@ -27,7 +27,7 @@ class Reader:
     def __init__(
         self, cursor: Cursor, copies: bool, loading: ParallelLoading | None, expected: float
     ) -> None:
-        self.cursor, self._loading = cursor, loading
+        self.cursor, self.loading = cursor, loading
         if loading is not None:
             loading.expected = expected
         cursor.background, cursor.copies_batches = False, copies
@@ -62,7 +62,7 @@ class Reader:
     def load(
         self, inputs: StepInputs, device: torch.device, should_stop: Callable[[], bool]
     ) -> None:
-        if (loading := self._loading) is None:
+        if (loading := self.loading) is None:
             return inputs.load(self._fetcher, device, None)
         first, contents = inputs.position, inputs.contents
 
@@ -71,7 +71,6 @@ class Reader:
             rest = contents[position - first :]
             return loading.load(order, lambda: self._orders(position, rest), should_stop)
 
-        inputs.loaders = loading.processes
         return inputs.load_by(fetch, device)
 
     def _orders(self, position: int, taken: list[Any]) -> list[Order]:

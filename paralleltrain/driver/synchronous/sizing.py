@@ -13,6 +13,7 @@ from paralleltrain.compat.compiled import eagerly
 from paralleltrain.config.job_checks import check_memory
 from paralleltrain.config.placement import Placement
 from paralleltrain.config.sharing import can_share_weights
+from paralleltrain.driver.synchronous.loading import ParallelLoading
 from paralleltrain.errors import NotEnoughMemoryError
 from paralleltrain.input.batches import leaves_of
 from paralleltrain.serialization.tensors import is_dense
@@ -44,13 +45,16 @@ class StepCost(NamedTuple):
     batches: float
     #: How many processes can load for the driver.
     loaders: float = 1
+    #: Whether each worker would load only its own part.
+    splits_loading: float = True
 
     def seconds(self, workers: int, threads: int, weights: float) -> float:
         """For the driver alone if `workers` is 0."""
         work = self.arithmetic * _ARITHMETIC + self.elements * _ELEMENT
-        own = work / threads**_THREAD_EXPONENT + self.loading / (1 if workers else self.loaders)
+        loaders = (workers if self.splits_loading else 1) if workers else self.loaders
+        own = work / threads**_THREAD_EXPONENT
         exchange = _ROUND * math.log2(2 * workers) / 2 + weights * _WEIGHT if workers else 0
-        return self.calls * _CALL + own / max(workers, 1) + exchange
+        return self.calls * _CALL + own / max(workers, 1) + self.loading / loaders + exchange
 
 
 class Sizing:
@@ -61,7 +65,7 @@ class Sizing:
         self._state, self._widest = state, placement
         self._is_started = self.has_handed_over = False
 
-    def counting(self) -> Callable[[StepInputs], Any] | None:
+    def counting(self) -> Callable[[StepInputs, ParallelLoading | None], Any] | None:
         """What to run the next step in, if that is the one to be counted."""
         return self._counting if self._state.step_cost is None else None
 
@@ -101,15 +105,19 @@ class Sizing:
         return None, math.inf, math.inf
 
     @contextlib.contextmanager
-    def _counting(self, inputs: StepInputs) -> Iterator[None]:
+    def _counting(self, inputs: StepInputs, loading: ParallelLoading | None) -> Iterator[None]:
         with eagerly(), _Counter() as counter:
             yield
         batches = self._state.counters.all_batches + inputs.batches
-        leaves = leaves_of([each.batch for each in inputs.parts]) if inputs.loaders else ()
+        counts = counter.calls, counter.arithmetic, counter.elements, inputs.samples
+        if loading is None:
+            self._state.step_cost = [*counts, 0, batches]
+            return
+        leaves = leaves_of([each.batch for each in inputs.parts])
         elements = sum(each.numel() for each in leaves if is_dense(each))
-        loading = bool(inputs.loaders) * inputs.samples * _SAMPLE + elements * _LOADED_ELEMENT
-        counts = counter.calls, counter.arithmetic, counter.elements
-        self._state.step_cost = [*counts, inputs.samples, loading, batches, inputs.loaders or 1]
+        seconds = inputs.samples * _SAMPLE + elements * _LOADED_ELEMENT
+        splits = loading.fetcher.stacks_samples
+        self._state.step_cost = [*counts, seconds, batches, loading.processes, splits]
 
 
 class _Counter(operators.OperatorMode):
