@@ -55,7 +55,7 @@ class Order(NamedTuple):
 
 
 class ParallelLoading:
-    """It forks only while loading has no effect but the batch, and nothing else changes the data."""
+    """It forks only while loading has no effect but the batch, and nothing changes the data."""
 
     def __init__(self, loader: Any, watch: Watch, settings: Settings) -> None:
         self.loader, self._watch, self._timeout = loader, watch, settings.timeout
