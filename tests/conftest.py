@@ -37,6 +37,16 @@ def pytest_addoption(parser):
     parser.addoption("--one-case", action="store_true", help="of each parametrized test")
 
 
+def pytest_itemcollected(item):
+    """Of a test that is `sampled(name, *groups)`, CI runs one value of `name` from each group."""
+    for mark in item.iter_markers("sampled"):
+        (name, *groups), values = mark.args, dict(item.callspec.params)
+        value = values.pop(name)
+        choice = zlib.crc32(repr(sorted(values.items())).encode()) // 7
+        if value not in [group[choice % len(group)] for group in groups]:
+            item.add_marker("slow")
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--one-case"):

@@ -14,6 +14,7 @@ from tests.support import ROOT
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.slow
 def test_the_quick_suite_runs_every_part_and_contender(tmp_path):
     chosen = ["small", tasks.TRANSFORMER]
     command = [sys.executable, "-m", "benchmarks", "--quick", "--out", str(tmp_path)]

@@ -81,6 +81,7 @@ def test_the_slow_link_carries_every_contenders_traffic(quick):
 
 @pytest.mark.skipif(not network.is_possible(), reason="needs network namespaces and iproute2")
 @pytest.mark.timeout(620)
+@pytest.mark.slow
 def test_three_hosts_train_through_a_partition_and_its_healing(quick):
     figures = quick("partition")["figures"]
     assert figures["failures counted"] == 1

@@ -46,6 +46,7 @@ def check(synchronous, case, steps=STEPS, **settings):
     return wrapper, result
 
 
+@pytest.mark.sampled("workers", [1, 2], [3, 5])
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("workers", [1, 2, 3, 5])
 def test_it_gives_a_plain_loops_result(synchronous, name, workers):
@@ -54,6 +55,7 @@ def test_it_gives_a_plain_loops_result(synchronous, name, workers):
     assert (result.bytes_sent > 0) == (workers > 1)
 
 
+@pytest.mark.sampled("workers", [2, 3, 5])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("workers", [1, 2, 3, 5])
 def test_every_optimizer_of_torch_does(synchronous, name, workers):

@@ -87,6 +87,7 @@ class Armed:
         return (arming, self.orders) if self.orders else (Armed, ())
 
 
+@pytest.mark.sampled("is_after", [False, True])
 @pytest.mark.parametrize("is_after", [False, True], ids=["before", "after"])
 @pytest.mark.parametrize(("kind", "phase"), [(k, each) for k in PHASES for each in PHASES[k]])
 def test_a_worker_dies_in_any_phase(synchronous, tmp_path, kind, phase, is_after):
@@ -143,6 +144,7 @@ def test_workers_die_in_the_middle_of_their_slices(synchronous):
     assert_same(model, case.plain_loop(150)[0])
 
 
+@pytest.mark.sampled("name", ["batch norm of images"])
 @pytest.mark.parametrize("name", ["batch norm of images", "step with two optimizers"])
 def test_a_remote_host_joins_and_leaves(cluster, name):
     case, sent = CASES[name], []
