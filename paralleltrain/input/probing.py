@@ -16,6 +16,7 @@ from paralleltrain.input.indices import Fetcher, fetcher_for, has_fixed_order, i
 from paralleltrain.input.references import References, Snapshot, has_weights
 from paralleltrain.input.seeds import PrivateRandom
 from paralleltrain.serialization.pickling import GLOBAL_GENERATORS
+from paralleltrain.serialization.user_code import is_users
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
@@ -52,7 +53,7 @@ def may_be_forked(loader: Any) -> bool:
     return Fetcher(loader.dataset, loader.collate_fn).may_be_probed and not (
         _holds_position(references)
         or "get_worker_info" in references.names
-        or any(isinstance(each, io.IOBase) or has_weights(each) for each in held)
+        or any(isinstance(each, io.IOBase) or has_weights(each) or _caches(each) for each in held)
         or any(isinstance(each, torch.Tensor) and not each.is_cpu for each in held)
     )
 
@@ -62,6 +63,13 @@ def watch_for_changes(loader: Any) -> Callable[[], str | None]:
     references = references_of(loader)
     before = Snapshot(references.objects.values(), references.variables.values())
     return lambda: next((f"Loading changes {path}." for path, _ in before.changes()), None)
+
+
+def _caches(value: Any) -> bool:
+    """Whether it, or one of its methods, is an `lru_cache`, whose filling cannot be seen."""
+    kinds = (each for each in type(value).__mro__ if is_users(each.__module__))
+    members = (member for kind in kinds for member in vars(kind).values())
+    return any(hasattr(type(each), "cache_info") for each in (value, *members))
 
 
 def _loads_without_trace(loader: Any) -> bool:

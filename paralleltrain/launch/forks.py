@@ -37,6 +37,7 @@ class Forks:
 
     Args:
         make_check: Called in each fork. Its result says, after some work, why that is not valid.
+        may_write: If not, a fork fails before it opens a file for writing.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class Forks:
         count: int,
         function: Callable[[Any], Any],
         make_check: Callable[[], Callable[[], str | None]],
+        may_write: bool,
     ) -> None:
         self._pids: dict[Connection, int] = {}
         #: For each fork that has work, the numbers of the items that it has yet to send.
@@ -52,7 +54,7 @@ class Forks:
         self.busy_share = 1.0
         try:
             for _ in range(count):
-                self._fork(function, make_check)
+                self._fork(function, make_check, may_write)
         except BaseException:
             self.close()
             raise
@@ -119,10 +121,13 @@ def _serve(
     parent: int,
     function: Callable[[Any], Any],
     make_check: Callable[[], Callable[[], str | None]],
+    may_write: bool,
 ) -> NoReturn:
     try:
         output = _isolate(connection.fileno(), parent)
         check = make_check()
+        if not may_write:
+            _fail_on_writes(connection)
         while True:
             items, began, busy = connection.recv(), time.perf_counter(), time.process_time()
             for item in items:
@@ -131,10 +136,29 @@ def _serve(
                 raise ForkError(reason)
             connection.send((time.process_time() - busy) / (time.perf_counter() - began))
     except BaseException as error:
+        raised = f"A fork, which cannot use this process's open files, has raised {error!r}."
+        _fail(connection, str(error) if type(error) is ForkError else raised)
+
+
+def _fail(connection: Connection, reason: str) -> NoReturn:
+    try:
         connection.send_bytes(b"")
-        connection.send(str(error) if type(error) is ForkError else repr(error))
+        connection.send(reason)
     finally:
         os._exit(0)
+
+
+def _fail_on_writes(connection: Connection) -> None:
+    """At once, as the user's code may catch an exception."""
+
+    def watch(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
+            path = arguments[0]
+            if not isinstance(path, int) and path != os.devnull:
+                _fail(connection, f"It writes to {path}.")
+
+    sys.addaudithook(watch)
+    torch.save = lambda *_, **__: _fail(connection, "It calls torch.save.")
 
 
 def _isolate(kept: int, parent: int) -> io.StringIO:

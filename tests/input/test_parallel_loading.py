@@ -1,6 +1,8 @@
 """While steps run in the driver, forks load its batches, and nothing but the time can tell."""
 
+import contextlib
 import copy
+import functools
 import os
 import random
 import signal
@@ -155,6 +157,44 @@ def test_a_job_that_has_fallen_back_reads_nothing_ahead(synchronous, from_forks)
 def test_no_prefetch_buffer_means_no_forks(here, from_forks):
     assert_plain(here, Rows, prefetch_buffer=0)
     assert not from_forks
+
+
+def test_a_file_is_written_as_in_a_plain_loop(here, from_forks, tmp_path):
+    def noting(row, index):
+        if index > 40:
+            with contextlib.suppress(BaseException), (tmp_path / "log").open("a") as file:
+                print(index, file=file)
+        return row
+
+    here(network()).fit(DataLoader(Rows(noting), 4))
+    assert (tmp_path / "log").read_text().split() == list(map(str, range(41, 96)))
+
+
+@pytest.mark.parametrize("is_method", [False, True])
+def test_a_cache_of_functools_is_filled_in_the_driver(here, from_forks, is_method):
+    class Cached(Rows):
+        __getitem__ = functools.cache(Rows.__getitem__)
+
+    cached = functools.cache(lambda index: INPUTS[index])
+    assert_plain(here, Cached if is_method else lambda: Rows(lambda _, index: cached(index)))
+    assert not from_forks
+
+
+def test_busy_forks_end_with_a_driver_that_is_killed():
+    reading, writing = os.pipe()
+    if (driver := os.fork()) == 0:
+        Forks(2, time.sleep, lambda: lambda: None, may_write=False).submit([600, 600])
+        os.write(writing, b"!")
+        time.sleep(600)
+    os.read(reading, 1)
+    forks = psutil.Process(driver).children()
+    os.kill(driver, signal.SIGKILL)
+    os.waitpid(driver, 0)
+    for each in (reading, writing):
+        os.close(each)
+    alive = psutil.wait_procs(forks, 5)[1]
+    assert len(forks) == 2
+    assert all(each.status() == psutil.STATUS_ZOMBIE for each in alive)
 
 
 def test_a_shared_file_position_is_never_moved_by_a_fork(here, from_forks, tmp_path):

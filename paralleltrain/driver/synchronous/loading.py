@@ -130,7 +130,7 @@ class ParallelLoading:
             raise ForkError("The run may change what the data reads.")
         self._shared, self._bytes = shared, len(pickling.dump_for_parent(batch))
         check = functools.partial(probing.watch_for_changes, self.loader)
-        self._forks = forks = Forks(self._count, self._load, check)
+        self._forks = forks = Forks(self._count, self._load, check, self.loader.num_workers > 0)
         self._submit(forks, orders[: self._count])  # Few, as the first turn is a test.
         self._collect(forks, should_stop)
         if _form_of(pickle.loads(self._loaded.pop(order.seed)[1])) != _form_of(batch):
