@@ -47,6 +47,7 @@ def ddp(job: Job, tuning: Tuning) -> dict[str, Any] | None:
     )
     _loop(job, replica)
     outcome = _outcome(job, began)
+    del replica  # If it outlives the group, it may wait for gloo's thread while holding the GIL.
     dist.destroy_process_group()
     return None if rank else outcome
 
