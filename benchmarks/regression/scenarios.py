@@ -184,7 +184,7 @@ class Meddler(Listener):
 def build(model: Callable[[], nn.Module] = network, **options: Any) -> ParallelWrapper:
     """Each option names a method of the Builder. A tuple is its arguments."""
     torch.manual_seed(0)
-    builder = ParallelWrapper.Builder(model()).devices(["cpu"]).threads_per_worker(1)
+    builder = ParallelWrapper.Builder(model()).devices(["cpu"]).threads_per_worker(1).seed(0)
     defaults = {
         "optimizer": adam,
         "loss": nn.functional.cross_entropy,

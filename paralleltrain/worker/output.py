@@ -6,6 +6,7 @@ import inspect
 import io
 import logging
 import os
+import pathlib
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -89,13 +90,14 @@ def silenced() -> Iterator[io.StringIO]:
 @contextlib.contextmanager
 def refusing_writes() -> Iterator[None]:
     """Around a step that several workers share, each of which would write the same file."""
-    usual = builtins.open, io.open, torch.save
-    builtins.open = io.open = _open
+    path: Any = pathlib.Path  # In Python 3.10 it keeps `io.open` under another name.
+    usual = builtins.open, io.open, path.open, torch.save
+    builtins.open = io.open = path.open = _open
     torch.save = _save
     try:
         yield
     finally:
-        builtins.open, io.open, torch.save = usual
+        builtins.open, io.open, path.open, torch.save = usual
 
 
 def _open(file: Any, mode: str = "r", *arguments: Any, _usual: Any = open, **options: Any) -> Any:
