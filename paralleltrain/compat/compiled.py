@@ -4,8 +4,9 @@ import contextlib
 import functools
 import inspect
 import sys
+import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import nn
 #: The attribute in which `Module.compile` leaves the compiled call.
 COMPILED_CALL = "_compiled_call_impl"
 _STATIC_MARK = "_dynamo_static_input_type"
+_eager_lock, _eager_stance, _eager_users = threading.Lock(), contextlib.ExitStack(), 0
 
 
 def may_have_compiled() -> bool:
@@ -43,11 +45,24 @@ def attributes_of(tensor: torch.Tensor) -> dict[str, Any]:
     return {name: value for name, value in vars(tensor).items() if name != _STATIC_MARK}
 
 
-def eagerly() -> contextlib.AbstractContextManager[Any]:
-    """Inside this context, compiled code runs as it was written."""
-    if not may_have_compiled():
-        return contextlib.nullcontext()
-    return torch.compiler.set_stance("force_eager")
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    """Inside this context, compiled code runs as it was written.
+
+    The stance is the whole process's, so the last thread to leave puts it back.
+    """
+    global _eager_users
+    with _eager_lock:
+        if not _eager_users and may_have_compiled():
+            _eager_stance.enter_context(torch.compiler.set_stance("force_eager"))
+        _eager_users += 1
+    try:
+        yield
+    finally:
+        with _eager_lock:
+            _eager_users -= 1
+            if not _eager_users:
+                _eager_stance.close()
 
 
 def plain_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from paralleltrain import ParallelTrainError, TrainingMode, WorkerError
 from paralleltrain.compat import inductor
+from paralleltrain.compat.compiled import eagerly
 from paralleltrain.job.compiling import compiler
 from tests.support import ROOT
 from tests.support.counted_graphs import CountedGraphs
@@ -277,3 +278,17 @@ def test_inductor_gives_a_plain_loops_result(tmp_path):
     print(json.dumps([counters["stats"]["unique_graphs"], bool(counters["inductor"])]))
     """
     assert run_script(tmp_path, rest) == [1, True]
+
+
+def test_eager_steps_of_two_threads_leave_the_compiler_on():
+    graphs = []
+    doubled = torch.compile(lambda x: 2 * x, backend=lambda graph, _: graphs.append(1) or graph)
+    first, second = eagerly(), eagerly()
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    doubled(torch.ones(2))
+    assert not graphs
+    second.__exit__(None, None, None)
+    doubled(torch.ones(2))
+    assert graphs == [1]
