@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from paralleltrain.transport.device_collective import DeviceCollective
+
 #: A row for each worker: a table, or contiguous arrays of one length that lie anywhere.
 Rows = np.ndarray | Sequence[np.ndarray]
 #: `combine(rows, start, stop, out)` reduces columns `start:stop` of `rows`. It writes the result
@@ -47,6 +49,8 @@ class Collective(ABC):
     """
 
     shares_memory = False
+    #: The same workers, for tensors on their devices. Whoever forms the group sets it.
+    on_device: DeviceCollective
 
     def __init__(self, rank: int, size: int, on_wait: Callable[[], None]) -> None:
         self.rank = rank

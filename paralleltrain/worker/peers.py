@@ -8,6 +8,7 @@ import zmq
 from paralleltrain.protocol import messages
 from paralleltrain.system.shared_memory import Block, map_block
 from paralleltrain.transport.collective import Collective
+from paralleltrain.transport.devices.staged import StagedCollective
 from paralleltrain.transport.distributed import TorchCollective
 from paralleltrain.transport.shm import SharedMemoryCollective
 from paralleltrain.transport.tcp import TcpCollective
@@ -35,6 +36,7 @@ class Peers:
         if collective.rank == 0:
             shutil.rmtree(command.folder, ignore_errors=True)
         collective.all_gather(b"")
+        collective.on_device = StagedCollective(collective)
         collective.bytes_sent = 0
         return collective
 
@@ -50,6 +52,7 @@ class Peers:
         self.collective = TieredCollective(
             self.collective, self._between, command.sizes, command.host
         )
+        self.collective.on_device = StagedCollective(self.collective)
         return self.collective
 
     def leave(self) -> None:

@@ -14,14 +14,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from zmq.utils import garbage
 
+from paralleltrain.errors import NotSplitError
 from paralleltrain.sync.averaging import mean_of
 from paralleltrain.sync.group import Group
 from paralleltrain.sync.mean import weighted_mean
 from paralleltrain.system.shared_memory import SharedFile
 from paralleltrain.transport import zeromq
 from paralleltrain.transport.collective import Reduction
+from paralleltrain.transport.devices import staged
 from paralleltrain.transport.shm import SharedMemoryCollective, mailbox_bytes
 from paralleltrain.transport.zeromq import ZeroMQCollective
+from tests.support.device_calls import check_every_call
 from tests.support.helpers import assert_identical
 
 
@@ -84,7 +87,7 @@ def test_all_reduce_gives_the_oracles_bits(
     monkeypatch.setattr(zeromq, "_MESSAGE_BYTES", message_bytes)
     size = group["workers"]
     weights = [(rank + 1) / sum(range(size + 1)) for rank in range(size)]
-    rows, staged = torch.randn(size, length + 2), torch.zeros(length + 2)
+    rows, snapshot = torch.randn(size, length + 2), torch.zeros(length + 2)
     expected = rows.clone()
     expected[:, 1:-1] = weighted_mean(rows[:, 1:-1], weights)
 
@@ -93,12 +96,26 @@ def test_all_reduce_gives_the_oracles_bits(
         combine = mean_of(weights, torch.float32)
         member.all_gather(b"")
         bounds = itertools.pairwise([1, 1 + length // 3, 1 + length // 2, 1 + length])
-        arrays = rows[member.rank].numpy(), shared, staged.numpy()
+        arrays = rows[member.rank].numpy(), shared, snapshot.numpy()
         member.all_reduce([Reduction(*arrays, *each, combine) for each in bounds])
 
     on_every_rank(take_part)
     assert_identical(rows, expected)
-    assert_identical(staged[1:-1], expected[0, 1:-1])
+    assert_identical(snapshot[1:-1], expected[0, 1:-1])
+
+
+def test_tensors_go_by_way_of_the_host(on_every_rank, group, monkeypatch):
+    monkeypatch.setattr(staged, "_BLOCK_BYTES", 20_000)
+
+    def take_part(member):
+        on_device = staged.StagedCollective(member)
+        bits = check_every_call(on_device, "cpu")
+        if member.size > 1:
+            with pytest.raises(NotSplitError, match="do not match"):
+                on_device.all_reduce(torch.ones(1 + member.rank))
+        return bits
+
+    assert len(set(on_every_rank(take_part))) == 1
 
 
 @given(st.lists(st.tuples(st.integers(0, 30_000), st.booleans()), max_size=30))
