@@ -22,6 +22,7 @@ from paralleltrain import ParallelWrapper
 from paralleltrain.driver import workers as driver
 from paralleltrain.launch import processes
 from paralleltrain.launch.pool import Pool
+from tests.support import accelerators
 from tests.support.fork_server import ForkServer
 from tests.support.hosts import Cluster
 
@@ -39,6 +40,8 @@ def pytest_addoption(parser):
 
 def pytest_itemcollected(item):
     """Of a test that is `sampled(name, *groups)`, CI runs one value of `name` from each group."""
+    if "accelerator" in item.fixturenames:
+        item.add_marker("device")
     for mark in item.iter_markers("sampled"):
         (name, *groups), values = mark.args, dict(item.callspec.params)
         value = values.pop(name)
@@ -103,6 +106,21 @@ def _cuda_is_open():
         torch.zeros(1).pin_memory().cuda()
 
 
+@pytest.fixture(scope="session")
+def _journals(tmp_path_factory):
+    return tmp_path_factory.mktemp("journals")
+
+
+@pytest.fixture
+def accelerator(_journals):
+    """CUDA where there is a GPU, and else the stand-in."""
+    if torch.cuda.is_available():
+        yield accelerators.real_gpus()
+    else:
+        with accelerators.standin_plugged_in(_journals) as standin:
+            yield standin
+
+
 @pytest.fixture(autouse=True)
 def quick_starts(request, fork_server, monkeypatch):
     if not request.node.get_closest_marker("real_start"):
@@ -135,6 +153,8 @@ def build(request, lender, monkeypatch):
     The workers are borrowed, unless `fresh=True`. They average, unless a mode is named.
     """
     wrappers = []
+    if "accelerator" in request.fixturenames or "standin" in request.config.getoption("--device"):
+        request.getfixturevalue("accelerator")  # It must outlast the wrappers.
 
     def build(model, *, fresh=False, **options):
         monkeypatch.setattr(driver, "Pool", Pool if fresh else lender)

@@ -19,7 +19,7 @@ import traceback
 import psutil
 
 from paralleltrain.launch import bootstrap, processes
-from tests.support import ROOT
+from tests.support import ROOT, standin
 
 _SET_CHILD_SUBREAPER = 36
 _MOST_FDS = 200
@@ -133,6 +133,8 @@ def _become_worker(control, received, caller, launch, numbers, environment):
         with contextlib.suppress(psutil.NoSuchProcess):
             while os.getppid() != caller and psutil.Process(caller):
                 time.sleep(0.001)
+        if launch.get("device") in standin.DEVICES:
+            standin.join()
         sys.argv[1:] = [str(caller), json.dumps(launch)]
         bootstrap.main()
         code = 0
