@@ -5,11 +5,14 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from torch import nn
+
 from paralleltrain.compat.openmp import on_one_thread
 from paralleltrain.compat.tensor_internals import write_count
 from paralleltrain.config.job_checks import check_finite
 from paralleltrain.driver.embeddings.manager import TableManager
 from paralleltrain.launch.pool import Pool
+from paralleltrain.optim.views import with_views
 from paralleltrain.protocol import messages
 from paralleltrain.protocol.runtime_env import RuntimeEnv
 from paralleltrain.protocol.synchronous import SynchronousMemory
@@ -26,6 +29,7 @@ from paralleltrain.state.train_state import TrainState
 from paralleltrain.state.values import same_value
 from paralleltrain.worker.spec import ReplicaUpdate, TrainingSpec
 from paralleltrain.worker.strategies.base import Strategy
+from paralleltrain.worker.task import Loan
 
 
 class _Built(NamedTuple):
@@ -48,7 +52,9 @@ class Replicas:
         self.is_stale = True
         #: The last round that they trained since they were last sent anything.
         self.snapshot: SnapshotId | None = None
-        self._can_take_update = False
+        self._can_take_update = self._runs_users_code = False
+        #: The weights to which a task has given the user's values of that moment.
+        self._overwritten: set[Key] = set()
         self._checksums: dict[tuple[int, int, int], object] = {}
 
     def forget(self) -> None:
@@ -57,7 +63,8 @@ class Replicas:
 
     def are_current(self, strategy: Strategy) -> bool:
         """Whether they are up to date, and use this strategy."""
-        return not self.is_stale and self._built is not None and self._built.strategy is strategy
+        is_changed = self.is_stale or self._overwritten
+        return not is_changed and self._built is not None and self._built.strategy is strategy
 
     def check(self) -> bool:
         """Before `load`: whether the job differs from what they were built from in values only.
@@ -97,15 +104,52 @@ class Replicas:
         else:
             self._build(now, lr_factor, reopened, is_checkpointed)
         self._built, self.snapshot, self.is_stale = now, None, False
-        self._checksums = {}
+        self._checksums, self._overwritten = {}, set()
         return reopened or []
+
+    def lend(self) -> tuple[dict[int, tuple[Any, ...]], bool]:
+        """For a task: by their ids, what stands for the weights that it takes from the replicas.
+
+        Also returns whether the workers must drop those, as they will be built anew in any case.
+        """
+        state, built, has_devices = self._state, self._built, self._pool.has_devices
+        if built is None or self.snapshot is None or built.strategy.shares_weights:
+            return {}, has_devices and built is None
+        changed: set[Key] = set()
+        may_differ = self.is_stale or self._runs_users_code or with_views(state.optimizers)
+        if may_differ or self._overwritten or built.digest is None:
+            if not has_devices:  # Comparing would take as long as copying.
+                return {}, False
+            if built.digest is None or built.digest != self._digest():
+                if drops := self.is_stale:
+                    self.forget()
+                return {}, drops
+            changed = self._changed_keys(PARAMETER) | self._overwritten
+        # Under a rule, each worker's weights may differ from the agreed ones.
+        owned = state.model_state.weights() if built.strategy.owns_weights else {}
+        lent = {
+            key: each
+            for key, each in only(state.model_state.scan(), PARAMETER).items()
+            if key not in owned and type(each) is nn.Parameter
+            if has_devices or (each.requires_grad and each.nbytes >= pickling.SHARED_BUFFER_BYTES)
+        }
+        self._overwritten = changed & lent.keys()
+        values = {key: lent[key].detach() for key in self._overwritten}
+        return {
+            id(each): (Loan.borrow, (key, each.requires_grad, values.get(key)))
+            for key, each in lent.items()
+        }, False
 
     @contextlib.contextmanager
     def noticing_changes(self) -> Iterator[None]:
         """Around user code that runs between segments: what it changes reaches the workers."""
         self.is_stale |= self.snapshot is None
         before = None if self.is_stale else self._fingerprint(reads_all=False)
-        yield
+        was_running, self._runs_users_code = self._runs_users_code, True
+        try:
+            yield
+        finally:
+            self._runs_users_code = was_running
         if self.is_stale or not self._pool.is_open:
             return
         is_changed = self._fingerprint(reads_all=True) != before or self._changed_keys()
@@ -147,7 +191,7 @@ class Replicas:
         if built.digest is None or self.snapshot is None or not self._can_take_update:
             return None
         model_state, per_worker = self._state.model_state, self._state.per_worker
-        current, changed = model_state.scan(), self._changed_keys()
+        current, changed = model_state.scan(), self._changed_keys() | self._overwritten
         tensors = {key: current[key] for key in changed if key[0] != OPTIMIZER}
         strategy_states = None
         if built.strategy.owns_weights and only(tensors, PARAMETER):
@@ -167,12 +211,13 @@ class Replicas:
             modes=[module.training for module in model_state.modules],
         )
 
-    def _changed_keys(self) -> set[Key]:
-        """What differs from the last snapshot. Frozen tensors are in none."""
+    def _changed_keys(self, *kinds: str) -> set[Key]:
+        """What differs from the last snapshot, of these kinds or all. No frozen tensor does."""
         assert self.snapshot is not None
         current, committed = self._state.model_state.scan(), dict(self._store.read(self.snapshot))
         is_shared = self._built is not None and self._built.strategy.shares_weights
         keys = committed.keys() | (() if is_shared else only(current, OPTIMIZER))
+        keys = {key for key in keys if key[0] in kinds or not kinds}
         with on_one_thread():
             return {key for key in keys if not same_value(current.get(key), committed.get(key))}
 

@@ -235,10 +235,12 @@ class Workers:
         self._shape_lazy_layers(cursor, collector.task)
         if self._tables.refresh(pool):
             self._trainer.replicas.is_stale = True
-        packed = pickling.dump_shared((job, collector.task), self._tables.proxies())
+        replicas = self._trainer.replicas
+        borrowed, drops = replicas.lend()
+        packed = pickling.dump_shared((job, collector.task), {**borrowed, **self._tables.proxies()})
         ref = pool.objects.put("weights", *packed, job.frozen_addresses())
         tables = self._tables.access(is_for_training=False)
-        pool.post_to_all(messages.BeginTask(RuntimeEnv.capture(), ref, dataset, tables))
+        pool.post_to_all(messages.BeginTask(RuntimeEnv.capture(), ref, dataset, tables, drops))
         # Evaluation has no step to keep exact, and whole batches are right for any model.
         settings = self.plan.settings
         splits = settings.full_batch and not job.is_exact
@@ -250,7 +252,8 @@ class Workers:
                 self._failures.note_progress(cursor.seed_at(0))
 
             dispatcher.collect_in_order(add)
-        pool.call_all(messages.EndTask())
+        if any(pool.call_all(messages.EndTask())):
+            replicas.forget()
 
     def free_memory(self) -> None:
         if self._pool.is_open:

@@ -113,6 +113,12 @@ class Pool:
         return min([self.control_block.committed(slots), *self._remote_commits])
 
     @property
+    def has_devices(self) -> bool:
+        """Whether a member is known to be on an accelerator."""
+        remote = (host for host in self.hosts if host is not self._local)
+        return set(self.placement.devices) != {"cpu"} or not all(h.has_cpu_workers for h in remote)
+
+    @property
     def has_joining_workers(self) -> bool:
         if self._gateway is None and self.size == self.placement.workers:
             return False

@@ -183,10 +183,12 @@ class BeginTask(NamedTuple):
     ref: ObjectRef
     dataset: ObjectRef | None
     tables: Access | None
+    #: The replica is of no more use, and is to make room on its device.
+    drops_replica: bool
 
 
 class EndTask(NamedTuple):
-    pass
+    """Answered with whether the task has written to weights that it borrowed from the replica."""
 
 
 class Unload(NamedTuple):

@@ -2,6 +2,7 @@
 
 import cmath
 import ctypes
+from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any
 
@@ -84,3 +85,23 @@ def quick_checksum(tensor: torch.Tensor) -> object:
     # Summing in the words' own type wraps around, and needs no wider copy. Two flipped signs
     # cancel in that, but not in the sum of the values.
     return int(words.sum(dtype=words.dtype)), repr(flat.sum().item())
+
+
+def quick_checksums(tensors: Iterable[torch.Tensor]) -> list[object]:
+    """To compare with another call's. Those on a device, which must be one, take one wait."""
+    found = [quick_checksum(each) if each.is_cpu else _sums_as_bytes(each) for each in tensors]
+    waiting = [each for each in found if isinstance(each, torch.Tensor)]
+    rows = iter(torch.stack(waiting).tolist() if waiting else ())
+    return [next(rows) if isinstance(each, torch.Tensor) else each for each in found]
+
+
+def _sums_as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """The sums of `quick_checksum`, in 24 bytes whatever their types."""
+    flat = tensor.detach().resolve_conj().reshape(-1).contiguous()
+    words = flat.as_strided(flat.shape, (1,)).view(_INTEGERS.get(flat.element_size(), torch.int64))
+    if words.element_size() < 4:
+        sums = [words.sum(dtype=torch.int32)]
+    else:
+        sums = [words.sum(dtype=words.dtype), flat.sum()]
+    parts = [each.reshape(1).view(torch.uint8) for each in sums]
+    return torch.cat([*parts, parts[0].new_zeros(24 - sum(map(len, parts)))])

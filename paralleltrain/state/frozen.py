@@ -7,7 +7,7 @@ import torch
 
 from paralleltrain.compat.tensor_internals import write_count
 from paralleltrain.serialization.pickling import SHARED_BUFFER_BYTES
-from paralleltrain.serialization.tensors import quick_checksum
+from paralleltrain.serialization.tensors import quick_checksums
 from paralleltrain.state.model_state import BUFFER, PARAMETER, Key
 
 
@@ -26,10 +26,11 @@ class FrozenTensors:
     """
 
     def __init__(self, found: Mapping[Key, Any]) -> None:
+        frozen = {key: each for key, each in found.items() if is_frozen(key, each)}
+        sums = quick_checksums(frozen.values())
         self._watched = {
-            key: (tensor, _signature(tensor), quick_checksum(tensor))
-            for key, tensor in found.items()
-            if is_frozen(key, tensor)
+            key: (tensor, _signature(tensor), checksum)
+            for (key, tensor), checksum in zip(frozen.items(), sums, strict=True)
         }
 
     def __contains__(self, key: Key) -> bool:
@@ -43,11 +44,15 @@ class FrozenTensors:
 
     def unfreeze_changed(self, found: Mapping[Key, Any], thorough: bool) -> bool:
         """Whether any had. Only a `thorough` look reads values, and sees writes to `.data`."""
+        now = {}
+        if thorough:
+            sums = quick_checksums(tensor for tensor, _, _ in self._watched.values())
+            now = dict(zip(self._watched, sums, strict=True))
         changed = [
             key
             for key, (tensor, signature, before) in self._watched.items()
             if _signature(tensor) != signature
-            or (thorough and quick_checksum(tensor) != before)
+            or (thorough and now[key] != before)
             or found.get(key) is not tensor
         ]
         for key in changed:

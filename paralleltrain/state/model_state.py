@@ -105,7 +105,7 @@ class ModelState:
         """Give `key`, which holds `current` or nothing, a copy of `value`; in place if it can."""
         if not isinstance(value, torch.Tensor):
             self.put(key, value)
-        elif _can_overwrite(current, value):
+        elif can_overwrite(current, value):
             current.detach().copy_(value)
         elif key[0] == PARAMETER and current is not None:
             current.data = value.to(current.device, copy=True)
@@ -222,7 +222,7 @@ def _is_flat(state: Mapping[str, Any]) -> bool:
     )
 
 
-def _can_overwrite(current: Any, value: torch.Tensor) -> bool:
+def can_overwrite(current: Any, value: torch.Tensor) -> bool:
     return (
         isinstance(current, torch.Tensor)
         and current.shape == value.shape

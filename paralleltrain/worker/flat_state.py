@@ -20,13 +20,17 @@ from paralleltrain.state.model_state import (
     STRATEGY,
     Key,
     ModelState,
+    can_overwrite,
     only,
 )
 from paralleltrain.sync.flat_buffers import FlatBuffer, Kind, Span
 from paralleltrain.transport.device_memory import synchronize
 from paralleltrain.worker.embeddings.tables import Tables
+from paralleltrain.worker.on_device.copies import Downloads, copy_all
 from paralleltrain.worker.strategies.base import Strategy
 from paralleltrain.worker.workspace import Memory, Workspace
+
+_PLAIN = (torch.Tensor, nn.Parameter)
 
 
 @dataclass(slots=True)
@@ -92,6 +96,11 @@ class FlatState:
         #: What is exchanged and staged row by row, and not with its flat buffer.
         self.row_entries: list[RowEntry] = []
         self._agreed: dict[Key, bytes] = {}
+        self._downloads = Downloads(strategy.context.status.beat)
+        self._has_device = strategy.context.model_device.type != "cpu"
+        self._prepare_to_bind()
+
+    def _prepare_to_bind(self) -> None:
         for key, value in self._found.items():
             if key in self._frozen:
                 continue
@@ -170,6 +179,7 @@ class FlatState:
 
     def adopt(self, layout: Layout) -> None:
         """Bind the state to a new layout, and make room for what only other workers have."""
+        parked = self._park(layout) if self._has_device and self._workspace.device else {}
         self._workspace.use(layout.buckets)
         owned = (each for b in layout.buckets if b.kind is Kind.OWNED for each in b.entries)
         if {each.key: each for each in owned} != self._owned:
@@ -189,6 +199,10 @@ class FlatState:
             for entry, offset in placed(bucket.entries):
                 binding = _Binding(entry, offset, entry.view(memory.values, offset))
                 self._frozen.unfreeze(entry.key)
+                if entry.key in parked:
+                    value, kept = parked.pop(entry.key)
+                    is_there = value.device == binding.view.device
+                    value.data = binding.view.copy_(kept) if is_there else kept.to(value.device)
                 if entry.key in self._holders:
                     self._agreed.pop(entry.key, None)
                 if not self._holds(entry.key):
@@ -210,17 +224,24 @@ class FlatState:
 
     def collect(self) -> None:
         """Bring into the flat buffers whatever does not live there."""
+        in_bulk = []
         for binding in self._copied:
             value = self._found[binding.entry.key]
             if binding.entry.is_number:
                 binding.view.fill_(value)
                 continue
             if value.data_ptr() != binding.view.data_ptr():
-                binding.view.copy_(value.detach())
+                if self._has_device and type(value) in _PLAIN:
+                    in_bulk.append((binding.view, value.detach()))
+                else:
+                    binding.view.copy_(value.detach())
             if value.device == binding.view.device and self._can_reside(binding.entry.key, value):
                 value.data = binding.view
                 binding.resident, binding.address = value, binding.view.data_ptr()
         self._copied = [binding for binding in self._copied if binding.resident is None]
+        if in_bulk:
+            copy_all(in_bulk, self._downloads)
+            self._downloads.finish()
         if self._workspace.device is not None:
             synchronize([self._workspace.device])
 
@@ -265,6 +286,7 @@ class FlatState:
 
     def publish(self) -> None:
         """Give the agreed values to whatever does not live in the flat buffers."""
+        in_bulk = []
         for binding in self._copied:
             key = binding.entry.key
             if self._private_optimizer and key[0] == OPTIMIZER:
@@ -275,13 +297,34 @@ class FlatState:
                 current = self._found[key] = current.detach().clone()
                 self._state.put(key, current)
             value = binding.view.item() if binding.entry.is_number else binding.view
-            self._state.write(key, current, value)
+            if self._has_device and type(current) in _PLAIN and can_overwrite(current, value):
+                in_bulk.append((current.detach(), value))
+            else:
+                self._state.write(key, current, value)
+        if in_bulk:
+            copy_all(in_bulk, self._downloads)
+            self._downloads.finish()
         for binding in self._discrete:
             self._agreed[binding.entry.key] = _bytes_of(binding.view)
         self._previous = self._found
         if self._holders:
             self._holders = {}
             self.row_entries = [each._replace(holders=None) for each in self.row_entries]
+
+    def _park(self, layout: Layout) -> dict[Key, tuple[torch.Tensor, torch.Tensor]]:
+        """Move to the host what will live in a new flat buffer, or the device would hold both."""
+        known, parked = set(self._workspace.memory), {}
+        for entry in (each for b in layout.buckets if b not in known for each in b.entries):
+            value: Any = self._found.get(entry.key)
+            if self._can_reside(entry.key, value) and entry.fits(value) and not value.is_cpu:
+                kept = torch.empty_strided(entry.shape, entry.stride, dtype=entry.dtype)
+                self._downloads.add(kept, value)
+                value.data, parked[entry.key] = value.new_empty(0), (value, kept)
+        self._downloads.finish()
+        self._bound, self._bindings, self._copied, self.row_entries = [], [], [], []
+        self.parameter_flat_buffers, self._steady_flat_buffers = [], {}
+        self._workspace.use([each for each in layout.buckets if each in known])
+        return parked
 
     def _row_entries(self, bound: _Bound) -> Iterator[RowEntry]:
         is_private = bound.bucket.kind is Kind.PRIVATE
@@ -322,7 +365,11 @@ class FlatState:
         return key not in self._holders or self._workspace.rank in self._holders[key]
 
     def _make_room(self, binding: _Binding) -> None:
-        key, zeros = binding.entry.key, torch.zeros_like(binding.view)
+        key, view = binding.entry.key, binding.view
+        is_moment = key[0] == OPTIMIZER and view.ndim and not view.is_cpu
+        if is_moment and view.device == self._state.device_of(key):
+            return self._state.put(key, view.zero_().data)
+        zeros = torch.zeros_like(view)
         self._state.write(
             key, self._found.get(key), zeros.item() if binding.entry.is_number else zeros
         )
@@ -331,7 +378,7 @@ class FlatState:
         # Buffers stay outside, as modules reassign and resize them; so do views of other tensors.
         return (
             key[0] != BUFFER
-            and type(value) in (torch.Tensor, nn.Parameter)
+            and type(value) in _PLAIN
             and not is_view(value)
             and id(value) not in self._aliased
         )

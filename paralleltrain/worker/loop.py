@@ -40,7 +40,7 @@ from paralleltrain.worker.output import Output
 from paralleltrain.worker.peers import Peers
 from paralleltrain.worker.replica import Replica
 from paralleltrain.worker.splitting.trial import raised_on_a_part
-from paralleltrain.worker.task import RunningTask
+from paralleltrain.worker.task import Loan, RunningTask
 from paralleltrain.worker.workspace import Workspace
 
 # The driver kills a failed worker as soon as it has the report.
@@ -78,6 +78,7 @@ class Worker:
         self._replica: Replica | None = None
         self._fetcher: Fetcher | None = None
         self._task: RunningTask | None = None
+        self._loan = Loan()
         #: Of placed tables: for training, and for a task.
         self._stores: dict[str, Store] = {}
         #: Those of the step that is running.
@@ -238,12 +239,19 @@ class Worker:
 
     def _load_training(self, command: messages.LoadTraining) -> None:
         with self._loading():
-            self._replica, self._is_exact = None, command.memory is not None
-            gc.collect()  # A replica is in cycles, and would keep its memory beside the next one.
+            self._is_exact = command.memory is not None
+            self._drop_replica()
             command.runtime_env.apply(self._own_path)
             # Some imports keep their callers' frames for good, so this one must hold no replica.
             self._load_for_good(command.slow_imports)
             self._replica = self._new_replica(command)
+
+    def _drop_replica(self) -> None:
+        self._replica = None
+        self._variables.drop("training")
+        if self._workspace is not None and self._workspace.device is not None:
+            self._workspace.use(())
+        gc.collect()  # A replica is in cycles, and would keep its memory beside the next one.
 
     def _new_replica(self, command: messages.LoadTraining) -> Replica:
         assert self._workspace is not None
@@ -354,7 +362,11 @@ class Worker:
         with self._loading():
             self._timer.pause_operators()
             command.runtime_env.apply(self._own_path)
-            job, task = self._open(command.ref, "task")
+            if command.drops_replica:
+                self._drop_replica()
+            self._loan = Loan(self._replica.job if self._replica else None)
+            with self._loan.opening():
+                job, task = self._open(command.ref, "task")
             self._choose_kernels(job)
             prepare_lookups(job, self._open_store("task", command.tables), self._device)
             for module in job.modules():
@@ -364,13 +376,17 @@ class Worker:
             self._task = RunningTask(job, task, fetcher, variables, self._device)
 
     def _end_task(self, _: messages.EndTask) -> None:
-        self._task = None
+        was_written_to = self._loan.was_written_to
+        self._task, self._loan = None, Loan()
         self._variables.drop("task data", "task")
         self._close_stores("task")
-        self._connection.send(messages.DONE, None)
+        if self._device.type != "cpu":
+            gc.collect()  # What it has not borrowed may be in cycles.
+        self._connection.send(messages.DONE, was_written_to)
 
     def _drop_training(self) -> None:
         self._replica = self._fetcher = None
+        self._loan = Loan()
         self._variables.drop("data", "training", "task data", "task")
         self._close_stores("training", "task")
         if self._workspace is not None:

@@ -1,18 +1,57 @@
 """An evaluation or a prediction on a worker."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import nn
 
+from paralleltrain.compat.modules import own_parameters
 from paralleltrain.input.indices import Fetcher
 from paralleltrain.job.job import Job
 from paralleltrain.job.tasks import Task
 from paralleltrain.serialization import wire
-from paralleltrain.state.model_state import ModelState
+from paralleltrain.serialization.tensors import quick_checksums
+from paralleltrain.state.model_state import Key, ModelState
 from paralleltrain.state.reachable.walk import places_in
 from paralleltrain.worker.inputs import StepInputs
 from paralleltrain.worker.side_effects import SideEffects
+
+
+class Loan:
+    """The replica's weights that a task uses. Its layers, and so their modes, are its own."""
+
+    _open: "Loan | None" = None
+
+    def __init__(self, replica: Job | None = None) -> None:
+        roots = nn.ModuleList(replica.modules() if replica else ())
+        self._modules = list(roots.modules())[1:]
+        self._lent: list[torch.Tensor] = []
+        self._sums: list[object] = []
+
+    @contextlib.contextmanager
+    def opening(self) -> Iterator[None]:
+        """Around the loading of a pickle, in which `borrow` stands for some parameters."""
+        Loan._open = self
+        try:
+            yield
+        finally:
+            Loan._open = None
+        self._sums = quick_checksums(self._lent)
+
+    @staticmethod
+    def borrow(key: Key, requires_grad: bool, value: torch.Tensor | None) -> nn.Parameter:
+        """A `value` replaces the replica's."""
+        loan = Loan._open
+        assert loan is not None
+        weight = own_parameters(loan._modules[key[1]])[key[2]].data
+        loan._lent.append(weight if value is None else weight.copy_(value))
+        return nn.Parameter(weight, requires_grad)
+
+    @property
+    def was_written_to(self) -> bool:
+        return quick_checksums(self._lent) != self._sums
 
 
 class RunningTask:

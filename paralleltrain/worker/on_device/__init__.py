@@ -1,0 +1,1 @@
+"""What a worker on an accelerator needs in order to use little memory there, and seldom wait."""
