@@ -59,6 +59,18 @@ def test_a_plain_loop_gives_the_cpus_result_and_never_reads_back(accelerator, de
     assert not counted.here.races
 
 
+def test_sparse_gradients(device):
+    tables = [nn.Embedding(10, 4, sparse=True)]
+    tables.append(copy.deepcopy(tables[0]).to(device))
+    for table in tables:
+        optimizer = torch.optim.SparseAdam(table.parameters())
+        for rows in ([1, 1, 3], [3, 4]):
+            table(torch.tensor(rows, device=table.weight.device)).square().sum().backward()
+            optimizer.step()
+    torch.testing.assert_close(tables[1].weight.cpu(), tables[0].weight)
+    torch.testing.assert_close(tables[1].weight.grad.cpu(), tables[0].weight.grad)
+
+
 def test_autocast_dropout_and_saving(device):
     layer, ones = nn.Linear(64, 64).to(device), torch.ones(4, 64, device=device)
     with torch.autocast("standin", torch.bfloat16):
@@ -109,14 +121,18 @@ def test_a_copy_to_pinned_memory_arrives_only_when_waited_for(accelerator, devic
         early = torch.accelerator.current_stream().record_event()
         arriving = values.to("cpu", non_blocking=True)
         late = torch.accelerator.current_stream().record_event()
-        values.zero_()
+        assert not early.query()
         early.synchronize()
         assert arriving.is_pinned()
         assert arriving.isnan().all()
         late.synchronize()
     assert arriving.tolist() == [1, 1, 1]
     assert (counted.here.async_to_host, counted.here.bytes_to_host) == (1, 12)
-    assert (counted.here.event_waits, counted.here.blocking_to_host) == (2, 0)
+    assert (counted.here.lagging_waits, counted.here.waits, counted.here.blocking_to_host) == (
+        1,
+        1,
+        0,
+    )
 
 
 @pytest.mark.parametrize("omitted", [None, "wait", "record_stream", "synchronize"])

@@ -53,6 +53,11 @@ void autocast(const c10::OperatorHandle& op, c10::Stack* stack) {
   op.callBoxed(stack);
 }
 
+// The CPU's kernel copies the indices and the values between any two devices.
+void copy_sparse(const c10::OperatorHandle& op, c10::Stack* stack) {
+  op.redispatchBoxed(c10::DispatchKeySet(DispatchKey::SparseCPU), stack);
+}
+
 void record_stream_kernel(const c10::OperatorHandle&, c10::Stack* stack) {
   auto stream = torch::jit::pop(*stack).toStream();
   record_stream(torch::jit::pop(*stack).toTensor().storage().data_ptr(), stream);
@@ -99,19 +104,26 @@ torch::Library& library(const char* space, std::optional<DispatchKey> key) {
 }
 
 void register_kernels() {
-  library("_", DispatchKey::PrivateUse1).fallback(boxed<run_on_host>());
+  library("_", DispatchKey::PrivateUse1).fallback(boxed<run_on_host<DispatchKey::CPU>>());
   library("_", DispatchKey::AutocastPrivateUse1).fallback(torch::CppFunction::makeFallthrough());
   auto& aten = library("aten", DispatchKey::PrivateUse1);
+  auto& sparse = library("aten", DispatchKey::SparsePrivateUse1);
   // An operator's definition in terms of others would come before the fallback.
   auto& dispatcher = c10::Dispatcher::singleton();
   for (auto& name : dispatcher.getAllOpNames()) {
+    if (name.getNamespace() != "aten") continue;
     auto op = *dispatcher.findOp(name);
     bool is_composite = op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd) ||
         op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional);
     bool is_direct = op.hasKernelForDispatchKey(DispatchKey::CPU) ||
         is_among(name.name, {"aten::convolution", "aten::_convolution", "aten::convolution_backward"});
-    if (is_composite && is_direct && name.getNamespace() == "aten") {
-      aten.impl(c10::toString(name).c_str(), boxed<run_on_host>());
+    if (is_composite && is_direct) {
+      aten.impl(c10::toString(name).c_str(), boxed<run_on_host<DispatchKey::CPU>>());
+    }
+    if (is_among(name.name, {"aten::copy_", "aten::copy_sparse_to_sparse_"})) {
+      if (name.overload_name.empty()) sparse.impl(name.name.c_str(), boxed<copy_sparse>());
+    } else if (op.hasKernelForDispatchKey(DispatchKey::SparseCPU)) {
+      sparse.impl(c10::toString(name).c_str(), boxed<run_on_host<DispatchKey::SparseCPU>>());
     }
   }
   aten.impl("_copy_from", boxed<copy>());

@@ -46,6 +46,7 @@ def _compile(target):
     headers = [root / "include", root / "include/torch/csrc/api/include"]
     command = [
         *(compiler(), "-std=c++20", "-shared", "-fPIC", "-w", "-DNDEBUG", "-o", target),
+        "-DAT_PER_OPERATOR_HEADERS",
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         *(f"-I{each}" for each in headers),
         *(_SOURCES / "backend.cpp", f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu"),

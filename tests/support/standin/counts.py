@@ -9,9 +9,10 @@ from typing import NamedTuple
 _HEADER = struct.Struct("qq")
 _TO_HOST = ("blocking_to_host", "async_to_host")
 _TO_DEVICE = ("blocking_to_device", "pageable_to_device", "async_to_device")
+#: These leave the device idle. In one of the `lagging_waits`, it has later work to go on with.
 _WAITS = ("device_waits", "stream_waits", "event_waits")
 _OTHERS = ("side_stream_to_device", "between_devices", "pinned_allocations", "seedings", "races")
-_KINDS = (*_TO_HOST, *_TO_DEVICE, *_WAITS, *_OTHERS, "backward_passes")
+_KINDS = (*_TO_HOST, *_TO_DEVICE, *_WAITS, *_OTHERS, "backward_passes", "lagging_waits")
 
 
 class Entry(NamedTuple):

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/SparseTensorImpl.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include "memory.h"
@@ -142,7 +143,27 @@ inline bool reads_back(const std::string& name, c10::ArrayRef<c10::IValue> argum
   if (is_among(name, {"masked_fill_", "index_fill_"})) return is_on_device(arguments.back());
   return is_among(name, {"_local_scalar_dense", "nonzero", "masked_select", "equal", "bincount",
                          "_unique", "_unique2", "unique_dim", "unique_consecutive",
-                         "unique_dim_consecutive"});
+                         "unique_dim_consecutive", "_coalesce", "_to_sparse"});
+}
+
+inline at::SparseTensorImpl* sparse(const at::Tensor& tensor) {
+  return static_cast<at::SparseTensorImpl*>(tensor.unsafeGetTensorImpl());
+}
+
+// Makes `target` a sparse tensor like `source`, on other indices and values.
+inline at::Tensor assemble(at::Tensor target, const at::Tensor& source,
+                           const std::function<at::Tensor(const at::Tensor&)>& replace) {
+  auto* from = sparse(source);
+  auto indices = replace(from->indices()), values = replace(from->values());
+  if (!target.defined()) {
+    c10::DeviceGuard on(values.device());
+    auto key = values.is_cpu() ? c10::DispatchKey::SparseCPU : c10::DispatchKey::SparsePrivateUse1;
+    target = at::detail::make_tensor<at::SparseTensorImpl>(c10::DispatchKeySet(key), source.dtype());
+  }
+  sparse(target)->raw_resize_(from->sparse_dim(), from->dense_dim(), source.sizes());
+  sparse(target)->set_indices_and_values_unsafe(indices, values);
+  sparse(target)->set_coalesced(from->coalesced());
+  return target;
 }
 
 // One call of an operator: its arguments as the CPU's, and its results as the device's.
@@ -151,7 +172,7 @@ class Call {
   explicit Call(const c10::FunctionSchema& schema)
       : schema_(schema), name_(schema.name().substr(schema.name().find("::") + 2)) {}
 
-  void run(const c10::OperatorHandle& op, c10::Stack& stack) {
+  void run(const c10::OperatorHandle& op, c10::DispatchKey key, c10::Stack& stack) {
     size_t count = schema_.arguments().size(), first = stack.size() - count;
     bool blocks = reads_back(name_, torch::jit::last(stack, count));
     for (size_t at = 0; at < count; ++at) lower(stack[first + at], schema_.arguments()[at]);
@@ -159,10 +180,12 @@ class Call {
     for (size_t at = 0; at < count; ++at) lower_generator(stack[first + at], schema_.arguments()[at]);
     bool launches = launches_kernel();
     if (launches) enqueue(current_stream(device_));
-    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+    op.redispatchBoxed(c10::DispatchKeySet(key), &stack);
     for (auto& each : tensors_) {
       if (each.is_written) write_back(each.on_device, each.on_host);
-      if (launches) use(each.on_device, each.is_written, name_);
+      if (!launches) continue;
+      auto& tensor = each.on_device;
+      use(tensor.is_sparse() ? sparse(tensor)->values() : tensor, each.is_written, name_);
     }
     for (size_t at = first; at < stack.size(); ++at) {
       stack[at] = map_tensors(stack[at], [&](const at::Tensor& result) { return lift(result); });
@@ -187,7 +210,8 @@ class Call {
   bool launches_kernel() const {
     auto& results = schema_.returns();
     bool is_view = !results.empty() && results[0].alias_info() && !results[0].alias_info()->isWrite();
-    return !is_view && !is_among(name_, {"empty", "empty_strided", "resize_", "set_", "is_set_to"});
+    return !is_view && !is_among(name_, {"empty", "empty_strided", "resize_", "set_", "is_set_to",
+                                         "_nnz", "sparse_dim", "dense_dim", "is_coalesced"});
   }
 
   void expect(c10::Device device) {
@@ -217,7 +241,9 @@ class Call {
       for (auto& each : tensors_) {
         if (each.on_device.is_same(tensor)) return each.is_written |= is_written, each.on_host;
       }
-      tensors_.push_back({tensor, view_like(tensor, lower(tensor.storage())), is_written});
+      auto dense = [&](const at::Tensor& each) { return view_like(each, lower(each.storage())); };
+      auto lowered = tensor.is_sparse() ? assemble({}, tensor, dense) : dense(tensor);
+      tensors_.push_back({tensor, lowered, is_written});
       return tensors_.back().on_host;
     });
   }
@@ -253,10 +279,16 @@ class Call {
     for (auto& each : tensors_) {
       if (each.on_host.is_same(result)) return each.on_device;
     }
+    if (result.is_sparse()) return lift_sparse({}, result);
     return view_like(result, lift(result.storage()));
   }
 
+  at::Tensor lift_sparse(const at::Tensor& target, const at::Tensor& result) {
+    return assemble(target, result, [&](const at::Tensor& part) { return lift(part); });
+  }
+
   void write_back(const at::Tensor& tensor, const at::Tensor& written) {
+    if (tensor.is_sparse()) return void(lift_sparse(tensor, written));
     auto* impl = tensor.unsafeGetTensorImpl();
     auto storage = lift(written.storage());
     if (!storage.is_alias_of(tensor.storage())) impl->set_storage_keep_dtype(storage);
@@ -267,10 +299,11 @@ class Call {
   }
 };
 
-inline void run_on_host(const c10::OperatorHandle& op, c10::Stack* stack) {
+template <c10::DispatchKey key>
+void run_on_host(const c10::OperatorHandle& op, c10::Stack* stack) {
   OnlyKernels only;
   note_backward_pass();
-  Call(op.schema()).run(op, *stack);
+  Call(op.schema()).run(op, key, *stack);
 }
 
 }  // namespace standin

@@ -101,6 +101,17 @@ void record_stream(const c10::DataPtr& data, const c10::Stream& stream);
 struct Event {
   Clock clock;
   std::chrono::steady_clock::time_point time;
+  c10::DeviceIndex device;
+  bool was_queried = false;
+
+  bool is_seen() const {
+    return std::equal(clock.begin(), clock.end(), host_clock.begin(), std::less_equal());
+  }
+  // Whether the device has later work to go on with, while the host waits for this.
+  bool has_work_behind() const {
+    int stream = current_stream(device);
+    return clocks[stream][stream] > std::max(clock[stream], host_clock[stream]);
+  }
 };
 
 struct Guard final : c10::impl::DeviceGuardImplInterface {
@@ -137,7 +148,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
       const override {
     Lock lock(state_mutex);
     *event = *event ? *event : new Event;
-    *static_cast<Event*>(*event) = {clocks[number_of(on)], std::chrono::steady_clock::now()};
+    *static_cast<Event*>(*event) = {clocks[number_of(on)], std::chrono::steady_clock::now(),
+                                    index_of(on.device())};
   }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
     delete static_cast<Event*>(event);
@@ -151,17 +163,23 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return std::chrono::duration<double, std::milli>(elapsed).count();
   }
 
-  bool queryEvent(void* event) const override {
-    if (event) host_sees(static_cast<Event*>(event)->clock);
+  // The first answer is "not yet", so that callers meet both, and polling ends.
+  bool queryEvent(void* queried) const override {
+    auto* event = static_cast<Event*>(queried);
+    if (!event || event->is_seen()) return true;
+    if (!std::exchange(event->was_queried, true)) return false;
+    host_sees(event->clock);
     return true;
   }
   bool queryStream(const c10::Stream& queried) const override {
     host_sees(clocks[number_of(queried)]);
     return true;
   }
-  void synchronizeEvent(void* event) const override {
-    note_with_caller("event_waits", "synchronize");
-    queryEvent(event);
+  void synchronizeEvent(void* awaited) const override {
+    auto* event = static_cast<Event*>(awaited);
+    if (!event || event->is_seen()) return;
+    note_with_caller(event->has_work_behind() ? "lagging_waits" : "event_waits", "synchronize");
+    host_sees(event->clock);
   }
   void synchronizeStream(const c10::Stream& awaited) const override {
     note_with_caller("stream_waits", "synchronize");
