@@ -5,6 +5,7 @@ import contextlib
 import functools
 import gc
 import os
+import re
 import tempfile
 import threading
 import time
@@ -25,6 +26,7 @@ from paralleltrain.launch.pool import Pool
 from tests.support import accelerators
 from tests.support.fork_server import ForkServer
 from tests.support.hosts import Cluster
+from tests.support.standin.backward import in_the_callers_thread
 
 pytest.register_assert_rewrite("tests.support.faults", "tests.support.processes")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -76,8 +78,8 @@ def held_resources():
     for fd in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
             held.add(("descriptor", fd, os.readlink(f"/proc/self/fd/{fd}")))
-    # matplotlib keeps its fonts open.
-    return {each for each in held if not str(each[-1]).endswith(".ttf")}
+    # matplotlib keeps its fonts open, and CUDA its devices.
+    return {each for each in held if not re.search(r"\.ttf$|^/dev/nvidia", str(each[-1]))}
 
 
 class AccountedPool(WarmPool):
@@ -117,7 +119,7 @@ def accelerator(_journals):
     if torch.cuda.is_available():
         yield accelerators.real_gpus()
     else:
-        with accelerators.standin_plugged_in(_journals) as standin:
+        with accelerators.standin_plugged_in(_journals) as standin, in_the_callers_thread():
             yield standin
 
 

@@ -31,18 +31,17 @@ _PRECISIONS = (
     "mkldnn.rnn.fp32_precision",
 )
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
-_AUTOCAST_DEVICES = ("cpu", "cuda")
 
 _Switch = tuple[Callable[[], Any], Callable[[Any], None]]
 
 
 def read_switches() -> dict[str, Any]:
-    values = {name: _value(get) for name, (get, _) in _switches().items()}
+    values = {name: _value(get) for name, (get, _) in _switches(_autocast_devices()).items()}
     return {name: value for name, value in values.items() if value is not None}
 
 
 def set_switches(values: Mapping[str, Any]) -> None:
-    for name, (get, set_to) in _switches().items():
+    for name, (get, set_to) in _switches(_autocast_devices()).items():
         if name in values and _value(get) != values[name]:
             set_to(values[name])
 
@@ -64,8 +63,14 @@ def enclosing_autocasts() -> tuple[tuple[str, torch.dtype], ...]:
     """This thread's, as arguments for `torch.autocast`."""
     if not torch._C._is_any_autocast_enabled():
         return ()
-    enabled = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
+    enabled = filter(torch.is_autocast_enabled, _autocast_devices())
     return tuple((each, torch.get_autocast_dtype(each)) for each in enabled)
+
+
+def _autocast_devices() -> tuple[str, ...]:
+    """Not cached, as importing a package may add an accelerator to torch."""
+    accelerator = torch.accelerator.current_accelerator()
+    return ("cpu", accelerator.type if accelerator else "cuda")
 
 
 def _value(get: Callable[[], Any]) -> Any:
@@ -76,7 +81,7 @@ def _value(get: Callable[[], Any]) -> Any:
 
 
 @cache
-def _switches() -> dict[str, _Switch]:
+def _switches(autocast_devices: tuple[str, ...]) -> dict[str, _Switch]:
     found: dict[str, _Switch] = {
         "default dtype": (torch.get_default_dtype, torch.set_default_dtype),
         "anomalies": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
@@ -84,7 +89,7 @@ def _switches() -> dict[str, _Switch]:
         "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
     }
     found["autocast cache"] = torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled
-    for device in _AUTOCAST_DEVICES:
+    for device in autocast_devices:
         for name, get, set_to in (
             ("autocast", torch.is_autocast_enabled, torch.set_autocast_enabled),
             ("autocast dtype", torch.get_autocast_dtype, torch.set_autocast_dtype),

@@ -12,7 +12,13 @@ from paralleltrain import checks
 from paralleltrain.checks import member
 from paralleltrain.config.placement import Listening, Placement
 from paralleltrain.job.precision import COMPUTE_TYPES
-from paralleltrain.system.resources import MOST_WORKERS, divide_cores, usable_cores, visible_gpus
+from paralleltrain.system.resources import (
+    MOST_WORKERS,
+    divide_cores,
+    usable_cores,
+    usable_devices,
+    visible_gpus,
+)
 
 #: Takes the name to blame and a value, and returns the value to keep.
 Check = Callable[[str, Any], Any]
@@ -70,6 +76,11 @@ def _check_present(name: str, device: torch.device) -> None:
         raise ValueError(
             f"{name} names {device}, but torch sees {count} {device.type.upper()} device(s) here. "
             "Name one that exists, or 'cpu'."
+        )
+    if not usable_devices(device.type):
+        raise ValueError(
+            f"{name} names {device}, which torch sees but cannot use. Check that its driver is new "
+            "enough for this build of torch, or name 'cpu'."
         )
 
 

@@ -11,6 +11,7 @@ from paralleltrain.builder import launcher_rank
 from paralleltrain.config.settings import CHECKS
 from paralleltrain.estimator.config import RunConfig, SessionConfig
 from paralleltrain.estimator.job_file import JobStart
+from paralleltrain.system.resources import usable_devices
 
 logger = logging.getLogger("paralleltrain")
 
@@ -28,7 +29,7 @@ def placement_calls(config: RunConfig, job: JobStart | None) -> dict[str, Any]:
     chip, workers, is_cluster = config.chip, session.workers, False
     if chip == "cpu" and ids:
         raise ValueError("visible_device_list has no effect with chip='cpu'. Leave one out.")
-    chip = chip or ("gpu" if ids or (job and torch.cuda.device_count()) else None)
+    chip = chip or ("gpu" if ids or (job and usable_devices("cuda")) else None)
     if job is not None:
         own, is_cluster = _own_devices(job)
         if workers not in (None, len(own)):
@@ -57,7 +58,7 @@ def _devices(chip: str, ids: list[int], workers: int | None, session: SessionCon
     if kind == "npu" and not hasattr(torch, kind):
         with contextlib.suppress(ImportError):
             importlib.import_module("torch_npu")  # It registers the device with torch.
-    if hasattr(torch, kind) and (count := getattr(torch, kind).device_count()):
+    if count := usable_devices(kind):
         devices = [f"{kind}:{each}" for each in ids or range(count)[:workers]]
         return list(CHECKS["devices"]("The configuration", devices))
     absence = f"torch sees no {chip.upper()} here"

@@ -19,6 +19,7 @@ from paralleltrain.errors import ParallelTrainError
 from paralleltrain.inference.replicas import InPlace
 from paralleltrain.inference.requests import Request
 from paralleltrain.inference.workers import Workers
+from paralleltrain.system.resources import visible_gpus
 
 
 class InferenceMode(enum.Enum):
@@ -105,7 +106,7 @@ class Builder:
 
     def _devices(self) -> list[torch.device]:
         workers, devices = self._settings.get("workers"), self._settings.get("devices")
-        if not (workers or devices or torch.cuda.device_count()):
+        if not (workers or devices or visible_gpus()):
             # torch spreads one pass over the cores, and more workers would only split batches.
             workers = 1
         placement = Settings(workers=workers, devices=devices).placement()

@@ -19,7 +19,7 @@ class Storage:
         self.views: list[torch.Tensor] = []
 
     def __reduce__(self) -> Any:
-        return _build_storage, (buffer_of(self._bytes), self._bytes.is_cuda)
+        return _build_storage, (buffer_of(self._bytes), self._bytes.device.type)
 
 
 class Aliases(dict[tuple[Any, ...], Storage]):
@@ -39,13 +39,14 @@ def buffer_of(tensor: torch.Tensor) -> pickle.PickleBuffer:
     return pickle.PickleBuffer(array)
 
 
-def _build_storage(data: Any, was_on_gpu: bool) -> torch.Tensor:
+def _build_storage(data: Any, device_type: str) -> torch.Tensor:
     if isinstance(data, np.ndarray):
         storage = torch.from_numpy(data)
     else:
         storage = tensor_from_bytes(data, torch.uint8, (len(data),))
-    # A worker's current CUDA device is its own, whichever one the driver used.
-    return storage.cuda() if was_on_gpu and torch.cuda.is_initialized() else storage
+    # A worker's current device is its own, whichever one the driver used.
+    is_in_use = getattr(getattr(torch, device_type, None), "is_initialized", None)
+    return storage.to(device_type) if is_in_use and is_in_use() else storage
 
 
 def build_view(

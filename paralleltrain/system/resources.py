@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -18,7 +19,7 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 def device_count() -> int:
     """The default number of workers: the GPUs if there are any, else the usable cores."""
-    return torch.cuda.device_count() or usable_cores()
+    return usable_devices("cuda") or usable_cores()
 
 
 def usable_cores() -> int:
@@ -33,8 +34,16 @@ def usable_cores() -> int:
     return min(limits)
 
 
+def usable_devices(kind: str) -> int:
+    """torch also counts GPUs that it cannot use, as when their driver is too old for it."""
+    module: Any = getattr(torch, kind, None)
+    count: int = module.device_count() if module else 0
+    # Second, as it starts the GPU's driver, which the count does not.
+    return count if count and module.is_available() else 0
+
+
 def visible_gpus() -> tuple[str, ...]:
-    return tuple(f"cuda:{index}" for index in range(torch.cuda.device_count()))
+    return tuple(f"cuda:{index}" for index in range(usable_devices("cuda")))
 
 
 def divide_cores(

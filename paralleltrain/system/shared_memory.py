@@ -1,6 +1,7 @@
 """Shared memory: one nameless file, which the kernel frees with its last user."""
 
 import contextlib
+import ctypes
 import errno
 import itertools
 import mmap
@@ -17,6 +18,7 @@ from paralleltrain.system.mappings import map_large
 #: As torch aligns its own tensors: kernels may round differently on other alignments.
 ALIGNMENT = 64
 
+_CLOSE_ON_EXEC = 1
 _CHUNK_BYTES = 1 << 26
 # Other hosts map a block at the same offset, and their pages may be as large as this.
 _OFFSET_MULTIPLE = max(1 << 16, mmap.ALLOCATIONGRANULARITY)
@@ -61,13 +63,23 @@ def write_at(fd: int, offset: int, data: memoryview) -> None:
         written += os.pwrite(fd, data[written : written + _CHUNK_BYTES], offset + written)
 
 
+def _file_in_memory(name: str) -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(name)
+    # A Python that was built for an old C library lacks the call, as conda's does.
+    fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), "memfd_create failed")
+    return fd
+
+
 class SharedFile:
     """Hands out blocks of a file whose descriptor the workers inherit."""
 
     def __init__(self) -> None:
         try:
             # Unlike /dev/shm, which containers cap at 64 MB, a memfd has no limit of its own.
-            self.fd = os.memfd_create("paralleltrain")
+            self.fd = _file_in_memory("paralleltrain")
         except (AttributeError, OSError):
             with tempfile.TemporaryFile(prefix="paralleltrain-") as file:
                 self.fd = os.dup(file.fileno())

@@ -395,10 +395,12 @@ class Worker:
 
     def _unload(self, _: messages.Unload) -> None:
         self._drop_training()
-        if self._device.type == "cuda":
+        if self._launch.flat_buffers_on_device:  # So say all of this host's workers, or none.
             self._wait_until_peers_have_let_go()
-            torch.cuda.ipc_collect()
-            torch.cuda.empty_cache()
+        if self._device.type != "cpu":
+            module = torch.get_device_module(self._device)
+            getattr(module, "ipc_collect", lambda: None)()
+            module.empty_cache()
         with contextlib.suppress(AttributeError, OSError):  # Only glibc has it.
             ctypes.CDLL(None).malloc_trim(0)
         self._connection.send(messages.DONE, None)

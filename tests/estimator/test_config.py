@@ -15,6 +15,7 @@ from torch import nn
 
 from paralleltrain import estimator as est
 from paralleltrain.config.settings import CHECKS
+from tests.support.helpers import pretend_gpus
 
 MODEL = nn.Linear(2, 2)
 LOSS = nn.functional.mse_loss
@@ -52,7 +53,7 @@ def builder(tmp_path):
 
 @pytest.fixture
 def gpus(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    pretend_gpus(monkeypatch, 4)
 
 
 def test_a_config_is_immutable_and_replace_copies_it():
@@ -169,7 +170,8 @@ def test_chips_and_the_session_place_the_workers(builder, gpus):
 
 def test_an_npu_is_reached_through_torchs_module_for_it(builder, monkeypatch):
     # Naming a backend cannot be undone, so torch's parser of devices is left out.
-    monkeypatch.setattr(torch, "npu", types.SimpleNamespace(device_count=lambda: 2), raising=False)
+    npu = types.SimpleNamespace(device_count=lambda: 2, is_available=lambda: True)
+    monkeypatch.setattr(torch, "npu", npu, raising=False)
     monkeypatch.setitem(CHECKS, "devices", lambda _, devices: tuple(devices))
     assert builder(chip="npu").config.chosen().devices == ("npu:0", "npu:1")
 

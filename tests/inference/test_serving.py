@@ -324,17 +324,18 @@ def test_a_model_that_cannot_be_served_is_refused_and_the_old_one_stays(rig):
     assert served.output(torch.ones(1)) == 1
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @every_mode
-def test_gpus_serve_by_default_and_answer_on_the_inputs_device(mode):
+def test_devices_serve_and_answer_on_the_inputs_device(mode, accelerator):
     model, inputs = network(), rows(*[1, 2] * 16)
     expected, devices = [model(each) for each in inputs], set()
     model.register_forward_pre_hook(lambda _, inputs: devices.add(inputs[0].device.type))
-    server = ParallelInference.Builder(model).inference_mode(mode).build()
-    with server, ThreadPoolExecutor(8) as pool:
+    builder, device = ParallelInference.Builder(model).inference_mode(mode), accelerator.device
+    if accelerator.type != "cuda":  # GPUs serve by default.
+        builder.devices(accelerator.devices)
+    with builder.build() as server, ThreadPoolExecutor(8) as pool:
         assert_close(list(pool.map(server.output, inputs)), expected)
-        assert_close(server.output(inputs[0].cuda()), expected[0].cuda())
-    assert devices == {"cuda"}
+        assert_close(server.output(inputs[0].to(device)), expected[0].to(device))
+    assert devices == {accelerator.type}
 
 
 def test_the_serving_benchmark_runs_every_contender(monkeypatch, capsys):

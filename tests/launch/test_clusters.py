@@ -25,7 +25,7 @@ from paralleltrain.transport.addresses import Address
 from paralleltrain.worker.strategies.averaging import Averaging
 from tests.support import ROOT
 from tests.support.cluster_jobs import plain_loop
-from tests.support.helpers import assert_close
+from tests.support.helpers import assert_close, pretend_gpus
 
 TORCHRUN = {
     "RANK": "3",
@@ -113,7 +113,7 @@ def test_wrong_variables_are_named(engine, variables, message):
     ],
 )
 def test_ranks_share_their_node(monkeypatch, gpus, settings, devices, threads):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    pretend_gpus(monkeypatch, gpus)
     placement = share_of(settings, discover("auto", TORCHRUN)).placement()
     assert (placement.devices, placement.threads) == (devices, threads)
 

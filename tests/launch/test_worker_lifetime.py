@@ -1,5 +1,6 @@
 """Workers stay warm between calls, open no port, and leave nothing behind."""
 
+import contextlib
 import copy
 import gc
 import importlib.util
@@ -8,12 +9,14 @@ import signal
 import threading
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 import torch
 
 from paralleltrain import ParallelWrapper, WorkspaceMode
+from paralleltrain.system import shared_memory
 from tests.support.helpers import (
     Journal,
     adam,
@@ -135,11 +138,19 @@ def test_a_worker_lets_go_of_its_last_replica_before_it_takes_another(build, tmp
     assert [count for _, count in journal.take()] == [1] * 8
 
 
+def test_a_python_without_memfd_create_still_shares_memory_and_not_a_disk(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    with contextlib.closing(shared_memory.SharedFile()) as file:
+        assert "memfd:paralleltrain" in os.readlink(f"/proc/self/fd/{file.fd}")
+        assert not os.get_inheritable(file.fd)
+
+
 def test_without_linuxs_calls_a_temporary_file_serves(build, monkeypatch, tmp_path):
     long_folder = tmp_path / ("x" * 120)
     long_folder.mkdir()
     monkeypatch.setattr("tempfile.tempdir", str(long_folder))
-    for name in ("memfd_create", "posix_fallocate", "sched_getaffinity"):
+    monkeypatch.setattr(shared_memory, "_file_in_memory", mock.Mock(side_effect=AttributeError))
+    for name in ("posix_fallocate", "sched_getaffinity"):
         monkeypatch.delattr(os, name)
     model, data = network(), loader(24)
     expected = Simulation(model, adam, workers=2).run(data)

@@ -59,6 +59,13 @@ def test_a_plain_loop_gives_the_cpus_result_and_never_reads_back(accelerator, de
     assert not counted.here.races
 
 
+def test_backward_runs_inside_a_block_that_resets_autograds_switches(device):
+    weight = torch.ones(2, device=device, requires_grad=True)
+    with torch.inference_mode(False):
+        weight.square().sum().backward()
+    assert weight.grad.tolist() == [2, 2]
+
+
 def test_sparse_gradients(device):
     tables = [nn.Embedding(10, 4, sparse=True)]
     tables.append(copy.deepcopy(tables[0]).to(device))

@@ -88,3 +88,8 @@ def listener(needs_weights=True, **hooks):
     made = Listener()
     vars(made).update(hooks, needs_weights=needs_weights)
     return made
+
+
+def pretend_gpus(monkeypatch, count, usable=True):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: usable)

@@ -35,10 +35,12 @@ for module, prefixes in {
     for name in [name for name in vars(module) if name.startswith(prefixes)]:
         delattr(module, name)
 
+OF_LINUX = "malloc_trim", "mallopt", "prctl", "memfd_create"
+
 def refuse(event, arguments):
     if event == "open" and str(arguments[0]).startswith(("/proc/", "/sys/", "/dev/shm/")):
         raise FileNotFoundError(errno.ENOENT, "No such file or directory", arguments[0])
-    if event == "ctypes.dlsym" and arguments[1] in ("malloc_trim", "mallopt", "prctl"):
+    if event == "ctypes.dlsym" and arguments[1] in OF_LINUX:
         raise AttributeError(arguments[1])
 
 sys.addaudithook(refuse)

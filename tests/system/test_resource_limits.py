@@ -8,6 +8,7 @@ import torch
 from paralleltrain import device_count
 from paralleltrain.config.settings import Settings
 from paralleltrain.system import resources
+from tests.support.helpers import pretend_gpus
 
 
 @pytest.fixture
@@ -54,6 +55,6 @@ def test_workers_and_threads_share_the_cores_and_the_gpus(monkeypatch):
     assert Settings(workers=3).placement().threads == 5
     assert Settings(workers=32).placement().threads == 1
     assert Settings(threads_per_worker=4).placement().workers == 4
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    pretend_gpus(monkeypatch, 2)
     assert Settings().placement().devices == ("cuda:0", "cuda:1")
     assert Settings(workers=3).placement().devices == ("cuda:0", "cuda:1", "cuda:0")

@@ -9,14 +9,13 @@ import weakref
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from paralleltrain import checks
 from paralleltrain.config.placement import Placement
 from paralleltrain.config.settings import Settings
 from paralleltrain.errors import ParallelTrainError
 from paralleltrain.launch.agent import Agent
 from paralleltrain.launch.waiting import should_stop_waiting
+from paralleltrain.system.resources import visible_gpus
 from paralleltrain.transport.addresses import Address
 
 logger = logging.getLogger("paralleltrain")
@@ -63,7 +62,7 @@ def connected_ray() -> Any:
 
 def plan_workers(ray: Any, settings: Settings) -> tuple[Settings, int]:
     """The settings of the driver's one worker, and the number of actors."""
-    default = "cuda:0" if torch.cuda.device_count() else "cpu"
+    default = "cuda:0" if visible_gpus() else "cpu"
     if len(devices := settings.devices or (default,)) > 1:
         raise ValueError(
             "With cluster('ray'), Ray places the workers. Give devices only the driver's, such as "
