@@ -220,7 +220,10 @@ class ConfigBuilder:
         return self._set("clip_grad_norm", max_norm)
 
     def transport(self, transport: str) -> Self:
-        """How replicas are exchanged: "shm", which "auto" (the default) picks, "zmq" or "torch"."""
+        """How replicas are exchanged: "auto" (the default), "shm", "zmq" or "torch".
+
+        "auto" is "shm", except that the GPUs of a `cluster` without `listen` use NCCL.
+        """
         return self._set("transport", transport)
 
     def listen(self, address: str, key_file: str | os.PathLike[str], min_workers: int = 1) -> Self:

@@ -23,6 +23,8 @@ class Listening:
     min_workers: int
     #: Those that a cluster's engine provides. A call begins with them all, but may go on without.
     expected: int = 0
+    #: GPUs may use NCCL, which is not encrypted: this is a cluster's network, and not `listen`'s.
+    trusts_network: bool = False
 
     @classmethod
     def parse(cls, name: str, address: Any, key_file: Any, min_workers: Any = 1) -> "Listening":
@@ -97,5 +99,5 @@ class Placement:
     @property
     def flat_buffers_on_device(self) -> bool:
         # Replicas on the CPU and on a GPU meet on the host, as the two may round differently.
-        # Only CUDA devices can share memory between processes.
-        return all(each.startswith("cuda") for each in self.devices)
+        kinds = {each.partition(":")[0] for each in self.devices}
+        return len(kinds) == 1 and kinds != {"cpu"}

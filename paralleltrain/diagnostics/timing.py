@@ -12,7 +12,6 @@ from torch.optim import Optimizer
 
 from paralleltrain.compat.optimizer_steps import takes_hooks
 from paralleltrain.transport.collective import Collective, Reduction
-from paralleltrain.transport.device_memory import synchronize
 
 #: Of each worker, for the trace. The totals go on beyond these.
 MOST_SPANS = 100_000
@@ -84,8 +83,8 @@ class PhaseTimer:
     def switch(self, phase: Phase) -> None:
         if not self.is_on:
             return
-        if self._syncs:  # Kernels run behind the code that starts them.
-            synchronize([self._device])
+        if self._syncs and self._device.type != "cpu":  # Kernels run behind their calls.
+            torch.get_device_module(self._device).synchronize(self._device)
         now = time.perf_counter()
         self._seconds[self._phase] += now - self._since
         if self._spans and self._spans[-1][::2] == [self._phase, self._since] and self._spans_left:

@@ -114,6 +114,7 @@ class LocalHost:
                 threads=placement.threads,
                 has_large_model=placement.has_large_model,
                 transport=placement.transport,
+                timeout_seconds=max(placement.timeout_seconds, processes.START_SECONDS),
                 search_path=search_path(),
                 folder=group_folder or self._listen(resources),
                 parent_fd=parent_fd,

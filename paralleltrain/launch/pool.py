@@ -327,19 +327,23 @@ class Pool:
             self._listen()
 
     def _connect_hosts(self) -> None:
+        listening = self.placement.listening
+        assert listening is not None
         assert self._gateway is not None
         (_, *remote), secret = (hosts := self.hosts), keys.new_secret()
         interfaces = [self._gateway.address.host, *(host.interface for host in remote)]
+        is_shared = bool(listening.expected) and self.placement.transport != "zmq"
         for members, interface in zip(hosts.values(), interfaces, strict=True):
-            self.post(self._ranks[members[0]], messages.Listen(secret, interface))
+            self.post(self._ranks[members[0]], messages.Listen(secret, interface, is_shared))
         addresses = list(map(Address, interfaces, self._answers(len(hosts))))
         sizes = list(map(len, hosts.values()))
         has_cpu_workers = any(host.has_cpu_workers for host in remote)
         on_gpus = self.placement.flat_buffers_on_device and not has_cpu_workers
         for number, (host, members) in enumerate(hosts.items()):
             first = addresses[0]._replace(host=host.driver_address) if number else addresses[0]
+            where = sizes, number, [first, *addresses[1:]]
+            command = messages.Connect(*where, on_gpus, listening.trusts_network)
             for member in members:
-                command = messages.Connect(sizes, number, [first, *addresses[1:]], on_gpus)
                 self.post(self._ranks[member], command)
         self._is_connecting = True
         try:
@@ -433,7 +437,9 @@ class Pool:
 
     def _remove_worker(self, loss: WorkerDeath) -> None:
         member, is_local = loss.member, loss.member.host is self._local
-        if is_local or member in self.members:
+        if self._is_disbanded and loss.cause == processes.WAS_STUCK:
+            logger.info("A worker %s. Replacing it.", loss.cause)  # The peer's loss has counted.
+        elif is_local or member in self.members:
             rank, name = self._name(member)
             # The first group cannot form without all its members, and would fail alike again.
             failures = FailureBudget(0) if self._local.is_starting else self.failures

@@ -23,10 +23,12 @@ from paralleltrain.protocol.control_block import WorkerStatus
 from paralleltrain.protocol.runtime_env import search_path
 from paralleltrain.system.allocator import LARGEST_KEPT_BYTES, MOST_KEPT_BYTES
 from paralleltrain.transport.addresses import Address
+from paralleltrain.transport.devices.streamed import STUCK
 
 WATCH_SECONDS = 0.1
 START_SECONDS = 300.0
 SEE_OUTPUT = " See its output on standard error."
+WAS_STUCK = "has exited, as its device could not stop waiting for a peer"
 
 _BOOTSTRAP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "bootstrap.py")
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -156,7 +158,7 @@ def cause_of_death(process: subprocess.Popen[bytes]) -> str | None:
     if not has_ended(process):
         return None
     if (code := process.returncode) >= 0:
-        return f"exited with code {code}"
+        return WAS_STUCK if code == STUCK else f"exited with code {code}"
     name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
     return f"was killed by {name}"
 

@@ -15,7 +15,7 @@ import torch
 from paralleltrain.transport.messaging import PIECE_BYTES, pack
 from paralleltrain.version import __version__
 
-VERSION = 7
+VERSION = 8
 
 # From the agent.
 #: [versions, its name, its address, the driver's as it dialled that, workers, any on a CPU?]

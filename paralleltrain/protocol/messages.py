@@ -30,6 +30,8 @@ class Launch(NamedTuple):
     threads: int
     has_large_model: bool
     transport: str
+    #: The longest that the driver lets any worker be silent.
+    timeout_seconds: float
     search_path: list[str]
     #: A private folder for the sockets' names, which goes once all are connected.
     folder: str
@@ -72,6 +74,8 @@ class Listen(NamedTuple):
     #: The group's own.
     secret: bytes
     interface: str
+    #: The hosts are a cluster's ranks, of which several may be on one machine.
+    shares_machines: bool
 
 
 class Connect(NamedTuple):
@@ -80,6 +84,8 @@ class Connect(NamedTuple):
     host: int
     addresses: list[Address]
     flat_buffers_on_device: bool
+    #: Devices may exchange unencrypted.
+    trusts_network: bool
 
 
 class LoadTraining(NamedTuple):

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ from paralleltrain.serialization import wire
 from paralleltrain.sync.flat_buffers import Contribution, FlatBuffer, Kind, Span, shares_of
 from paralleltrain.sync.mean import weighted_mean
 from paralleltrain.transport.collective import Collective, Combine, Reduction, Rows
-from paralleltrain.transport.device_memory import synchronize
+from paralleltrain.transport.device_collective import DeviceCollective
 from paralleltrain.transport.tiered import TieredCollective, on_this_host
 
 # NumPy has no bfloat16, so 16-bit floats travel as their bits. Complex numbers are pairs.
@@ -25,8 +24,9 @@ _ELEMENT_TYPES: dict[torch.dtype, np.dtype] = {
     torch.int64: np.dtype(np.int64),
 }
 _HALF_BLOCK = 1 << 16
-# Bounds the temporaries of a mean, which come out of the memory that training needs.
-_DEVICE_BLOCK = 1 << 23
+# A mean's temporaries come out of the memory that training needs. So a flat buffer on a device is
+# cut into so many blocks, within these numbers of elements.
+_DEVICE_BLOCKS, _LEAST_DEVICE_BLOCK, _MOST_DEVICE_BLOCK = 16, 1 << 16, 1 << 24
 
 _Plan = list[Callable[[], object]]
 
@@ -69,9 +69,16 @@ class Averager:
             for span in each.spans
             if each.kind is not Kind.DISCRETE
         ]
+        on_host = [each for each in parts if not each[0].is_on_device]
         if isinstance(collective, TieredCollective):
-            return plan + _plan_in_tiers(parts, collective)
-        return [*plan, partial(collective.all_reduce, [_reduction(*each) for each in parts])]
+            plan += _plan_in_tiers(on_host, collective)
+        else:
+            plan.append(partial(collective.all_reduce, [_reduction(*each) for each in on_host]))
+        for buffer, span, weights in parts:
+            if buffer.is_on_device:
+                values = buffer.values[span.start : span.stop].view(buffer.dtype.to_real())
+                plan.append(partial(_mean_on_device, values, weights, collective.on_device))
+        return plan
 
 
 def _plan_in_tiers(
@@ -114,12 +121,6 @@ def _reduction(buffer: FlatBuffer, span: Span, weights: Sequence[float]) -> Redu
     element = _ELEMENT_TYPES[buffer.dtype]
     bounds = span.start // element.itemsize, span.stop // element.itemsize
     snapshot = buffer.snapshot.view(element)
-    if buffer.is_on_device:
-        values, *rows = (
-            each.view(buffer.dtype.to_real()) for each in (buffer.values, *buffer.rows)
-        )
-        mean = partial(_mean_on_device, weights, values.device)
-        return Reduction(values, rows, snapshot, *bounds, mean)
     if buffer.kind is Kind.COUNTER:
         combine: Combine = partial(_largest, [row for row, weight in enumerate(weights) if weight])
     else:
@@ -157,16 +158,24 @@ def _mean_of_halves(
 
 
 def _mean_on_device(
-    weights: Sequence[float], device: torch.device, rows: Any, start: int, stop: int, _: np.ndarray
+    values: torch.Tensor, weights: Sequence[float], group: DeviceCollective
 ) -> None:
-    """It writes only the replicas, as a copy to the host would take longer than the mean."""
-    for low in range(start, stop, _DEVICE_BLOCK) if len(rows) > 1 else ():
-        blocks = [row[low : min(low + _DEVICE_BLOCK, stop)] for row in rows]
-        counted = [each.to(device) for each, weight in zip(blocks, weights, strict=True) if weight]
-        mean = weighted_mean(counted, list(filter(None, weights)))
-        for block in blocks:
-            block.copy_(mean)
-    synchronize(row.device for row in rows)
+    """Each worker takes the mean of its part of each block.
+
+    A sum of weighted values would be one call, but would round what no worker has changed.
+    """
+    if (size := group.size) == 1:
+        return
+    even = len(values) // size * size
+    length = min(max(even // _DEVICE_BLOCKS, _LEAST_DEVICE_BLOCK), _MOST_DEVICE_BLOCK)
+    for block in values[:even].split(-(-length // size) * size):
+        rows = torch.empty_like(block).view(size, len(block) // size)
+        group.all_to_all(rows, block).wait()
+        group.all_gather(block, weighted_mean(rows, weights)).wait()
+    if len(rest := values[even:]):
+        rows = rest.new_empty(size, len(rest))
+        group.all_gather(rows, rest).wait()
+        rest.copy_(weighted_mean(rows, weights))
 
 
 def _agree_on_discrete(

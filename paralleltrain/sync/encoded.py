@@ -113,8 +113,9 @@ class EncodedGradientsAccumulator(SyncRule):
         if self._clipping is not None and state["rounds"] % self._clipping.frequency == 0:
             bound = self._clipping.multiple * own.quantum
             residual.clamp_(-bound, bound)
-        for message in round.group.all_gather(ternary.encode(own, len(local))):
-            ternary.decode(message, len(local), local.device).add_to(agreed)
+        for rank, message in enumerate(round.group.all_gather(ternary.encode(own, len(local)))):
+            is_own = rank == round.group.rank
+            (own if is_own else ternary.decode(message, len(local), local.device)).add_to(agreed)
         local.copy_(agreed)
 
 

@@ -45,7 +45,16 @@ class Group:
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
         """Replace `tensor` by its sum over the workers, with the same bits on each."""
-        flat = tensor.detach().cpu().contiguous().view(-1)
+        is_direct = not tensor.is_cpu and self._collective.on_device.is_direct
+        flat = (tensor.detach() if is_direct else tensor.detach().cpu()).contiguous().view(-1)
+        if is_direct:
+            self._collective.on_device.all_reduce(flat).wait()
+        else:
+            self._sum_on_host(flat)
+        if flat.data_ptr() != tensor.data_ptr():
+            tensor.detach().copy_(flat.view(tensor.shape))
+
+    def _sum_on_host(self, flat: torch.Tensor) -> None:
         stripes = flat.tensor_split(self.workers)
         own = stripes[self.rank]
         parts = _bodies(self._collective.all_to_all(list(map(_for_reduction, stripes))), _REDUCE)
@@ -55,8 +64,6 @@ class Group:
         totals = _bodies(self._collective.all_gather(_for_reduction(total)), _REDUCE)
         for stripe, data in zip(stripes, totals, strict=True):
             stripe.copy_(_like(stripe, data))
-        if flat.data_ptr() != tensor.data_ptr():
-            tensor.detach().copy_(flat.view(tensor.shape))
 
 
 def broadcast(tensor: torch.Tensor, root: int, group: Group) -> None:

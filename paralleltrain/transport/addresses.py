@@ -1,7 +1,9 @@
 """TCP addresses, as people type them."""
 
+import contextlib
 import re
 import socket
+from pathlib import Path
 from typing import Any, NamedTuple
 
 EVERY_INTERFACE = "0.0.0.0"
@@ -40,3 +42,10 @@ class Address(NamedTuple):
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def machine_id() -> str:
+    """The same in all of a machine's processes, also in containers, which have their own names."""
+    with contextlib.suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return socket.gethostname()

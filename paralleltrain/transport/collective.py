@@ -24,7 +24,6 @@ _SHARE_ALIGNMENT = 32
 class Reduction(NamedTuple):
     """Elements `start:stop` of one flat buffer, and how to combine the workers' values of them."""
 
-    #: An array. If the collective `shares_memory`, it may be a tensor on a device.
     values: Any
     #: Every worker's `values` as rows, if the collective `shares_memory`.
     rows: Any

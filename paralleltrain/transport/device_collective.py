@@ -99,10 +99,12 @@ class DeviceCollective(ABC):
             self._meet(b"")
             self._digest = None
 
-    @property
-    def is_aborted(self) -> bool:
-        """Whether a call may have left arbitrary values."""
-        return False
+    def raise_if_spoiled(self, seconds: float = 0.0) -> None:  # noqa: B027
+        """Raise as a wait for a lost peer would, if a call may have left arbitrary values.
+
+        Args:
+            seconds: How long to wait for news of that, unless all calls have been confirmed.
+        """
 
     def close(self) -> None:  # noqa: B027
         """Let go of the peers, also of dead ones."""
@@ -148,13 +150,13 @@ def describe(operation: Operation, given: torch.Tensor) -> bytes:
 
 
 def add_up(rows: list[torch.Tensor], out: torch.Tensor) -> None:
-    """Sum in rank order, in at least float32. `out` may be one of the rows."""
-    dtype = rows[0].dtype
-    wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
-    total = rows[0].to(wide, copy=True)
-    for row in rows[1:]:
+    """Sum in rank order, in at least float32. `out` may be the first row."""
+    is_narrow = out.is_floating_point() and out.element_size() < 4
+    total = rows[0].float().add_(rows[1]) if is_narrow else torch.add(*rows[:2], out=out)
+    for row in rows[2:]:
         total += row
-    out.copy_(total)
+    if is_narrow:
+        out.copy_(total)
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:

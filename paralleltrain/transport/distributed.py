@@ -1,4 +1,4 @@
-"""The collective on torch.distributed, for workers on one host: gloo on CPUs, NCCL on GPUs.
+"""The collective on torch.distributed, for workers on one host: gloo, on host memory.
 
 The backend only moves bytes. Its own all-reduce sums in an order of its choosing, and so would
 give other bits than the other collectives.
@@ -18,7 +18,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from paralleltrain.compat.process_groups import abortable_nccl, gloo_on_loopback
+from paralleltrain.compat.process_groups import abort_gloo, gloo_on_loopback
 from paralleltrain.transport.collective import MessageCollective, Parts
 
 _WAIT_SECONDS = 0.1
@@ -29,8 +29,6 @@ _FOREVER = timedelta(days=365)
 # Nothing interrupts gloo while it connects, so it gets short attempts, and longer if they fail.
 _CONNECT_SECONDS = (0.25, 0.5, 1.0, 2.0)
 _STORE_POLL_SECONDS = 0.005
-_SPIN_SECONDS = 0.005
-_UNUSED_TAG = 1
 # It makes a message even of no parts, so that every call is a barrier.
 _EXTRA_BYTE = np.zeros(1, np.uint8)
 
@@ -48,7 +46,6 @@ class TorchCollective(MessageCollective):
     Args:
         folder: Where the group meets. It must be private and new to this group, and may be removed
             once every worker has returned from the constructor.
-        device: This worker's. NCCL needs each worker to have a GPU of its own.
     """
 
     def __init__(
@@ -56,15 +53,11 @@ class TorchCollective(MessageCollective):
         rank: int,
         size: int,
         folder: str | os.PathLike[str],
-        device: torch.device | str,
         on_wait: Callable[[], None],
     ) -> None:
         super().__init__(rank, size, on_wait)
-        self._device = torch.device(device)
-        self._is_gloo = self._device.type == "cpu"
-        has_nccl = self._device.type == "cuda" and dist.is_nccl_available()
-        if not (dist.is_gloo_available() if self._is_gloo else has_nccl):
-            raise ValueError(f"This build of torch.distributed has no backend for {self._device}.")
+        if not dist.is_gloo_available():
+            raise ValueError("This build of torch lacks gloo. Use the default transport.")
         self._options = dist.AllToAllOptions()
         self._options.timeout = _FOREVER
         # Never in local variables, where a traceback would keep their threads and sockets alive.
@@ -93,21 +86,13 @@ class TorchCollective(MessageCollective):
         return received
 
     def close(self) -> None:
-        if self._group is not None:
-            if not self._is_gloo:
-                self._group.abort()
-            elif self._work is not None:
-                # gloo ignores `abort`, and its destructor waits for the work. But a receive that
-                # times out closes every connection, which fails the work.
-                for peer in self._peers:
-                    with contextlib.suppress(RuntimeError):
-                        nothing = [torch.empty(1, device="cpu")]
-                        self._group.recv(nothing, peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+        if self._group is not None and self._work is not None:
+            abort_gloo(self._group)  # Or its destructor would wait for the work.
         self._work = None
         self._group = None
 
     def _join(self, path: str) -> None:
-        """Connect on a second thread, as the store and the backends block."""
+        """Connect on a second thread, as the store and gloo block."""
         cancelled = threading.Event()
         with futures.ThreadPoolExecutor(1, "paralleltrain-connect") as thread:
             try:
@@ -116,8 +101,6 @@ class TorchCollective(MessageCollective):
                     self._on_wait()
             except BaseException:
                 cancelled.set()
-                if not self._is_gloo and self._group is not None:
-                    self._group.abort()
                 raise
         if (problem := connecting.result()) is not None:
             self._fail(problem)
@@ -142,7 +125,7 @@ class TorchCollective(MessageCollective):
             for attempt, seconds in enumerate(_CONNECT_SECONDS):
                 if not agree(f"ready {attempt}", True):
                     break
-                store.set_timeout(timedelta(seconds=seconds) if self._is_gloo else _FOREVER)
+                store.set_timeout(timedelta(seconds=seconds))
                 try:
                     self._open(dist.PrefixStore(str(attempt), store), timedelta(seconds=seconds))
                 except RuntimeError as error:
@@ -155,14 +138,7 @@ class TorchCollective(MessageCollective):
         return problem
 
     def _open(self, store: dist.Store, timeout: timedelta) -> None:
-        if self._is_gloo:
-            self._group = gloo_on_loopback(store, self.rank, self.size, timeout, _FOREVER)
-        else:
-            torch.cuda.set_device(self._device)
-            self._group = abortable_nccl(store, self.rank, self.size, _FOREVER)
-            # NCCL connects on first use, and needs the store for that.
-            sent, arrived = torch.zeros(2, self.size, device=self._device)
-            self._group.alltoall_base(arrived, sent, [], [], self._options).wait()
+        self._group = gloo_on_loopback(store, self.rank, self.size, timeout, _FOREVER)
 
     def _swap(self, outgoing: Parts, likes: Parts) -> Parts:
         if not self._peers:
@@ -170,15 +146,15 @@ class TorchCollective(MessageCollective):
         # Buffers of its own, so that an abandoned call cannot touch the caller's arrays later.
         sent_sizes, arrived_sizes = self._sizes(outgoing), self._sizes(likes)
         sent = torch.empty(sum(sent_sizes), dtype=torch.uint8, device="cpu")
-        arrived = torch.empty(sum(arrived_sizes), dtype=torch.uint8, device=self._device)
+        arrived = torch.empty(sum(arrived_sizes), dtype=torch.uint8, device="cpu")
         parts = [part for peer in self._peers for part in (*outgoing[peer], _EXTRA_BYTE)]
         np.concatenate([part.view(np.uint8) for part in parts], out=sent.numpy())
         self._work = self._group.alltoall_base(
-            arrived, sent.to(self._device), arrived_sizes, sent_sizes, self._options
+            arrived, sent, arrived_sizes, sent_sizes, self._options
         )
         self.bytes_sent += len(sent)
         self._finish_work()
-        unread = arrived.cpu().numpy()
+        unread = arrived.numpy()
         received: dict[int, list[np.ndarray]] = {peer: [] for peer in self._peers}
         for peer in self._peers:
             for like in likes[peer]:
@@ -206,17 +182,9 @@ class TorchCollective(MessageCollective):
         self._fail(problem)
 
     def _completes_soon(self) -> bool:
-        if self._is_gloo:
-            with contextlib.suppress(RuntimeError):  # It raises alike for a timeout and a failure.
-                self._work.wait(timedelta(seconds=_WAIT_SECONDS))
-            return self._work.is_completed()
-        # NCCL takes a wait that times out for a failure of the whole group.
-        start = time.monotonic()
-        while not self._work.is_completed():
-            if (waited := time.monotonic() - start) > _WAIT_SECONDS:
-                return False
-            time.sleep(0 if waited < _SPIN_SECONDS else waited / 50)
-        return True
+        with contextlib.suppress(RuntimeError):  # It raises alike for a timeout and a failure.
+            self._work.wait(timedelta(seconds=_WAIT_SECONDS))
+        return self._work.is_completed()
 
     def _fail(self, problem: str) -> NoReturn:
         # The owner knows better what to do about a death, but learns of it later than the backend.

@@ -24,7 +24,6 @@ from paralleltrain.state.model_state import (
     only,
 )
 from paralleltrain.sync.flat_buffers import FlatBuffer, Kind, Span
-from paralleltrain.transport.device_memory import synchronize
 from paralleltrain.worker.embeddings.tables import Tables
 from paralleltrain.worker.on_device.copies import Downloads, copy_all
 from paralleltrain.worker.strategies.base import Strategy
@@ -242,8 +241,6 @@ class FlatState:
         if in_bulk:
             copy_all(in_bulk, self._downloads)
             self._downloads.finish()
-        if self._workspace.device is not None:
-            synchronize([self._workspace.device])
 
     def flat_buffers(self, half: int) -> tuple[list[FlatBuffer], list[FlatBuffer]]:
         """The strategy's own weights, and all other shared state, to be staged in that half."""

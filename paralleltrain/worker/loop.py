@@ -32,12 +32,11 @@ from paralleltrain.system.shared_memory import Block
 from paralleltrain.transport import messaging
 from paralleltrain.transport.collective import Collective
 from paralleltrain.transport.tcp import CutOff
-from paralleltrain.transport.tiered import on_this_host
 from paralleltrain.worker.connection import DriverConnection
 from paralleltrain.worker.embeddings.setup import open_store, prepare_lookups
 from paralleltrain.worker.inputs import StepInputs
 from paralleltrain.worker.output import Output
-from paralleltrain.worker.peers import Peers
+from paralleltrain.worker.peers import BACKGROUND, Peers
 from paralleltrain.worker.replica import Replica
 from paralleltrain.worker.splitting.trial import raised_on_a_part
 from paralleltrain.worker.task import Loan, RunningTask
@@ -68,7 +67,7 @@ class Worker:
         self._output = Output(self._connection.send)
         self._variables = Variables("data", "training", "task data", "task")
         self._timer = PhaseTimer(self._device)
-        self._peers = Peers(launch, self._context, self._wait_for_peers)
+        self._peers = Peers(launch, self._context, self._status, self._wait_for_peers)
         self._workspace: Workspace | None = None
         #: It has dropped out of an exchange, and skips its commands up to LeaveGroup.
         self._is_cut_off = False
@@ -143,15 +142,17 @@ class Worker:
                 elif isinstance(ending, NotSplitError):
                     reason = ending.reason.encode(errors="replace").decode()
                     self._connection.send(messages.NOT_SPLIT, reason, ending.cause)
-        if self._device.type != "cpu":
-            self._drop_training()
-            self._wait_until_peers_have_let_go()
 
     def _carry_out(self, handler: Callable[[Any], None], command: Any) -> None:
         """In the synchronous mode, the driver gets to try what fails here."""
         try:
             handler(command)
+        except NotSplitError:
+            self._peers.raise_if_spoiled()
+            raise
         except Exception as error:
+            if not isinstance(error, ConnectionError):
+                self._peers.raise_if_spoiled()
             is_training = self._task is None and type(command) in _TRAINING
             if not (self._is_exact and is_training) or isinstance(error, NotFiniteError | CutOff):
                 raise
@@ -159,11 +160,6 @@ class Worker:
             if type(command) is not messages.Step:
                 reason = f"The job cannot be set up on a worker: {type(error).__name__}: {error}"
             raise NotSplitError(reason, NotSplitError.RAISED) from error
-
-    def _wait_until_peers_have_let_go(self) -> None:
-        """Of this worker's memory on its device."""
-        if self._peers.collective is not None:
-            on_this_host(self._peers.collective).all_gather(b"")
 
     def _start(self) -> None:
         launch = self._launch
@@ -218,7 +214,8 @@ class Worker:
 
     def _beat(self) -> None:
         # An exchange in the background must not make a hung step look alive.
-        if threading.current_thread() is threading.main_thread():
+        # A backward pass on a device runs on a thread of autograd's, and counts.
+        if not threading.current_thread().name.startswith(BACKGROUND):
             self._status.beat()
 
     def _wait_for_peers(self) -> None:
@@ -244,6 +241,8 @@ class Worker:
             command.runtime_env.apply(self._own_path)
             # Some imports keep their callers' frames for good, so this one must hold no replica.
             self._load_for_good(command.slow_imports)
+            if self._workspace is not None and self._workspace.device is not None:
+                self._peers.connect_devices()
             self._replica = self._new_replica(command)
 
     def _drop_replica(self) -> None:
@@ -395,12 +394,9 @@ class Worker:
 
     def _unload(self, _: messages.Unload) -> None:
         self._drop_training()
-        if self._launch.flat_buffers_on_device:  # So say all of this host's workers, or none.
-            self._wait_until_peers_have_let_go()
+        self._peers.disconnect_devices()
         if self._device.type != "cpu":
-            module = torch.get_device_module(self._device)
-            getattr(module, "ipc_collect", lambda: None)()
-            module.empty_cache()
+            torch.get_device_module(self._device).empty_cache()
         with contextlib.suppress(AttributeError, OSError):  # Only glibc has it.
             ctypes.CDLL(None).malloc_trim(0)
         self._connection.send(messages.DONE, None)

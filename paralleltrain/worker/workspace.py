@@ -11,7 +11,6 @@ from paralleltrain.state.model_state import STRATEGY
 from paralleltrain.sync.flat_buffers import Kind
 from paralleltrain.system.shared_memory import map_block
 from paralleltrain.transport.collective import Collective
-from paralleltrain.transport.device_memory import share_rows
 from paralleltrain.transport.tiered import on_this_host
 
 
@@ -54,13 +53,15 @@ class Workspace:
         stage = bucket.map_stage(self.fd, self.workers)
         if bucket.owner == STRATEGY:  # The strategy has its own memory.
             return Memory(np.empty(0, np.uint8), None, stage)
-        if bucket.replicas is None:
-            devices = {
-                Kind.OWNED: self._owned_device,
-                Kind.PRIVATE: self.device,
-                Kind.ROWS: self.device,
-            }
-            device = devices.get(bucket.kind)
+        # Where devices cannot reach each other, the host's own exchange makes fewer copies.
+        is_direct = self.device is not None and self.collective.on_device.is_direct
+        devices = {
+            Kind.CONTINUOUS: self.device if is_direct else None,
+            Kind.OWNED: self._owned_device,
+            Kind.PRIVATE: self.device,
+            Kind.ROWS: self.device,
+        }
+        if (device := devices.get(bucket.kind)) or bucket.replicas is None:
             if bucket.kind is Kind.ROWS and not device:
                 return Memory(np.zeros(size, np.uint8), None, stage)  # NumPy asks for huge pages.
             values = torch.zeros(size, dtype=torch.uint8, device=device or "cpu")
@@ -68,6 +69,4 @@ class Workspace:
         local = on_this_host(self.collective)
         rows: Any = map_block(self.fd, bucket.replicas)[: local.size * size].reshape(-1, size)
         rows[local.rank] = 0  # The gaps between entries count in checksums.
-        if self.device and bucket.kind is Kind.CONTINUOUS and local is self.collective:
-            rows = share_rows(rows, self.device, local) or rows
         return Memory(rows[local.rank], rows, stage)

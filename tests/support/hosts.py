@@ -10,8 +10,8 @@ from paralleltrain.transport.addresses import Address
 
 
 class Host(Agent):
-    def __init__(self, address, secret, workers, wait_seconds=30):
-        placement = Settings(workers, ("cpu",), threads_per_worker=1).placement()
+    def __init__(self, address, secret, workers, wait_seconds=30, device="cpu"):
+        placement = Settings(workers, (device,), threads_per_worker=1).placement()
         self.announcements, self.error = [], None
         super().__init__(
             address,

@@ -83,7 +83,7 @@ def form(tmp_path_factory):
 
     def form(size):
         folder = tmp_path_factory.mktemp("group")
-        group = on_each(lambda r: TorchCollective(r, size, folder, "cpu", patient()), range(size))
+        group = on_each(lambda r: TorchCollective(r, size, folder, patient()), range(size))
         members.extend(group)
         shutil.rmtree(folder)
         return group
@@ -191,7 +191,7 @@ def test_a_wait_for_silent_peers_can_be_left(form):
 
 def test_a_wait_for_peers_to_join_can_be_left(tmp_path):
     with pytest.raises(Disbanded):
-        TorchCollective(0, 2, tmp_path, "cpu", disband_at(2))
+        TorchCollective(0, 2, tmp_path, disband_at(2))
 
 
 @pytest.mark.parametrize("rank", [0, 1])
@@ -201,7 +201,7 @@ def test_a_peer_may_vanish_while_connecting(tmp_path, rank):
     before = sockets()
     torch.distributed.FileStore(str(tmp_path / "store"), -1).set(f"ready 0/{1 - rank}", "y")
     with pytest.raises(Disbanded) as _kept:
-        TorchCollective(rank, 2, tmp_path, "cpu", disband_at(2))
+        TorchCollective(rank, 2, tmp_path, disband_at(2))
     assert sockets() == before
 
 
@@ -226,15 +226,13 @@ def test_a_failure_that_the_owner_ignores_is_raised(form, monkeypatch, tmp_path)
     with pytest.raises(ConnectionError, match="Worker 0 lost its peers"):
         survivor.all_gather(b"")
     with pytest.raises(ConnectionError, match="No such file"):
-        TorchCollective(0, 2, tmp_path / "removed", "cpu", patient())
-    with pytest.raises(ValueError, match="no backend for meta"):
-        TorchCollective(0, 2, tmp_path, "meta", patient())
+        TorchCollective(0, 2, tmp_path / "removed", patient())
 
 
 PEER = """
 import sys
 from paralleltrain.transport.distributed import TorchCollective
-member = TorchCollective(2, 3, sys.argv[1], "cpu", lambda: None)
+member = TorchCollective(2, 3, sys.argv[1], lambda: None)
 member.all_gather(b"2")
 sys.stdin.read()
 """
@@ -245,7 +243,7 @@ def test_survivors_of_a_killed_peer_wait_for_their_owner_and_regroup(form, tmp_p
     with subprocess.Popen(command, stdin=subprocess.PIPE, cwd=ROOT) as peer:
 
         def survive(rank):
-            with contextlib.closing(TorchCollective(rank, 3, tmp_path, "cpu", patient())) as member:
+            with contextlib.closing(TorchCollective(rank, 3, tmp_path, patient())) as member:
                 assert member.all_gather(b"%d" % rank) == [b"0", b"1", b"2"]
                 gathered.wait(60)
                 notice = disband_at(5)

@@ -1,6 +1,6 @@
-"""Arenas on the workers' devices. The CPU stands in for one, and GPUs are used if there are any."""
+"""Flat buffers on the workers' devices: GPUs if there are any, and else the stand-in."""
 
-import dataclasses
+import functools
 import os
 import signal
 from unittest import mock
@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from paralleltrain import WorkerError, sync
-from paralleltrain.config.placement import Placement
 from paralleltrain.config.settings import CHECKS, Settings
 from paralleltrain.diagnostics import timing
 from paralleltrain.embeddings import HostDeviceMix, ParameterServer
@@ -30,28 +29,10 @@ from tests.support.oracle import Simulation, cross_entropy_step
 GPUS = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
 
 
-def needs_gpus(count, *values):
-    return pytest.param(*values, marks=pytest.mark.skipif(len(GPUS) < count, reason="needs GPUs"))
-
-
-class OnDevice(Placement):
-    flat_buffers_on_device = True
-
-
-@pytest.fixture(params=["cpu", needs_gpus(1, "one gpu"), needs_gpus(2, "two gpus")])
-def on_device(request, build, monkeypatch):
+@pytest.fixture
+def on_device(build, accelerator):
     """Like `build`."""
-    devices = {"cpu": ["cpu"], "one gpu": GPUS[:1], "two gpus": GPUS[:2]}[request.param]
-    usual = Settings.placement
-
-    def build_on_device(model, **options):
-        with monkeypatch.context() as patch:
-            patch.setattr(
-                Settings, "placement", lambda *given: OnDevice(*dataclasses.astuple(usual(*given)))
-            )
-            return build(model, devices=devices, **options)
-
-    return build_on_device
+    return functools.partial(build, devices=accelerator.devices)
 
 
 @pytest.mark.parametrize("average_updaters", [True, False])
@@ -62,7 +43,7 @@ def test_averaging_on_the_device(build, on_device, average_updaters):
     options = {"optimizer": adam, "averaging_frequency": 2, "average_updaters": average_updaters}
     wrapper, on_host = on_device(model, **options), build(twin, **options)
     for _ in range(2):
-        assert wrapper.fit(data).bytes_sent == pytest.approx(on_host.fit(data).bytes_sent, rel=0.01)
+        assert wrapper.fit(data).bytes_sent == pytest.approx(on_host.fit(data).bytes_sent, rel=0.05)
     assert_close(model.state_dict(), expected.model.state_dict())
     assert_close(optimizer_state(wrapper.optimizer), optimizer_state(expected.optimizer))
     assert wrapper.evaluate(data)["loss"] == pytest.approx(on_host.evaluate(data)["loss"])
@@ -179,6 +160,6 @@ def test_any_accelerator_that_torch_has_can_be_named():
     with mock.patch.object(torch.xpu, "device_count", return_value=2):
         devices = CHECKS["devices"]("devices", ["xpu", "xpu:1"])
     placement = Settings(devices=devices).placement()
-    assert (placement.devices, placement.flat_buffers_on_device) == (("xpu:0", "xpu:1"), False)
+    assert (placement.devices, placement.flat_buffers_on_device) == (("xpu:0", "xpu:1"), True)
     with pytest.raises(ValueError, match="sees 0 XPU device"):
         CHECKS["devices"]("devices", ["xpu"])

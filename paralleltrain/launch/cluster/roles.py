@@ -39,7 +39,9 @@ def take_role(engine: str | None, settings: Settings, listening: Listening | Non
         settings = share_of(settings, rank)
     if rank is None or rank.size == 1:
         return _as_only_driver(settings.placement(listening))
-    return (_follow if rank.number else _lead)(rank, settings.placement(), listening)
+    if rank.number:
+        return _follow(rank, settings.placement(), listening)
+    return _lead(rank, settings, listening)
 
 
 def _as_only_driver(placement: Placement) -> Role:
@@ -47,8 +49,9 @@ def _as_only_driver(placement: Placement) -> Role:
     return Role(placement, max(placement.workers, awaited))
 
 
-def _lead(rank: Rank, placement: Placement, given: Listening | None) -> Role:
-    with _listening_address(rank.host, given) as (listening, address):
+def _lead(rank: Rank, settings: Settings, given: Listening | None) -> Role:
+    placement = settings.placement()
+    with _listening_address(rank.host, given, settings) as (listening, address):
         secret = None if given else listening.secret
         workers = rendezvous.serve(
             rank, address, secret, placement.workers, placement.timeout_seconds
@@ -73,7 +76,8 @@ def _on_ray(settings: Settings, given: Listening | None) -> Role:
     if not count:
         return _as_only_driver(settings.placement(given))
     placement = settings.placement()
-    with _listening_address(ray.util.get_node_ip_address(), given) as (listening, address):
+    host = ray.util.get_node_ip_address()
+    with _listening_address(host, given, settings) as (listening, address):
         actors = Actors(ray, count, address, listening.secret, placement)
     return replace(_awaiting(placement, listening, count + 1), actors=actors)
 
@@ -84,7 +88,9 @@ def _awaiting(placement: Placement, listening: Listening, workers: int) -> Role:
 
 
 @contextlib.contextmanager
-def _listening_address(host: str, given: Listening | None) -> Iterator[tuple[Listening, Address]]:
+def _listening_address(
+    host: str, given: Listening | None, settings: Settings
+) -> Iterator[tuple[Listening, Address]]:
     """Where to listen, and the address for the others. A port of our choice is held meanwhile."""
     if given is not None:
         is_open = given.address.host in (EVERY_INTERFACE, "::")
@@ -95,7 +101,9 @@ def _listening_address(host: str, given: Listening | None) -> Iterator[tuple[Lis
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as held:
         held.bind((interface, 0))
         port = held.getsockname()[1]
-        yield Listening(Address(interface, port), keys.new_secret(), 1), Address(host, port)
+        listening = Listening(Address(interface, port), keys.new_secret(), 1)
+        trusts_network = settings.transport in ("auto", "torch")
+        yield replace(listening, trusts_network=trusts_network), Address(host, port)
 
 
 def share_of(settings: Settings, rank: Rank) -> Settings:

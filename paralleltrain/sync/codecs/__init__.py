@@ -1,5 +1,6 @@
 """Updates as few bytes, and back. A decoder checks a whole message before it writes anything."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,6 +20,19 @@ def operations_for(tensor: torch.Tensor) -> Any:
     from paralleltrain.sync.codecs import compiled
 
     return compiled
+
+
+def to_bytes(sections: Sequence[torch.Tensor]) -> bytes:
+    """End to end. From a device, that takes one copy, and so one wait."""
+    sections = [each for each in sections if each.numel()]
+    if sections and not sections[0].is_cpu:
+        sections = [torch.cat([each.view(-1).view(torch.uint8) for each in sections]).cpu()]
+    return b"".join(each.numpy().tobytes() for each in sections)
+
+
+def to_device(received: torch.Tensor, device: torch.device | str) -> torch.Tensor:
+    """Pageable memory has been read by the time that the copy returns."""
+    return received.to(device, non_blocking=True)
 
 
 def require_length(message: Any, length: int) -> None:

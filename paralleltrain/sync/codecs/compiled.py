@@ -149,7 +149,7 @@ def set_bits(positions: Tensor, length: int) -> Tensor:
     return pack_bits(from_numpy(bits))
 
 
-def find_bits(packed: Tensor) -> Tensor:
+def find_bits(packed: Tensor, _count: int) -> Tensor:
     return from_numpy(np.flatnonzero(unpack_bits(packed, 8 * len(packed)).numpy()))
 
 

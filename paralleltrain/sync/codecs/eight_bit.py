@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from paralleltrain.sync.codecs import MessageError, require_length
+from paralleltrain.sync.codecs import MessageError, require_length, to_bytes, to_device
 from paralleltrain.sync.group import Group
 
 _BLOCK = 256
@@ -29,12 +29,13 @@ def take(values: torch.Tensor) -> bytes:
     """Encode a vector, and leave only the rounding error in it."""
     blocks = _blocks(values)
     scales = blocks.abs().amax(1, keepdim=True).div_(_LEVELS).float()
-    if not scales.isfinite().all():
-        raise FloatingPointError("An update is too large to send.")
     scales.clamp_(min=torch.finfo(torch.float32).tiny)
     levels = blocks.div_(scales).round_().to(torch.int8).view(-1)[: len(values)]
+    message = to_bytes([scales, levels])
+    if not np.isfinite(np.frombuffer(message, "<f4", len(scales))).all():
+        raise FloatingPointError("An update is too large to send.")
     values -= _expand(scales, levels, values.dtype)
-    return scales.cpu().numpy().tobytes() + levels.cpu().numpy().tobytes()
+    return message
 
 
 def decode(message: bytes, like: torch.Tensor) -> torch.Tensor:
@@ -45,7 +46,7 @@ def decode(message: bytes, like: torch.Tensor) -> torch.Tensor:
     if not (scales * (_LEVELS + 1)).isfinite().all():
         raise MessageError("A message has a scale that is out of range.")
     levels = torch.from_numpy(np.frombuffer(message, np.int8)[4 * blocks :].copy())
-    return _expand(scales.to(like.device), levels.to(like.device), like.dtype)
+    return _expand(to_device(scales, like.device), to_device(levels, like.device), like.dtype)
 
 
 def _blocks(values: torch.Tensor) -> torch.Tensor:

@@ -1,15 +1,18 @@
-"""The codecs' operations in plain torch: for any device, and the oracle of `compiled`."""
+"""The codecs' operations in plain torch: for any device, and the oracle of `compiled`.
+
+Only `select`, and what returns a Python number, waits for the device.
+"""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 
-def select(values: Tensor, base: Tensor | None, threshold: float) -> tuple[Tensor, Tensor]:
+def select(values: Tensor, base: Tensor | None, threshold: float | Tensor) -> tuple[Tensor, Tensor]:
     """Where the magnitude of `values - base` reaches `threshold`, and the differences there."""
-    differences = values if base is None else values - base
-    indices = (differences.abs() >= threshold).nonzero().view(-1)
-    return indices, differences[indices]
+    is_hit = (values.abs() if base is None else (values - base).abs_()) >= threshold
+    indices = is_hit.nonzero().view(-1)
+    return indices, values[indices] if base is None else values[indices] - base[indices]
 
 
 def trim(
@@ -17,11 +20,12 @@ def trim(
 ) -> tuple[Tensor, Tensor, float]:
     """Keep the hits above `threshold`, and as many of the first that equal it as `most` allows.
 
-    Returns their indices, which are negative, and their mean magnitude.
+    `threshold` is the least of the `most` largest magnitudes. Returns the kept indices, which are
+    negative, and their mean magnitude.
     """
-    above, level = hits.abs() > threshold, hits.abs() == threshold
-    kept = above | (level & (level.cumsum(0) <= most - above.sum()))
-    return indices[kept], hits[kept] < 0, hits[kept].abs().double().mean().item()
+    kept = hits.abs().argsort(descending=True, stable=True)[:most].sort().values
+    hits = hits[kept]
+    return indices[kept], hits < 0, hits.abs().double().mean().item()
 
 
 def add_quanta(target: Tensor, indices: Tensor, negative: Tensor, quantum: float) -> None:
@@ -30,19 +34,21 @@ def add_quanta(target: Tensor, indices: Tensor, negative: Tensor, quantum: float
 
 def pack_bits(bits: Tensor) -> Tensor:
     octets = pad(bits.to(torch.uint8), (0, -len(bits) % 8)).view(-1, 8)
-    return (octets << _places(8, bits)).sum(1).to(torch.uint8)
+    return (octets << _places(8, bits, torch.uint8)).sum(1, dtype=torch.uint8)
 
 
 def unpack_bits(packed: Tensor, count: int) -> Tensor:
-    return (packed[:, None] >> _places(8, packed) & 1).view(-1)[:count].bool()
+    return (packed[:, None] >> _places(8, packed, torch.uint8) & 1).view(-1)[:count].bool()
 
 
 def set_bits(positions: Tensor, length: int) -> Tensor:
     return pack_bits(positions.new_zeros(length, dtype=torch.bool).index_fill_(0, positions, True))
 
 
-def find_bits(packed: Tensor) -> Tensor:
-    return unpack_bits(packed, 8 * len(packed)).nonzero().view(-1)
+def find_bits(packed: Tensor, count: int) -> Tensor:
+    """So many are set."""
+    seen = unpack_bits(packed, 8 * len(packed)).cumsum(0)
+    return torch.searchsorted(seen, _places(count, packed), right=True)
 
 
 def pack_indices(indices: Tensor, low_bits: int, high_length: int) -> list[Tensor]:
@@ -77,5 +83,5 @@ def add_signs(matrix: Tensor, means: Tensor, negative: Tensor) -> None:
     matrix += torch.where(negative, means[:, 1:], means[:, :1])
 
 
-def _places(count: int, like: Tensor) -> Tensor:
-    return torch.arange(count, device=like.device)
+def _places(count: int, like: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
+    return torch.arange(count, dtype=dtype, device=like.device)

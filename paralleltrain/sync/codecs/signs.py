@@ -9,7 +9,13 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from paralleltrain.sync.codecs import MessageError, operations_for, require_length
+from paralleltrain.sync.codecs import (
+    MessageError,
+    operations_for,
+    require_length,
+    to_bytes,
+    to_device,
+)
 
 
 def encode(matrices: Sequence[torch.Tensor], residuals: Sequence[torch.Tensor]) -> bytes:
@@ -18,11 +24,12 @@ def encode(matrices: Sequence[torch.Tensor], residuals: Sequence[torch.Tensor]) 
     for matrix, residual in zip(matrices, residuals, strict=True):
         operations = operations_for(matrix)
         row_means, negative = operations.round_to_signs(matrix, residual)
-        if not row_means.isfinite().all():
-            raise FloatingPointError("A gradient is too large to send.")
         means.append(row_means)
         bits.append(operations.pack_bits(negative.view(-1)))
-    return b"".join(each.cpu().numpy().tobytes() for each in (*means, *bits))
+    message = to_bytes([*means, *bits])
+    if not np.isfinite(np.frombuffer(message, "<f4", sum(map(torch.numel, means)))).all():
+        raise FloatingPointError("A gradient is too large to send.")
+    return message
 
 
 def add_decoded(message: bytes, matrices: Sequence[torch.Tensor]) -> None:
@@ -34,8 +41,11 @@ def add_decoded(message: bytes, matrices: Sequence[torch.Tensor]) -> None:
     if not means.isfinite().all():
         raise MessageError("A message has a mean that is not finite.")
     bits = torch.from_numpy(np.frombuffer(message, np.uint8)[8 * sum(rows) :].copy())
+    if not matrices:
+        return
+    means, bits = (to_device(each, matrices[0].device) for each in (means, bits))
     parts = zip(matrices, means.split(rows), bits.split(lengths), strict=True)
-    for matrix, row_means, packed in parts if matrices else ():
+    for matrix, row_means, packed in parts:
         operations = operations_for(matrix)
-        negative = operations.unpack_bits(packed.to(matrix.device), matrix.numel())
-        operations.add_signs(matrix, row_means.to(matrix.device), negative.view(matrix.shape))
+        negative = operations.unpack_bits(packed, matrix.numel())
+        operations.add_signs(matrix, row_means, negative.view(matrix.shape))

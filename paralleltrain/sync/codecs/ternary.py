@@ -16,12 +16,18 @@ The smaller form is sent. At a density of 0.1%, a hit takes 13 bits.
 import functools
 import math
 import struct
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from paralleltrain.sync.codecs import MessageError, operations_for, require_length
+from paralleltrain.sync.codecs import (
+    MessageError,
+    operations_for,
+    require_length,
+    to_bytes,
+    to_device,
+)
 
 _HEADER = struct.Struct("<BQQf")
 _SPARSE, _BITMAP = range(2)
@@ -55,15 +61,16 @@ def largest(values: torch.Tensor, base: torch.Tensor, density: float) -> tuple[U
     """
     wanted = math.ceil(density * len(values))
     positions = _sample_positions(len(values), density, values.device)
-    bound = torch.finfo(torch.float32).tiny
+    bound: Any = torch.finfo(torch.float32).tiny
     if positions is not None:
         sample = values.index_select(0, positions).sub_(base.index_select(0, positions))
-        bound = max(_kth_largest(sample, 2 * _HITS_IN_SAMPLE), bound)
+        least = _kth_largest(sample, 2 * _HITS_IN_SAMPLE)
+        bound = max(least, bound) if values.is_cpu else least.clamp(min=bound)
     operations = operations_for(values)
     indices, hits = operations.select(values, base, bound)
     if not len(hits):
         return Update(indices, hits < 0, 0.0), 0.0
-    threshold = _kth_largest(hits, min(wanted, len(hits)))
+    threshold = float(_kth_largest(hits, min(wanted, len(hits))))
     indices, negative, mean = operations.trim(indices, hits, threshold, wanted)
     return Update(indices, negative, _as_sent(mean)), threshold
 
@@ -77,8 +84,7 @@ def encode(update: Update, size: int) -> bytes:
         sections.append(operations.set_bits(update.indices, size))
     elif count:
         sections += operations.pack_indices(update.indices, *_sparse_bits(size, count))
-    header = _HEADER.pack(form, size, count, update.quantum)
-    return b"".join([header, *(each.cpu().numpy().data for each in sections)])
+    return _HEADER.pack(form, size, count, update.quantum) + to_bytes(sections)
 
 
 def decode(message: bytes, size: int, device: torch.device | str = "cpu") -> Update:
@@ -94,12 +100,12 @@ def decode(message: bytes, size: int, device: torch.device | str = "cpu") -> Upd
         raise MessageError(f"A message has the quantum {quantum}.")
     lengths = _section_bytes(form, size, count)
     require_length(message, _HEADER.size + sum(lengths))
-    whole = torch.frombuffer(bytearray(message), dtype=torch.uint8).to(device)
+    if (held := int.from_bytes(message[len(message) - lengths[-1] :], "big").bit_count()) != count:
+        raise MessageError(f"A message names {count} hits, but holds {held}.")
+    whole = to_device(torch.frombuffer(bytearray(message), dtype=torch.uint8), device)
     _, signs, *sections = whole.split([_HEADER.size, *lengths])
     operations = operations_for(whole)
-    indices = operations.find_bits(sections[-1])
-    if len(indices) != count:
-        raise MessageError(f"A message names {count} hits, but holds {len(indices)}.")
+    indices = operations.find_bits(sections[-1], count)
     if form == _SPARSE and count:
         indices = operations.unpack_indices(sections[0], indices, _sparse_bits(size, count)[0])
     if not operations.ascend_below(indices, size):
@@ -128,9 +134,12 @@ def _as_sent(quantum: float) -> float:
     return float(np.float32(quantum))
 
 
-def _kth_largest(values: torch.Tensor, k: int) -> float:
-    """Of the magnitudes. NumPy's partition is several times faster than torch's kthvalue."""
-    magnitudes = np.abs(values.cpu().numpy())
+def _kth_largest(values: torch.Tensor, k: int) -> Any:
+    """Of the magnitudes: a number, or on a device a tensor."""
+    if not values.is_cpu:
+        return values.abs().topk(k, sorted=False).values.min()
+    # NumPy's partition is several times faster than torch's kthvalue.
+    magnitudes = np.abs(values.numpy())
     magnitudes.partition(-k)
     return float(magnitudes[-k])
 

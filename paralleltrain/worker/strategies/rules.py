@@ -13,7 +13,9 @@ from paralleltrain.state.model_state import Key
 from paralleltrain.sync.flat_buffers import FlatBuffer
 from paralleltrain.sync.group import Group, checksum, confirm_calls_match, is_same_everywhere
 from paralleltrain.sync.rule import OverlappingRule, Round, SyncRule
+from paralleltrain.transport.devices.staged import StagedCollective
 from paralleltrain.transport.tiered import on_this_host
+from paralleltrain.worker.peers import BACKGROUND
 from paralleltrain.worker.strategies.averaging import Averaging
 from paralleltrain.worker.strategies.base import Context, RoundEnd
 from paralleltrain.worker.strategies.rule_buffers import RuleBuffers
@@ -55,6 +57,11 @@ class RuleStrategy(Averaging):
         self._is_users = not type(self._rule).__module__.startswith("paralleltrain.")
         # Users' rules are promised tensors on the CPU.
         self.device = None if self._is_users else context.device
+        # A device that waited for a transfer in the background would take no steps meanwhile.
+        is_staged = self._is_users or isinstance(self._rule, OverlappingRule)
+        self._collective.on_device = (
+            StagedCollective(self._collective) if is_staged else context.collective.on_device
+        )
         by_dtype: dict[torch.dtype, dict[Key, torch.Tensor]] = {}
         for key, weight in context.dense_weights.items():
             by_dtype.setdefault(weight.dtype, {})[key] = weight
@@ -94,7 +101,7 @@ class RuleStrategy(Averaging):
 
     def after_exchange(self, round: RoundEnd) -> None:
         if isinstance(self._rule, OverlappingRule) and not round.is_flush:
-            executor = concurrent.futures.ThreadPoolExecutor(1)
+            executor = concurrent.futures.ThreadPoolExecutor(1, BACKGROUND)
             self._transfer = executor.submit(self._transfer_all)
             executor.shutdown(wait=False)
 

@@ -9,7 +9,7 @@ import sys
 
 import torch
 
-from tests.support.standin import module, operators
+from tests.support.standin import module, operators, sharing
 from tests.support.standin.build import built_library
 
 DEVICES = ["standin:0", "standin:1"]
@@ -37,6 +37,7 @@ def register(folder):
     torch.utils.rename_privateuse1_backend("standin")
     backend.standin_register(os.fsencode(f"{folder}/{os.getpid()}"), _find_caller)
     operators.register(backend)
+    sharing.register()
     torch._register_device_module("standin", module)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
 

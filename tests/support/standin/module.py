@@ -5,10 +5,12 @@ import ctypes
 
 import torch
 
+from tests.support.standin import sharing
+
 TOTAL_BYTES = 16 << 30
 #: The loaded library.
 backend = None
-Stream, Event = torch.Stream, torch.Event
+Stream, Event = torch.Stream, sharing.Event
 
 
 class _Bytes(ctypes.Structure):
