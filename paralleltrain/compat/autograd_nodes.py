@@ -17,17 +17,24 @@ def loss_input(node: Any) -> torch.Tensor | None:
     return getattr(node, "_saved_self", None)
 
 
-def total_weight(node: Any) -> float:
+def total_weight(node: Any) -> torch.Tensor:
     """What `nll_loss` has divided by."""
     total = node._saved_total_weight
     if total.element_size() < 4 and node._saved_weight is None:  # Too few digits for a count.
-        return int((node._saved_target != _signed(node._saved_ignore_index)).sum())
-    return total.item()
+        return (node._saved_target != _signed(node._saved_ignore_index)).sum()
+    return total
 
 
-def divisor(node: Any) -> float:
+def label_count(node: Any) -> int:
+    """Of `nll_loss`, with those that it ignores."""
+    return node._saved_target.numel()
+
+
+def divisor(node: Any) -> float | torch.Tensor:
+    """A tensor only if it lies on a device."""
     with torch._C._DisableTorchDispatch():  # A mode cannot unpack a saved Python number.
-        return float(node._saved_other)
+        other = node._saved_other
+        return other if isinstance(other, torch.Tensor) and not other.is_cpu else float(other)
 
 
 def operand_shape(node: Any) -> tuple[int, ...]:

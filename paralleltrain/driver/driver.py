@@ -38,7 +38,7 @@ class Driver:
     """Steps run on the workers. In the synchronous mode they may run in this process instead.
 
     They do so until workers are worth starting, if the user has named none, and for good once the
-    job has been found not to split exactly.
+    job has been found not to split exactly. A model on the only accelerator needs no workers.
     """
 
     def __init__(self, plan: Plan, state: TrainState, pool: Pool | None = None) -> None:
@@ -55,7 +55,7 @@ class Driver:
         self._workers: Workers | None = None
         self._reading = Reading(state, plan)
         self._in_process = InProcess(plan, state, self._warn_once, self._watch)
-        if self._sizing is None:
+        if self._sizing is None and not plan.needs_no_workers:
             self._start_workers(pool)
         elif pool is not None:
             pool.close()
@@ -113,9 +113,12 @@ class Driver:
             self._workers.forget_dataset()
 
     def noticing_changes(self) -> contextlib.AbstractContextManager[None]:
+        """Around the user's code, which may look at the model and change it."""
+        self._in_process.return_model()
         return self._active.noticing_changes() if self._active else contextlib.nullcontext()
 
     def restore(self, data: Any, saved: Checkpoint) -> None:
+        self._in_process.return_model()
         if self._workers:
             self._workers.forget_replicas()
         open_pass = functools.partial(self._reading.resume_pass, data, self._receiving_data)
@@ -164,6 +167,7 @@ class Driver:
         if workers is None:
             return self._train_here(cursor, segment)
         self._in_process.forget_dataset()
+        self._in_process.return_model()
         before = self.state.counters.all_batches
         refusal = workers.train(cursor, segment)
         if refusal is None:
@@ -180,6 +184,8 @@ class Driver:
     def run_task(self, data: Any, seed: int, collector: Collector) -> None:
         """Give `collector` the result of each batch, computed with the user's own weights."""
         state = self.state
+        if self._active:
+            self._in_process.return_model()
         if self._active and state.job.is_exact and (obstacle := obstacle_in(state)):
             self._fall_back(obstacle)
         seed = derive_seed(seed, "task", state.tasks_begun + 1)
@@ -193,8 +199,12 @@ class Driver:
         with self._reading.for_task(data, seed, bool(dataset) or not workers) as cursor:
             if workers is None or not workers.run_task(cursor, dataset, collector):
                 self._tasks_with_side_effects[kind] += workers is not None
-                with self.noticing_changes():
-                    self._in_process.run_task(cursor, collector)
+                with self.noticing_changes() if self._active else contextlib.nullcontext():
+                    try:
+                        self._in_process.run_task(cursor, collector)
+                    finally:
+                        if self._active:
+                            self._in_process.return_model()
         if cursor.position == 0:
             raise no_batches(cursor)
 

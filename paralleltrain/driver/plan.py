@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from paralleltrain.config import job_checks
 from paralleltrain.config.memory_format import to_channels_last
 from paralleltrain.config.modes import choose_strategy, suit_to_views
@@ -35,6 +37,8 @@ class Plan:
     chooses_workers: bool
     #: How many can load batches. A DataLoader with no more of its own gives way to them.
     loading_processes: int
+    #: The model lies on the only accelerator, where a worker would hold it a second time.
+    needs_no_workers: bool
 
 
 def prepare(config: WrapperConfig) -> tuple[Plan, TrainState]:
@@ -50,7 +54,9 @@ def prepare(config: WrapperConfig) -> tuple[Plan, TrainState]:
     strategy = suit_to_views(strategy, settings, optimizers_in(optimizer))
     is_on_cpu = job.device.type == "cpu" and set(role.placement.devices) == {"cpu"}
     chooses_workers = job.is_exact and is_on_cpu and not config.names_workers
-    _check(job, optimizer, settings, role.placement, strategy(workers), chooses_workers)
+    is_at_home = [torch.device(each) for each in role.placement.devices] == [job.device]
+    is_alone = job.is_exact and is_at_home and not (is_on_cpu or config.names_workers)
+    _check(job, optimizer, settings, role.placement, strategy(workers), chooses_workers or is_alone)
     scheduling = Scheduling()
     if config.scheduler is not None:
         scheduling = Scheduling.make(*config.scheduler, optimizer, job)
@@ -61,7 +67,7 @@ def prepare(config: WrapperConfig) -> tuple[Plan, TrainState]:
     is_local &= config.split is None
     may_fork = CAN_FORK and settings.prefetch_buffer != 0
     processes = workers if is_local and (may_fork or not chooses_workers) else 0
-    return Plan(settings, scheduling, role, strategy, chooses_workers, processes), state
+    return Plan(settings, scheduling, role, strategy, chooses_workers, processes, is_alone), state
 
 
 def _check(
@@ -70,12 +76,12 @@ def _check(
     settings: Settings,
     placement: Placement,
     strategy: Strategy,
-    chooses_workers: bool,
+    begins_in_driver: bool,
 ) -> None:
     if strategy.owns_weights or settings.warm_start:
         job_checks.check_finite(job, optimizer)
     check_tables(job, optimizers_in(optimizer), placement)
-    if not chooses_workers:
+    if not begins_in_driver:
         copies = strategy.owns_weights + len(strategy.buffers)
         job_checks.check_memory(job, optimizer, placement, copies)
     if not job.is_exact:

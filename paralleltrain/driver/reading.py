@@ -142,6 +142,8 @@ class Reading:
             cursor.reads_ahead = is_fixed or (dependence.allows_reading_ahead and not may_be_lost)
             if dependence.pauses_each_round or may_be_lost:
                 segment = dataclasses.replace(segment, pause_after=1)
+        elif self._dependence is not None and self._dependence.meets_passing:
+            segment = dataclasses.replace(segment, may_report_late=False)
         cursor.counts_loaded = False
         if segment.max_samples == math.inf or not (sizes := cursor.collated_sizes()):
             return segment

@@ -32,6 +32,8 @@ class SegmentPlan:
     should_pause: Callable[[], bool] = lambda: False
     #: Checkpoints are taken, and need the state from before a round that ends early.
     is_checkpointed: bool = False
+    #: `on_round` changes nothing that the next steps read, so those may be taken before it.
+    may_report_late: bool = True
     #: Train nothing, and have the strategy give up what it has held back.
     is_flush: bool = False
     #: Those that the run has had, for a schedule by samples.

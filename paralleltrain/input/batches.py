@@ -5,6 +5,7 @@ torch's pytree is not used, as it takes dataclasses and mappings such as UserDic
 
 import copy
 import dataclasses
+import inspect
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from torch.nn.utils.rnn import PackedSequence
 from paralleltrain.errors import DataError
 from paralleltrain.serialization.records import record_attributes, record_fields
 from paralleltrain.serialization.tensors import is_dense
+from paralleltrain.system.streams import has_streams, upload
 
 ARRAYS = (torch.Tensor, np.ndarray)
 
@@ -89,18 +91,35 @@ def leaves_of(value: Any) -> Iterator[Any]:
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
+    """The host does not wait for the copies, and the device's current stream does."""
+
     def move(leaf: Any) -> Any:
         if isinstance(leaf, PackedSequence):
             data, sizes, *orders = leaf
             return PackedSequence(move(data), sizes, *map(move, orders))
         if not isinstance(leaf, torch.Tensor):
-            return leaf
-        if device.type == "cuda" and leaf.is_cpu and is_dense(leaf) and 0 not in leaf.stride():
-            # Only from pinned memory does the copy queue up behind the last step's kernels.
-            return leaf.pin_memory().to(device, non_blocking=True)
+            return _moved_by_itself(leaf, device) if hasattr(type(leaf), "to") else leaf
+        is_plain = type(leaf) is torch.Tensor and is_dense(leaf) and not leaf.requires_grad
+        if is_plain and leaf.is_cpu and leaf.numel() and has_streams(device):
+            return upload(leaf, device)
         return leaf.to(device)
 
     return batch if device.type == "cpu" else map_leaves(move, batch)
+
+
+def _moved_by_itself(leaf: Any, device: torch.device) -> Any:
+    """Such as a batch of graphs. Its `to` may work in place, so it is that of a shallow copy."""
+    try:
+        own, names = copy.copy(leaf), inspect.signature(leaf.to).parameters
+        if "non_blocking" in names and hasattr(own, "pin_memory") and has_streams(device):
+            pinned = own.pin_memory()
+            own = own if pinned is None else pinned
+            moved = own.to(device, non_blocking=True)
+        else:
+            moved = own.to(device)
+    except (TypeError, ValueError, AttributeError):  # That `to` is for a unit or a time zone.
+        return leaf
+    return own if moved is None else moved
 
 
 def is_numeric_array(value: Any) -> bool:

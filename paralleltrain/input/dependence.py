@@ -40,7 +40,8 @@ class Dependence:
         #: What reading a batch changes for the step to read, as a mixup's ratio, if anything.
         self.written_for_step = _assigned_for(references, of_step)
         self._meets_waiting, _ = self._meets(references, _references_of(waiting))
-        self._meets_passing, _ = self._meets(references, _references_of(passing))
+        #: Whether a listener that does not wait for the weights may change the data.
+        self.meets_passing, _ = self._meets(references, _references_of(passing))
         self._rounds = 0
         self._has_changed = False
         self.begin_pass()
@@ -84,7 +85,7 @@ class Dependence:
     @property
     def pauses_each_round(self) -> bool:
         """Whether anything that it reads may change where the workers would not wait."""
-        return self.path_to_model is not None or self._meets_passing or self.is_watched
+        return self.path_to_model is not None or self.meets_passing or self.is_watched
 
     @property
     def allows_reading_ahead(self) -> bool:
@@ -92,7 +93,7 @@ class Dependence:
 
     @property
     def _meets_listener(self) -> bool:
-        return self._meets_waiting or self._meets_passing
+        return self._meets_waiting or self.meets_passing
 
     def _meets(self, data: References, other: References) -> tuple[bool, bool]:
         """Whether they share anything, and whether the other visibly assigns to some of that."""

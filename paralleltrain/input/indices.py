@@ -20,6 +20,7 @@ from torch.utils.data import (
 )
 
 from paralleltrain.compat.dataloader import iterates_as_usual
+from paralleltrain.input.batches import to_device
 
 
 class Fetcher:
@@ -62,7 +63,9 @@ class Fetcher:
             else memoryview(index_list).cast("q").tolist()
         )
         if self.is_one_gather and (found := self._rows(indices)) is not None:
-            return [t.index_select(0, found.to(t.device)).contiguous() for t in self._tensors]
+            return [
+                t.index_select(0, to_device(found, t.device)).contiguous() for t in self._tensors
+            ]
         if get_many := getattr(self._dataset, "__getitems__", None):
             return self._collate(get_many(indices))
         return self._collate([self._dataset[index] for index in indices])

@@ -11,6 +11,7 @@ from paralleltrain.input.seeds import generators_kept
 from paralleltrain.job import steps
 from paralleltrain.job.job import Job, evaluating
 from paralleltrain.job.losses.calls import LossWatcher
+from paralleltrain.metrics.late import now
 
 _FIX = (
     "In this mode full_batch(True) gives the loss each worker's part alone. Leave full_batch out, "
@@ -36,7 +37,7 @@ def check(job: Job, batch: Any, samples: int, output: Any, target: Any) -> None:
                 given = type(splitter)().cut((output, target), samples, rows)
             loss, means = steps.measured(steps.loss_of(job, *given, "train_step"))
         weight = steps.weight_of(job, own, count)
-        return means["loss"], steps.counted(job, watcher.reduction_of(loss), weight)
+        return now(means)["loss"], now(steps.counted(job, watcher.reduction_of(loss), weight))
 
     exact = job.precision == "fp32" and all(p.element_size() > 2 for p in job.parameters())
     buffers = [(each, each.clone()) for root in job.modules()[1:] for each in root.buffers()]

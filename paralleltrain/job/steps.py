@@ -20,9 +20,10 @@ from paralleltrain.compat.compiled import original_of
 from paralleltrain.errors import DataError
 from paralleltrain.input.batches import is_numeric_array, map_leaves, tensor_of, to_device
 from paralleltrain.job.job import Job
-from paralleltrain.job.losses.reduction import Reduction, Source
+from paralleltrain.job.losses.reduction import Source, Term, count_in, mean_over
 from paralleltrain.metrics import targets
 from paralleltrain.metrics.functions import check_metric_name
+from paralleltrain.metrics.late import later, now, read_later, together
 from paralleltrain.serialization.records import record_fields
 
 _FORMS = "(inputs, target), (input1, input2, target), a mapping, or a dataclass or named tuple"
@@ -144,16 +145,21 @@ def loss_of(job: Job, output: Any, target: Any, step: str) -> Any:
     return loss
 
 
-def measured(result: Any) -> tuple[Any, dict[str, float]]:
-    """What a loss returned: the loss itself, and the numbers to record, that one included."""
+def measured(result: Any) -> tuple[Any, Any]:
+    """What a loss returned: the loss itself, and the numbers to record, that one included.
+
+    Here and below, numbers that lie on a device are `Late`, and so is what holds them.
+    """
+    if type(result) is torch.Tensor and result.is_cpu and not result.ndim:
+        return result, {"loss": float(result.item())}
     if not isinstance(result, StepResult):
-        return result, {"loss": loss_value(result)}
+        return result, together({"loss": _loss_value(result)})
     if result.weight is not None:
         raise ValueError("A loss's StepResult cannot have a weight. Set batch_weight(f) instead.")
-    return result.loss, {"loss": loss_value(result.loss), **_means_in(result)}
+    return result.loss, together({"loss": _loss_value(result.loss), **_means_in(result)})
 
 
-def _means_in(result: StepResult) -> dict[str, float]:
+def _means_in(result: StepResult) -> dict[str, Any]:
     metrics = result.metrics or {}
     for name in metrics:
         check_metric_name(name)
@@ -179,59 +185,67 @@ def _is_scalar(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.dim() == 0
 
 
-def weight_of(job: Job, batch: Any, samples: int) -> float:
-    """What a batch counts for, as far as that is known before its loss."""
+def weight_of(job: Job, batch: Any, samples: int, on_host: Any = None) -> float:
+    """What a batch counts for, as far as that is known before its loss.
+
+    Args:
+        on_host: The batch from before it went to a device, which can be read without a wait.
+    """
     if batch is None:
         return 0
     if job.batch_weight is None:
         return samples
-    return _as_weight(job.batch_weight(batch), "batch_weight's result")
+    if on_host is not None:
+        with contextlib.suppress(RuntimeError):  # It may use a tensor on the device.
+            return weight_of(job, on_host, samples)
+    return now(_as_weight(job.batch_weight(batch), "batch_weight's result"))
 
 
-def counted(job: Job, reduction: Reduction | None, weight: float) -> float:
+def counted(job: Job, reduction: Term | None, weight: float) -> Any:
     """What a batch of that `weight_of` counts for, now that its loss is known."""
-    if reduction is None or reduction.denominator is None or job.batch_weight is not None:
-        return weight
-    return reduction.denominator
+    return weight if job.batch_weight is not None else later(count_in, reduction, weight)
 
 
-def reduction_by_labels(job: Job, target: Any) -> Reduction | None:
+def reduction_by_labels(job: Job, target: Any) -> Term | None:
     """For a model's own loss that cannot be looked into, as it is compiled or one fused kernel."""
     if job.loss is not None or not torch.is_tensor(target) or target.dtype is not torch.int64:
         return None
     if target.ndim > 1 and targets.is_causal(job.model):
         target = target[..., 1:]
-    return Reduction(Source.CLASS_LOSS, int((target != targets.IGNORED_LABEL).sum()))
+    return mean_over(Source.CLASS_LOSS, (target != targets.IGNORED_LABEL).sum(), target.numel())
 
 
-def reported(result: Any, step: str) -> tuple[dict[str, float], float | None]:
+def reported(result: Any, step: str) -> tuple[Any, Any]:
     """What a user's step returned: its loss and metrics, and its weight if it gave one."""
     if result is None:
         return {}, None
     if not isinstance(result, StepResult):
         fix = " Return the mean loss, a StepResult, or None for a batch that it skips."
-        return {"loss": as_number(result, f"{step}'s result", fix)}, None
+        return together({"loss": as_number(result, f"{step}'s result", fix)}), None
     weight = None if result.weight is None else _as_weight(result.weight, "StepResult.weight")
     means = _means_in(result)
-    return {"loss": as_number(result.loss, "StepResult.loss"), **means}, weight
+    return together({"loss": as_number(result.loss, "StepResult.loss"), **means}), weight
 
 
-def loss_value(loss: Any) -> float:
-    if type(loss) is torch.Tensor and not loss.ndim:
-        return float(loss.item())
+def _loss_value(loss: Any) -> Any:
     return as_number(loss, "The loss", ' Take its mean, as reduction="mean" does.')
 
 
-def as_number(value: Any, what: str, fix: str = "") -> float:
+def as_number(value: Any, what: str, fix: str = "") -> Any:
     if isinstance(value, torch.Tensor | np.ndarray) and math.prod(value.shape) == 1:
+        if type(value) is torch.Tensor and not value.is_cpu:
+            return later(float, read_later(value.detach().reshape(())))
         return float(value.item())
     if isinstance(value, int | float | np.number):
         return float(value)
     raise TypeError(f"{what} must be one number, but is {describe(value)}.{fix}")
 
 
-def _as_weight(value: Any, what: str) -> float:
-    weight = as_number(value, what)
+def _as_weight(value: Any, what: str) -> Any:
+    return later(_checked_weight, as_number(value, what), what)
+
+
+def _checked_weight(weight: float, what: str) -> float:
     if not 0 <= weight < math.inf:
         raise ValueError(f"{what} must be finite and not negative, but is {weight}.")
     return weight

@@ -4,8 +4,12 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
+
+from paralleltrain.metrics.late import Late, now
 
 #: Among a round's `sums`, where workers cache rows of tables.
 CACHE_HIT_RATE = "cache_hit_rate"
@@ -27,6 +31,13 @@ class MetricAccumulator:
 
     def record(self, name: str, total: float, weight: float) -> None:
         _accumulate(self.sums, name, total, weight)
+
+    def when_read(self, record: Callable[..., None], *values: Any) -> None:
+        """Call `record` with these values, of which any may be `Late`. This one waits for them."""
+        record(*map(now, values))
+
+    def settle(self, ahead: int = 0) -> None:
+        """Make the calls that `when_read` has put off. The last `ahead` only if they are ready."""
 
     def note_sharing(self, density: float | None, threshold: float | None, elements: int) -> None:
         for name, value in (("density", density), ("threshold", threshold)):
@@ -96,6 +107,24 @@ class MetricAccumulator:
     def to_wire(self) -> list[object]:
         """The constructor's arguments."""
         return list(vars(self).values())
+
+
+class LateAccumulator(MetricAccumulator):
+    """For steps on a device. Its sums are whole only after `settle`."""
+
+    __slots__ = ("_waiting",)  # Out of `vars`, which are stored and sent.
+
+    def __init__(self, *fields: Any, **named: Any) -> None:
+        super().__init__(*fields, **named)
+        self._waiting: deque[Late] = deque()
+
+    def when_read(self, record: Callable[..., None], *values: Any) -> None:
+        self._waiting.append(Late(record, *values))
+
+    def settle(self, ahead: int = 0) -> None:
+        waiting = self._waiting
+        while waiting and (len(waiting) > ahead or waiting[0].is_ready):
+            waiting.popleft().result()
 
 
 def _accumulate(table: dict[str, list[float]], name: str, total: float, weight: float) -> None:

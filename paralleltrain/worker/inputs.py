@@ -25,6 +25,13 @@ class Part(NamedTuple):
     batch: Any
     samples: int
     whole_samples: int
+    #: The batch as it was loaded, if it has since been copied to a device.
+    on_host: Any = None
+
+    @classmethod
+    def on(cls, device: torch.device, batch: Any, samples: int, whole_samples: int) -> "Part":
+        moved = to_device(batch, device)
+        return cls(moved, samples, whole_samples, None if moved is batch else batch)
 
 
 class StepInputs:
@@ -72,7 +79,7 @@ class StepInputs:
             self.position = position
             batch, indices = _fetch(content, functools.partial(fetch, position))
             samples = count_samples(batch, indices)
-            self._loaded[position] = Part(to_device(batch, device), samples, samples)
+            self._loaded[position] = Part.on(device, batch, samples, samples)
         _seed(self.seed, device)
 
     def load_parts(
@@ -100,7 +107,7 @@ class StepInputs:
         return splitter.cut(batch, splitter.count(batch, indices), slice(rows))
 
     def __iter__(self) -> Iterator[tuple[Any, int]]:
-        for position, (batch, samples, _) in self._loaded.items():
+        for position, (batch, samples, _, _) in self._loaded.items():
             self.position = position
             yield batch, samples
 
@@ -118,10 +125,10 @@ class StepInputs:
                 batch, indices = _fetch(content, fetcher)
                 samples = whole = count_samples(batch, indices)
             else:
-                batch, samples, whole = self._fetch_part(content, fetcher, splitter, fills_in)
+                batch, samples, whole, _ = self._fetch_part(content, fetcher, splitter, fills_in)
                 if not samples and not fills_in:
                     continue
-            self._loaded[self.position] = Part(to_device(batch, device), samples, whole)
+            self._loaded[self.position] = Part.on(device, batch, samples, whole)
 
     def _fetch_part(
         self, content: Any, fetcher: Fetcher | None, splitter: Splitter, fills_in: bool

@@ -91,8 +91,6 @@ class Replica:
         #: The hyperparameters and local state, as the driver knows them.
         self._settings: dict[Setting, Any] = {}
         self._local: dict[Key, Any] = {}
-        #: The position of the batch to blame, should this round's weights not be finite.
-        self.suspect: int | None = None
         self._begin(read_settings(self._optimizers))
         if reopened is not None:
             self._flat_state.overwrite(reopened.values, has_optimizer_state=True)
@@ -101,6 +99,10 @@ class Replica:
             self._tables.reopen(reopened.values)
             self.rounds.contribution = Contribution(reopened.steps, reopened.weight)
         self._digest = None if placed else self._read_digest()
+
+    @property
+    def suspect(self) -> int | None:
+        return self.rounds.suspect
 
     def is_reusable(self) -> bool:
         """Whether its steps have changed nothing that the driver does not know of."""
@@ -158,9 +160,8 @@ class Replica:
 
     def _train_on(self, inputs: StepInputs) -> None:
         rounds = self.rounds
-        totals, (steps, so_far) = rounds.totals, rounds.contribution
+        totals = rounds.totals
         rounds.began = rounds.began or time.perf_counter()
-        was_finite = totals.has_finite_loss
         totals.batches += inputs.counted_batches
         totals.samples += inputs.samples
         if inputs.is_empty:
@@ -169,16 +170,12 @@ class Replica:
             weight = self._step(inputs, totals)
         self._tables.end_step(weight)
         self._timer.switch(Phase.DATA)
+        rounds.count_step(inputs, weight)
         rounds.busy_seconds += time.perf_counter() - inputs.began
-        rounds.contribution = Contribution(steps + 1, so_far + weight)
-        if was_finite:
-            is_to_blame = inputs.batches == 1 and not (steps and totals.has_finite_loss)
-            self.suspect = inputs.position if is_to_blame else None
 
     def end_round(self, command: EndRound) -> None:
         self._timer.switch(Phase.EXCHANGE)
         self.rounds.end(command, self._step.saw_all_finite)
-        self.suspect = None
         self._timer.switch(Phase.DATA)
 
     def synchronize(self) -> None:

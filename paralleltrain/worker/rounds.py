@@ -9,7 +9,7 @@ from collections import deque
 from typing import Any
 
 from paralleltrain.diagnostics.timing import Phase
-from paralleltrain.metrics.accumulator import MetricAccumulator
+from paralleltrain.metrics.accumulator import LateAccumulator, MetricAccumulator
 from paralleltrain.protocol.control_block import MOST_REPORT_BYTES
 from paralleltrain.protocol.messages import RECENT_ROUNDS, EndRound
 from paralleltrain.serialization import wire
@@ -21,6 +21,8 @@ from paralleltrain.sync.mean import nested_mean
 from paralleltrain.worker.connection import DriverConnection
 from paralleltrain.worker.embeddings.tables import Tables
 from paralleltrain.worker.flat_state import FlatState
+from paralleltrain.worker.inputs import StepInputs
+from paralleltrain.worker.splitting.late_rounds import MOST_STEPS_AHEAD, LateRounds, direct_group
 from paralleltrain.worker.strategies.base import RoundEnd, Strategy
 
 # The part of the time that snapshots may take, where they are by vote.
@@ -58,9 +60,16 @@ class Rounds:
         #: In the synchronous mode, totals go with the votes, and worker 0 reports their sum.
         self._reports_as_one = strategy.context.memory is not None and self._collective.size > 1
         self._recent: deque[tuple[int, MetricAccumulator]] = deque(maxlen=_RECENT)
+        context = strategy.context
+        is_late = context.memory is not None and direct_group(context) is not None
+        self._late = LateRounds(context) if is_late else None
+        is_on_cpu = context.model_device.type == "cpu"
+        self._new_totals = MetricAccumulator if is_on_cpu else LateAccumulator
+        self._suspect: int | None = None
+        self._was_finite = True
         #: When the current one began, and what this worker has trained in it.
         self.began: float | None = None
-        self.totals = MetricAccumulator()
+        self.totals = self._new_totals()
         self.contribution = Contribution(0, 0.0)
         #: Spent on its steps, with loading their batches.
         self.busy_seconds = 0.0
@@ -69,23 +78,51 @@ class Rounds:
         #: An encoded OpenRound, if one has ended early.
         self.open_round: bytes | None = None
 
+    @property
+    def suspect(self) -> int | None:
+        """The position of the batch to blame, should the weights not be finite."""
+        return self._late.suspect if self._late else self._suspect
+
+    def count_step(self, inputs: StepInputs, weight: Any) -> None:
+        """On a device, its weight and its loss are read by the end of the round at the latest."""
+        position = inputs.position if inputs.batches == 1 else None
+        if self._late is not None:
+            self._count_step(position, weight)
+            return
+        self.totals.when_read(self._count_step, position, weight)
+        self.totals.settle(ahead=MOST_STEPS_AHEAD * (inputs.batches + 1))
+
+    def _count_step(self, position: int | None, weight: float) -> None:
+        steps, so_far = self.contribution
+        self.contribution = Contribution(steps + 1, so_far + weight)
+        if self._was_finite:
+            self._was_finite = self.totals.has_finite_loss
+            self._suspect = None if steps and self._was_finite else position
+
     def end(self, command: EndRound, are_finite: bool) -> None:
         """`are_finite` says that the last step has already checked every weight."""
         strategy, state, status = self._strategy, self._state, self._status
         began = self.began or time.perf_counter()
+        if (late := self._late) is None:
+            self.totals.settle()
         has_joined = strategy.join()
         strategy.synchronize()
         # A step that some workers took without a batch cannot be taken up again.
         if command.is_early and not has_joined:
             self._keep_open_round()
         self._tables.end_round(command.number, self.contribution.weight, self.totals)
-        report = self._keep_report(command.number)
+        if late is None:
+            report = self._keep_report(command.number, self.totals)
+        else:
+            late.add(command.number, self.totals, self._suspect)
+            report = b""
         strategy.before_exchange()
         contributions, votes, reports = self._vote(command.number, are_finite, report)
         bytes_before = self.totals.bytes_sent
         if votes & _IRREGULAR:
             self._average_irregular(contributions)
         half, votes = status.free_half, votes & ~_IRREGULAR
+        settled = self._settle(late) if late and votes else []
         owned, others = state.flat_buffers(half)
         round = RoundEnd(
             self._collective, contributions, owned, others, half, command.is_flush, self.totals
@@ -95,12 +132,14 @@ class Rounds:
             has_snapshot = self._exchange(round, SnapshotId(command.number, half), bool(votes))
         self.stopped = bool(votes & _STOP)
         self._close_totals(began)
-        if not self._reports_as_one:
+        if late is not None:
+            self._report_late(settled)
+        elif not self._reports_as_one:
             self._report(command.number, self.totals, has_snapshot)
         elif self._collective.rank == 0:
             self._report(command.number, self._sum_of(reports, bytes_before), has_snapshot)
-        self.totals, self.contribution = MetricAccumulator(), Contribution(0, 0.0)
-        self.busy_seconds = 0.0
+        self.totals, self.contribution = self._new_totals(), Contribution(0, 0.0)
+        self.busy_seconds, self._suspect, self._was_finite = 0.0, None, True
         strategy.after_exchange(round)
 
     def send_recent(self) -> None:
@@ -109,11 +148,30 @@ class Rounds:
             rounds = [[number, totals.to_wire()] for number, totals in self._recent]
             self._connection.send(RECENT_ROUNDS, rounds)
 
-    def _keep_report(self, number: int) -> bytes:
+    def _settle(self, late: LateRounds) -> list[tuple[int, MetricAccumulator]]:
+        """Before a snapshot."""
+        settled = late.settle()
+        for number, totals in settled:
+            self._keep_report(number, totals)
+        return settled
+
+    def _report_late(self, settled: list[tuple[int, MetricAccumulator]]) -> None:
+        """They have a snapshot now."""
+        if not settled:
+            return
+        gathered = self._collective.all_gather(wire.encode([own.to_wire() for _, own in settled]))
+        if self._collective.rank == 0:
+            for (number, _), *parts in zip(settled, *map(wire.decode, gathered), strict=True):
+                total = MetricAccumulator()
+                for each in parts:
+                    total.add(MetricAccumulator(*each))
+                self._connection.add_result(number, [total.to_wire(), 1, total.seconds])
+
+    def _keep_report(self, number: int, totals: MetricAccumulator) -> bytes:
         """Returns what goes with this worker's vote."""
-        totals = self.totals
         if self._reports_as_one:
-            self._count_bytes()
+            if self._late is None:
+                self._count_bytes()
             self._recent.append((number, totals))
         report = whole = wire.encode(totals.to_wire())
         if len(report) > MOST_REPORT_BYTES:
@@ -183,6 +241,8 @@ class Rounds:
     def _collect(self, are_finite: bool) -> None:
         self._state.collect()
         rows = self._tables.changed_rows()
+        if self._late is not None:  # It has the device check all else.
+            return self._strategy.context.finite.check_weights(rows)
         self._strategy.context.finite.check_buffers(self._state.buffer_flat_buffers)
         if not are_finite:
             self._strategy.context.finite.check_weights(self._state.parameter_flat_buffers + rows)
@@ -224,7 +284,8 @@ class Rounds:
         self._collective.bytes_sent = 0
 
     def _close_totals(self, began: float) -> None:
-        if not self._reports_as_one:  # Otherwise the bytes since the vote go with the next one.
+        # Otherwise the bytes since the vote go with the next one.
+        if self._late or not self._reports_as_one:
             self._count_bytes()
         self.began = time.perf_counter()
         self.totals.seconds = self.began - began if self._collective.rank == 0 else 0.0

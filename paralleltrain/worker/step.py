@@ -18,10 +18,11 @@ from paralleltrain.job import halves, steps
 from paralleltrain.job.job import Job
 from paralleltrain.job.losses.accumulation import Accumulation
 from paralleltrain.job.losses.graph import BackwardWatcher, reduction_of
-from paralleltrain.job.losses.reduction import Reduction, added
+from paralleltrain.job.losses.reduction import Reduction, Term, added
 from paralleltrain.job.precision import autocast, outside_autocast
 from paralleltrain.job.side_effects import watching_for_backward
 from paralleltrain.metrics.accumulator import MetricAccumulator
+from paralleltrain.metrics.late import Late, later, now
 from paralleltrain.optim.groups import optimizers_in, parameters_in
 from paralleltrain.serialization.tensors import count_not_finite
 from paralleltrain.sync.stepping import Stepper
@@ -66,8 +67,8 @@ class TrainingStep(ABC):
     def _prepare(self, device: torch.device) -> None: ...
 
     @abstractmethod
-    def __call__(self, inputs: StepInputs, totals: MetricAccumulator) -> float:
-        """Train on the batches, and return the weight that the step has in the replicas' mean."""
+    def __call__(self, inputs: StepInputs, totals: MetricAccumulator) -> Any:
+        """Train on the batches, and return the step's weight in the replicas' mean, maybe late."""
 
     @property
     def saw_all_finite(self) -> bool:
@@ -103,7 +104,7 @@ class BuiltInStep(TrainingStep):
     def saw_all_finite(self) -> bool:
         return all(each.saw_all_finite for each in self._steppers)
 
-    def __call__(self, inputs: StepInputs, totals: MetricAccumulator) -> float:
+    def __call__(self, inputs: StepInputs, totals: MetricAccumulator) -> Any:
         timer, scaler = self._timer, self._job.scaler
         weighed = list(self._weighed(inputs))
         total = sum([weight for _, weight in weighed])
@@ -119,9 +120,13 @@ class BuiltInStep(TrainingStep):
             return total
         accumulated = self._backward(inputs, weighed, total, totals)
         if not accumulated.has_gradients:
+            for stepper in self._steppers:  # A device may have shown that only after `backward`.
+                stepper.zero_grad()
             return 0.0
-        if accumulated.count != total:
-            self._strategy.weigh_step(total := accumulated.count)
+        # Workers that share each batch count alike, so they can do without a late count.
+        count = accumulated.count
+        if count != total and not (self._job.is_exact and isinstance(count, Late)):
+            self._strategy.weigh_step(total := count)
         timer.switch(Phase.OPTIMIZER)
         if scaler is None:
             self.step()
@@ -141,7 +146,7 @@ class BuiltInStep(TrainingStep):
 
     def _weighed(self, inputs: StepInputs) -> Iterator[tuple[Any, float]]:
         for (batch, samples), part in zip(inputs, inputs.parts, strict=True):
-            yield part, steps.weight_of(self._job, batch, samples)
+            yield part, steps.weight_of(self._job, batch, samples, part.on_host)
 
     def _own_part_of(self, weight: float) -> float:
         return weight
@@ -158,8 +163,8 @@ class BuiltInStep(TrainingStep):
             if weight:
                 with self._layout:
                     self._add_gradients(part, weight, accumulated, totals)
-        if accumulated.correction != 1:
-            self._scale_gradients(accumulated.correction)
+        if (correction := accumulated.finish()) != 1:
+            self._scale_gradients(correction)
         return accumulated
 
     def _scale_gradients(self, factor: float) -> None:
@@ -198,10 +203,10 @@ class BuiltInStep(TrainingStep):
         loss, means = steps.measured(loss)
         reduction = reduction_of(loss, part.samples) or steps.reduction_by_labels(job, given[1])
         if part.samples < part.whole_samples and not self._is_loss_checked:
-            self._check_loss(part, given, reduction)
+            self._check_loss(part, given, now(reduction))
         del given
-        factor, count = accumulated.add(means["loss"], reduction, weight)
-        totals.record_means(means, weight, count)
+        factor, count = accumulated.add(means, reduction, weight)
+        totals.when_read(totals.record_means, means, weight, count)
         self._timer.switch(Phase.BACKWARD)
         if factor is not None:
             self._differentiate(loss, factor)
@@ -214,8 +219,8 @@ class BuiltInStep(TrainingStep):
             with self._autocast():
                 halves.check(self._job, part.batch, part.samples, *given)
 
-    def _differentiate(self, loss: torch.Tensor, factor: float) -> None:
-        if factor != 1:
+    def _differentiate(self, loss: torch.Tensor, factor: float | torch.Tensor) -> None:
+        if isinstance(factor, torch.Tensor) or factor != 1:
             loss = loss * factor
         (loss if self._job.scaler is None else self._job.scaler.scale(loss)).backward()
 
@@ -228,11 +233,11 @@ class UsersStep(TrainingStep):
         self._step = self._job.train_step
         # A cached copy of a weight would be stale after a step's first update.
         self._autocast = autocast(self._job.precision, device, cache=False)
-        self._is_first = True
+        self._is_first, self._is_loss_checked = True, False
         self._watcher = BackwardWatcher(self._notice_backward)
         #: Of the current step: its part, and the losses behind its first update.
         self._part = Part(None, 0, 0)
-        self._losses: list[Reduction | None] = []
+        self._losses: list[Term | None] = []
         self._has_updated = False
         self._unwrap = contextlib.ExitStack()
         for each in self._optimizers:
@@ -245,10 +250,10 @@ class UsersStep(TrainingStep):
     def close(self) -> None:
         self._unwrap.close()
 
-    def __call__(self, inputs: StepInputs, totals: MetricAccumulator) -> float:
+    def __call__(self, inputs: StepInputs, totals: MetricAccumulator) -> Any:
         job, timer = self._job, self._timer
         ((batch, samples),) = inputs
-        weight = steps.weight_of(job, batch, samples)
+        weight = steps.weight_of(job, batch, samples, inputs.parts[0].on_host)
         self._strategy.before_step(weight)
         with self._layout:
             result = self._call(inputs.parts[0])
@@ -256,8 +261,9 @@ class UsersStep(TrainingStep):
         count = steps.counted(job, self._reduction(result), weight)
         if self.has_skipped or own_weight is not None:
             weight = count = own_weight or 0
-        totals.record_means(means, weight, count)
-        timer.count_step(inputs.counted_batches, weight)
+        totals.when_read(totals.record_means, means, weight, count)
+        if timer.is_on:
+            timer.count_step(inputs.counted_batches, now(weight))
         return count
 
     def _call(self, part: Part) -> Any:
@@ -274,14 +280,15 @@ class UsersStep(TrainingStep):
                 reduction = steps.reduction_by_labels(self._job, batch.get("labels"))
             self._losses.append(reduction)
             is_alone = not self._job.is_exact and self._part.samples < self._part.whole_samples
-            if is_alone and reduction is not None and reduction.is_sum:
-                raise halves.summed_loss_error()
+            if is_alone and reduction is not None and not self._is_loss_checked:
+                self._is_loss_checked = isinstance(reduction, Late)  # One wait will do.
+                if now(reduction).is_sum:
+                    raise halves.summed_loss_error()
 
-    def _reduction(self, result: Any = None) -> Reduction | None:
+    def _reduction(self, result: Any = None) -> Term | None:
         losses = self._losses or [reduction_of(getattr(result, "loss", result), self._part.samples)]
         found = [each for each in losses if each is not None]
-        # Several backward passes are those of a batch's chunks, some of which may count nothing.
-        return added([each for each in found if each.denominator != 0] or found)
+        return added(found) if len(found) < 2 else later(_of_chunks, *found)
 
     def _call_timed(self, batch: Any) -> Any:
         timer = self._timer
@@ -340,7 +347,9 @@ class UsersStep(TrainingStep):
         if (max_norm := self._job.max_grad_norm) is not None:
             # A GradScaler leaves it to a fused optimizer to divide by the scale.
             scale = getattr(optimizer, "grad_scale", None)
-            _clip(self._in_order(optimizer), max_norm * (1 if scale is None else float(scale)))
+            if scale is not None:
+                max_norm = max_norm * (float(scale) if scale.is_cpu else scale)
+            _clip(self._in_order(optimizer), max_norm)
         self._before_update(optimizer)
 
 
@@ -362,7 +371,12 @@ class _RunningStatistics:
             copy_each(self._live, self._kept)
 
 
-def _clip(parameters: Sequence[torch.Tensor], max_norm: float) -> None:
+def _of_chunks(*found: Reduction) -> Term | None:
+    """Several backward passes are those of a batch's chunks, some of which may count nothing."""
+    return added([each for each in found if each.denominator != 0] or found)
+
+
+def _clip(parameters: Sequence[torch.Tensor], max_norm: Any) -> None:
     """`clip_grad_norm_`, which itself refuses sparse gradients."""
     gradients = []
     for parameter in parameters:

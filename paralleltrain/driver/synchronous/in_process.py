@@ -1,6 +1,7 @@
 """Training and evaluating in the user's own process: a plain loop, which is right for any step."""
 
 import contextlib
+import dataclasses
 import math
 import signal
 import time
@@ -17,6 +18,7 @@ from paralleltrain.diagnostics.timing import Phase, PhaseTimer, Timings
 from paralleltrain.driver import lazy
 from paralleltrain.driver.plan import Plan
 from paralleltrain.driver.segment import SegmentPlan
+from paralleltrain.driver.synchronous.late_steps import LateSteps
 from paralleltrain.driver.synchronous.loading import ParallelLoading, Watch
 from paralleltrain.driver.synchronous.reader import Reader, is_itemwise
 from paralleltrain.errors import DataError, DivergedError, NotFiniteError, WorkerError
@@ -33,9 +35,13 @@ from paralleltrain.state.hyperparameters import note_steps, step_scheduler
 from paralleltrain.state.train_state import TrainState
 from paralleltrain.system.allocator import keeping_freed_memory
 from paralleltrain.system.signals import DeferredSignals
+from paralleltrain.system.streams import has_streams
 from paralleltrain.worker.finite import FiniteCheck
+from paralleltrain.worker.splitting.late_rounds import MOST_STEPS_AHEAD
 from paralleltrain.worker.step import BuiltInStep, TrainingStep, UsersStep
 from paralleltrain.worker.strategies.base import RoundEnd, Strategy
+
+_NOTHING = contextlib.nullcontext()
 
 
 class _Alone(Strategy):
@@ -74,6 +80,8 @@ class InProcess:
         #: The ids of the schedulers that the train_step has been seen to step itself.
         self._left_to_step: set[int] = set()
         self._allocator: contextlib.ExitStack | None = None
+        #: Where the user has put the model, while it is elsewhere.
+        self._home: torch.device | None = None
 
     @property
     def _device(self) -> torch.device:
@@ -92,11 +100,18 @@ class InProcess:
         reader = Reader(cursor, size > 1, loading, plan.expected_batches)
         lazy.shape_for(state, cursor, reader.first_batch, None)
         kind = BuiltInStep if job.train_step is None else UsersStep
-        strategy = _Alone(FiniteCheck({}, job))
         with self._running(is_training=True) as device, DeferredSignals(signal.SIGINT) as interrupt:
+            late, schedulers = None, self._plan.scheduling.per_step
+            if has_streams(device):
+                late = LateSteps(state, schedulers, cursor, plan.on_round, _reported)
+            strategy = late or _Alone(FiniteCheck({}, job))
             step = kind(job, state.optimizer, strategy, device, self.timer)
             try:
-                self._train(reader, plan, step, device, interrupt, around_steps)
+                try:
+                    self._train(reader, plan, step, late, device, interrupt, around_steps)
+                finally:
+                    if late is not None:
+                        late.confirm(0)
             except Exception:
                 interrupt.check()
                 raise
@@ -108,7 +123,14 @@ class InProcess:
         if (timings := self.timer.take()) is not None:
             plan.on_timings(0, Timings(*timings)._replace(in_process=True))
 
+    def return_model(self) -> None:
+        """Before anything but a step uses it. Between segments it stays on the device."""
+        if (home := self._home) is not None:
+            self._move(home)
+            self._home = None
+
     def end_call(self) -> None:
+        self.return_model()
         self.forget_dataset()
         if self._allocator is not None:
             self._allocator.close()
@@ -121,17 +143,17 @@ class InProcess:
         self._loading = None
 
     def _loading_for(self, cursor: Cursor, watch: Watch) -> ParallelLoading | None:
-        return (
-            ParallelLoading(cursor.data, watch, self._plan.settings)
-            if is_itemwise(cursor)
-            else None
-        )
+        settings = self._plan.settings
+        if self._device.type != "cpu":  # It would stand idle during the forks' turns.
+            settings = dataclasses.replace(settings, prefetch_buffer=0)
+        return ParallelLoading(cursor.data, watch, settings) if is_itemwise(cursor) else None
 
     def _train(
         self,
         reader: Reader,
         plan: SegmentPlan,
         step: TrainingStep,
+        late: LateSteps | None,
         device: torch.device,
         interrupt: DeferredSignals,
         around_steps: Any,
@@ -158,6 +180,8 @@ class InProcess:
             if not taken:
                 return
             inputs = reader.inputs(position, taken)
+            if late is not None:
+                totals = late.begin(taken)
             counts = [getattr(each, "last_epoch", None) for each in scheduling.per_step]
             try:
                 if scheduling.by_samples is not None:
@@ -170,21 +194,31 @@ class InProcess:
                     with around_steps(inputs, reader.loading), self._job.compiled_step():
                         step(inputs, totals)
             except BaseException as error:
-                cursor.give_back(taken)
+                if late is None:
+                    cursor.give_back(taken)
+                else:
+                    late.confirm(0)  # The fault may be an earlier step's.
+                    late.withdraw()
                 if not isinstance(error, Exception):
                     raise
                 self._state.passes.after_failure(cursor, inputs.position)
                 raise _reported(error, inputs.position) from error
+            totals.batches, totals.samples = len(taken), inputs.samples
+            if late is not None:
+                late.end(inputs.position)
             if not batches:
                 note_steps(self._state.optimizers)
             if counts and (cursor.position % size == 0 or cursor.finished):
                 self._step_schedulers(counts, step.has_skipped)
             now = time.perf_counter()
-            totals.batches, totals.samples, totals.seconds = len(taken), inputs.samples, now - began
+            totals.seconds = now - began
             began, batches, samples = now, batches + len(taken), samples + _samples_in(taken)
-            self._state.count_round(totals, cursor, needs_flush=False)
             self.timer.switch(Phase.CALLER)
-            plan.on_round(totals)
+            if late is None:
+                self._state.count_round(totals, cursor, needs_flush=False)
+                plan.on_round(totals)
+            else:
+                late.confirm(MOST_STEPS_AHEAD if plan.may_report_late else 0)
             if batches >= most_batches or samples >= most_samples or plan.should_pause():
                 return
 
@@ -226,7 +260,7 @@ class InProcess:
     @contextlib.contextmanager
     def _running(self, is_training: bool) -> Iterator[torch.device]:
         """The model is where the first worker would have it, and in that worker's mode."""
-        job, device, home = self._job, self._device, self._job.device
+        job, device = self._job, self._device
         if self._allocator is None:
             self._allocator = contextlib.ExitStack()
             self._allocator.enter_context(keeping_freed_memory())
@@ -242,24 +276,25 @@ class InProcess:
         try:
             with (
                 generators_kept(),
+                torch.accelerator.device_index(device.index) if has_streams(device) else _NOTHING,
                 torch.random.fork_rng(others, enabled=bool(others), device_type=device.type),
                 torch.set_grad_enabled(is_training),
                 job.fast_kernels(device),
             ):
-                self._move(roots, device, device != home)
+                if device != job.device:
+                    self._home = job.device
+                    self._move(device)
                 yield device
         finally:
-            self._move(roots, home, device != home)
             for module, mode in modes if switches else ():
                 module.training = mode
             if is_training and job.train_step is None:
                 roots.zero_grad()
 
-    def _move(self, roots: nn.Module, device: torch.device, is_needed: bool) -> None:
-        if is_needed:
-            roots.to(device)
-            for optimizer in self._state.optimizers:
-                optimizer.load_state_dict(optimizer.state_dict())  # It follows the weights.
+    def _move(self, device: torch.device) -> None:
+        nn.ModuleList(self._job.modules()).to(device)
+        for optimizer in self._state.optimizers:
+            optimizer.load_state_dict(optimizer.state_dict())  # It follows the weights.
 
 
 def _samples_in(batches: list[Batch]) -> int:

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from paralleltrain.compat.compiled import never_compile_alone
 from paralleltrain.compat.overrides import unpatched
 from paralleltrain.job.losses import reduction
-from paralleltrain.job.losses.reduction import OTHER, Reduction, added, divided, reduced
+from paralleltrain.job.losses.reduction import OTHER, Term, added, divided, mended, reduced
 
 _LINEAR = frozenset(
     "add sub rsub neg mul to float double cpu detach clone view reshape squeeze unsqueeze "  # noqa: SIM905
@@ -26,15 +26,15 @@ class LossWatcher(TorchFunctionMode):
         super().__init__()
         self._samples = samples
         #: By id, with the tensor, so that no other takes its id.
-        self._numbers: dict[int, tuple[torch.Tensor, Reduction]] = {}
+        self._numbers: dict[int, tuple[torch.Tensor, Term]] = {}
         #: Tensors that are not of samples: stacks of numbers, with their sum, and pooled ones.
-        self._pooled: dict[int, tuple[torch.Tensor, Reduction]] = {}
-        self._items: dict[float, Reduction] = {}
+        self._pooled: dict[int, tuple[torch.Tensor, Term]] = {}
+        self._items: dict[float, Term] = {}
         #: The labels of each classification loss.
         self.labels: list[torch.Tensor] = []
         never_compile_alone(LossWatcher.__torch_function__)
 
-    def reduction_of(self, value: Any) -> Reduction | None:
+    def reduction_of(self, value: Any) -> Term | None:
         if isinstance(value, float):
             return self._items.get(math.inf if math.isnan(value) else value)
         found = self._numbers.get(id(value))
@@ -65,7 +65,7 @@ class LossWatcher(TorchFunctionMode):
         elif term := self._pooling(name, args, kwargs, result):
             self._pooled[id(result)] = result, term
 
-    def _term(self, function: Any, name: str, args: Any, kwargs: Any) -> Reduction | None:
+    def _term(self, function: Any, name: str, args: Any, kwargs: Any) -> Term | None:
         first = args[0]
         if function in reduction.LOSSES and reduction.reduction_named(kwargs) != "none":
             return reduction.of_loss(function, *args, **kwargs)
@@ -75,12 +75,12 @@ class LossWatcher(TorchFunctionMode):
             return divided(pooled[1], len(first), self._samples) if name == "mean" else pooled[1]
         terms = [self._numbers[id(each)][1] for each in args if id(each) in self._numbers]
         if name == "nan_to_num" and terms:
-            return terms[0]._replace(is_mended=True)
+            return mended(terms[0])
         if name in _DIVISIONS and len(args) == 2 and id(first) in self._numbers:
-            return divided(terms[0], float(args[1]), self._samples)
+            return divided(terms[0], args[1], self._samples)
         return added(terms) if name in _LINEAR or name in ("sum", "mean") else OTHER
 
-    def _pooling(self, name: str, args: Any, kwargs: Any, result: Any) -> Reduction | None:
+    def _pooling(self, name: str, args: Any, kwargs: Any, result: Any) -> Term | None:
         if name in ("stack", "tensor", "as_tensor") and isinstance(args[0], list | tuple):
             terms = [term for each in args[0][:1024] if (term := self.reduction_of(each))]
             return added(terms) if result.ndim == 1 else None

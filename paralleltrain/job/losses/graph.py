@@ -9,7 +9,18 @@ import torch
 
 from paralleltrain.compat import autograd_nodes as nodes
 from paralleltrain.compat.compiled import never_compile_alone
-from paralleltrain.job.losses.reduction import OTHER, Reduction, Source, added, divided, reduced
+from paralleltrain.job.losses.reduction import (
+    OTHER,
+    Reduction,
+    Source,
+    Term,
+    added,
+    divided,
+    mean_over,
+    mended,
+    reduced,
+)
+from paralleltrain.metrics.late import Late, later
 
 #: Their result is a sum of multiples of their operands.
 _LINEAR = frozenset(
@@ -24,7 +35,7 @@ _BY_ROWS = frozenset(("MultiMarginLoss", "MultilabelMarginLoss"))
 _MOST_NESTED, _MOST_SEARCHED = 16, 24
 
 
-def reduction_of(loss: Any, samples: int) -> Reduction | None:
+def reduction_of(loss: Any, samples: int) -> Term | None:
     """Before `backward`. None if there is no graph to read, as where the loss is compiled."""
     node = getattr(loss, "grad_fn", None)
     if node is None or loss.numel() != 1:
@@ -43,9 +54,10 @@ def _operands(node: Any) -> list[Any]:
     return [each for each, _ in node.next_functions if each is not None]
 
 
-def _read(waiting: list[Any], samples: int, depth: int) -> Reduction | None:
+def _read(waiting: list[Any], samples: int, depth: int) -> Term | None:
     """The sum of these nodes' numbers."""
-    terms, seen = [], set()
+    terms: list[Term] = []
+    seen = set()
     while waiting:
         if (node := waiting.pop()) in seen:
             continue
@@ -62,7 +74,7 @@ def _read(waiting: list[Any], samples: int, depth: int) -> Reduction | None:
     return added(terms)
 
 
-def _term(node: Any, name: str, samples: int, depth: int) -> Reduction | None:
+def _term(node: Any, name: str, samples: int, depth: int) -> Term | None:
     if (mode := nodes.reduction_in(node)) is not None:
         return _of_loss(node, name, mode)
     if name == "Div":
@@ -73,33 +85,39 @@ def _term(node: Any, name: str, samples: int, depth: int) -> Reduction | None:
         return term and divided(term, nodes.divisor(node), samples)
     if name == "NanToNum":
         term = _read(_operands(node), samples, depth)
-        return term and term._replace(is_mended=True)
+        return term and mended(term)
     if name in ("Sum", "Mean"):
         return _of_tensor(node, name == "Mean", samples, depth)
     if name == "_Joined":  # A sum or a mean over all workers' parts.
         term = node.reduction
-        if term is None or term.source is Source.MEAN:
-            # A part may have nothing of a tensor, and then has its sum in place of its mean.
-            own = _read(_operands(node), samples, depth)
-            term = term if term and own and own.source is not Source.OTHER else own
-        return term and term._replace(is_joined=True)
+        if isinstance(term, Late):
+            return term
+        if term is not None and term.source is not Source.MEAN:
+            return term._replace(is_joined=True)
+        own = _read(_operands(node), samples, depth)
+        return own and later(_joined, term, own)
     is_own_function = isinstance(node, torch.autograd.function.BackwardCFunction)
     return None if is_own_function or name == "AccumulateGrad" else OTHER
 
 
-def _of_loss(node: Any, name: str, mode: int) -> Reduction:
+def _joined(term: Reduction | None, own: Reduction) -> Reduction:
+    # A part may have nothing of a tensor, and then has its sum in place of its mean.
+    return (term if term and own.source is not Source.OTHER else own)._replace(is_joined=True)
+
+
+def _of_loss(node: Any, name: str, mode: int) -> Term:
     has_classes = name.startswith("NllLoss")
     source = Source.CLASS_LOSS if has_classes else Source.LOSS
     if mode == nodes.SUM:
         return Reduction(source, is_sum=True)
     if mode == nodes.MEAN and has_classes:
-        return Reduction(source, nodes.total_weight(node))
+        return mean_over(source, nodes.total_weight(node), nodes.label_count(node))
     if mode == nodes.NONE or (given := nodes.loss_input(node)) is None:
         return OTHER
     return Reduction(source, len(given) if name in _BY_ROWS else given.numel())
 
 
-def _of_tensor(node: Any, is_mean: bool, samples: int, depth: int) -> Reduction | None:
+def _of_tensor(node: Any, is_mean: bool, samples: int, depth: int) -> Term | None:
     shape, (operand,) = nodes.operand_shape(node), _operands(node)
     if not shape:
         return _read([operand], samples, depth)

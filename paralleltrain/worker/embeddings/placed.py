@@ -19,6 +19,7 @@ from paralleltrain.embeddings.row_kernels import merged
 from paralleltrain.errors import NotFiniteError
 from paralleltrain.job.job import Job
 from paralleltrain.metrics.accumulator import CACHE_HIT_RATE, MetricAccumulator
+from paralleltrain.metrics.late import now
 from paralleltrain.optim.updates import plain_settings
 from paralleltrain.serialization.tensors import count_not_finite
 from paralleltrain.state.model_state import Key, ModelState, staged_key
@@ -119,6 +120,7 @@ class PlacedTables(Tables):
                     )
 
     def end_step(self, weight: float) -> None:
+        weight = now(weight)
         for table in self._trained.values():
             table.pending += [[*each, weight] for each in table.taken if weight]
             table.taken = []

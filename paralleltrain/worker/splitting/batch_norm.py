@@ -44,8 +44,19 @@ def _statistics(
 ) -> tuple[float, torch.Tensor, torch.Tensor]:
     own_mean, own_variance = statistics(input, dtype)
     own_count = input.numel() // input.shape[1] if exchange.has_rows else 0
+    if exchange.keeps(input):
+        count = sum(each for (each,) in exchange.agree(Tag.BATCH_NORM, len(own_mean), own_count))
+        own = torch.stack([own_mean, own_variance, own_mean]).double()
+        own[2].fill_(own_count / count)
+        means, variances, shares = exchange.stacked(own).unbind(1)
+        mean = (means * shares).sum(0)
+        return count, mean, ((variances + (means - mean).square()) * shares).sum(0)
     own = torch.stack([own_mean, own_variance]).cpu().double()
     table = exchange.table(Tag.BATCH_NORM, torch.cat([own, own.new_full(own[:1].shape, own_count)]))
+    return _from_table(table)
+
+
+def _from_table(table: torch.Tensor) -> tuple[float, torch.Tensor, torch.Tensor]:
     means, variances, counts = table.numpy().transpose(1, 0, 2)
     count = counts[:, 0].sum()
     mean = (means * counts).sum(0) / count
@@ -83,7 +94,12 @@ class _Normalize(torch.autograd.Function):
         )
         if needs_input:
             own = torch.stack([for_weight, for_bias])
-            means = (exchange.table(Tag.BATCH_NORM_BACKWARD, own).sum(0) / count).to(mean)
+            if exchange.keeps(own):
+                exchange.agree(Tag.BATCH_NORM_BACKWARD, own.numel())
+                sums = exchange.summed(own)
+            else:
+                sums = exchange.table(Tag.BATCH_NORM_BACKWARD, own).sum(0)
+            means = (sums / count).to(mean)
             inverse = (variance + eps).rsqrt()
             slope = -scale * inverse.square() * means[0]
             offset = -scale * inverse * means[1] - slope * mean

@@ -13,8 +13,9 @@ from paralleltrain.errors import NotSplitError
 from paralleltrain.job import steps
 from paralleltrain.job.losses.accumulation import Accumulation
 from paralleltrain.job.losses.graph import reduction_of
-from paralleltrain.job.losses.reduction import Reduction, Source
+from paralleltrain.job.losses.reduction import LateMean, Reduction, Source, Term
 from paralleltrain.metrics.accumulator import MetricAccumulator
+from paralleltrain.metrics.late import Late, later, now
 from paralleltrain.worker.exchange import Tag
 from paralleltrain.worker.inputs import Part, StepInputs
 from paralleltrain.worker.splitting import outputs
@@ -23,6 +24,8 @@ from paralleltrain.worker.step import BuiltInStep, TrainingStep, UsersStep
 from paralleltrain.worker.strategies.replicated import Replicated
 
 _NOTHING = contextlib.nullcontext()
+#: What a worker says in place of a reduction that is late.
+_OWN, _HAS_DIVISOR, _JOINED = "own", "has a divisor", "joined"
 
 
 class SplitStep(TrainingStep):
@@ -45,45 +48,52 @@ class SplitStep(TrainingStep):
             raise _skips("A batch is None")
         if self._job.batch_weight is None:
             return part.whole_samples, share
-        own = steps.weight_of(self._job, part.batch, part.samples)
+        own = steps.weight_of(self._job, part.batch, part.samples, part.on_host)
         total = self._total("batch_weight", own)
         return (own, share) if total is None else (total, bool(share and total) and own / total)
 
-    def _total(self, name: str, weight: float) -> float | None:
+    def _total(self, name: str, weight: Any) -> float | None:
         if self._strategy.exchange.workers == 1:
             return None
+        weight = now(weight)
         return self.whole_batch.total(name, weight, weight)
 
-    def _joined(
-        self, means: dict[str, float], reduction: Reduction | None = None
-    ) -> tuple[dict[str, float], Reduction | None]:
+    def _joined(self, means: Any, reduction: Term | None = None) -> tuple[Any, Term | None]:
         """The whole batch's, the same on every worker."""
         exchange = self._strategy.exchange
         if exchange.is_alone:
             return means, reduction
-        sent = reduction and [int(reduction.source), *reduction[1:]]
-        received = exchange.values(Tag.METRICS, [exchange.share, means, sent])
-        parts = [each for each in received if each[0]]
-        reductions = [Reduction(Source(own[0]), *own[1:]) for *_, own in parts if own]
-        reduction = reductions[0] if len(reductions) == len(parts) else None
-        if reduction and reduction.denominator is not None and not reduction.is_joined:
-            reduction = reduction._replace(
-                denominator=sum(each.denominator or 0 for each in reductions)
-            )
-        first = parts[0][1]
-        if all(own == first for _, own, _ in parts):
-            return first, reduction
-        return {
-            name: sum(share * own[name] for share, own, _ in parts) for name in first
-        }, reduction
+        if exchange.is_direct:
+            shared = exchange.values_later(later(_listed, exchange.share, means))
+            return Late(_joined_means, shared), self._joined_on_device(reduction)
+        own = [exchange.share, now(means), _sendable(now(reduction))]
+        received = exchange.values(Tag.METRICS, own)
+        return _joined_means(received), _joined_reduction(received)
 
-    def _record(
-        self, means: dict[str, float], weight: float, count: float, totals: MetricAccumulator
-    ) -> None:
+    def _joined_on_device(self, reduction: Term | None) -> Term | None:
+        """What kind it is must be agreed now, as that decides when the workers ask for it."""
+        exchange = self._strategy.exchange
+        if not isinstance(reduction, Late):
+            kind = _sendable(reduction)
+        elif isinstance(reduction, LateMean) and reduction.is_joined:
+            kind = _JOINED
+        else:
+            kind = _HAS_DIVISOR if reduction.has_divisor else _OWN
+        received = exchange.values(Tag.METRICS, [exchange.share, kind])
+        if not (late := [each for _, each in received if isinstance(each, str)]):
+            return _joined_reduction(received)
+        if late == [_JOINED] * exchange.workers:
+            return reduction
+        own = later(_listed, exchange.share, later(_sendable, reduction))
+        joined = Late(_joined_reduction, exchange.values_later(own))
+        joined.has_divisor = _HAS_DIVISOR in late
+        return joined
+
+    def _record(self, means: Any, weight: Any, count: Any, totals: MetricAccumulator) -> None:
         # Every worker reports the whole batch's means, so that none is lost with a worker.
         exchange = self._strategy.exchange
         workers = 1 if exchange.is_alone else exchange.workers
-        totals.record_means(means, weight / workers, count / workers)
+        totals.when_read(_record_share, totals, workers, means, weight, count)
 
     def _spanning_parts(self) -> contextlib.AbstractContextManager[Any]:
         return _NOTHING if self._strategy.exchange.workers == 1 else self.whole_batch
@@ -138,7 +148,7 @@ class SplitBuiltInStep(SplitStep, BuiltInStep):
         reduction = reduction or steps.reduction_by_labels(job, given[1])
         if not gathers:
             means, reduction = self._joined(means, reduction)
-        factor, count = accumulated.add(means["loss"], reduction, weight)
+        factor, count = accumulated.add(means, reduction, weight)
         self._record(means, weight, count, totals)
         self._timer.switch(Phase.BACKWARD)
         if factor is not None:
@@ -197,11 +207,13 @@ class SplitUsersStep(SplitStep, UsersStep):
         means, own_weight = steps.reported(result, "train_step")
         if own_weight is not None:
             total = self._total("StepResult.weight", own_weight)
-            weight = own_weight if total is None else total
+            own_weight = own_weight if total is None else total
         means, reduction = self._joined(means, self._reduction(result))
-        count = steps.counted(self._job, reduction, weight) if own_weight is None else weight
-        self._record(means, weight, count, totals)
-        return weight
+        if own_weight is None:
+            self._record(means, weight, steps.counted(self._job, reduction, weight), totals)
+            return weight
+        self._record(means, own_weight, own_weight, totals)
+        return weight if isinstance(own_weight, Late) else own_weight
 
     def _backward(self, backward: Any, loss: torch.Tensor, *args: Any, **kwargs: Any) -> None:
         with self._strategy.collecting_gradients():
@@ -225,7 +237,8 @@ class SplitUsersStep(SplitStep, UsersStep):
             loss = closure()
         if loss is None:
             return None
-        joined = self._joined({"loss": steps.as_number(loss, "A closure's result")})[0]["loss"]
+        own = now(steps.as_number(loss, "A closure's result"))
+        joined = now(self._joined({"loss": own})[0])["loss"]
         return torch.full_like(loss, joined) if isinstance(loss, torch.Tensor) else joined
 
     @contextlib.contextmanager
@@ -236,6 +249,39 @@ class SplitUsersStep(SplitStep, UsersStep):
             yield
         finally:
             whole.is_paused = before
+
+
+def _listed(*values: Any) -> list[Any]:
+    return list(values)
+
+
+def _sendable(reduction: Reduction | None) -> Any:
+    return reduction and [int(reduction.source), *reduction[1:]]
+
+
+def _joined_means(received: list[Any]) -> dict[str, float]:
+    """From each worker's share and means."""
+    parts = [each for each in received if each[0]]
+    first = parts[0][1]
+    if all(each[1] == first for each in parts):
+        return first
+    return {name: sum(each[0] * each[1][name] for each in parts) for name in first}
+
+
+def _joined_reduction(received: list[Any]) -> Reduction | None:
+    """From lists that begin with a worker's share, and end with its reduction."""
+    parts = [each[-1] for each in received if each[0]]
+    reductions = [Reduction(Source(own[0]), *own[1:]) for own in parts if own]
+    reduction = reductions[0] if len(reductions) == len(parts) else None
+    if reduction and reduction.denominator is not None and not reduction.is_joined:
+        return reduction._replace(denominator=sum(each.denominator or 0 for each in reductions))
+    return reduction
+
+
+def _record_share(
+    totals: MetricAccumulator, workers: int, means: dict[str, float], weight: float, count: float
+) -> None:
+    totals.record_means(means, weight / workers, count / workers)
 
 
 def _skips(cause: str) -> NotSplitError:

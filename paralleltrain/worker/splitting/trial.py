@@ -32,6 +32,7 @@ from paralleltrain.worker.splitting.comparison import (
     mean_gradients,
     sketch,
 )
+from paralleltrain.worker.splitting.late_rounds import direct_group
 from paralleltrain.worker.splitting.method import Coverage, Method, Shapes, Sums
 from paralleltrain.worker.splitting.rehearsal import Rehearsal
 from paralleltrain.worker.splitting.steps import SplitStep
@@ -86,6 +87,7 @@ class Trial:
         self._strategy, self._exchange, self._step = strategy, strategy.exchange, step
         self._device, self._found = strategy.context.model_device, findings
         self._is_first = True
+        self._exchange.use_device(self._device, direct_group(strategy.context))
         step.whole_batch.method = findings.method or Method()
         step.whole_batch.coverage = findings.coverage
         # Elsewhere, the whole batch may not fit in one worker's memory.
@@ -113,7 +115,7 @@ class Trial:
             self._check_loading(inputs, fetcher)
         if runs:
             whole.is_learning = True
-            with self._strategy.rehearsing(), refusing_writes():
+            with self._strategy.rehearsing(), self._exchange.through_host(), refusing_writes():
                 for number, part in enumerate(inputs.parts[: None if is_demanded else 1]):
                     self._run(inputs, fetcher, number, part.whole_samples, is_demanded)
             self._load(inputs, fetcher)

@@ -16,7 +16,15 @@ from torch.overrides import TorchFunctionMode
 from paralleltrain.compat.compiled import between_graphs, is_compiler_at_work, never_compile_alone
 from paralleltrain.compat.overrides import calling_frame, unpatched
 from paralleltrain.errors import NotSplitError
-from paralleltrain.job.losses.reduction import LOSSES, Reduction, Source, of_loss, reduction_named
+from paralleltrain.job.losses.reduction import (
+    LOSSES,
+    LateMean,
+    Reduction,
+    Source,
+    Term,
+    counted_by,
+    reduction_named,
+)
 from paralleltrain.worker.exchange import Exchange, Tag
 from paralleltrain.worker.splitting.batch_norm import batch_norm
 from paralleltrain.worker.splitting.method import Coverage, Method, Shapes, Sums
@@ -177,37 +185,71 @@ class WholeBatch(TorchFunctionMode):
         elif self._is_local:
             loss = function(*args, **kwargs)
         else:
-            own = of_loss(function, *args, **kwargs)
-            count = own.denominator
-            if not count:  # The mean of nothing is NaN, and would spoil the others'.
-                kwargs |= {n: None for n in ("size_average", "reduce") if n in kwargs}
-                kwargs["reduction"] = "sum"
-            loss = self._joined_mean(function(*args, **kwargs), count or 0, own.source)
+            loss = self._mean_loss(function, args, kwargs)
         if self.exchange.is_alone:
             self.last_loss = loss
         return loss
 
+    def _mean_loss(self, function: _Function, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
+        source, count, size = counted_by(function, *args, **kwargs)
+        # The mean of nothing is NaN, and would spoil the others'.
+        as_sum = kwargs | {n: None for n in ("size_average", "reduce") if n in kwargs}
+        as_sum["reduction"] = "sum"
+        if isinstance(count, torch.Tensor):
+            if self.exchange.keeps(count):
+                own = function(*args, **as_sum)
+                if own.dtype is not torch.float16:  # In which a sum may overflow.
+                    return self._joined_ratio(own, count, size, source)
+            count = count.item()
+        return self._joined_mean(function(*args, **kwargs if count else as_sum), count, source)
+
+    def _joined_ratio(
+        self, own: torch.Tensor, count: torch.Tensor, size: int, source: Source
+    ) -> torch.Tensor:
+        """All parts' sums over all their counts, which only the devices know."""
+        exchange, has_rows = self.exchange, self.exchange.has_rows
+        sizes = exchange.agree(Tag.REDUCTION, 2, size * has_rows)
+        pair = torch.stack([own.detach().double(), count.detach().double()])
+        total, count = exchange.summed(pair if has_rows else pair.zero_()).unbind()
+        coefficient = count.reciprocal().nan_to_num(posinf=0.0) if has_rows else 0.0
+        term = LateMean(source, count, int(sum(each for (each,) in sizes)), is_joined=True)
+        return _Joined.apply(own, total / count, coefficient, exchange, term)
+
     def _joined_mean(
         self, own: torch.Tensor, count: float, source: Source = Source.MEAN
     ) -> torch.Tensor:
-        count = count if self.exchange.has_rows else 0
-        rows = self.exchange.numbers(Tag.REDUCTION, own.item(), count)
+        exchange = self.exchange
+        count, stays = count if exchange.has_rows else 0, exchange.keeps(own)
+        if stays:
+            rows = exchange.agree(Tag.REDUCTION, 1, 0, count)
+        else:
+            rows = exchange.numbers(Tag.REDUCTION, own.item(), count)
         if not (total := sum(each for _, each in rows)):
-            return _Joined.apply(own, float("nan"), 0.0, self.exchange, Reduction(source, 0))
-        mean = sum(value * (each / total) for value, each in rows if each)
-        return _Joined.apply(own, mean, count / total, self.exchange, Reduction(source, total))
+            return _Joined.apply(own, float("nan"), 0.0, exchange, Reduction(source, 0))
+        mean: Any = sum(value * (each / total) for value, each in rows if each)
+        if stays:
+            value = own.detach().double()
+            mean = exchange.summed(value * (count / total) if count else torch.zeros_like(value))
+        return _Joined.apply(own, mean, count / total, exchange, Reduction(source, total))
 
     def _joined_sum(self, own: torch.Tensor, size: int) -> torch.Tensor:
-        sums, place = self.method.sums, _caller()
+        exchange, method, place = self.exchange, self.method, _caller()
         if place not in self.coverage.code and own.item():  # All methods agree on a zero.
             self._cover(place)
+        sums, has_rows = method.sums, exchange.has_rows
         is_wanted = sums is Sums.ALL or (sums is Sums.DIFFERENTIABLE and own.requires_grad)
-        if not self.exchange.is_alone and (self.method.gathers or not is_wanted):
+        if not exchange.is_alone and (method.gathers or not is_wanted):
             return own
-        total = self.total(place, own.item(), size)
-        if total is None:
-            return own
-        return _Joined.apply(own, total, float(self.exchange.has_rows), self.exchange, None)
+        total: Any = None
+        # Until a trial has shown whether it is split, only its value can tell.
+        is_split = self.coverage.is_split.get(f"{method.name}:{place}")
+        if is_split is None or not exchange.keeps(own):
+            total = self.total(place, own.item(), size)
+        elif is_split:
+            if sum(each for (each,) in exchange.agree(Tag.REDUCTION, 0, size * has_rows)) > 1:
+                self._cover(f"{place}:several")
+            total = exchange.summed(own if has_rows else torch.zeros_like(own))
+        return own if total is None else _Joined.apply(own, total, float(has_rows), exchange, None)
 
 
 class _Joined(torch.autograd.Function):
@@ -217,19 +259,27 @@ class _Joined(torch.autograd.Function):
     def forward(
         context: Any,
         own: torch.Tensor,
-        joined: float,
-        coefficient: float,
+        joined: float | torch.Tensor,
+        coefficient: float | torch.Tensor,
         exchange: Exchange,
-        reduction: Reduction | None,
+        reduction: Term | None,
     ) -> torch.Tensor:
         context.constants = coefficient, exchange
         context.reduction = reduction  # Of a mean, for whoever reads the graph.
+        if isinstance(joined, torch.Tensor):
+            return joined.to(own.dtype, copy=True)
         return torch.full_like(own, joined)
 
     @staticmethod
     @once_differentiable
     def backward(context: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
         coefficient, exchange = context.constants
+        if exchange.keeps(gradient):
+            exchange.agree(Tag.REDUCTION_BACKWARD, 1)
+            scaled = exchange.summed(gradient) * coefficient
+            if isinstance(coefficient, torch.Tensor):
+                return scaled.where(coefficient != 0, 0).to(gradient.dtype), *[None] * 4
+            return (scaled if coefficient else scaled.zero_()).to(gradient.dtype), *[None] * 4
         total = sum(each for (each,) in exchange.numbers(Tag.REDUCTION_BACKWARD, gradient.item()))
         return torch.full_like(gradient, total * coefficient if coefficient else 0), *[None] * 4
 

@@ -7,6 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from paralleltrain.diagnostics.timing import Phase, TimedCollective
+from paralleltrain.metrics.late import now
 from paralleltrain.optim.groups import parameters_in
 from paralleltrain.state.hyperparameters import changes, read_settings, write_settings
 from paralleltrain.state.model_state import Key
@@ -72,7 +73,7 @@ class JointSteps(RuleStrategy):
         weights = self._weights[number]
         self.context.finite.check_gradients(weights.values())
         forms = bytes(_form(each.grad) for each in weights.values())
-        offer = _Offer(number, self._step_weight, forms, self._settings(number))
+        offer = _Offer(number, now(self._step_weight), forms, self._settings(number))
         while self._take_turn(offer) != number:
             pass
 
