@@ -28,6 +28,7 @@ from paralleltrain.state.model_state import (
     ModelState,
     only,
 )
+from paralleltrain.state.reachable.host_tensors import lending_host_tensors
 from paralleltrain.state.reachable.places import Place
 from paralleltrain.state.reachable.walk import places_in
 from paralleltrain.state.structure import structure_digest, tracked_tensors
@@ -166,7 +167,8 @@ class Replica:
         totals.samples += inputs.samples
         if inputs.is_empty:
             return
-        with self.job.compiled_step(self.job.is_exact and self._workspace.workers > 1):
+        is_split = self.job.is_exact and self._workspace.workers > 1
+        with self.job.compiled_step(is_split), self._step.host_tensors:
             weight = self._step(inputs, totals)
         self._tables.end_step(weight)
         self._timer.switch(Phase.DATA)
@@ -256,6 +258,8 @@ class Replica:
         self.rounds = Rounds(strategy, self._flat_state, tables, self._connection)
         self._local = self._state.local_state()
         self.apply_settings(settings)
+        if self._device.type != "cpu":
+            step.host_tensors = lending_host_tensors(self._places(), self._device)
         self._side_effects: SideEffects
         if isinstance(step, SplitStep) and isinstance(strategy, Replicated):
             self._side_effects = SideEffects(self._places())

@@ -43,6 +43,8 @@ class TrainingStep(ABC):
     warnings: Sequence[str] = ()
     #: The last step did what `continue` does in a plain loop.
     has_skipped = False
+    #: To enter around each step or rehearsal.
+    host_tensors: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
 
     def __init__(
         self,

@@ -32,6 +32,8 @@ from paralleltrain.metrics.accumulator import MetricAccumulator
 from paralleltrain.optim.groups import parameters_in
 from paralleltrain.serialization import wire
 from paralleltrain.state.hyperparameters import note_steps, step_scheduler
+from paralleltrain.state.reachable.host_tensors import lending_host_tensors
+from paralleltrain.state.reachable.walk import places_in
 from paralleltrain.state.train_state import TrainState
 from paralleltrain.system.allocator import keeping_freed_memory
 from paralleltrain.system.signals import DeferredSignals
@@ -82,6 +84,8 @@ class InProcess:
         self._allocator: contextlib.ExitStack | None = None
         #: Where the user has put the model, while it is elsewhere.
         self._home: torch.device | None = None
+        #: Whether this call's steps can reach a tensor on the host, once that is known.
+        self._has_host_tensors: bool | None = None
 
     @property
     def _device(self) -> torch.device:
@@ -106,6 +110,7 @@ class InProcess:
                 late = LateSteps(state, schedulers, cursor, plan.on_round, _reported)
             strategy = late or _Alone(FiniteCheck({}, job))
             step = kind(job, state.optimizer, strategy, device, self.timer)
+            step.host_tensors = self._host_tensors(device)
             try:
                 try:
                     self._train(reader, plan, step, late, device, interrupt, around_steps)
@@ -130,6 +135,7 @@ class InProcess:
             self._home = None
 
     def end_call(self) -> None:
+        self._has_host_tensors = None
         self.return_model()
         self.forget_dataset()
         if self._allocator is not None:
@@ -188,7 +194,7 @@ class InProcess:
                     scheduling.by_samples(plan.samples_before + samples, _samples_in(taken))
                 reader.load(inputs, device, should_stop)
                 if around_steps is None:
-                    with self._job.compiled_step():
+                    with self._job.compiled_step(), step.host_tensors:
                         step(inputs, totals)
                 else:
                     with around_steps(inputs, reader.loading), self._job.compiled_step():
@@ -238,18 +244,29 @@ class InProcess:
             self._running(is_training=False) as device,
             contextlib.closing(loading) if loading else contextlib.nullcontext(),
         ):
-            layout = self._job.fast_layout()
+            layout, host_tensors = self._job.fast_layout(), self._host_tensors(device, collector)
             while taken := reader.take(1, math.inf):
                 inputs = reader.inputs(cursor.position - 1, taken)
                 try:
                     reader.load(inputs, device, lambda: False)
-                    with layout:
+                    with layout, host_tensors:
                         result = collector.task(self._job, *next(iter(inputs)))
                     # Copied, as a model may reuse its output's memory for the next batch.
                     result = wire.encode(result)
                 except Exception as error:
                     raise _reported(error, inputs.position) from error
                 collector.add(wire.decode(result))
+
+    def _host_tensors(self, device: torch.device, collector: Collector | None = None) -> Any:
+        if device.type == "cpu":
+            return _NOTHING
+        if collector is None and self._has_host_tensors is False:
+            return _NOTHING  # Segments may be single steps, and the search takes longer than one.
+        others = {"metrics": collector.task} if collector else {}
+        context = lending_host_tensors(places_in(self._job, self._state.model_state, others), device)
+        if collector is None:
+            self._has_host_tensors = not isinstance(context, contextlib.nullcontext)
+        return context
 
     def _shared_with(self, cursor: Cursor, collector: Collector) -> Snapshot | None:
         job = self._job

@@ -280,7 +280,7 @@ class Trial:
         gradients = GradientSketches(self._job)
         rehearsal = Rehearsal(self._state, self._strategy.shared_weights, own, seed)
         with rehearsal.undone(), silenced() as said:
-            with eagerly(), gradients.taken_early(), rehearsal:
+            with eagerly(), gradients.taken_early(), rehearsal, self._step.host_tensors:
                 totals = self._step.rehearse(part, gradients.observe)
             tensors = {self._name(k): sketch(v) for k, v in rehearsal.changed_tensors().items()}
             values = {self._name(k): v for k, v in rehearsal.changed_values().items()}
