@@ -361,7 +361,12 @@ class ParallelWrapper:
             )
         try:
             # Tensors made in inference mode could not be trained afterwards.
-            with torch.inference_mode(False), without_stale_casts():
+            is_threaded = torch.autograd.is_multithreading_enabled()
+            with (
+                torch.inference_mode(False),  # This turns autograd's threads on, too.
+                torch.autograd.set_multithreading_enabled(is_threaded),
+                without_stale_casts(),
+            ):
                 yield
         finally:
             self._lock.release()
