@@ -199,7 +199,8 @@ def _adam_on_device(
 
 def _fused_sgd(group: dict[str, Any], *tensors: Any, **options: Any) -> None:
     names = ("lr", "weight_decay", "momentum", "dampening", "nesterov", "maximize")
-    torch._fused_sgd_(*tensors, is_first_step=False, **{n: group[n] for n in names}, **options)
+    options |= {name: group[name] for name in names}
+    torch._fused_sgd_(*tensors, is_first_step=False, **options)
 
 
 def _fused_adam(group: dict[str, Any], *tensors: Any) -> None:

@@ -106,7 +106,7 @@ class FiniteCheck:
         self, first: list[_Suspect], last: list[_Suspect], counted: list[_Suspect]
     ) -> Verdict | None:
         """`counted` have flags in place of their values. Buffers come between the others."""
-        others = []
+        others: list[_Suspect] = []
         for name, each in self._written_buffers():
             nans, was_finite = self._buffers.get(name, (0, False))
             if nans:

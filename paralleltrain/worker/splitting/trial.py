@@ -92,7 +92,10 @@ class Trial:
         step.whole_batch.coverage = findings.coverage
         # Elsewhere, the whole batch may not fit in one worker's memory.
         collective = strategy.context.collective
-        self._fits_all_rows = self._device.type == "cpu" and on_this_host(collective) is collective
+        is_on_cpu, is_one_host = self._device.type == "cpu", on_this_host(collective) is collective
+        self._fits_all_rows = is_on_cpu and is_one_host
+        # A device that runs out of memory only raises. Every worker must be on one.
+        self._may_fit_all_rows = not is_on_cpu and (is_one_host or self._exchange.is_direct)
 
     @contextlib.contextmanager
     def around_step(self, inputs: StepInputs, fetcher: Fetcher | None) -> Iterator[None]:
@@ -150,14 +153,19 @@ class Trial:
     ) -> None:
         """On the step's batch of that number."""
         workers, wants_all = self._exchange.workers, is_demanded or not self._found.method
-        if not (self._found.needs_all_rows or (self._fits_all_rows and wants_all)):
+        # The code that has demanded it may run for only a few of the rows.
+        dares_all = is_demanded and self._may_fit_all_rows and not self._found.needs_all_rows
+        if not (self._found.needs_all_rows or dares_all or (self._fits_all_rows and wants_all)):
             rows = min(max(math.ceil(samples / workers), _LEAST_ROWS) + more_rows, samples)
         else:
             rows = samples
         batch = inputs.first_rows(fetcher, self._splitter, rows, number)
-        reference = self._reference(batch, rows, inputs.seed, may_fail=rows < samples)
-        if reference is None:  # A loss may count on the size of the batch.
-            self._found.needs_all_rows = True
+        reference = self._reference(batch, rows, inputs.seed, dares_all or rows < samples)
+        if reference is None:
+            if dares_all:
+                self._may_fit_all_rows = False
+            else:  # A loss may count on the size of the batch.
+                self._found.needs_all_rows = True
             return self._run(inputs, fetcher, number, samples, is_demanded)
         if samples == 1 or not reference[0].is_telling:
             return None
