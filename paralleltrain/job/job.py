@@ -61,10 +61,12 @@ class Job:
             return _NOTHING
         return self.compiler.step(self.modules(), is_split)
 
-    def fast_kernels(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
+    def fast_kernels(
+        self, device: torch.device, with_products: bool = True
+    ) -> contextlib.AbstractContextManager[None]:
         """For many steps or batches. The other modes keep the bits of torch's own kernels."""
         is_wanted = self.is_exact and device.type == "cpu"
-        return fast_kernels(self.parameters()) if is_wanted else _NOTHING
+        return fast_kernels(self.parameters() if with_products else ()) if is_wanted else _NOTHING
 
     def fast_layout(self) -> contextlib.AbstractContextManager[Any]:
         """To enter for each batch, around its forward and backward pass."""

@@ -23,7 +23,7 @@ _LEAST_WEIGHT = 1 << 14
 
 @contextlib.contextmanager
 def fast_kernels(weights: Iterable[torch.Tensor] | None = None) -> Iterator[None]:
-    """For the calling thread, and a model with these weights if they are known."""
+    """For the calling thread. Given only small `weights`, it leaves matrix products to torch."""
     is_large = weights is None or any(
         is_lazy(each) or (each.ndim == 2 and each.numel() >= _LEAST_WEIGHT) for each in weights
     )

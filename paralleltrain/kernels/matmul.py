@@ -15,6 +15,8 @@ from paralleltrain.kernels.transposing import contiguous
 # Below so many multiplications, a call to oneDNN costs more than it saves.
 _LEAST_WORK = 6_000_000
 _LEAST_SIDE = 8
+# Looking at a product, of any size, takes as long as oneDNN saves on so many multiplications.
+_WORK_OF_LOOKING = 5_000_000
 
 
 @functools.cache
@@ -25,6 +27,12 @@ def is_faster_than_mkl() -> bool:
         with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as info:
             return backends.cpu.get_cpu_capability() == "AVX512" and "AuthenticAMD" in info.read(99)
     return False
+
+
+def net_gain(multiplications: int, dtype: torch.dtype) -> int:
+    """From having these kernels for one product. Only the sign of a step's sum has a meaning."""
+    is_taken = dtype is torch.float32 and multiplications >= _LEAST_WORK
+    return is_taken * multiplications - _WORK_OF_LOOKING
 
 
 def mm(left: Tensor, right: Tensor, *, out: Tensor | None = None) -> Tensor | None:

@@ -7,8 +7,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from paralleltrain.kernels import channels_last
+from paralleltrain.compat.dispatcher import Overrides
+from paralleltrain.kernels import channels_last, matmul
 from tests.kernels.test_channels_last import is_channels_last
+from tests.support import oracle
 from tests.support.checkpoints import alone, saved
 from tests.synchronous.cases import IN_THE_DRIVER, assert_same
 
@@ -51,11 +53,7 @@ def sgd(model):
 
 def plain_loop(model, data):
     model = copy.deepcopy(model)
-    optimizer = sgd(model)
-    for input, target in data:
-        optimizer.zero_grad()
-        functional.cross_entropy(model(input), target).backward()
-        optimizer.step()
+    oracle.plain_loop(model, sgd(model), data)
     return model
 
 
@@ -145,3 +143,21 @@ def test_a_step_with_two_backward_passes(here, calls):
     assert calls["batch norm"]
     wanted[1].moved += 3
     assert_same(model, wanted, 1e-4)
+
+
+@pytest.mark.parametrize(("small_layers", "later_products"), [(0, True), (4, False)])
+def test_products_are_left_to_torch_where_most_are_small(
+    here, calls, monkeypatch, small_layers, later_products
+):
+    if not Overrides.are_possible:
+        pytest.skip("before torch 2.9, no kernel is replaced")
+    monkeypatch.setattr(matmul, "is_faster_than_mkl", lambda: True)
+    model = nn.Sequential(nn.Linear(1024, 64), *(nn.Linear(64, 64) for _ in range(small_layers)))
+    data = [(torch.randn(128, 1024), torch.randint(3, (128,)))] * 3
+    wanted = plain_loop(model, data)
+    wrapper = here(model, optimizer=sgd)
+    wrapper.fit(data[:1])
+    assert calls.pop("matmul")
+    wrapper.fit(data[1:])
+    assert bool(calls["matmul"]) == later_products
+    assert_same(model, wanted, 1e-5)

@@ -16,6 +16,7 @@ from paralleltrain.config.sharing import can_share_weights
 from paralleltrain.driver.synchronous.loading import ParallelLoading
 from paralleltrain.errors import NotEnoughMemoryError
 from paralleltrain.input.batches import leaves_of
+from paralleltrain.kernels import matmul
 from paralleltrain.serialization.tensors import is_dense
 from paralleltrain.state.train_state import TrainState
 from paralleltrain.worker.inputs import StepInputs
@@ -47,6 +48,8 @@ class StepCost(NamedTuple):
     loaders: float = 1
     #: Whether each worker would load only its own part.
     splits_loading: float = True
+    #: Whether our kernels for matrix products gain more on the large ones than they cost on all.
+    has_large_products: float = True
 
     def seconds(self, workers: int, threads: int, weights: float) -> float:
         """For the driver alone if `workers` is 0."""
@@ -110,20 +113,27 @@ class Sizing:
             yield
         batches = self._state.counters.all_batches + inputs.batches
         counts = counter.calls, counter.arithmetic, counter.elements, inputs.samples
-        if loading is None:
-            self._state.step_cost = [*counts, 0, batches]
-            return
-        leaves = leaves_of([each.batch for each in inputs.parts])
-        elements = sum(each.numel() for each in leaves if is_dense(each))
-        seconds = inputs.samples * _SAMPLE + elements * _LOADED_ELEMENT
-        splits = loading.fetcher.stacks_samples
-        self._state.step_cost = [*counts, seconds, batches, loading.processes, splits]
+        cost = StepCost(*counts, 0, batches, has_large_products=counter.gain_on_products >= 0)
+        if loading is not None:
+            leaves = leaves_of([each.batch for each in inputs.parts])
+            elements = sum(each.numel() for each in leaves if is_dense(each))
+            cost = cost._replace(
+                loading=inputs.samples * _SAMPLE + elements * _LOADED_ELEMENT,
+                loaders=loading.processes,
+                splits_loading=loading.fetcher.stacks_samples,
+            )
+        self._state.step_cost = list(cost)
+
+
+def has_large_products(state: TrainState) -> bool:
+    """They are taken to be, until a step has been counted."""
+    return state.step_cost is None or bool(StepCost(*state.step_cost).has_large_products)
 
 
 class _Counter(operators.OperatorMode):
     """Counts the forward pass. The backward pass is taken for twice as much."""
 
-    calls = arithmetic = elements = 0
+    calls = arithmetic = elements = gain_on_products = 0
 
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = operator(*args, **kwargs)
@@ -131,7 +141,10 @@ class _Counter(operators.OperatorMode):
         if torch.is_grad_enabled() and isinstance(output, torch.Tensor) and not output.is_nested:
             self.calls += 3
             self.elements += 0 if operator.is_view else 3 * output.numel()
-            self.arithmetic += 3 * _arithmetic(operators.name_of(operator), args, output)
+            arithmetic = _arithmetic(name := operators.name_of(operator), args, output)
+            self.arithmetic += 3 * arithmetic
+            if name in matmul.KERNELS:
+                self.gain_on_products += matmul.net_gain(arithmetic // 2, output.dtype)
         return result
 
 
