@@ -21,6 +21,7 @@ from paralleltrain.driver.segment import SegmentPlan
 from paralleltrain.driver.synchronous.late_steps import LateSteps
 from paralleltrain.driver.synchronous.loading import ParallelLoading, Watch
 from paralleltrain.driver.synchronous.reader import Reader, is_itemwise
+from paralleltrain.driver.synchronous.sizing import has_large_products
 from paralleltrain.errors import DataError, DivergedError, NotFiniteError, WorkerError
 from paralleltrain.input.cursor import Batch, Cursor
 from paralleltrain.input.dependence import Dependence
@@ -298,7 +299,7 @@ class InProcess:
                 torch.accelerator.device_index(device.index) if has_streams(device) else _NOTHING,
                 torch.random.fork_rng(others, enabled=bool(others), device_type=device.type),
                 torch.set_grad_enabled(is_training),
-                job.fast_kernels(device),
+                job.fast_kernels(device, not is_training or has_large_products(self._state)),
             ):
                 if device != job.device:
                     self._home = job.device
