@@ -32,9 +32,12 @@ from benchmarks import (
     warm,
     workloads,
 )
+from benchmarks.gpu import checks as gpu_checks
+from benchmarks.gpu import jobs as gpu_jobs
+from benchmarks.gpu import speed
 from benchmarks.real import headline
 from examples.demo import positive
-from paralleltrain.system.resources import usable_cores
+from paralleltrain.system.resources import usable_cores, usable_devices
 
 _LICENSE = Path(__file__).parent.parent / "LICENSE"
 
@@ -165,12 +168,29 @@ def _front_ends(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _gpu(options: argparse.Namespace) -> dict[str, Any]:
-    has_gpu = torch.cuda.is_available()
-    if not (has_gpu or options.quick):
-        raise SystemExit("This benchmark needs a CUDA device, and torch sees none.")
-    setup = _announce(f"{torch.cuda.get_device_name() if has_gpu else 'no GPU'}; random images")
-    device, repeats = "cuda:0" if has_gpu else "cpu", 1 if options.quick else options.repeats
-    return {"setup": setup, "seconds": gpu.run(options.workloads, device, repeats, options.quick)}
+    device, quick, parts = options.device, options.quick, options.parts
+    if parts != ["cores"] and not usable_devices(torch.device(device).type):
+        raise SystemExit(f"This benchmark needs {device}, and torch cannot use it here.")
+    results: dict[str, Any] = {"setup": _announce("random weights and data")}
+    small = {name: gpu_jobs.SMALL_JOBS[name] for name in options.jobs}
+    effort = speed.Effort(1, 0, 0) if quick else speed.Effort(options.repeats, options.trial, 70)
+    if "agreement" in parts:
+        with warm.workers_kept():
+            results["agreement"] = gpu_checks.agreement(small, device)
+    if "memory" in parts:
+        results["memory"] = gpu_checks.memory(device, quick)
+    if "waits" in parts:
+        results["waits"] = gpu_checks.waits(small, device)
+    if "speed" in parts:
+        named = small if quick else {name: gpu_jobs.JOBS[name] for name in options.jobs}
+        results["speed"] = speed.on_one_device(named, device, effort)
+    if "cores" in parts:
+        counts = sorted({max(usable_cores() >> halvings, 2) for halvings in range(3)})[::-1]
+        with warm.workers_kept():
+            results["cores"] = speed.on_cores(
+                counts, effort if quick else speed.Effort(4, 1, 10), quick
+            )
+    return results
 
 
 def _soak(options: argparse.Namespace) -> dict[str, Any]:
@@ -234,7 +254,10 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     add(sparse, _sparse, {"contenders": sparse.CONTENDERS}, **counts)
     cells = {"workloads": workloads.WORKLOADS, "pairs": front_ends.PAIRS}
     add(front_ends, _front_ends, cells, repeats=11)
-    add(gpu, _gpu, {"workloads": gpu.WORKLOADS}, repeats=5)
+    cells = {"parts": ["agreement", "memory", "waits", "speed", "cores"], "jobs": gpu_jobs.JOBS}
+    command = add(gpu, _gpu, cells, repeats=6)
+    command.add_argument("--trial", type=positive, default=3, help="its seconds (3)")
+    command.add_argument("--device", default="cuda:0", help="(%(default)s)")
     add(soak, _soak, {}, minutes=30)
     names = ["lora", "language", "gan", "bf16", "fp16", "speech", "transfer"]
     command = add(jobs, _jobs, {"jobs": names}, seeds=3)

@@ -32,3 +32,7 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     lines = [map(str.ljust, row, widths) for row in rows]
     lines.insert(1, ("-" * width for width in widths))
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def verdict(is_met: bool, target: str) -> None:
+    print(f"{'Met' if is_met else 'MISSED'}: {target}", end="\n\n", flush=True)

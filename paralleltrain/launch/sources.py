@@ -4,21 +4,22 @@ import contextlib
 import hashlib
 import importlib.util
 import sys
-import sysconfig
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
+from paralleltrain.serialization.user_code import is_installed
+
 
 def own_digests() -> dict[str, str]:
     """Of the loaded modules that are the user's own, not installed ones."""
-    installed = (sysconfig.get_path("stdlib"), sys.prefix, sys.base_prefix)
+    installed = (sys.prefix, sys.base_prefix)
     digests = {}
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
         if not isinstance(file, str) or name.startswith("__") or not file.endswith(".py"):
             continue
-        if not file.startswith(installed) and "-packages" not in file and (digest := _digest(file)):
+        if not file.startswith(installed) and not is_installed(file) and (digest := _digest(file)):
             digests[name] = digest
     return digests
 

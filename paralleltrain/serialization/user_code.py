@@ -9,6 +9,7 @@ import sys
 import sysconfig
 import types
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 _first_saved: dict[str, int] = {}
@@ -189,5 +190,21 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
 
 @functools.cache
 def _is_users_file(file: str) -> bool:
-    is_installed = "-packages" in file or file.startswith(sysconfig.get_path("stdlib"))
-    return file.startswith("/") and not is_installed
+    return file.startswith("/") and not is_installed(file)
+
+
+def is_installed(file: str) -> bool:
+    """With Python, or by an installer, which may have been given any folder."""
+    if "-packages" in file or file.startswith(sysconfig.get_path("stdlib")):
+        return True
+    path = Path(file)
+    return any(path.relative_to(each).as_posix() in _installed_in(each) for each in path.parents)
+
+
+@functools.cache
+def _installed_in(folder: Path) -> set[str]:
+    files: set[str] = set()
+    for record in folder.glob("*.dist-info/RECORD") if str(folder) in sys.path else ():
+        with contextlib.suppress(OSError, UnicodeError):
+            files.update(line.partition(",")[0] for line in record.read_text("utf-8").splitlines())
+    return files

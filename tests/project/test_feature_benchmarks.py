@@ -3,9 +3,12 @@
 import json
 
 import pytest
+import torch
 
 from benchmarks import __main__ as benchmarks
 from benchmarks import network
+from benchmarks.gpu import everything
+from benchmarks.gpu import jobs as gpu_jobs
 from tests.support.processes import run_python
 
 
@@ -53,8 +56,30 @@ def test_the_front_ends_benchmark_runs(quick):
 
 
 @pytest.mark.slow
-def test_the_gpu_benchmark_runs(quick):
-    assert len(quick("gpu", "--workloads", "mlp")["seconds"]["mlp"]) == 2 * 4
+def test_the_gpu_benchmark_runs(quick, accelerator):
+    results = quick("gpu", "--device", accelerator.devices[0], "--jobs", "resnet50", "gpt2")
+    assert all(each["is_met"] for each in results["agreement"].values())
+    assert results["memory"]["plain loop"] > 4
+    assert len(results["waits"]) == len(results["speed"]) * 2 == 4
+
+
+def test_the_gpu_benchmarks_models_have_the_published_sizes():
+    with torch.device("meta"):
+        models = gpu_jobs.ResNet(), gpu_jobs.GPT(words=50_257)
+    sizes = [sum(each.numel() for each in model.parameters()) for model in models]
+    assert sizes == [25_557_032, 124_439_808]
+
+
+def test_the_gpu_report_goes_on_past_a_part_that_fails_or_hangs(tmp_path, monkeypatch):
+    failing = everything.Part("failing", 60, ["-c", "print('so far'); 1 / 0"])
+    hanging = everything.Part("hanging", 0.2, ["-c", "import time; time.sleep(300)"])
+    last = everything.Part("last", 60, ["-c", "print('Met: a target')"])
+    monkeypatch.setattr(everything, "_plan", lambda *_: ([failing, hanging], [last]))
+    monkeypatch.setattr(everything, "_ABOUT_THE_MACHINE", "print('2 cores')")
+    assert everything.main(["--report", str(tmp_path / "gpu.md")]) == 1
+    report = (tmp_path / "gpu.md").read_text()
+    for text in ("failed with code 1", "so far", "| stopped after", "| Met: a target |"):
+        assert text in report
 
 
 def test_the_soak_reads_every_process(quick):

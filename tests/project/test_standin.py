@@ -188,7 +188,7 @@ def test_workers_train_on_it_and_are_counted(synchronous, accelerator, fresh):
         fresh=fresh,
     )
     with accelerator.counting() as counted:
-        wrapper.fit(data)
+        assert wrapper.fit(data).fallback is None
     torch.testing.assert_close(model.state_dict(), expected)
     assert len(counted.workers) == 2
     for worker in counted.workers:

@@ -7,6 +7,7 @@ import logging
 import os
 import sys
 import threading
+import types
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 
 from paralleltrain import SideEffectError, StepResult, WorkerError
+from paralleltrain.serialization.user_code import is_users
 from tests.reach.modes import SPLIT, WHOLE, assert_fit_is_plain, both_modes, step_with
 from tests.support.helpers import assert_close, listener, loader, network
 from tests.support.oracle import cross_entropy_step, plain_loop
@@ -184,6 +186,16 @@ def set_a_librarys_flag():
     from PIL import ImageFile
 
     ImageFile.LOAD_TRUNCATED_IMAGES = True
+
+
+def test_a_package_that_pip_put_in_any_folder_is_a_library(tmp_path, monkeypatch):
+    (tmp_path / "carried-1.0.dist-info").mkdir()
+    (tmp_path / "carried-1.0.dist-info" / "RECORD").write_text("carried.py,sha256=0,0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in ("carried", "beside"):
+        monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
+        sys.modules[name].__file__ = str(tmp_path / f"{name}.py")
+    assert (is_users("carried"), is_users("beside")) == (False, True)
 
 
 def test_a_librarys_setting_reaches_the_workers(build, monkeypatch):

@@ -6,20 +6,24 @@ It refuses what CUDA refuses, and counts what would make a host and a GPU wait f
 import ctypes
 import os
 import sys
+import warnings
 
 import torch
 
+from tests.support import ROOT
 from tests.support.standin import module, operators, sharing
 from tests.support.standin.build import built_library
 
 DEVICES = ["standin:0", "standin:1"]
 #: Names the folder of the journals. A process that inherits it has the stand-in.
 VARIABLE = "PARALLELTRAIN_STANDIN"
+#: What CUDA's `set_sync_debug_mode` warns of. It overlooks a wait for an event.
+_SYNCHRONIZING = (b"blocking", b"device_waits", b"stream_waits")
 _LIBRARIES = (os.path.dirname(torch.__file__), os.path.dirname(__file__))
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int)
-def _find_caller(buffer, size):
+@ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int)
+def _find_caller(kind, buffer, size):
     frame = sys._getframe()
     while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
@@ -27,6 +31,9 @@ def _find_caller(buffer, size):
         path = "/".join(frame.f_code.co_filename.split("/")[-2:])
         text = f"{path}:{frame.f_lineno}".encode()[: size - 1]
         ctypes.memmove(buffer, text, len(text))
+        if module.warns_of_waits and kind.startswith(_SYNCHRONIZING):
+            where = frame.f_code.co_filename, frame.f_lineno
+            warnings.warn_explicit("called a synchronizing operation", UserWarning, *where)
 
 
 def register(folder):
@@ -45,6 +52,12 @@ def register(folder):
 def plug_in(count=2):
     module.backend.standin_set_device_count(count)
     module.backend.standin_set_device(0)
+
+
+def environment(folder):
+    """The variables with which a process has the stand-in."""
+    path = [built_library().parent, ROOT, os.environ.get("PYTHONPATH")]
+    return {VARIABLE: str(folder), "PYTHONPATH": os.pathsep.join(map(str, filter(None, path)))}
 
 
 def join():

@@ -146,7 +146,7 @@ void register_kernels() {
 
 extern "C" {
 
-void standin_register(const char* journal, void (*caller)(char*, int)) {
+void standin_register(const char* journal, decltype(find_caller) caller) {
   open_journal(journal);
   find_caller = caller;
   c10::impl::DeviceGuardImplRegistrar(kType, new Guard);

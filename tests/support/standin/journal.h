@@ -22,7 +22,7 @@ struct Bytes {
 inline Bytes* bytes = new Bytes{};
 inline auto& journal_path = *new std::string;
 inline pid_t journal_owner = 0;
-inline void (*find_caller)(char*, int) = nullptr;
+inline void (*find_caller)(const char* kind, char* buffer, int size) = nullptr;
 
 inline void open_journal(const char* path) {
   int file = open(path, O_RDWR | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
@@ -54,7 +54,7 @@ inline void note(const char* kind, const std::string& what, size_t size = 0) {
 // This takes the GIL, so the state must not be locked.
 inline void note_with_caller(const char* kind, const std::string& what, size_t size = 0) {
   char caller[200] = "";
-  find_caller(caller, sizeof caller);
+  find_caller(kind, caller, sizeof caller);
   note(kind, what + " at " + caller, size);
 }
 

@@ -11,6 +11,7 @@ TOTAL_BYTES = 16 << 30
 #: The loaded library.
 backend = None
 Stream, Event = torch.Stream, sharing.Event
+warns_of_waits = False
 
 
 class _Bytes(ctypes.Structure):
@@ -87,6 +88,11 @@ def is_bf16_supported(including_emulation=True):
 
 def synchronize(device=None):
     torch.accelerator.synchronize(_index(device))
+
+
+def set_sync_debug_mode(mode):
+    global warns_of_waits
+    warns_of_waits = {"default": False, "warn": True}[mode]
 
 
 def current_stream(device=None):
