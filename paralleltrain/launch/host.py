@@ -115,6 +115,7 @@ class LocalHost:
                 has_large_model=placement.has_large_model,
                 transport=placement.transport,
                 timeout_seconds=max(placement.timeout_seconds, processes.START_SECONDS),
+                trusts_network=bool(placement.listening and placement.listening.trusts_network),
                 search_path=search_path(),
                 folder=group_folder or self._listen(resources),
                 parent_fd=parent_fd,

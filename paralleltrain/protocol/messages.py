@@ -32,6 +32,8 @@ class Launch(NamedTuple):
     transport: str
     #: The longest that the driver lets any worker be silent.
     timeout_seconds: float
+    #: As in Connect, for a group of this host alone, which others may join later.
+    trusts_network: bool
     search_path: list[str]
     #: A private folder for the sockets' names, which goes once all are connected.
     folder: str

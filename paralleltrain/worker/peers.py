@@ -38,7 +38,7 @@ class Peers:
         # By then, the driver has ended any peer that hangs.
         patience = 2 * launch.timeout_seconds
         self._owner = Owner(on_wait, lambda: status.is_disbanded, status.beat, patience)
-        self._trusts_network = self._are_devices_connected = False
+        self._is_on_loopback = self._trusts_network = self._are_devices_connected = False
         #: None between two groups.
         self.collective: Collective | None = None
         self._between: TcpCollective | None = None
@@ -46,7 +46,7 @@ class Peers:
         self.driver: str | None = None
 
     def meet(self, command: messages.JoinGroup) -> Collective:
-        collective = self._enter(self._on_this_host(command), trusts_network=False)
+        collective = self._enter(self._on_this_host(command), self._launch.trusts_network)
         # The first exchange shows each worker that its peers have reached it, and the second that
         # all have seen this. Only then can the sockets' names go.
         for _ in range(2):
@@ -69,6 +69,7 @@ class Peers:
     def connect(self, command: messages.Connect) -> Collective:
         assert self.collective is not None
         self.driver = command.addresses[0].host if command.host else None
+        self._is_on_loopback = command.addresses[0].host == "127.0.0.1"
         if self._between is not None:
             self._between.connect(command.host, command.addresses)
         tiered = TieredCollective(self.collective, self._between, command.sizes, command.host)
@@ -81,7 +82,12 @@ class Peers:
             device, transport = torch.device(self._launch.device), self._launch.transport
             sent = self.collective.bytes_sent
             self.collective.on_device = connect_devices(
-                self.collective, device, self._owner, transport, self._trusts_network
+                self.collective,
+                device,
+                self._owner,
+                transport,
+                self._trusts_network,
+                self._is_on_loopback,
             )
             self.collective.bytes_sent, self._are_devices_connected = sent, True
 

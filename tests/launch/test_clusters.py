@@ -7,25 +7,28 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 from paralleltrain import DataError, DivergedError, ParallelTrainError
+from paralleltrain.config.placement import Listening
 from paralleltrain.config.settings import Settings
 from paralleltrain.driver import broadcast
 from paralleltrain.job.job import Job
-from paralleltrain.launch.cluster import discovery, rendezvous
+from paralleltrain.launch.cluster import actors, discovery, rendezvous
 from paralleltrain.launch.cluster.discovery import discover
-from paralleltrain.launch.cluster.roles import share_of
+from paralleltrain.launch.cluster.roles import share_of, take_role
 from paralleltrain.state.train_state import TrainState
 from paralleltrain.state.values import same_value
 from paralleltrain.transport.addresses import Address
 from paralleltrain.worker.strategies.averaging import Averaging
 from tests.support import ROOT
-from tests.support.cluster_jobs import plain_loop
+from tests.support.cluster_jobs import adam, batches, new_model, plain_loop
 from tests.support.helpers import assert_close, pretend_gpus
+from tests.support.oracle import Simulation
 
 TORCHRUN = {
     "RANK": "3",
@@ -241,8 +244,8 @@ def result_on_both_ranks(folder, job):
     return first["fit"]
 
 
-def assert_split(fit, batches):
-    assert (fit["samples"], fit["rounds"], fit["fallback"]) == (8 * batches, batches, None)
+def assert_split(fit, count):
+    assert (fit["samples"], fit["rounds"], fit["fallback"]) == (8 * count, count, None)
     assert fit["bytes_sent"] > 0
 
 
@@ -258,14 +261,66 @@ def test_two_torchrun_agents_end_with_the_same_results(short_folder):
     assert result_on_both_ranks(short_folder, "fallback")["fallback"]
 
 
-def test_two_slurm_tasks_end_with_a_plain_loops_result(short_folder):
+def run_two_slurm_tasks(job, folder):
     task = (
         "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_TASKS_PER_NODE=2 "
         'SLURM_NODEID=0 SLURM_PROCID={0} SLURM_LOCALID={0} SLURM_SUBMIT_DIR="$FOLDER" '
-        '"$PYTHON" -m tests.support.cluster_jobs "$FOLDER" synchronous'
+        f'"$PYTHON" -m tests.support.cluster_jobs "$FOLDER" {job}'
     )
-    run_isolated(f"{task.format(1)} & {task.format(0)}; wait $!", short_folder)
+    run_isolated(f"{task.format(1)} & {task.format(0)}; wait $!", folder)
+
+
+def test_two_slurm_tasks_end_with_a_plain_loops_result(short_folder):
+    run_two_slurm_tasks("synchronous", short_folder)
     assert_split(result_on_both_ranks(short_folder, "synchronous"), 24)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_ranks_of_one_node_take_the_fast_paths(accelerator, short_folder, gpus):
+    devices = accelerator.devices[:gpus]
+    run_two_slurm_tasks(",".join(["devices", *devices]), short_folder)
+    kind = "Backend" if len(set(devices)) == 2 else "PeerMemory"
+    assert {f"{kind}Collective", "_Neighbours"} <= set(os.listdir(short_folder))
+    rates = [0.05] * 5 + [0.005] * 7
+    expected = Simulation(new_model("devices"), adam, 2).run(batches(), rates=rates)
+    assert_close(torch.load(short_folder / "devices-1.pt"), expected.model.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("transport", "has_key", "trusts_network"),
+    [("auto", False, True), ("torch", False, True), ("shm", False, False), ("torch", True, False)],
+)
+def test_a_key_or_a_named_transport_keeps_nccl_off(monkeypatch, transport, has_key, trusts_network):
+    for name, value in (TORCHRUN | {"RANK": "0", "LOCAL_RANK": "0"}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(rendezvous, "serve", lambda *_: 4)
+    given = Listening(ADDRESS, b"key", 1) if has_key else None
+    role = take_role("torchrun", Settings(transport=transport), given)
+    assert role.placement.listening.trusts_network is trusts_network
+
+
+def test_rays_gpus_are_not_left_unused_in_silence(monkeypatch):
+    ray = SimpleNamespace(cluster_resources=lambda: {"CPU": 8, "GPU": 4})
+    monkeypatch.setattr(actors, "visible_gpus", tuple)
+    with pytest.raises(ValueError, match=r"has 4 GPU.*--entrypoint-num-gpus 1"):
+        actors.plan_workers(ray, Settings())
+    assert actors.plan_workers(ray, Settings(devices=("cpu",)))[1] == 7
+    monkeypatch.setattr(actors, "visible_gpus", lambda: ("cuda:0",))
+    assert actors.plan_workers(ray, Settings())[1] == 3
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray")
+def test_no_actor_trains_on_the_gpu_of_the_drivers_worker(accelerator, short_folder):
+    if len(set(accelerator.devices)) == 1:
+        pytest.skip("needs two GPUs")
+    job = f"ray-gpus,{accelerator.device}"
+    run_isolated(f'"$PYTHON" -m tests.support.cluster_jobs "$FOLDER" {job}', short_folder)
+    seen = torch.load(short_folder / "ray.pt")
+    assert sorted(seen["gpus"]) == ["", "1"]
+    assert_split(seen["fit"], 12)
+    assert_close(seen["model"], plain_loop("ray", epochs=1))
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray")

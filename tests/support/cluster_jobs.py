@@ -1,5 +1,6 @@
 """Scripts for torchrun, SLURM and Ray: `python -m tests.support.cluster_jobs FOLDER JOB...`."""
 
+import gc
 import io
 import logging
 import os
@@ -13,7 +14,11 @@ from torch import nn
 from paralleltrain import ParallelWrapper, WorkerError
 from paralleltrain import earlystopping as es
 from paralleltrain.listeners import Listener
+from paralleltrain.transport.devices.backend import BackendCollective
+from paralleltrain.transport.devices.peer_memory import PeerMemoryCollective
 from tests.support.helpers import weights_of
+
+DIRECT = (BackendCollective, PeerMemoryCollective)
 
 
 class Epochs(Listener):
@@ -113,13 +118,43 @@ def ours():
     return found
 
 
-def on_ray(folder):
+def start_ray(folder, **resources):
     import ray
 
     # Without this file, Ray's head asks the clouds' metadata services where it runs.
     os.environ["HOME"] = str(folder)
     (folder / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
-    ray.init("local", num_cpus=1, include_dashboard=False, object_store_memory=100 << 20)
+    ray.init("local", include_dashboard=False, object_store_memory=100 << 20, **resources)
+
+
+def on_rays_gpus(folder, device):
+    """Ray takes its GPUs on trust, and gives its first actor the driver's."""
+    start_ray(folder, num_cpus=2, num_gpus=2)
+    with builder(new_model("ray"), "ray").devices([device]).build() as wrapper:
+        fit = vars(wrapper.fit(batches()))
+        workers = (each for each in ours() if "ray::" not in each.cmdline()[0])
+        gpus = [each.environ().get("CUDA_VISIBLE_DEVICES", "") for each in workers]
+    torch.save({"fit": fit, "gpus": gpus, "model": wrapper.model.state_dict()}, folder / "ray.pt")
+
+
+def on_devices(folder, *devices):
+    """Its workers note which collectives they have."""
+
+    def loss(outputs, labels):
+        (group,) = (each for each in gc.get_objects() if type(each) in DIRECT)
+        for each in (group, group._hosts.between._shared):
+            (folder / type(each).__name__).touch()
+        return nn.functional.cross_entropy(outputs, labels)
+
+    rank = int(os.environ["SLURM_PROCID"])
+    made = builder(new_model("devices", rank), "auto").devices(devices).loss(loss)
+    with made.averaging_frequency(1).build() as wrapper:
+        wrapper.fit(batches())
+    torch.save(wrapper.model.state_dict(), folder / f"devices-{rank}.pt")
+
+
+def on_ray(folder):
+    start_ray(folder, num_cpus=1)
     data = batches()
     with builder(new_model("ray"), "ray").workers(2).build() as wrapper:
         first = wrapper.fit(data)
@@ -136,4 +171,6 @@ def on_ray(folder):
 
 if __name__ == "__main__":
     for job in sys.argv[2:]:
-        on_ray(Path(sys.argv[1])) if job == "ray" else on_a_rank(Path(sys.argv[1]), job)
+        name, *arguments = job.split(",")
+        special = {"ray": on_ray, "ray-gpus": on_rays_gpus, "devices": on_devices}.get(name)
+        special(Path(sys.argv[1]), *arguments) if special else on_a_rank(Path(sys.argv[1]), job)

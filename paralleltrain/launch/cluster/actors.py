@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import os
+import threading
 import time
 import weakref
 from dataclasses import replace
@@ -24,20 +25,35 @@ _WAIT_SECONDS = 0.5
 _LEAVE_SECONDS = 5.0
 
 
-class WorkerHost:
-    """The actor."""
+#: A node, and Ray's name for one of its GPUs.
+_Gpu = tuple[str, str]
 
-    def __init__(self, address: Address, secret: bytes, placement: Placement) -> None:
+
+class WorkerHost:
+    """The actor. If Ray gives it the GPU of the driver's worker, it only keeps others off that."""
+
+    def __init__(
+        self, address: Address, secret: bytes, placement: Placement, drivers_gpu: _Gpu | None
+    ) -> None:
         # The driver may idle for long. Ray bounds the wait, by ending an actor with its driver.
         self._agent = Agent(address, secret, placement, wait_seconds=math.inf)
+        self._is_spare, self._leaving = False, threading.Event()
+        if drivers_gpu is not None:
+            ray = connected_ray()
+            node = ray.get_runtime_context().get_node_id()
+            self._is_spare = drivers_gpu in [(node, str(each)) for each in ray.get_gpu_ids()]
 
-    def is_ready(self) -> bool:
-        return True
+    def is_spare(self) -> bool:
+        return self._is_spare
 
     def leave(self) -> None:
+        self._leaving.set()
         self._agent.leave()
 
     def run(self) -> None:
+        if self._is_spare:
+            self._leaving.wait()
+            return
         try:
             self._agent.run()
         except ParallelTrainError as error:
@@ -69,6 +85,13 @@ def plan_workers(ray: Any, settings: Settings) -> tuple[Settings, int]:
             "['cpu'] or ['cuda:0'], and set workers to the number in all."
         )
     threads, resources = settings.threads_per_worker or 1, ray.cluster_resources()
+    if settings.devices is None and default == "cpu" and resources.get("GPU"):
+        raise ValueError(
+            f"The Ray cluster has {resources['GPU']:g} GPU(s), but this process can use none. One "
+            "worker runs beside it, and on a CPU would hold the others up. Run the script on a "
+            "node with a GPU, as `ray job submit --entrypoint-num-gpus 1` does, or in a task with "
+            "num_gpus=1. To train on CPUs, set devices(['cpu'])."
+        )
     room = resources.get("CPU", 0) // threads
     if devices != ("cpu",):
         room = min(room, resources.get("GPU", 0))
@@ -81,20 +104,32 @@ def plan_workers(ray: Any, settings: Settings) -> tuple[Settings, int]:
     return replace(settings, workers=1, devices=devices, threads_per_worker=threads), workers - 1
 
 
+def _unreserved_gpu(ray: Any, device: str, workers: int) -> _Gpu | None:
+    """That of the driver's worker, unless Ray has too few for an actor to be spared."""
+    if device == "cpu" or ray.cluster_resources().get("GPU", 0) < workers:
+        return None
+    index, visible = device.partition(":")[2], os.environ.get("CUDA_VISIBLE_DEVICES")
+    name = visible.split(",")[int(index)].strip() if visible else index
+    return ray.get_runtime_context().get_node_id(), name
+
+
 class Actors:
     def __init__(
         self, ray: Any, count: int, address: Address, secret: bytes, placement: Placement
     ) -> None:
         self._ray = ray
         self._count = count
-        self._has_gpu = placement.devices != ("cpu",)
+        (device,) = placement.devices
+        self._has_gpu = device != "cpu"
         # An actor sees only the GPU that Ray has given it.
-        devices = ("cuda:0" if self._has_gpu else "cpu",)
+        devices = (f"{device.partition(':')[0]}:0" if self._has_gpu else "cpu",)
         self._placement = replace(placement, devices=devices, listening=None)
-        self._arguments = address, secret, self._placement
+        self._drivers_gpu = _unreserved_gpu(ray, device, count + 1)
+        self._arguments = address, secret, self._placement, self._drivers_gpu
         #: Each actor, by its call of `run`.
         self._running: dict[Any, Any] = {}
         self._starting: list[Any] = []
+        self._has_spare = False
         weakref.finalize(self, _end, ray, self._running, os.getpid())
 
     def start(self) -> None:
@@ -111,14 +146,24 @@ class Actors:
             max_task_retries=-1,
             max_concurrency=2,
         )(WorkerHost)
-        while len(self._running) < self._count:
+        while len(self._running) < self._count + self._has_spare:
             actor = kind.remote(*self._arguments)
             self._running[actor.run.remote()] = actor
-            self._starting.append(actor.is_ready.remote())
+            self._starting.append(actor.is_spare.remote())
 
     def wait_until_placed(self) -> None:
         """The driver would wait too, but could not say what Ray's reason is."""
         self.start()
+        # An actor that Ray has started again may have got that GPU too.
+        if self._drivers_gpu is not None and not self._has_spare:
+            self._starting = [actor.is_spare.remote() for actor in self._running.values()]
+        if self._wait_for_starts() and not self._has_spare:
+            self._has_spare = True
+            self.start()
+            self._wait_for_starts()
+
+    def _wait_for_starts(self) -> bool:
+        """Whether one of them is spare."""
         seconds = self._placement.timeout_seconds
         try:
             deadline, count = time.monotonic() + seconds, len(self._starting)
@@ -126,8 +171,8 @@ class Actors:
                 if not self._ray.wait(self._starting, num_returns=count, timeout=_WAIT_SECONDS)[1]:
                     break
                 if should_stop_waiting():
-                    return
-            self._ray.get(self._starting, timeout=_WAIT_SECONDS)
+                    return False
+            has_spare = any(self._ray.get(self._starting, timeout=_WAIT_SECONDS))
         except self._ray.exceptions.GetTimeoutError:
             self.close()
             raise ParallelTrainError(
@@ -141,9 +186,11 @@ class Actors:
                 f"A Ray actor could not start. Is paralleltrain installed on every node? {error}"
             ) from None
         self._starting.clear()
+        return has_spare
 
     def close(self) -> None:
         self._starting.clear()
+        self._has_spare = False
         _end(self._ray, self._running, os.getpid())
 
 

@@ -25,11 +25,13 @@ def connect_devices(
     owner: Owner,
     transport: str,
     trusts_network: bool,
+    is_on_loopback: bool = False,
 ) -> DeviceCollective:
     """All workers must call this together, and get the same kind.
 
     Args:
         trusts_network: Data may travel between hosts unencrypted.
+        is_on_loopback: Only hosts on this machine can ever join.
     """
     if collective.size == 1 or transport == "zmq":
         return StagedCollective(collective)
@@ -42,8 +44,9 @@ def connect_devices(
     wants_backend = trusts_network or (transport == "torch" and is_one_host)
     are_apart = len(set(zip(machines, identities, strict=True))) == collective.size
     if wants_backend and all(backends) and (are_apart or device.type == "cpu"):
+        is_local = is_on_loopback or not trusts_network
         try:
-            return BackendCollective(collective, device, owner, is_local=not trusts_network)
+            return BackendCollective(collective, device, owner, is_local)
         except ConnectionError as error:
             if transport == "torch":
                 raise ConnectionError(f"transport('torch') has failed: {error}") from None

@@ -19,7 +19,7 @@ from paralleltrain.serialization import wire
 from paralleltrain.transport.device_collective import Hosts, Operation, add_up, describe
 from paralleltrain.transport.devices.streamed import Owner, StreamedCollective
 
-# Between these, a slot holds half of the largest call, as device memory is scarce.
+# Between these, a slot holds half of the most that a call has given, as device memory is scarce.
 LEAST_SLOT_BYTES, MOST_SLOT_BYTES = 1 << 16, 1 << 25
 _ALIGNMENT = 256
 T = TypeVar("T")
@@ -52,7 +52,7 @@ class PeerMemoryCollective(StreamedCollective):
 
     def _run(self, operation: Operation, result: torch.Tensor, given: torch.Tensor) -> None:
         self._description = describe(operation, given)
-        self._grow(max(result.nbytes, given.nbytes))
+        self._grow(given.nbytes)
         if operation is not Operation.ALL_REDUCE:
             return self._in_blocks(operation, result, given)
         # Few values are summed by every worker, which takes one meeting in place of two.
