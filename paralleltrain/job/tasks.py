@@ -1,6 +1,7 @@
 """Evaluation and prediction: what a worker makes of a batch, and how the driver joins it up."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,13 +17,19 @@ from paralleltrain.job.job import Job
 from paralleltrain.job.losses.calls import LossWatcher
 from paralleltrain.job.precision import autocast, widened
 from paralleltrain.metrics import functions, roc, targets
-from paralleltrain.metrics.accumulator import MetricAccumulator
+from paralleltrain.metrics.accumulator import LateAccumulator, MetricAccumulator
+from paralleltrain.metrics.late import later, read_later
 from paralleltrain.serialization import wire
 
 #: `task(job, batch, samples)` runs on a worker, without gradients, and its result must fit the wire
-#: format. In the driver, an `Evaluation` or a `Prediction` takes those results in input order.
+#: format. In the driver, an `Evaluation` or a `Prediction` takes those in input order.
 Task = Callable[[Job, Any, int], Any]
 _SKIPPED = [MetricAccumulator(batches=1).to_wire(), None, None]
+
+
+def encoded(result: Any) -> Any:
+    """At once, as a model may reuse its output's memory. What is `Late` holds no output."""
+    return later(wire.encode, result)
 
 
 @dataclass(frozen=True)
@@ -33,7 +40,8 @@ class _Score:
     send_outputs: bool
 
     def __call__(self, job: Job, batch: Any, samples: int) -> Any:
-        totals = MetricAccumulator(1, samples)
+        totals = (MetricAccumulator if job.device.type == "cpu" else LateAccumulator)(1, samples)
+        known: set[str] = set()
         weight = steps.weight_of(job, batch, samples)
         computing = autocast(job.precision, job.device)
         if job.eval_step is None and batch is None:
@@ -47,20 +55,21 @@ class _Score:
             reduction = watcher.reduction_of(getattr(result, "loss", result))
             count = steps.counted(job, reduction, weight)
             weight, count = (weight, count) if own_weight is None else (own_weight, own_weight)
-            totals.record_means(means, weight, count)
-        wanted = {key: each for key, each in self.measures.items() if key not in totals.sums}
+            totals.when_read(totals.record_means, means, weight, count)
+            known = {"loss", *((isinstance(result, steps.StepResult) and result.metrics) or ())}
+        wanted = {key: each for key, each in self.measures.items() if key not in known}
         for each in wanted.values():
             if isinstance(each, str) and each not in functions.NAMED_METRICS:
                 raise DataError(
                     f"The metric {each!r} is neither built in nor among eval_step's metrics. "
-                    f"Use one of {sorted({*functions.NAMED_METRICS, *totals.sums})}."
+                    f"Use one of {sorted({*functions.NAMED_METRICS, *known})}."
                 )
         if (
             job.eval_step is not None
             and not self.send_outputs
             and all(map(_ranks, wanted.values()))
         ):
-            return [totals.to_wire(), None, _rows_beside_eval_step(job, batch, wanted)]
+            return _result(totals, None, _rows_beside_eval_step(job, batch, wanted))
 
         watcher = LossWatcher(samples)
         with computing(), watcher if job.loss is None else contextlib.nullcontext():
@@ -71,10 +80,11 @@ class _Score:
                 loss = steps.loss_of(job, output, target, "eval_step")
             loss, means = steps.measured(loss)
             reduction = watcher.reduction_of(loss) or steps.reduction_by_labels(job, target)
-            means = {name: mean for name, mean in means.items() if name not in wanted}
-            totals.record_means(means, weight, steps.counted(job, reduction, weight))
+            means = later(lambda read: {n: v for n, v in read.items() if n not in wanted}, means)
+            count = steps.counted(job, reduction, weight)
+            totals.when_read(totals.record_means, means, weight, count)
         if not (wanted or self.send_outputs):
-            return [totals.to_wire(), None, None]
+            return _result(totals, None, None)
         if output is steps.own_loss(output):  # Only without the target does it give its scores.
             with computing():
                 output = steps.forward(job, batch, "eval_step", needs_target=False)[0]
@@ -84,14 +94,24 @@ class _Score:
             if _ranks(each):
                 rows = rows or functions.rows_to_rank(each, *pair)
             elif isinstance(each, str):
-                values = functions.measure(each, *pair, job.loss)
-                totals.record(key, values.double().sum().item(), values.numel())
+                total, count = functions.measure(each, *pair, job.loss)
+                count = read_later(count) if isinstance(count, torch.Tensor) else count
+                totals.when_read(totals.record, key, read_later(total), count)
             else:
                 with LossWatcher(samples) as watcher:
                     value = each(output, target)
                 count = steps.counted(job, watcher.reduction_of(value), weight)
-                totals.record(key, _mean(value, key) * count, count)
-        return [totals.to_wire(), list(pair) if self.send_outputs else None, rows]
+                total = later(operator.mul, _mean(value, key), count)
+                totals.when_read(totals.record, key, total, count)
+        return _result(totals, list(pair) if self.send_outputs else None, rows)
+
+
+def _result(totals: MetricAccumulator, outputs: Any, rows: Any) -> Any:
+    def read() -> list[Any]:
+        totals.settle()
+        return [totals.to_wire(), outputs, rows]
+
+    return read()
 
 
 def _forward(job: Job, batch: Any) -> tuple[Any, Any]:
@@ -142,9 +162,9 @@ def _rows_beside_eval_step(job: Job, batch: Any, wanted: dict[str, str]) -> Any:
         return f"{type(error).__name__}: {error}"
 
 
-def _mean(value: Any, key: str) -> float:
+def _mean(value: Any, key: str) -> Any:
     try:
-        return torch.as_tensor(value, dtype=torch.float64).mean().item()
+        return read_later(torch.as_tensor(value, dtype=torch.float64).mean())
     except (TypeError, ValueError) as error:
         raise TypeError(f"The metric {key!r} returned {describe(value)}, not a number.") from error
 

@@ -28,20 +28,21 @@ def scores_in(output: Any) -> Any:
     return getattr(output, "logits", output)
 
 
-def _accuracy(output: torch.Tensor, target: torch.Tensor, loss: Any) -> torch.Tensor:
+def _accuracy(output: torch.Tensor, target: torch.Tensor, loss: Any) -> Any:
+    """Which predictions are right, and which count if not all do."""
     if output.numel() != target.numel():
         tie = -1 if loss is None else None  # A model with its own loss follows Transformers.
         if _is(loss, *_CLASSES_SECOND):
             tie = 1
         guesses = output.argmax(targets.class_axis(output, target, _FIX, tie))
-        return (guesses == target)[target != getattr(loss, "ignore_index", targets.IGNORED_LABEL)]
+        return guesses == target, target != getattr(loss, "ignore_index", targets.IGNORED_LABEL)
     output = output.reshape(target.shape)
     if _is(loss, functional.binary_cross_entropy, nn.BCELoss):
-        return (output > 0.5) == (target > 0.5)
+        return (output > 0.5) == (target > 0.5), None
     if _is(loss, functional.binary_cross_entropy_with_logits, nn.BCEWithLogitsLoss):
-        return (output > 0) == (target > 0.5)
+        return (output > 0) == (target > 0.5), None
     if output.dim() > 1 and output.shape[1] > 1:
-        return output.argmax(1) == target.argmax(1)
+        return output.argmax(1) == target.argmax(1), None
     cause = "only torch's own binary cross-entropy, as the loss, tells logits from probabilities"
     raise targets.unfit(output, target, cause, _FIX)
 
@@ -51,14 +52,17 @@ def _is(loss: Any, *kinds: Any) -> bool:
     return any(isinstance(loss, each) if isinstance(each, type) else loss is each for each in kinds)
 
 
-def measure(name: str, output: Any, target: Any, loss: Any) -> torch.Tensor:
-    """One value per prediction, so that their mean over all batches is exact."""
+def measure(name: str, output: Any, target: Any, loss: Any) -> tuple[torch.Tensor, Any]:
+    """The sum over the predictions, and their number, so that the mean of all batches is exact."""
     output, target = targets.check_tensors(scores_in(output), target, _FIX)
     if name == "accuracy":
-        return _accuracy(output, target, loss)
+        hits, counted = _accuracy(output, target, loss)
+        if counted is None:
+            return hits.sum(), hits.numel()
+        return (hits & counted).sum(), counted.sum()
     output, target = targets.columns_of(output, target, _FIX)
     errors = output.double().flatten() - target.double().flatten()
-    return errors.abs() if name == "mae" else errors.square()
+    return (errors.abs() if name == "mae" else errors.square()).sum(), errors.numel()
 
 
 def rows_to_rank(name: str, output: Any, target: Any) -> list[torch.Tensor]:

@@ -87,9 +87,9 @@ def test_named_metrics(build, loss, outputs, targets, metric, expected):
 def test_accuracy_never_guesses_the_axis_of_the_classes():
     targets = torch.randint(4, (5, 4))
     last = functional.one_hot(targets, 4).float()
-    assert measure("accuracy", last.transpose(1, 2), targets, functional.cross_entropy).all()
-    assert measure("accuracy", Output(None, last), targets, None).all()
-    assert measure("accuracy", last[:, :3], targets[:, :3], lambda o, t: 0).all()
+    assert measure("accuracy", last.transpose(1, 2), targets, functional.cross_entropy) == (20, 20)
+    assert measure("accuracy", Output(None, last), targets, None) == (20, 20)
+    assert measure("accuracy", last[:, :3], targets[:, :3], lambda o, t: 0) == (15, 15)
     with pytest.raises(DataError, match="second axis or on its last"):
         measure("accuracy", last, targets, lambda o, t: 0)
 
