@@ -133,9 +133,13 @@ def assert_goes_on(wrapper):
     assert_close(wrapper.model.state_dict(), expected.state_dict())
 
 
-def test_the_survivor_of_a_death_in_an_exchange_goes_on(build, direct, tmp_path):
+def test_the_survivor_of_a_death_goes_on_and_leaks_nothing(build, accelerator, direct, tmp_path):
     step = faulty_step(tmp_path / "died", die)
-    assert_goes_on(build(network(), train_step=step, fresh=True, **direct))
+    wrapper = build(network(), train_step=step, workspace_mode="none", fresh=True, **direct)
+    with accelerator.counting() as counted:
+        assert_goes_on(wrapper)
+    living = [each for each in counted.workers if each.pid in wrapper.worker_pids]
+    assert [each.live_bytes < peer_memory.LEAST_SLOT_BYTES for each in living] == [True, True]
 
 
 def test_what_an_abort_leaves_is_not_committed(build, over_backend, tmp_path):

@@ -14,6 +14,8 @@ import torch.distributed as dist
 #: Each byte of what an aborted call leaves. As floats, they are finite.
 NONSENSE = 0x40
 _EXPORTED = weakref.WeakValueDictionary()
+# As with CUDA, exported memory is kept until its counter has been released.
+_COUNTED = {}
 
 
 class Event(torch.Event):
@@ -33,8 +35,8 @@ def _share(storage):
 
     tensor = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
     path = share(tensor)[0]
-    _EXPORTED[path] = storage
-    return storage.device.index, path, storage.nbytes(), 0, b"counter", 0, b"", False
+    _EXPORTED[path] = _COUNTED[path.encode(), 7] = storage
+    return storage.device.index, path, storage.nbytes(), 0, path.encode(), 7, b"", False
 
 
 def _open(index, path, size, *_):
@@ -91,5 +93,5 @@ def _on_host(value):
 def register():
     storage = torch.UntypedStorage
     storage._share_standin_, storage._new_shared_standin = _share, staticmethod(_open)
-    storage._release_ipc_counter_standin = staticmethod(lambda name, offset: None)
+    storage._release_ipc_counter_standin = staticmethod(lambda *key: _COUNTED.pop(key, None))
     dist.Backend.register_backend("standin_gloo", Backend, devices=["standin"])
