@@ -102,9 +102,10 @@ class SnapshotStore:
                 self._file.release(block)
 
     def _allocate(self, kind: Kind, entries: tuple[Entry, ...]) -> Bucket:
-        replica_bytes = (self._shared_rows or self._workers) * flat_buffer_size(entries)
+        rows = 0 if kind is Kind.STAGED else self._shared_rows or self._workers
+        replica_bytes = rows * flat_buffer_size(entries)
         stage_bytes = math.prod(stage_shape(kind, entries, self._workers))
         require_memory(replica_bytes + stage_bytes, f"The {entries[0].key[0]} state")
-        shared = self._shared_rows and kind not in (Kind.PRIVATE, Kind.OWNED, Kind.ROWS)
+        shared = rows and self._shared_rows and kind not in (Kind.PRIVATE, Kind.OWNED, Kind.ROWS)
         replicas = self._file.allocate(replica_bytes) if shared else None
         return Bucket(kind, entries, replicas, self._file.allocate(stage_bytes))

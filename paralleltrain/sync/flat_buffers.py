@@ -23,6 +23,8 @@ class Kind(enum.IntEnum):
     OWNED = 4
     #: Embedding tables and their optimizer state, of which only changed rows are averaged.
     ROWS = 5
+    #: The state of equal replicas on devices, which is in no flat buffer but the snapshot's.
+    STAGED = 6
 
 
 class Span(NamedTuple):

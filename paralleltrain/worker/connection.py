@@ -1,5 +1,6 @@
 """A worker's connection to the driver."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -79,6 +80,15 @@ class DriverConnection:
             self._steps_waiting -= 1
             self._steps_done += 1
         return command
+
+    def expects_round(self, deadline: float) -> bool:
+        """Whether another follows in this segment. If none has come, it waits until `deadline`."""
+        while not self._commands and (left := deadline - time.perf_counter()) > 0:
+            self._report()
+            if self._socket.poll(min(_WAIT_MS, math.ceil(left * 1000))):
+                self._receive()
+            self._on_blocked()
+        return bool(self.rounds_waiting or self._steps_waiting)
 
     def add_result(self, number: int, result: Any) -> None:
         """It goes with the next report, and must not change meanwhile."""

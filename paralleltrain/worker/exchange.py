@@ -28,6 +28,7 @@ class Tag(bytes, enum.Enum):
     TRIAL = b"t"
     SNAPSHOT = b"s"
     FAILED = b"f"
+    OFFER = b"?"
     ON_DEVICE = b"d"
     LATE = b"l"
 
@@ -65,12 +66,21 @@ class Exchange:
         self._device, self._on_device, self.is_direct = device, on_device, on_device is not None
 
     def gather(self, tag: Tag, payload: bytes = b"") -> list[bytes]:
-        received = self._collective.all_gather(payload + tag)
-        if all(each.endswith(tag) for each in received):
-            return [each[:-1] for each in received]
+        while True:
+            received = self._collective.all_gather(payload + tag)
+            if all(each.endswith(tag) for each in received):
+                return [each[:-1] for each in received]
+            if not any(each.endswith(Tag.OFFER) for each in received):
+                break
         if failures := [each[:-1] for each in received if each.endswith(Tag.FAILED)]:
             raise OutOfStepError(failures[0].decode(errors="replace"))
         raise _paths_part()
+
+    def offer(self, payload: bytes) -> list[bytes] | None:
+        """None unless all workers make one here. Those in a `gather` wait for the rest to come."""
+        received = self._collective.all_gather(payload + Tag.OFFER)
+        is_unanimous = all(each.endswith(Tag.OFFER) for each in received)
+        return [each[:-1] for each in received] if is_unanimous else None
 
     def numbers(self, tag: Tag, *numbers: float) -> list[tuple[float, ...]]:
         form = f"<{len(numbers)}d"

@@ -293,7 +293,7 @@ class FlatState:
             if key[0] == BUFFER and current is not self._previous.get(key):
                 current = self._found[key] = current.detach().clone()
                 self._state.put(key, current)
-            value = binding.view.item() if binding.entry.is_number else binding.view
+            value: Any = binding.view.item() if binding.entry.is_number else binding.view
             if self._has_device and type(current) in _PLAIN and can_overwrite(current, value):
                 in_bulk.append((current.detach(), value))
             else:

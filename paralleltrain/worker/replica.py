@@ -35,14 +35,17 @@ from paralleltrain.state.structure import structure_digest, tracked_tensors
 from paralleltrain.sync.flat_buffers import Contribution
 from paralleltrain.worker.connection import DriverConnection
 from paralleltrain.worker.embeddings.setup import placed_tables, replicated_tables
+from paralleltrain.worker.embeddings.tables import Tables
 from paralleltrain.worker.finite import FiniteCheck
 from paralleltrain.worker.flat_state import FlatState
 from paralleltrain.worker.inputs import StepInputs
+from paralleltrain.worker.on_device.shards import OptimizerShards
 from paralleltrain.worker.rounds import Rounds
 from paralleltrain.worker.side_effects import LocalSideEffects, SideEffects
 from paralleltrain.worker.spec import ReplicaUpdate, TrainingSpec
 from paralleltrain.worker.splitting.steps import SplitBuiltInStep, SplitStep, SplitUsersStep
 from paralleltrain.worker.splitting.trial import Findings, Trial
+from paralleltrain.worker.staged_state import StagedState
 from paralleltrain.worker.step import BuiltInStep, UsersStep
 from paralleltrain.worker.strategies.base import Context, Strategy
 from paralleltrain.worker.strategies.replicated import Replicated
@@ -88,7 +91,11 @@ class Replica:
         self._tables.follow(self._state, saved)
         self._set_up(spec.strategy, saved)
         workspace.place_owned(spec.strategy.device)
-        self._flat_state = FlatState(self._state, aliased, workspace, spec.strategy, self._tables)
+        self._flat_state = (
+            StagedState(self._state, workspace, spec.strategy)
+            if spec.strategy.is_on_devices and type(self._tables) is Tables
+            else FlatState(self._state, aliased, workspace, spec.strategy, self._tables)
+        )
         #: The hyperparameters and local state, as the driver knows them.
         self._settings: dict[Setting, Any] = {}
         self._local: dict[Key, Any] = {}
@@ -221,6 +228,13 @@ class Replica:
             for key in optimizer_state:
                 state.remove(key)
             optimizer_state = only(own, OPTIMIZER)
+        self._shards = None
+        if self._spec.strategy.shards_optimizer:
+            rank, workers = self._rank, self._workspace.workers
+            self._shards = OptimizerShards(self._optimizers, rank, workers, self._device)
+            for key in optimizer_state:
+                state.remove(key)
+            optimizer_state = self._shards.load(optimizer_state)
         for key, value in optimizer_state.items():
             state.put(key, value.to(state.device_of(key)) if torch.is_tensor(value) else value)
         state.set_local_state(state.irregular_state() | only(own, *LOCAL))
@@ -245,6 +259,7 @@ class Replica:
             fd=self._workspace.fd,
             memory=self._memory,
             encode_changes=lambda: wire.encode(self._changes()),
+            shards=self._shards,
         )
         self._strategy = strategy
         strategy.setup(context, saved)

@@ -23,11 +23,12 @@ from paralleltrain.worker.embeddings.tables import Tables
 from paralleltrain.worker.flat_state import FlatState
 from paralleltrain.worker.inputs import StepInputs
 from paralleltrain.worker.splitting.late_rounds import MOST_STEPS_AHEAD, LateRounds, direct_group
+from paralleltrain.worker.staged_state import StagedState
 from paralleltrain.worker.strategies.base import RoundEnd, Strategy
 
-# The part of the time that snapshots may take, where they are by vote.
-_SNAPSHOT_BUDGET = 0.02
-_MOST_SECONDS_BETWEEN_SNAPSHOTS = 5.0
+# Where snapshots are by vote: the part of the time that they may take, and the least and the most
+# seconds between two. On a device, each also lets the queue of work run dry.
+_PACE, _PACE_ON_DEVICE = (0.02, 0.0, 5.0), (0.01, 1.0, 30.0)
 # Whatever the budget, at most one in so many of the rounds so far may lack a snapshot.
 _AT_RISK = 8
 #: What each worker tells the others at a round's end: its steps, their weight, and its votes.
@@ -51,7 +52,8 @@ class Rounds:
         self._connection = connection
         self._collective = strategy.context.collective
         self._status, self._timer = strategy.context.status, strategy.context.timer
-        self._count = 0
+        self._count = self._inspections = 0
+        self._staged = state if isinstance(state, StagedState) else None
         is_apart = strategy.private_optimizer or strategy.are_replicas_equal
         self._averages_optimizers = self._collective.size > 1 and not is_apart
         self._snapshot_due = 0.0
@@ -198,20 +200,8 @@ class Rounds:
         """
         state, collective = self._state, self._collective
         self._count += 1
-        if self._count.bit_count() == 1:  # Ever more rarely, as an audit reads every value.
-            state.audit()
-        if self._count == 1:  # And as a segment ends: tables are large.
-            self._tables.audit()
-        if not (is_outdated := state.needs_layout()):
-            self._collect(are_finite)
-        # Unless the next round has been dispatched, it may be long in coming, or never come.
-        wants_snapshot = (
-            not self._connection.rounds_waiting
-            or time.perf_counter() >= self._snapshot_due
-            or self._tables.needs_every_snapshot
-            or (len(self._unreported) + 1 >= self._count // _AT_RISK and not state.is_on_device)
-        )
-        votes = is_outdated * _NEW_LAYOUT | wants_snapshot * _SNAPSHOT
+        is_outdated = self._staged is None and self._inspect(are_finite)
+        votes = is_outdated * _NEW_LAYOUT | self._wants_snapshot() * _SNAPSHOT
         votes |= self._status.stop_requested * _STOP
         if self._averages_optimizers and self._strategy.context.state.had_irregular_state:
             votes |= _IRREGULAR
@@ -225,6 +215,9 @@ class Rounds:
             contributions += [Contribution(steps, weight)] * count
             reports.append((header[_HEADER.size :], count))
             votes |= voted
+        if self._staged is not None and votes:
+            own = b"outdated" * self._inspect(are_finite)
+            votes |= any(collective.all_gather(own)) * _NEW_LAYOUT
         if votes & _NEW_LAYOUT:
             manifest = state.manifest(only(self._strategy.state_dict(), STRATEGY))
             state.adopt(self._connection.request_layout(number, manifest))
@@ -232,6 +225,27 @@ class Rounds:
             self._collect(are_finite)
             collective.all_gather(b"")
         return contributions, votes, reports
+
+    def _inspect(self, are_finite: bool) -> bool:
+        """Return whether the state needs a new layout, and otherwise collect it."""
+        self._inspections += 1
+        if self._inspections.bit_count() == 1:  # Ever more rarely, as an audit reads every value.
+            self._state.audit()
+        if self._inspections == 1:  # And as a segment ends: tables are large.
+            self._tables.audit()
+        if not (is_outdated := self._state.needs_layout()):
+            self._collect(are_finite)
+        return is_outdated
+
+    def _wants_snapshot(self) -> bool:
+        if time.perf_counter() >= self._snapshot_due or self._tables.needs_every_snapshot:
+            return True
+        if self._state.is_on_device:  # It is worth waiting to see whether this is the last round.
+            self._timer.switch(Phase.DATA)
+            return not self._connection.expects_round(self._snapshot_due)
+        # Unless the next round has been dispatched, it may be long in coming, or never come.
+        is_at_risk = len(self._unreported) + 1 >= self._count // _AT_RISK
+        return is_at_risk or not self._connection.rounds_waiting
 
     def _average_irregular(self, contributions: list[Contribution]) -> None:
         state = self._strategy.context.state
@@ -267,13 +281,16 @@ class Rounds:
         began = time.perf_counter()
         self._stage_own(snapshot.half)
         self._state.stage_strategy(self._strategy.state_dict(), snapshot.half)
+        if self._staged is not None:
+            round.checksum = self._staged.stage(snapshot.half)
         self._strategy.snapshot(round)
+        self._collective.on_device.confirm()
         self._status.commit(snapshot, for_all=False)
         if self._reports_as_one:  # The driver takes the one report to mean that all have committed.
             self._collective.all_gather(b"")
         now = time.perf_counter()
-        wait = min((now - began) / _SNAPSHOT_BUDGET, _MOST_SECONDS_BETWEEN_SNAPSHOTS)
-        self._snapshot_due = now + wait
+        budget, least, most = _PACE_ON_DEVICE if self._state.is_on_device else _PACE
+        self._snapshot_due = now + min(max((now - began) / budget, least), most)
 
     def _stage_own(self, half: int) -> None:
         self._state.stage_private(half)

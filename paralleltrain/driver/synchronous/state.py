@@ -1,7 +1,7 @@
 """What the driver sets aside, and takes back, for a group of synchronous workers."""
 
 from paralleltrain.compat.tensor_internals import gradient_hooks
-from paralleltrain.config.sharing import can_share_weights
+from paralleltrain.config.sharing import can_shard_optimizers, can_share_weights
 from paralleltrain.driver.synchronous.weights import LentWeights, trained_entries
 from paralleltrain.embeddings.ids import tables_in
 from paralleltrain.errors import NotPicklableError, NotSplitError
@@ -13,6 +13,7 @@ from paralleltrain.state.layout import Entry, SnapshotId, flat_buffer_size
 from paralleltrain.state.model_state import PARAMETER, only
 from paralleltrain.state.train_state import TrainState
 from paralleltrain.worker.strategies.base import Strategy
+from paralleltrain.worker.strategies.device_sharded import DeviceSharded
 from paralleltrain.worker.strategies.replicated import Replicated
 from paralleltrain.worker.strategies.sharded import Sharded
 
@@ -46,8 +47,9 @@ class SynchronousState:
 
     def __init__(self, state: TrainState, pool: Pool, shared_rows: int, may_share: bool) -> None:
         self._state, self._pool, self._file = state, pool, pool.file
-        self._rows, self._may_share = shared_rows, may_share
-        self._replicated, self._sharded = Replicated(), Sharded()
+        self._rows, self._may_share = 0 if pool.has_devices else shared_rows, may_share
+        self._replicated, self._sharded = Replicated(pool.has_devices), Sharded()
+        self._device_sharded = DeviceSharded()
         self._memory: SynchronousMemory | None = None
         self._weights: LentWeights | None = None
 
@@ -66,6 +68,9 @@ class SynchronousState:
                     self._allocate_changes(entries), None, entries, gradients
                 )
             self._memory = memory
+            may_shard = self._may_share and self._pool.has_devices and self._pool.size > 1
+            if may_shard and can_shard_optimizers(state.job, state.optimizers):
+                return self._device_sharded, memory
             return self._replicated, memory
         if memory is None or self._weights is None or not self._weights.fits():
             self.free()

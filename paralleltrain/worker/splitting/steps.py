@@ -100,8 +100,9 @@ class SplitStep(TrainingStep):
 
 
 class SplitBuiltInStep(SplitStep, BuiltInStep):
-    #: What the gradients in shared memory have yet to be multiplied by.
+    #: What the gradients that the strategy has taken have yet to be multiplied by.
     _gradient_scale = 1.0
+    _last_part: Any = None
 
     def rehearse(self, part: Part, observe: Callable[[], None]) -> MetricAccumulator:
         totals = MetricAccumulator()
@@ -120,13 +121,19 @@ class SplitBuiltInStep(SplitStep, BuiltInStep):
     def _own_part_of(self, weight: float) -> float:
         return weight / self._strategy.exchange.workers
 
-    def _backward(self, *arguments: Any) -> Accumulation:
-        self._gradient_scale = 1.0
-        with self._strategy.collecting_gradients():
-            return super()._backward(*arguments)
+    def _backward(self, inputs: StepInputs, weighed: Any, *arguments: Any) -> Accumulation:
+        strategy, self._gradient_scale, self._last_part = self._strategy, 1.0, weighed[-1][0]
+        with strategy.collecting_gradients():
+            accumulated = super()._backward(inputs, weighed, *arguments)
+        self._last_part = None
+        if not strategy.steps_weights and self._gradient_scale != 1:
+            super()._scale_gradients(self._gradient_scale)
+        if self._job.scaler is not None:
+            self.param_groups = [{"params": strategy.gradient_holders() or self._parameters}]
+        return accumulated
 
     def _scale_gradients(self, factor: float) -> None:
-        if self._strategy.steps_weights:
+        if self._strategy.steps_weights or self._strategy.is_on_devices:
             self._gradient_scale = factor
         else:
             super()._scale_gradients(factor)
@@ -135,6 +142,8 @@ class SplitBuiltInStep(SplitStep, BuiltInStep):
         self, part: Any, weight: float, accumulated: Accumulation, totals: MetricAccumulator
     ) -> None:
         job, exchange, method = self._job, self._strategy.exchange, self.whole_batch.method
+        if part is self._last_part:
+            self._strategy.before_last_backward()
         part, exchange.share = part
         exchange.has_rows = part.samples > 0
         gathers = method.gathers and not exchange.is_alone
@@ -217,6 +226,7 @@ class SplitUsersStep(SplitStep, UsersStep):
 
     def _backward(self, backward: Any, loss: torch.Tensor, *args: Any, **kwargs: Any) -> None:
         with self._strategy.collecting_gradients():
+            self._strategy.before_last_backward()
             backward(loss * self._strategy.exchange.root_gradient, *args, **kwargs)
 
     def _update(

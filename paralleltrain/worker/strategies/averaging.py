@@ -42,7 +42,6 @@ class Averaging(Strategy):
                 self._stage_share(each.values, as_tensor(each.snapshot))
         for each, weights in zip(round.owned, self.agreed_weights(round), strict=True):
             self._stage_share(weights, as_tensor(each.snapshot).view(each.dtype))
-        round.collective.on_device.confirm()
 
     def agreed_weights(self, round: RoundEnd) -> list[torch.Tensor]:
         """What the driver's model gets for `round.weights`. Every worker must have the same."""

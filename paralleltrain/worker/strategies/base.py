@@ -18,6 +18,7 @@ from paralleltrain.sync.flat_buffers import Contribution, FlatBuffer, shares_of
 from paralleltrain.sync.group import Group
 from paralleltrain.transport.collective import Collective
 from paralleltrain.worker.finite import FiniteCheck
+from paralleltrain.worker.on_device.shards import OptimizerShards
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class Context:
     memory: SynchronousMemory | None
     #: The hyperparameters and local state that this segment's steps have changed, as a message.
     encode_changes: Callable[[], bytes]
+    #: The optimizers' state, if the strategy `shards_optimizer`.
+    shards: OptimizerShards | None
 
 
 @dataclass(slots=True)
@@ -61,6 +64,8 @@ class RoundEnd:
     #: The round has no batches, and only serves to share what has been held back.
     is_flush: bool
     metrics: MetricAccumulator
+    #: For `snapshot`: of the state that is in no flat buffer, and on which replicas must agree.
+    checksum: int = 0
 
     @property
     def weights(self) -> list[torch.Tensor]:
@@ -104,6 +109,10 @@ class Strategy(ABC):
     are_replicas_equal = False
     #: The trained weights and their optimizer state are the driver's own, and in no snapshot.
     shares_weights = False
+    #: The replicas are equal and on devices, so their state needs no flat buffers.
+    is_on_devices = False
+    #: Each worker has only its share of the optimizers' state, which is in `context.shards`.
+    shards_optimizer = False
 
     context: Context
     #: Where the owned weights' flat buffers lie; None for the host.

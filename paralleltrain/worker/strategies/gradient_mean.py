@@ -1,7 +1,7 @@
 """Replacing each worker's gradients by their mean, over any transport."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -38,7 +38,7 @@ class GradientAverager:
         exchange: Exchange,
         note_gradient: Callable[[Key, torch.Tensor], None],
     ) -> None:
-        self._keys, self._parameters = list(parameters), list(parameters.values())
+        self._by_key, self._parameters = parameters, list(parameters.values())
         self._exchange, self._note_gradient = exchange, note_gradient
         self._average = Averager(collective)
         self._equal = [Contribution(1, 1.0)] * collective.size
@@ -51,15 +51,10 @@ class GradientAverager:
             self._own = self._rows[local.rank]
         self._results = np.empty(size, np.uint8)
         places = {entry.key: (entry, offset) for entry, offset in placed(entries)}
-        self._places = {n: places[key] for n, key in enumerate(self._keys) if key in places}
+        self._places = {n: places[key] for n, key in enumerate(parameters) if key in places}
         self._views = {n: each.view(self._own, at) for n, (each, at) in self._places.items()}
         #: By the forms of the gradients: a number, and the flat buffers to average.
         self._plans: dict[bytes, tuple[int, list[FlatBuffer]]] = {}
-
-    def versions(self) -> Versions:
-        """Taken before a backward pass, they tell which gradients it has left alone."""
-        gradients = (each.grad for each in self._parameters)
-        return [(each, 0 if each is None else write_count(each)) for each in gradients]
 
     @torch.no_grad()
     def __call__(self, before: Versions | None = None) -> None:
@@ -83,7 +78,7 @@ class GradientAverager:
                 parameter.grad = torch.empty_like(parameter)
             parameter.grad.copy_(self._views[number])
         if numbers := _having(forms, _MESSAGE):
-            self._average_by_message(numbers)
+            average_by_message(self._by_key, numbers, self._exchange, self._note_gradient)
 
     def _form(self, number: int, before: Versions | None) -> int:
         gradient = self._parameters[number].grad
@@ -112,16 +107,34 @@ class GradientAverager:
                 buffers.append(FlatBuffer(Kind.CONTINUOUS, dtype, *arrays, [span]))
         return buffers
 
-    def _average_by_message(self, numbers: list[int]) -> None:
-        own = [self._parameters[number].grad for number in numbers]
-        gathered = self._exchange.values(Tag.GRADIENTS, own)
-        for number, parts in zip(numbers, zip(*gathered, strict=True), strict=True):
-            given = (each for each in parts if each is not None)
-            first, *others = sorted(given, key=lambda each: each.is_sparse)
-            mean = sum(others, first) / len(parts)
-            parameter = self._parameters[number]
-            parameter.grad = (mean.coalesce() if mean.is_sparse else mean).to(parameter.device)
-            self._note_gradient(self._keys[number], parameter.grad)
+
+def versions_of(parameters: Iterable[torch.Tensor]) -> Versions:
+    """Taken before a backward pass, they tell which gradients it has left alone."""
+    gradients = (each.grad for each in parameters)
+    return [(each, 0 if each is None else write_count(each)) for each in gradients]
+
+
+def changed_since(before: Versions, parameters: Iterable[torch.Tensor]) -> list[int]:
+    pairs = enumerate(zip(versions_of(parameters), before, strict=True))
+    return [n for n, (a, b) in pairs if a[0] is not None and (a[0] is not b[0] or a[1] != b[1])]
+
+
+@torch.no_grad()
+def average_by_message(
+    parameters: Mapping[Key, torch.Tensor],
+    numbers: list[int],
+    exchange: Exchange,
+    note_gradient: Callable[[Key, torch.Tensor], None],
+) -> None:
+    """For the gradients that no flat buffer can hold, such as sparse ones."""
+    items = list(parameters.items())
+    gathered = exchange.values(Tag.GRADIENTS, [items[number][1].grad for number in numbers])
+    for number, parts in zip(numbers, zip(*gathered, strict=True), strict=True):
+        given = (each for each in parts if each is not None)
+        first, *others = sorted(given, key=lambda each: each.is_sparse)
+        mean, (key, parameter) = sum(others, first) / len(parts), items[number]
+        parameter.grad = (mean.coalesce() if mean.is_sparse else mean).to(parameter.device)
+        note_gradient(key, parameter.grad)
 
 
 def _having(forms: bytes, form: int) -> list[int]:

@@ -19,8 +19,21 @@ from paralleltrain.sync.stepping import is_torchs_own
 from paralleltrain.system.shared_memory import map_block
 from paralleltrain.transport.tiered import on_this_host
 from paralleltrain.worker.exchange import Exchange, Tag
+from paralleltrain.worker.on_device.buckets import Scratch, cut
+from paralleltrain.worker.on_device.gradients import UNFIT, BucketedGradients, MeanGradients
 from paralleltrain.worker.strategies.base import Context, RoundEnd, Strategy
-from paralleltrain.worker.strategies.gradient_mean import GradientAverager
+from paralleltrain.worker.strategies.gradient_mean import (
+    GradientAverager,
+    average_by_message,
+    changed_since,
+    versions_of,
+)
+
+REPLICAS_DIFFER = (
+    "A step has changed a buffer, an attribute or a weight by what its part of a batch holds. "
+    "Make the change in a listener, or from means and sums over the batch."
+)
+_NOTHING = contextlib.nullcontext()
 
 
 class Replicated(Strategy):
@@ -32,6 +45,9 @@ class Replicated(Strategy):
     #: The ids of the parameters of which all workers use one copy.
     shared_weights: Collection[int] = ()
 
+    def __init__(self, is_on_devices: bool = False) -> None:
+        self.is_on_devices = is_on_devices
+
     @property
     def name(self) -> str:
         return SYNCHRONOUS
@@ -42,20 +58,29 @@ class Replicated(Strategy):
         self._memory = context.memory
         self._collective = TimedCollective(context.collective, context.timer, Phase.WAITING)
         self.exchange = Exchange(self._collective)
-        self._is_rehearsing = False
         self._average: GradientAverager | None = None
-        if context.collective.size > 1 and not self.steps_weights:
-            for dtype in {each.dtype for each in self._memory.entries}:
-                compile_mean(dtype)
-            block = self._memory.gradients
-            self._average = GradientAverager(
-                only(context.state.scan(), PARAMETER),
-                self._memory.entries,
-                block and map_block(context.fd, block),
-                context.collective,
-                self.exchange,
-                context.note_gradient,
-            )
+        self._buckets: BucketedGradients | None = None
+        self._hooks = contextlib.ExitStack()
+        self._parameters = only(context.state.scan(), PARAMETER)
+        if context.collective.size == 1 or self.steps_weights:
+            return
+        if self.is_on_devices:
+            return self._follow_backward(self._mean_gradients())
+        for dtype in {each.dtype for each in self._memory.entries}:
+            compile_mean(dtype)
+        block = self._memory.gradients
+        self._average = GradientAverager(
+            self._parameters,
+            self._memory.entries,
+            block and map_block(context.fd, block),
+            context.collective,
+            self.exchange,
+            context.note_gradient,
+        )
+
+    def close(self) -> None:
+        self._hooks.close()
+        self._buckets = None
 
     @contextlib.contextmanager
     def rehearsing(self) -> Iterator[None]:
@@ -68,13 +93,31 @@ class Replicated(Strategy):
     @contextlib.contextmanager
     def collecting_gradients(self) -> Iterator[None]:
         """Around backward passes, whose gradients are combined afterwards."""
-        before = self._average.versions() if self._average else None
-        yield
-        if self._average is not None:
-            with self.context.timer.during(Phase.EXCHANGE):
+        if self._average is None and self._buckets is None:
+            yield
+            return
+        parameters, context = self._parameters, self.context
+        before = versions_of(parameters.values())
+        with self._collecting_buckets():
+            yield
+        with context.timer.during(Phase.EXCHANGE):
+            if self._average is not None:
                 self._average(before)
+            elif self._buckets is not None:
+                flags = self._buckets.finish(changed_since(before, parameters.values()))
+                if numbers := [number for number, each in enumerate(flags) if each & UNFIT]:
+                    average_by_message(parameters, numbers, self.exchange, context.note_gradient)
 
-    def step_weights(self, max_grad_norm: float | None, factor: float) -> bool:
+    def before_last_backward(self) -> None:
+        """Within `collecting_gradients`. From now on, each may leave its `grad` and travel."""
+        if self._buckets is not None:
+            self._buckets.overlap()
+
+    def gradient_holders(self) -> list[torch.Tensor] | None:
+        """For a GradScaler: the tensors that have the step's gradients, if not the parameters."""
+        return None
+
+    def step_weights(self, max_grad_norm: float | None, factor: Any) -> bool:
         """`factor` multiplies the gradients first."""
         raise NotImplementedError
 
@@ -94,8 +137,8 @@ class Replicated(Strategy):
         if round.collective.rank == 0:
             self._memory.changes.write(self.context.fd, round.half, changes)
         # Other processors and GPUs may round an optimizer's step differently.
-        is_bitwise = host is round.collective and self.context.model_device.type == "cpu"
-        checksum = zlib.crc32(changes) if is_bitwise else 0
+        is_bitwise = host is round.collective and not self.is_on_devices
+        checksum = zlib.crc32(changes) if is_bitwise else round.checksum
         for each in round.others:
             values, staged = as_tensor(each.values), as_tensor(each.snapshot)
             staged.tensor_split(host.size)[host.rank].copy_(
@@ -104,7 +147,24 @@ class Replicated(Strategy):
             if round.collective.size > 1 and (is_bitwise or each.kind is Kind.DISCRETE):
                 checksum ^= int(values.view(torch.int64).sum())
         if len(set(self.exchange.gather(Tag.SNAPSHOT, str(checksum).encode()))) > 1:
-            raise NotSplitError(
-                "A step has changed a buffer, an attribute or a weight by what its part of a batch "
-                "holds. Make the change in a listener, or from means and sums over the batch."
-            )
+            raise NotSplitError(REPLICAS_DIFFER)
+
+    def _mean_gradients(self) -> MeanGradients:
+        context, numbers = self.context, {key: n for n, key in enumerate(self._parameters)}
+        forms = {numbers[each.key]: each for each in self._memory.entries if each.key in numbers}
+        buckets, device = cut(forms, context.collective.size), context.model_device
+        parameters, group = list(self._parameters.values()), context.collective.on_device
+        scratch = Scratch(buckets, device)
+        return MeanGradients(parameters, buckets, scratch, device, self.exchange, group)
+
+    def _follow_backward(self, buckets: BucketedGradients) -> None:
+        self._buckets = buckets
+        for each in buckets.hooked:
+            self._hooks.enter_context(each.register_post_accumulate_grad_hook(self._collect))
+
+    def _collect(self, weight: torch.Tensor) -> None:
+        assert self._buckets is not None
+        self._buckets.collect(weight)
+
+    def _collecting_buckets(self) -> contextlib.AbstractContextManager[None]:
+        return _NOTHING if self._buckets is None else self._buckets.collecting()
