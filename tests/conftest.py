@@ -26,7 +26,6 @@ from paralleltrain.launch.pool import Pool
 from tests.support import accelerators
 from tests.support.fork_server import ForkServer
 from tests.support.hosts import Cluster
-from tests.support.standin.backward import in_the_callers_thread
 
 pytest.register_assert_rewrite("tests.support.faults", "tests.support.processes")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -119,7 +118,7 @@ def accelerator(_journals):
     if torch.cuda.is_available():
         yield accelerators.real_gpus()
     else:
-        with accelerators.standin_plugged_in(_journals) as standin, in_the_callers_thread():
+        with accelerators.standin_plugged_in(_journals) as standin:
             yield standin
 
 

@@ -1,12 +1,12 @@
 """What the `accelerator` fixture gives: CUDA where there is a GPU, and else the stand-in."""
 
 import contextlib
-import os
+from unittest import mock
 
 import pytest
 import torch
 
-from tests.support import ROOT, standin
+from tests.support import standin
 from tests.support.standin.build import built_library, compiler
 from tests.support.standin.counts import Counting
 
@@ -36,6 +36,17 @@ def real_gpus():
     return Accelerator(["cuda:0", f"cuda:{min(1, torch.cuda.device_count() - 1)}"])
 
 
+def _backward_in_the_callers_thread():
+    """torch's switch holds for one thread, and `inference_mode(False)` turns it on again."""
+    run = torch.autograd._engine_run_backward
+
+    def run_here(*arguments, **options):
+        with torch.autograd.set_multithreading_enabled(False):
+            return run(*arguments, **options)
+
+    return mock.patch.object(torch.autograd, "_engine_run_backward", run_here)
+
+
 @contextlib.contextmanager
 def standin_plugged_in(journals):
     """In this process, and in those that it starts meanwhile."""
@@ -45,11 +56,10 @@ def standin_plugged_in(journals):
     # process could use it, so here it gets none. Workers have them.
     torch.ones(1, requires_grad=True).sum().backward()
     standin.register(journals)
-    distribution = str(built_library().parent)
-    with pytest.MonkeyPatch.context() as patch, torch.autograd.set_multithreading_enabled(False):
-        patch.setenv(standin.VARIABLE, str(journals))
-        patch.setenv("PYTHONPATH", f"{distribution}{os.pathsep}{ROOT}", prepend=os.pathsep)
-        patch.syspath_prepend(distribution)
+    with pytest.MonkeyPatch.context() as patch, _backward_in_the_callers_thread():
+        for name, value in standin.environment(journals).items():
+            patch.setenv(name, value)
+        patch.syspath_prepend(built_library().parent)  # Workers take this process's path.
         standin.plug_in()
         try:
             torch.standin.manual_seed_all(0)

@@ -45,6 +45,10 @@ def is_initialized():
     return is_available()
 
 
+def _lazy_init():
+    """Without this, torch 2.8 takes the device for unused, and never waits for it."""
+
+
 def _is_in_bad_fork():
     return False
 
