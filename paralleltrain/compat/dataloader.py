@@ -1,8 +1,11 @@
 """What a DataLoader keeps private."""
 
+import weakref
 from typing import Any
 
 from torch.utils.data import DataLoader
+
+_replaced: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def iterates_as_usual(loader: DataLoader[Any]) -> bool:
@@ -13,12 +16,18 @@ def iterates_as_usual(loader: DataLoader[Any]) -> bool:
 
 def has_started_workers(loader: DataLoader[Any]) -> bool:
     """Of a loader with persistent workers."""
-    return loader._iterator is not None
+    return loader._iterator is not None or loader in _replaced
+
+
+def count_as_started(loader: DataLoader[Any]) -> None:
+    """Other processes have taken the place of its persistent workers."""
+    _replaced.add(loader)
 
 
 def drop_workers(loader: DataLoader[Any]) -> None:
     """End its persistent workers. Its next pass starts new ones."""
     loader._iterator = None
+    _replaced.discard(loader)
 
 
 def take_workers(data: Any) -> Any:

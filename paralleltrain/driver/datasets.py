@@ -25,9 +25,9 @@ _CHEAP, _PLAIN_SAMPLE, _SAMPLE = 0.05, 2e-5, 1e-3
 class SharedDatasets:
     """A call pays for what it reads. The driver loads until that has cost as much as a copy."""
 
-    def __init__(self, pool: Pool, processes: int) -> None:
+    def __init__(self, pool: Pool, loaders: probing.Loaders) -> None:
         self._pool = pool
-        self._fetcher_for = functools.partial(probing.fetcher_among, processes)
+        self._fetcher_for = functools.partial(probing.fetcher_among, loaders)
         self._loader: weakref.ref[Any] | None = None
         self._ref: ObjectRef | None = None
         self._loaded: ObjectRef | None = None

@@ -1,5 +1,6 @@
 """The checked plan that follows from a Builder's settings."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from paralleltrain.config.placement import Placement
 from paralleltrain.config.settings import Settings
 from paralleltrain.config.tables import check_tables
 from paralleltrain.config.wrapper_config import WrapperConfig
+from paralleltrain.input.probing import Loaders
 from paralleltrain.job.compiling.toolchain import check_toolchain
 from paralleltrain.job.job import Job
 from paralleltrain.launch.cluster.roles import Role, take_role
@@ -35,8 +37,7 @@ class Plan:
     strategy: Callable[[int], Strategy]
     #: Training begins in the driver, which then chooses workers, if any, by what a step costs.
     chooses_workers: bool
-    #: How many can load batches. A DataLoader with no more of its own gives way to them.
-    loading_processes: int
+    loading_processes: Loaders
     #: The model lies on the only accelerator, where a worker would hold it a second time.
     needs_no_workers: bool
 
@@ -66,7 +67,10 @@ def prepare(config: WrapperConfig) -> tuple[Plan, TrainState]:
     is_local = job.is_exact and is_on_cpu and role.placement.listening is None
     is_local &= config.split is None
     may_fork = CAN_FORK and settings.prefetch_buffer != 0
-    processes = workers if is_local and (may_fork or not chooses_workers) else 0
+    processes = Loaders(workers if is_local and (may_fork or not chooses_workers) else 0)
+    is_on_devices = "cpu" not in role.placement.devices and role.placement.listening is None
+    if is_on_devices and may_fork and not is_alone and config.split is None:
+        processes = Loaders(math.inf, True, workers == 1 or not settings.full_batch)
     return Plan(settings, scheduling, role, strategy, chooses_workers, processes, is_alone), state
 
 

@@ -29,7 +29,7 @@ class Reading:
 
     def __init__(self, state: TrainState, plan: Plan) -> None:
         self._state, self._passes, self._settings = state, state.passes, plan.settings
-        self._processes = plan.loading_processes
+        self._loaders = plan.loading_processes
         self._passes.random = ContinuedRandom() if plan.settings.seed is None else None
         self._is_first_of_call = True
         self._dependence: Dependence | None = None
@@ -187,5 +187,5 @@ class Reading:
             random=random,
             start=start,
             splitter=splitter,
-            processes=self._processes,
+            loaders=self._loaders,
         )

@@ -99,7 +99,7 @@ class Cursor(Prefetcher[Batch]):
         index_lists: Read indices from a DataLoader's sampler, not batches, if that can be done.
         random: What the data draws from, if not from a sequence that follows from `seed`.
         start: Where an earlier process left this pass.
-        processes: How many can load index lists, in the place of a DataLoader's own.
+        loaders: What can load index lists, in the place of a DataLoader's own processes.
         splitter: Under full_batch, what counts and cuts batches.
     """
 
@@ -112,15 +112,15 @@ class Cursor(Prefetcher[Batch]):
         random: PrivateRandom | None = None,
         start: DataPosition | None = None,
         splitter: Splitter | None = None,
-        processes: int = 0,
+        loaders: probing.Loaders = probing.NO_LOADERS,
     ) -> None:
         self.random = random or PrivateRandom(derive_seed(seed, "reader"))
         super().__init__("paralleltrain-prefetch", self.random)
         self.splitter = splitter
         self.data = data
-        self._fetcher = probing.fetcher_among(processes, data)
+        self._fetcher = probing.fetcher_among(loaders, data)
         # Persistent workers take a draw only when they start, which only the loader keeps track of.
-        if self._fetcher and random and data.persistent_workers:
+        if self._fetcher and random and data.persistent_workers and not self._fetcher.processes:
             self._fetcher = None
         has_position = probing.has_position(data)
         self._fetcher = self._fetcher if index_lists or has_position else None
@@ -153,7 +153,8 @@ class Cursor(Prefetcher[Batch]):
         #: Near a limit of samples, an index list is loaded to see how many it gives.
         self.counts_loaded = False
         with self.random, self._only_rank, _as_data_error():
-            self._iterator: Iterator[Any] = sampler_batches(data) if self._fetcher else iter(data)
+            own = self._fetcher
+            self._iterator: Iterator[Any] = sampler_batches(data, own) if own else iter(data)
         self._loader_workers = take_workers(data)
         self.is_one_shot = self._iterator is data
         is_indexed = isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset)

@@ -19,14 +19,16 @@ from torch.utils.data import (
     default_collate,
 )
 
-from paralleltrain.compat.dataloader import iterates_as_usual
+from paralleltrain.compat.dataloader import count_as_started, has_started_workers, iterates_as_usual
 from paralleltrain.input.batches import to_device
 
 
 class Fetcher:
     """Turns a list of indices into the batch that the DataLoader would have made of it."""
 
-    def __init__(self, dataset: Any, collate: Callable[[Any], Any]) -> None:
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any], processes: int = 0) -> None:
+        #: How many the DataLoader would have loaded with. A worker on a device starts as many.
+        self.processes = processes
         self._dataset = dataset
         self._collate = collate
         #: Whether some of an index list's indices give those rows of its batch.
@@ -126,9 +128,13 @@ def has_fixed_order(loader: Any) -> bool:
     return type(batches) is BatchSampler and type(batches.sampler) in fixed
 
 
-def sampler_batches(loader: Any) -> Iterator[Any]:
+def sampler_batches(loader: Any, fetcher: Fetcher) -> Iterator[Any]:
     """The loader's batches as indices, in the order that iterating over it would give."""
     indices = iter(loader.batch_sampler)
+    if fetcher.processes and loader.persistent_workers:
+        if has_started_workers(loader):
+            return indices
+        count_as_started(loader)
     # DataLoader draws a seed for its processes here, which moves a generator that shuffles.
     torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
     return indices

@@ -5,7 +5,7 @@ import queue
 import random
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,20 +26,36 @@ _moving: weakref.WeakKeyDictionary[Any, frozenset[str]] = weakref.WeakKeyDiction
 _stateless: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
+class Loaders(NamedTuple):
+    """The processes that can take the place of a DataLoader's own."""
+
+    #: A loader that has more keeps its own.
+    most: float = 0
+    #: They are forks of workers on devices. Without them, each batch would pass through the driver.
+    serve_devices: bool = False
+    #: No two workers share a batch.
+    load_whole_batches: bool = False
+
+
+NO_LOADERS = Loaders()
+
+
 def references_of(loader: Any) -> References:
     """Of the parts of a DataLoader that workers would get."""
     return References({"dataset": loader.dataset, "collate_fn": loader.collate_fn})
 
 
-def fetcher_among(processes: int, data: Any) -> Fetcher | None:
-    """As `fetcher_for`, where so many processes can take the place of the loader's own."""
+def fetcher_among(loaders: Loaders, data: Any) -> Fetcher | None:
+    """As `fetcher_for`, where those can take the place of the loader's own processes."""
     if (fetcher := fetcher_for(data)) is not None or not is_map_style(data):
         return fetcher
     is_plain = data.worker_init_fn is None and data.multiprocessing_context is None
-    is_plain &= not (data.persistent_workers or data.timeout) and has_fixed_order(data)
-    fetcher = Fetcher(data.dataset, data.collate_fn)
+    is_plain &= not data.timeout and has_fixed_order(data)
+    is_plain &= loaders.serve_devices or not data.persistent_workers
+    fetcher = Fetcher(data.dataset, data.collate_fn, data.num_workers)
     # With another collate_fn, each worker would load the whole batch.
-    if is_plain and fetcher.stacks_samples and data.num_workers <= processes:
+    is_plain &= fetcher.stacks_samples or loaders.load_whole_batches
+    if is_plain and data.num_workers <= loaders.most:
         if data not in _stateless:
             _stateless[data] = may_be_forked(data) and _loads_without_trace(data)
         return fetcher if _stateless[data] else None

@@ -18,11 +18,11 @@ from paralleltrain.job.losses.calls import LossWatcher
 from paralleltrain.job.precision import autocast, widened
 from paralleltrain.metrics import functions, roc, targets
 from paralleltrain.metrics.accumulator import LateAccumulator, MetricAccumulator
-from paralleltrain.metrics.late import later, read_later
+from paralleltrain.metrics.late import Late, later, read_later
 from paralleltrain.serialization import wire
 
 #: `task(job, batch, samples)` runs on a worker, without gradients, and its result must fit the wire
-#: format. In the driver, an `Evaluation` or a `Prediction` takes those in input order.
+#: format, or be `Late`. In the driver, an `Evaluation` or a `Prediction` takes them in order.
 Task = Callable[[Job, Any, int], Any]
 _SKIPPED = [MetricAccumulator(batches=1).to_wire(), None, None]
 
@@ -111,7 +111,8 @@ def _result(totals: MetricAccumulator, outputs: Any, rows: Any) -> Any:
         totals.settle()
         return [totals.to_wire(), outputs, rows]
 
-    return read()
+    is_late = isinstance(totals, LateAccumulator) and outputs is None and rows is None
+    return Late(read) if is_late else read()
 
 
 def _forward(job: Job, batch: Any) -> tuple[Any, Any]:

@@ -5,9 +5,6 @@ do again by itself, so whatever goes wrong in one is only reported as a failure.
 """
 
 import contextlib
-import ctypes
-import gc
-import io
 import os
 import pickle
 import signal
@@ -21,10 +18,10 @@ from typing import Any, NoReturn
 import torch
 
 from paralleltrain.serialization import pickling
+from paralleltrain.system.forking import isolate
 
 # Elsewhere, a fork may not use the system's own libraries.
 CAN_FORK = sys.platform == "linux"
-_SET_PARENT_DEATH_SIGNAL = 1
 _POLL_SECONDS = 0.1
 
 
@@ -124,7 +121,7 @@ def _serve(
     may_write: bool,
 ) -> NoReturn:
     try:
-        output = _isolate(connection.fileno(), parent)
+        output = isolate({connection.fileno()}, parent)
         check = make_check()
         if not may_write:
             _fail_on_writes(connection)
@@ -159,24 +156,3 @@ def _fail_on_writes(connection: Connection) -> None:
 
     sys.addaudithook(watch)
     torch.save = lambda *_, **__: _fail(connection, "It calls torch.save.")
-
-
-def _isolate(kept: int, parent: int) -> io.StringIO:
-    """Leave the fork no way to disturb the driver, and return what takes its output."""
-    gc.freeze()  # The driver's garbage must not be finalized here too.
-    os.setsid()
-    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
-    if os.getppid() != parent:
-        os._exit(0)
-    signal.set_wakeup_fd(-1)
-    for number in signal.valid_signals():
-        if callable(signal.getsignal(number)):
-            signal.signal(number, signal.SIG_DFL)
-    # An open file shares its position with the driver's. Using it now fails, and its number stays
-    # taken.
-    useless = os.open("/", os.O_PATH)
-    for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {kept, useless}:
-        os.dup2(useless, descriptor)
-    sys.stdout = sys.stderr = output = io.StringIO()
-    torch.set_num_threads(1)  # OpenMP's threads have not come along.
-    return output

@@ -94,11 +94,11 @@ def dump_copy(value: Any) -> bytes:
 def dump_for_parent(value: Any) -> bytes:
     """In a fork, whose parent has the same code under the same names."""
     stream = io.BytesIO()
-    _ForkPickler(stream, protocol=5).dump(value)
+    ForkPickler(stream, protocol=5).dump(value)
     return stream.getvalue()
 
 
-class _ForkPickler(pickle.Pickler):
+class ForkPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor) and value.requires_grad:
             raise pickle.PicklingError("A copy of a tensor would get its gradient.")

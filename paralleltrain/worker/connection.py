@@ -1,5 +1,6 @@
 """A worker's connection to the driver."""
 
+import itertools
 import math
 import time
 from collections import deque
@@ -89,6 +90,12 @@ class DriverConnection:
                 self._receive()
             self._on_blocked()
         return bool(self.rounds_waiting or self._steps_waiting)
+
+    def next_steps(self, count: int) -> list[messages.Step]:
+        """Up to so many that have arrived, and have nothing but rounds' ends before them."""
+        usual = (messages.Step, messages.EndRound)
+        commands = itertools.takewhile(lambda each: type(each) in usual, self._commands)
+        return list(itertools.islice((e for e in commands if type(e) is messages.Step), count))
 
     def add_result(self, number: int, result: Any) -> None:
         """It goes with the next report, and must not change meanwhile."""

@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 import torch
 
 from paralleltrain.input.batches import Collated, Loaded, count_samples, to_device
+from paralleltrain.input.forked_loading import ForkedLoading, Order
 from paralleltrain.input.indices import Fetcher, index_list_length, index_list_part
 from paralleltrain.input.seeds import derive_seed, seed_generators
 from paralleltrain.input.splitting import Splitter, bounds_of
-from paralleltrain.protocol.messages import Step
+from paralleltrain.protocol.messages import OWN_PART, Step
+from paralleltrain.system.streams import has_streams
 
 _CPU = torch.device("cpu")
 _INDEX_LISTS = (list, bytearray)
@@ -35,10 +37,14 @@ class Part(NamedTuple):
 
 
 class StepInputs:
-    """Yields each batch with its number of samples."""
+    """Yields each batch with its number of samples.
 
-    def __init__(self, step: Step) -> None:
-        self._step = step
+    Args:
+        forks: They load its index lists, if the worker has any.
+    """
+
+    def __init__(self, step: Step, forks: ForkedLoading | None = None) -> None:
+        self._step, self._forks = step, forks
         self.began = time.perf_counter()
         self._loaded: dict[int, Part] = {}
         #: Of the batch that was loaded or yielded last, and so is to blame for an exception.
@@ -121,7 +127,11 @@ class StepInputs:
         _seed(self.seed, device)
         for position, content in enumerate(self._step.contents, self._step.position):
             self.position = position
-            if splitter is None:
+            if splitter is None and self._forks and isinstance(content, _INDEX_LISTS):
+                batch = self._forks.load((_loading_seed(self.seed, 0, position), content))
+                samples = whole = count_samples(batch, index_list_length(content))
+                seed_generators(self.seed)  # As if a fork had loaded it, whoever has.
+            elif splitter is None:
                 batch, indices = _fetch(content, fetcher)
                 samples = whole = count_samples(batch, indices)
             else:
@@ -144,10 +154,61 @@ class StepInputs:
         if not by_rows:
             batch = splitter.cut(batch, whole, rows)
         elif fetcher and rows.stop > rows.start:
-            if not fetcher.is_one_gather:
-                seed_generators(derive_seed(self.seed, "loading", number, self.position))
-            batch = fetcher(index_list_part(content, rows))
+            own = index_list_part(content, rows)
+            if self._forks:
+                batch = self._forks.load((_loading_seed(self.seed, number, self.position), own))
+            else:
+                if not fetcher.is_one_gather:
+                    seed_generators(_loading_seed(self.seed, number, self.position))
+                batch = fetcher(own)
         return Part(batch, samples, whole)
+
+
+class WorkerForks:
+    """For the training data and for a task's: the forks that take the place of its processes."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._by_use: dict[str, ForkedLoading] = {}
+
+    def serve(self, use: str, fetcher: Fetcher | None) -> None:
+        self.end(use)
+        self._by_use.pop(use, None)
+        if fetcher is not None and fetcher.processes and self._device != _CPU:
+            self._by_use[use] = ForkedLoading(fetcher, fetcher.processes, has_streams(self._device))
+
+    def end(self, use: str) -> None:
+        """They have this process as it was when they began. The next step makes new ones."""
+        if use in self._by_use:
+            self._by_use[use].close()
+
+    def inputs(
+        self, use: str, step: Step, part: tuple[int, int], following: Callable[[int], list[Step]]
+    ) -> StepInputs:
+        """Those of the worker with this rank and group size. The next steps' begin to load."""
+        step = _for_part(step, part)
+        if (forks := self._by_use.get(use)) is not None:
+            steps = [step, *(_for_part(each, part) for each in following(forks.count))]
+            forks.expect(order for each in steps for order in _orders_in(each))
+        return StepInputs(step, forks)
+
+
+def _for_part(step: Step, part: tuple[int, int]) -> Step:
+    return Step(*step[:-1], part) if step.part == OWN_PART else step
+
+
+def _orders_in(step: Step) -> Iterator[Order]:
+    """What `StepInputs` will have forks load, unless a batch is too small for every worker."""
+    number, parts = step.part or (0, 1)
+    for position, content in enumerate(step.contents, step.position):
+        if isinstance(content, _INDEX_LISTS):
+            rows = bounds_of(index_list_length(content), number, parts)
+            if rows.stop > rows.start:
+                yield _loading_seed(step.seed, number, position), index_list_part(content, rows)
+
+
+def _loading_seed(seed: int, part: int, position: int) -> int:
+    return derive_seed(seed, "loading", part, position)
 
 
 def _seed(seed: int, device: torch.device) -> None:

@@ -34,7 +34,7 @@ from paralleltrain.transport.collective import Collective
 from paralleltrain.transport.tcp import CutOff
 from paralleltrain.worker.connection import DriverConnection
 from paralleltrain.worker.embeddings.setup import open_store, prepare_lookups
-from paralleltrain.worker.inputs import StepInputs
+from paralleltrain.worker.inputs import StepInputs, WorkerForks
 from paralleltrain.worker.output import Output
 from paralleltrain.worker.peers import BACKGROUND, Peers
 from paralleltrain.worker.replica import Replica
@@ -76,6 +76,7 @@ class Worker:
         self._kernels = contextlib.ExitStack()
         self._replica: Replica | None = None
         self._fetcher: Fetcher | None = None
+        self._forks = WorkerForks(self._device)
         self._task: RunningTask | None = None
         self._loan = Loan()
         #: Of placed tables: for training, and for a task.
@@ -235,6 +236,7 @@ class Worker:
             return ref.open(self._launch.store)[0]
 
     def _load_training(self, command: messages.LoadTraining) -> None:
+        self._forks.end("training")
         with self._loading():
             self._is_exact = command.memory is not None
             self._drop_replica()
@@ -281,6 +283,7 @@ class Worker:
         self._connection.send(messages.DONE, is_reusable)
 
     def _update_replica(self, command: messages.UpdateReplica) -> None:
+        self._forks.end("training")
         assert self._replica is not None
         with self._status.loading():
             command.runtime_env.apply(self._own_path)
@@ -319,19 +322,21 @@ class Worker:
         with self._loading():
             self._fetcher = None
             self._fetcher = self._open(command.ref, "data")
+            self._forks.serve("training", self._fetcher)
 
     def _step(self, step: messages.Step) -> None:
         group = self._peers.collective
         assert group is not None
-        if step.part == messages.OWN_PART:
-            step = messages.Step(*step[:-1], (group.rank, group.size))
         self._connection.is_quiet = group.rank > 0 and self._is_exact and self._task is None
-        inputs = self._inputs = StepInputs(step)
         self._status.position = step.position
+        use, part = "training" if self._task is None else "task", (group.rank, group.size)
+        inputs = self._inputs = self._forks.inputs(use, step, part, self._connection.next_steps)
         self._output.begin(step.seed)
         try:
             if self._task is not None:
-                self._connection.add_result(step.position, self._task.run(inputs))
+                is_followed = bool(self._connection.next_steps(1))
+                for position, results in self._task.run(inputs, is_followed):
+                    self._connection.add_result(position, results)
             elif self._replica is not None and not self._replica.rounds.stopped:
                 self._timer.begin_step(step.timed)
                 if step.settings:
@@ -371,12 +376,14 @@ class Worker:
             for module in job.modules():
                 module.to(self._device).eval()
             fetcher = self._open(command.dataset, "task data") if command.dataset else None
+            self._forks.serve("task", fetcher)
             variables = self._variables.values("task")
             self._task = RunningTask(job, task, fetcher, variables, self._device)
 
     def _end_task(self, _: messages.EndTask) -> None:
         was_written_to = self._loan.was_written_to
         self._task, self._loan = None, Loan()
+        self._forks.serve("task", None)
         self._variables.drop("task data", "task")
         self._close_stores("task")
         if self._device.type != "cpu":
@@ -385,6 +392,8 @@ class Worker:
 
     def _drop_training(self) -> None:
         self._replica = self._fetcher = None
+        self._forks.serve("training", None)
+        self._forks.serve("task", None)
         self._loan = Loan()
         self._variables.drop("data", "training", "task data", "task")
         self._close_stores("training", "task")

@@ -20,6 +20,7 @@ from paralleltrain.job.losses.accumulation import Accumulation
 from paralleltrain.job.losses.graph import BackwardWatcher, reduction_of
 from paralleltrain.job.losses.reduction import Reduction, Term, added
 from paralleltrain.job.precision import autocast, outside_autocast
+from paralleltrain.job.recurrent import layer_by_layer
 from paralleltrain.job.side_effects import watching_for_backward
 from paralleltrain.metrics.accumulator import MetricAccumulator
 from paralleltrain.metrics.late import Late, later, now
@@ -62,7 +63,7 @@ class TrainingStep(ABC):
         self._timer = timer
         self._before_update = before_update
         self._places = {id(each): place for place, each in enumerate(job.model.parameters())}
-        self._layout = job.fast_layout()
+        self._layout = layer_by_layer(job.modules(), device) or job.fast_layout()
         self._prepare(device)
 
     @abstractmethod

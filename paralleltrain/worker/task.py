@@ -1,6 +1,7 @@
 """An evaluation or a prediction on a worker."""
 
 import contextlib
+from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,10 +11,11 @@ from torch import nn
 from paralleltrain.compat.modules import own_parameters
 from paralleltrain.input.indices import Fetcher
 from paralleltrain.job.job import Job
-from paralleltrain.job.tasks import Task
-from paralleltrain.serialization import wire
+from paralleltrain.job.tasks import Task, encoded
+from paralleltrain.metrics.late import Late, now
 from paralleltrain.serialization.tensors import quick_checksums
 from paralleltrain.state.model_state import Key, ModelState
+from paralleltrain.state.reachable.host_tensors import lending_host_tensors
 from paralleltrain.state.reachable.walk import places_in
 from paralleltrain.worker.inputs import StepInputs
 from paralleltrain.worker.side_effects import SideEffects
@@ -67,17 +69,23 @@ class RunningTask:
     ) -> None:
         self._job, self._task, self._fetcher, self._device = job, task, fetcher, device
         state, others = ModelState(job, [], [], device), {"metrics": task, **variables}
-        self._side_effects = SideEffects(places_in(job, state, others, is_training=False))
+        places = places_in(job, state, others, is_training=False)
+        self._side_effects = SideEffects(places)
+        self._host_tensors = lending_host_tensors(places, device)
         self._batches, self._layout = 0, job.fast_layout()
+        self._results: deque[tuple[int, list[Any]]] = deque()
 
-    def run(self, inputs: StepInputs) -> list[bytes]:
-        job = self._job
+    def run(self, inputs: StepInputs, is_followed: bool) -> list[tuple[int, list[bytes]]]:
+        """Results by position. If it `is_followed` at once, a device's may come with the next."""
+        job, position = self._job, inputs.position
         inputs.load(self._fetcher, self._device, job.splitter)
         results = []
         for batch, samples in inputs:
-            with torch.no_grad(), self._layout:
-                result = self._task(job, batch, samples)
-            results.append(wire.encode(result))  # Now, as a model may reuse its output's memory.
+            with torch.no_grad(), self._layout, self._host_tensors:
+                results.append(encoded(self._task(job, batch, samples)))
         self._batches += 1
         self._side_effects.check(thorough=self._batches.bit_count() == 1)
-        return results
+        self._results.append((position, results))
+        kept = is_followed and any(isinstance(each, Late) for each in results)
+        done = [self._results.popleft() for _ in range(len(self._results) - kept)]
+        return [(position, list(map(now, results))) for position, results in done]

@@ -1,5 +1,6 @@
 """Training and evaluating in the user's own process: a plain loop, which is right for any step."""
 
+import collections
 import contextlib
 import dataclasses
 import math
@@ -28,8 +29,9 @@ from paralleltrain.input.dependence import Dependence
 from paralleltrain.input.references import Snapshot
 from paralleltrain.input.seeds import generators_kept
 from paralleltrain.job.layer_modes import enter_training_mode
-from paralleltrain.job.tasks import Collector
+from paralleltrain.job.tasks import Collector, encoded
 from paralleltrain.metrics.accumulator import MetricAccumulator
+from paralleltrain.metrics.late import Late
 from paralleltrain.optim.groups import parameters_in
 from paralleltrain.serialization import wire
 from paralleltrain.state.hyperparameters import note_steps, step_scheduler
@@ -151,7 +153,8 @@ class InProcess:
 
     def _loading_for(self, cursor: Cursor, watch: Watch) -> ParallelLoading | None:
         settings = self._plan.settings
-        if self._device.type != "cpu":  # It would stand idle during the forks' turns.
+        # A device stands idle during the forks' turns, so it gets them only in place of others.
+        if self._device.type != "cpu" and not getattr(cursor.data, "num_workers", 0):
             settings = dataclasses.replace(settings, prefetch_buffer=0)
         return ParallelLoading(cursor.data, watch, settings) if is_itemwise(cursor) else None
 
@@ -246,17 +249,28 @@ class InProcess:
             contextlib.closing(loading) if loading else contextlib.nullcontext(),
         ):
             layout, host_tensors = self._job.fast_layout(), self._host_tensors(device, collector)
+            waiting: collections.deque[tuple[Any, int]] = collections.deque()
+
+            def collect(ahead: int) -> None:
+                while waiting and (len(waiting) > ahead or not isinstance(waiting[0][0], Late)):
+                    result, position = waiting.popleft()
+                    try:
+                        result = result.result() if isinstance(result, Late) else result
+                    except ValueError as error:
+                        raise _reported(error, position) from error
+                    collector.add(wire.decode(result))
+
             while taken := reader.take(1, math.inf):
                 inputs = reader.inputs(cursor.position - 1, taken)
                 try:
                     reader.load(inputs, device, lambda: False)
                     with layout, host_tensors:
                         result = collector.task(self._job, *next(iter(inputs)))
-                    # Copied, as a model may reuse its output's memory for the next batch.
-                    result = wire.encode(result)
+                    waiting.append((encoded(result), inputs.position))
                 except Exception as error:
                     raise _reported(error, inputs.position) from error
-                collector.add(wire.decode(result))
+                collect(MOST_STEPS_AHEAD)
+            collect(0)
 
     def _host_tensors(self, device: torch.device, collector: Collector | None = None) -> Any:
         if device.type == "cpu":

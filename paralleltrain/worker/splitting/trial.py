@@ -167,6 +167,9 @@ class Trial:
             else:  # A loss may count on the size of the batch.
                 self._found.needs_all_rows = True
             return self._run(inputs, fetcher, number, samples, is_demanded)
+        may_dare = rows < samples and self._may_fit_all_rows and not self._found.method
+        if may_dare and not reference[0].is_telling:  # The first rows may have no labels.
+            return self._run(inputs, fetcher, number, samples, is_demanded=True)
         if samples == 1 or not reference[0].is_telling:
             return None
         failure = None
