@@ -312,13 +312,14 @@ def test_rays_gpus_are_not_left_unused_in_silence(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray")
-def test_no_actor_trains_on_the_gpu_of_the_drivers_worker(accelerator, short_folder):
+@pytest.mark.parametrize("place", ["script", "task"])
+def test_no_actor_trains_on_the_gpu_of_the_drivers_worker(accelerator, short_folder, place):
     if len(set(accelerator.devices)) == 1:
         pytest.skip("needs two GPUs")
-    job = f"ray-gpus,{accelerator.device}"
+    job = f"ray-gpus,{accelerator.device},{place}"
     run_isolated(f'"$PYTHON" -m tests.support.cluster_jobs "$FOLDER" {job}', short_folder)
     seen = torch.load(short_folder / "ray.pt")
-    assert sorted(seen["gpus"]) == ["", "1"]
+    assert sorted(seen["gpus"]) == ["0", "1"]
     assert_split(seen["fit"], 12)
     assert_close(seen["model"], plain_loop("ray", epochs=1))
 

@@ -127,13 +127,22 @@ def start_ray(folder, **resources):
     ray.init("local", include_dashboard=False, object_store_memory=100 << 20, **resources)
 
 
-def on_rays_gpus(folder, device):
-    """Ray takes its GPUs on trust, and gives its first actor the driver's."""
+def on_rays_gpus(folder, device, place):
+    """Ray takes its GPUs on trust. Unless a task holds it, an actor gets the driver's."""
+    import ray
+
     start_ray(folder, num_cpus=2, num_gpus=2)
+    if place == "task":
+        ray.get(ray.remote(num_gpus=1)(fit_on_rays_gpus).remote(folder, device))
+    else:
+        fit_on_rays_gpus(folder, device)
+
+
+def fit_on_rays_gpus(folder, device):
     with builder(new_model("ray"), "ray").devices([device]).build() as wrapper:
         fit = vars(wrapper.fit(batches()))
         workers = (each for each in ours() if "ray::" not in each.cmdline()[0])
-        gpus = [each.environ().get("CUDA_VISIBLE_DEVICES", "") for each in workers]
+        gpus = [each.environ().get("CUDA_VISIBLE_DEVICES", "0") for each in workers]
     torch.save({"fit": fit, "gpus": gpus, "model": wrapper.model.state_dict()}, folder / "ray.pt")
 
 

@@ -96,7 +96,7 @@ def test_only_a_rules_message_reaches_the_host(build, accelerator, rule, waits):
         assert 0 < len(blocking) <= 8 * waits, worker.steps(2, 10)
 
 
-def arm(marker, fault):
+def arm(marker, fault, call=6):
     """In each worker, once. The fault takes the place of one of worker 1's calls on its device."""
     kind = device_collective.DeviceCollective
     if hasattr(kind, "calls"):
@@ -106,7 +106,7 @@ def arm(marker, fault):
 
         def run(self, *given, usual=each._run):
             self.calls += 1
-            is_due = self.calls == 6 and self.rank == 1 and is_first_time(marker)
+            is_due = self.calls == call and self.rank == 1 and is_first_time(marker)
             fault() if is_due else usual(self, *given)
 
         each._run = run
@@ -155,12 +155,13 @@ def test_only_the_worker_that_hangs_is_taken_for_hung(build, over_backend, tmp_p
     assert_goes_on(build(network(), train_step=step, timeout=1.5, fresh=True, **over_backend))
 
 
+def as_in_a_cluster(*given, parse=Listening.parse):
+    return replace(parse(*given), expected=2, trusts_network=True)
+
+
 def test_a_clusters_ranks_use_the_backend_and_form_a_group_again(
     cluster, over_backend, tmp_path, monkeypatch
 ):
-    def as_in_a_cluster(*given, parse=Listening.parse):
-        return replace(parse(*given), expected=2, trusts_network=True)
-
     def step(model, batch, optimizer):
         peer_memory.PeerMemoryCollective._publish = None
         return faulty_step(tmp_path / "died", die)(model, batch, optimizer)
@@ -185,3 +186,54 @@ def test_a_worker_whose_device_stays_stuck_is_replaced_without_blame(build, acce
     result = wrapper.fit(batches(16))
     assert (result.worker_failures, result.samples) == (1, 128)
     assert not set(before) & set(wrapper.worker_pids)
+
+
+class Arming:
+    """It arms the process that unpickles it."""
+
+    def __init__(self, *given):
+        self.given = given
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+        if os.getpid() != self.given[0]:
+            arm(*self.given[1:])
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("call", [40, *map(slow, range(41, 48))])
+@pytest.mark.parametrize("place", ["cluster", *map(slow, ["auto", "torch", "listen"])])
+def test_the_synchronous_mode_gives_a_plain_loops_result_despite_a_death(
+    synchronous, cluster, over_backend, tmp_path, monkeypatch, place, call
+):
+    model, data = nn.Sequential(nn.BatchNorm1d(5).double(), network()), batches(24)
+    expected, devices = copy.deepcopy(model), over_backend["devices"]
+    plain_loop(expected, adam(expected), data)
+    model.arming = Arming(os.getpid(), tmp_path / "died", die, call)
+    if place == "cluster":
+        monkeypatch.setattr(Listening, "parse", as_in_a_cluster)
+    if place in ("auto", "torch"):
+        wrapper = synchronous(model, optimizer=adam, devices=devices, transport=place, fresh=True)
+    else:
+        options = {"optimizer": adam, "averaging_frequency": None, "devices": devices[:1]}
+        wrapper = cluster.build(model, 1, least=2, **options)
+        cluster.add(device=devices[1])
+    result = wrapper.fit(data)
+    assert (result.worker_failures, result.fallback) == (1, None)
+    assert_close(model.state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize(("device", "transport"), [slow("cpu", "auto"), slow(None, "zmq")])
+def test_hosts_whose_devices_cannot_reach_each_other_agree(cluster, accelerator, device, transport):
+    for frequency in (None, 1):
+        model, data = nn.Sequential(nn.BatchNorm1d(5).double(), network()), batches(12)
+        expected = Simulation(model, adam, 3 if frequency else 1).run(data).model
+        options = {"optimizer": adam, "averaging_frequency": frequency, "transport": transport}
+        with cluster.build(model, 2, least=3, devices=accelerator.devices, **options) as wrapper:
+            host = cluster.add(device=device or accelerator.devices[0])
+            assert wrapper.fit(data).fallback is None
+        assert host.outcome() is None
+        assert_close(model.state_dict(), expected.state_dict())
