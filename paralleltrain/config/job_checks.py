@@ -9,6 +9,7 @@ from paralleltrain import checks
 from paralleltrain.config.placement import Placement
 from paralleltrain.config.sharing import can_share_weights
 from paralleltrain.embeddings.ids import tables_in
+from paralleltrain.errors import NotEnoughMemoryError
 from paralleltrain.job.job import Job
 from paralleltrain.optim.groups import optimizers_in, parameters_in
 from paralleltrain.serialization import pickling
@@ -82,6 +83,23 @@ def check_finite(job: Job, optimizer: Any) -> None:
                 )
 
 
+def check_devices(job: Job, placement: Placement) -> None:
+    if job.is_exact and len({torch.device(each).type for each in placement.devices}) > 1:
+        raise ValueError(
+            f"The devices {sorted(set(placement.devices))} are of different kinds. The synchronous "
+            "mode gives each an equal part of a batch, so the slowest would set the pace. Name one "
+            "kind, or let them average, with averaging_frequency(n)."
+        )
+
+
+def lacks_memory(job: Job, optimizer: Any, placement: Placement) -> bool:
+    try:
+        check_memory(job, optimizer, placement)
+    except NotEnoughMemoryError:
+        return True
+    return False
+
+
 def check_memory(job: Job, optimizer: Any, placement: Placement, rule_copies: int = 0) -> None:
     """Refuse a job that would certainly get a worker killed for lack of memory.
 
@@ -107,11 +125,12 @@ def check_memory(job: Job, optimizer: Any, placement: Placement, rule_copies: in
         if parameter.requires_grad
     )
     shipped = sum(map(size, (*parameters, *job.model.buffers())))
-    # A replica each, two staged copies and the driver's moments; gradients where they are local.
+    replicas = 0 if placement.flat_buffers_on_device else workers
+    # The host's replicas, two staged copies, the driver's moments, and CPU workers' gradients.
     tables = {n: each for n, each in tables_in(job.named_roots()).items() if size(each)}
     dense = trained - sum(size(each) for each in tables.values() if each.requires_grad)
-    state = (trained + moments) * (workers + 2) + moments + dense * cpu_workers
-    state += 3 * workers * rule_copies * dense  # The worker's own, and two staged.
+    state = (trained + moments) * (replicas + 2) + moments + dense * cpu_workers
+    state += (replicas + 2 * workers) * rule_copies * dense  # The worker's own, and two staged.
     if job.is_exact and can_share_weights(job, optimizers_in(optimizer), placement):
         state = moments + trained * workers
     needed, purpose = (

@@ -38,7 +38,8 @@ class Plan:
     #: Training begins in the driver, which then chooses workers, if any, by what a step costs.
     chooses_workers: bool
     loading_processes: Loaders
-    #: The model lies on the only accelerator, where a worker would hold it a second time.
+    #: There is one accelerator. The model lies on it, where a worker would hold it a second time,
+    #: or the host has no room for a worker's snapshots.
     needs_no_workers: bool
 
 
@@ -56,7 +57,8 @@ def prepare(config: WrapperConfig) -> tuple[Plan, TrainState]:
     is_on_cpu = job.device.type == "cpu" and set(role.placement.devices) == {"cpu"}
     chooses_workers = job.is_exact and is_on_cpu and not config.names_workers
     is_at_home = [torch.device(each) for each in role.placement.devices] == [job.device]
-    is_alone = job.is_exact and is_at_home and not (is_on_cpu or config.names_workers)
+    is_alone = job.is_exact and workers == 1 and not (is_on_cpu or config.names_workers)
+    is_alone = is_alone and (is_at_home or job_checks.lacks_memory(job, optimizer, role.placement))
     _check(job, optimizer, settings, role.placement, strategy(workers), chooses_workers or is_alone)
     scheduling = Scheduling()
     if config.scheduler is not None:
@@ -84,6 +86,7 @@ def _check(
 ) -> None:
     if strategy.owns_weights or settings.warm_start:
         job_checks.check_finite(job, optimizer)
+    job_checks.check_devices(job, placement)
     check_tables(job, optimizers_in(optimizer), placement)
     if not begins_in_driver:
         copies = strategy.owns_weights + len(strategy.buffers)

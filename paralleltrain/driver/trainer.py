@@ -47,7 +47,7 @@ class Trainer:
         self._workers = workers = pool.size
         self._strategy = self._main_strategy = plan.strategy(workers)
         rows = max(map(len, pool.hosts.values())) if pool.placement.shared_memory else 0
-        self._store = SnapshotStore(pool.file, workers, rows)
+        self._store = SnapshotStore(pool.file, workers, rows, pool.placement.flat_buffers_on_device)
         self.replicas = Replicas(state, pool, self._store, tables)
         self._synchronous = None
         if state.job.is_exact:

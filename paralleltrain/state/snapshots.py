@@ -23,8 +23,11 @@ from paralleltrain.system.shared_memory import SharedFile
 
 
 class SnapshotStore:
-    def __init__(self, file: SharedFile, workers: int, shared_rows: int) -> None:
+    def __init__(
+        self, file: SharedFile, workers: int, shared_rows: int, is_on_devices: bool = False
+    ) -> None:
         """`shared_rows` is the most workers whose replicas share one host's memory, or 0."""
+        self._is_on_devices = is_on_devices
         self._file = file
         self._workers = workers
         self._shared_rows = shared_rows
@@ -105,7 +108,11 @@ class SnapshotStore:
         rows = 0 if kind is Kind.STAGED else self._shared_rows or self._workers
         replica_bytes = rows * flat_buffer_size(entries)
         stage_bytes = math.prod(stage_shape(kind, entries, self._workers))
-        require_memory(replica_bytes + stage_bytes, f"The {entries[0].key[0]} state")
+        # Devices use these rows only if they cannot reach each other, and then ask for memory.
+        is_spare = self._is_on_devices and kind is not Kind.OWNED
+        require_memory(
+            stage_bytes + (0 if is_spare else replica_bytes), f"The {entries[0].key[0]} state"
+        )
         shared = rows and self._shared_rows and kind not in (Kind.PRIVATE, Kind.OWNED, Kind.ROWS)
-        replicas = self._file.allocate(replica_bytes) if shared else None
+        replicas = self._file.allocate(replica_bytes, is_sparse=is_spare) if shared else None
         return Bucket(kind, entries, replicas, self._file.allocate(stage_bytes))

@@ -9,6 +9,7 @@ import torch
 from paralleltrain.state.layout import Bucket, flat_buffer_size
 from paralleltrain.state.model_state import STRATEGY
 from paralleltrain.sync.flat_buffers import Kind
+from paralleltrain.system.resources import require_memory
 from paralleltrain.system.shared_memory import map_block
 from paralleltrain.transport.collective import Collective
 from paralleltrain.transport.tiered import on_this_host
@@ -61,7 +62,10 @@ class Workspace:
             Kind.PRIVATE: self.device,
             Kind.ROWS: self.device,
         }
-        if (device := devices.get(bucket.kind)) or bucket.replicas is None:
+        device = devices.get(bucket.kind)
+        if self.device and not device:  # The driver has counted on the device's memory.
+            require_memory(size, "A replica that its device cannot exchange directly")
+        if device or bucket.replicas is None:
             if bucket.kind is Kind.ROWS and not device:
                 return Memory(np.zeros(size, np.uint8), None, stage)  # NumPy asks for huge pages.
             values = torch.zeros(size, dtype=torch.uint8, device=device or "cpu")
