@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from paralleltrain.compat.openmp import on_one_thread
@@ -134,7 +135,7 @@ class Replicas:
             if has_devices or (each.requires_grad and each.nbytes >= pickling.SHARED_BUFFER_BYTES)
         }
         self._overwritten = changed & lent.keys()
-        values = {key: lent[key].detach() for key in self._overwritten}
+        values = {key: _on_host(lent[key]) for key in self._overwritten}
         return {
             id(each): (Loan.borrow, (key, each.requires_grad, values.get(key)))
             for key, each in lent.items()
@@ -178,9 +179,11 @@ class Replicas:
             open_rounds=reopened,
             is_first=not state.counters.all_batches,
         )
+        moments = state.model_state.optimizer_state() if built.strategy.shards_optimizer else {}
+        on_host = {id(each): (torch.as_tensor, (_on_host(each),)) for each in moments.values()}
         state.modules_needed = list(dict.fromkeys(state.modules_needed + spec.slow_imports))
         with job.naming_what_fails_to_pickle(optimizer=state.optimizer):
-            packed = pickling.dump_shared(spec, tables.proxies())
+            packed = pickling.dump_shared(spec, {**on_host, **tables.proxies()})
         ref = self._pool.objects.put("model", *packed, job.frozen_addresses())
         access, environment = tables.access(is_for_training=True), RuntimeEnv.capture()
         fields = access, built.memory, spec.slow_imports, is_checkpointed
@@ -199,11 +202,13 @@ class Replicas:
             tensors |= model_state.weights()
             strategy_states = [only(each, STRATEGY) for each in per_worker.get()]
         is_optimizer_changed = any(key[0] == OPTIMIZER for key in changed)
+        moments = only(current, OPTIMIZER) if is_optimizer_changed else {}
+        moments = {key: _on_host(each) for key, each in moments.items()}
         settings = read_settings(self._state.optimizers)
         return ReplicaUpdate(
             strategy=built.strategy,
-            tensors={key: each.detach() for key, each in tensors.items()},
-            optimizer_state=only(current, OPTIMIZER) if is_optimizer_changed else None,
+            tensors={key: _on_host(each) for key, each in tensors.items()},
+            optimizer_state=moments if is_optimizer_changed else None,
             strategy_states=strategy_states,
             local_state=model_state.local_state(),
             local_states=per_worker.local(),
@@ -271,3 +276,8 @@ class Replicas:
             self._checksums = {k: last[k] if k in last else checksum(v) for k, v in unread.items()}
         arrays = list(map(zlib.crc32, contents.large_buffers))
         return stream, self._checksums, arrays, RuntimeEnv.capture()
+
+
+def _on_host(value: Any) -> Any:
+    """A tensor from the driver's device would arrive on the worker's, beside what it replaces."""
+    return value.detach().cpu() if isinstance(value, torch.Tensor) else value

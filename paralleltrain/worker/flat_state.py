@@ -274,7 +274,9 @@ class FlatState:
         for bucket, memory in self._workspace.memory.items():
             stage = memory.stage[half]
             for entry, offset in placed(bucket.entries) if bucket.owner == STRATEGY else ():
-                entry.view(stage[self._workspace.rank], offset).copy_(left.pop(entry.key))
+                view = entry.view(stage[self._workspace.rank], offset)
+                self._downloads.add(view, left.pop(entry.key))
+        self._downloads.finish()
         for key in (key for key in left if key[0] != AGREED):
             raise ValueError(
                 f"The strategy's state_dict has the key {key!r}, which no snapshot would keep. "

@@ -248,6 +248,8 @@ class Worker:
             self._replica = self._new_replica(command)
 
     def _drop_replica(self) -> None:
+        if self._replica is not None:
+            self._replica.close()
         self._replica = None
         self._variables.drop("training")
         if self._workspace is not None and self._workspace.device is not None:
@@ -391,6 +393,8 @@ class Worker:
         self._connection.send(messages.DONE, was_written_to)
 
     def _drop_training(self) -> None:
+        if self._replica is not None:
+            self._replica.close()
         self._replica = self._fetcher = None
         self._forks.serve("training", None)
         self._forks.serve("task", None)

@@ -145,6 +145,10 @@ class Replica:
         self._set_up(update.strategy, saved)
         self._begin(update.settings)
 
+    def close(self) -> None:
+        """Python's collector cannot see through hooks on weights, which would keep all alive."""
+        self._strategy.close()
+
     def apply_settings(self, settings: Mapping[Setting, Any]) -> None:
         scaled = _scale_rates(settings, self._spec.lr_factor)
         write_settings(self._optimizers, scaled)

@@ -47,7 +47,9 @@ class Loan:
         """A `value` replaces the replica's."""
         loan = Loan._open
         assert loan is not None
-        weight = own_parameters(loan._modules[key[1]])[key[2]].data
+        parameter = own_parameters(loan._modules[key[1]])[key[2]]
+        assert parameter is not None
+        weight = parameter.data
         loan._lent.append(weight if value is None else weight.copy_(value))
         return nn.Parameter(weight, requires_grad)
 

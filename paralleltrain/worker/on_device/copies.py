@@ -37,8 +37,9 @@ class Downloads:
             target.copy_(source)
             return
         self._device = source.device
-        if source.stride() != target.stride() or source.is_conj() or source.is_neg():
-            source = source.new_empty_strided(target.shape, target.stride()).copy_(source)
+        form = source.shape, source.stride(), source.dtype
+        if form != (target.shape, target.stride(), target.dtype) or source.is_conj():
+            source = torch.empty_like(target, device=source.device).copy_(source)
         sources, targets = _bytes(source), _bytes(target)
         while len(sources):
             if self._chunk is None:

@@ -5,6 +5,7 @@ backward passes may differ. So the hosts agree on each one first, which waits fo
 """
 
 import contextlib
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -24,7 +25,7 @@ EARLY, LATE, UNFIT = 1, 2, 4
 class BucketedGradients(ABC):
     """Backward passes run within `collecting`, the last after `overlap`. Then comes `finish`.
 
-    Each parameter's hook must call `collect`, which takes the gradient out of `grad`.
+    Each parameter's hook calls `collect`, which may take the gradient out of `grad`.
     """
 
     def __init__(
@@ -49,9 +50,10 @@ class BucketedGradients(ABC):
         self._awaited = set(self._places)
         self._is_overlapping = False
 
-    @property
-    def hooked(self) -> list[torch.Tensor]:
-        return [self._parameters[number] for number in self._places]
+    def add_hooks(self, handles: contextlib.ExitStack) -> None:
+        hook = _Hook(self)
+        for number in self._places:
+            handles.enter_context(self._parameters[number].register_post_accumulate_grad_hook(hook))
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[None]:
@@ -228,6 +230,20 @@ class ScatteredGradients(BucketedGradients):
             self._scratch.send(group.reduce_scatter(more, flat), lambda: total.add_(more))
         else:
             self._scratch.send(group.reduce_scatter(total, flat))
+
+
+class _Hook:
+    """Python's collector cannot see through a tensor's hooks, so a cycle there is never freed."""
+
+    def __init__(self, owner: BucketedGradients) -> None:
+        self._owner = weakref.ref(owner)
+
+    def __call__(self, parameter: torch.Tensor) -> None:
+        if (owner := self._owner()) is not None:
+            owner.collect(parameter)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return tuple, ()  # It is no part of the replica's digest.
 
 
 def _table(rows: list[bytes]) -> np.ndarray:

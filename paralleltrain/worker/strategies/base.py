@@ -134,7 +134,7 @@ class Strategy(ABC):
         self.context = context
 
     def close(self) -> None:  # noqa: B027
-        """Undo what `setup` has done to the model, as another strategy takes over."""
+        """Undo what `setup` has done to the model, as another takes over or the replica goes."""
 
     def state_dict(self) -> dict[Key, torch.Tensor]:
         """This worker's own state, which survives deaths and goes into checkpoints.

@@ -159,12 +159,7 @@ class Replicated(Strategy):
 
     def _follow_backward(self, buckets: BucketedGradients) -> None:
         self._buckets = buckets
-        for each in buckets.hooked:
-            self._hooks.enter_context(each.register_post_accumulate_grad_hook(self._collect))
-
-    def _collect(self, weight: torch.Tensor) -> None:
-        assert self._buckets is not None
-        self._buckets.collect(weight)
+        buckets.add_hooks(self._hooks)
 
     def _collecting_buckets(self) -> contextlib.AbstractContextManager[None]:
         return _NOTHING if self._buckets is None else self._buckets.collecting()
