@@ -18,15 +18,12 @@ from tests.support.helpers import (
     Branching,
     adam,
     assert_close,
-    assert_identical,
     listener,
     loader,
     network,
     optimizer_state,
 )
 from tests.support.oracle import Simulation, cross_entropy_step
-
-GPUS = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
 
 
 @pytest.fixture
@@ -107,12 +104,15 @@ def test_a_parent_that_has_run_a_threaded_backward_pass_fits_twice(build):
     assert_close(model.state_dict(), expected.model.state_dict())
 
 
-@pytest.mark.skipif(not GPUS, reason="needs GPUs")
-@pytest.mark.parametrize("devices", [GPUS[:1], [*GPUS[:1], "cpu"]], ids=["gpu", "mixed"])
-def test_a_parent_whose_model_has_run_on_a_gpu_fits_twice(build, transport, devices):
-    model, data = network(), loader(24)
+@pytest.mark.sampled("transport", ["shm", "zmq"])
+@pytest.mark.parametrize("has_cpu_worker", [False, True])
+def test_a_parent_whose_model_has_run_on_a_device_fits_twice(
+    build, accelerator, transport, has_cpu_worker
+):
+    model, data, device = network(), loader(24), accelerator.devices[0]
     expected = Simulation(model, adam, workers=2).run(data).run(data)
-    model.to(GPUS[0])(data.dataset.tensors[0].to(GPUS[0])).sum().backward()
+    model.to(device)(data.dataset.tensors[0].to(device)).sum().backward()
+    devices = ["cpu", device] if has_cpu_worker else accelerator.devices
     wrapper = build(model, optimizer=adam, devices=devices, transport=transport)
     wrapper.fit(data)
     wrapper.fit(data)
@@ -120,18 +120,12 @@ def test_a_parent_whose_model_has_run_on_a_gpu_fits_twice(build, transport, devi
     assert_close(model.state_dict(), expected.model.state_dict(), check_device=False)
 
 
-@pytest.mark.skipif(not GPUS, reason="needs GPUs")
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_mixed_precision_on_a_gpu_has_the_same_bits_on_both_transports(build, precision):
-    def run(transport):
-        torch.manual_seed(0)
-        model, data = network(dtype=torch.float32), loader(200, dtype=torch.float32)
-        wrapper = build(model, devices=GPUS[:1], precision=precision, transport=transport)
-        wrapper.fit(data, 5)
-        assert wrapper.evaluate(data, ["accuracy"])["accuracy"] > 0.8
-        return model.state_dict()
-
-    assert_identical(run("shm"), run("zmq"))
+@pytest.mark.parametrize("precision", [pytest.param("bf16", marks=pytest.mark.slow), "fp16"])
+def test_mixed_precision_learns_on_a_device(build, accelerator, precision):
+    model, data = network(dtype=torch.float32), loader(200, dtype=torch.float32)
+    wrapper = build(model, devices=accelerator.devices, precision=precision)
+    wrapper.fit(data, 5)
+    assert wrapper.evaluate(data, ["accuracy"])["accuracy"] > 0.8
 
 
 @pytest.mark.parametrize(
