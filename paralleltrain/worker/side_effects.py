@@ -125,6 +125,8 @@ class LocalSideEffects(SideEffects):
             before = place.before.get(name, MISSING)
             if number is not None and (_are_tensors(value) or _are_tensors(before)):
                 self._assigned.add(key := (ATTRIBUTE, number, name))
+                if not all(each.is_cpu for each in _tensors_in(value)):
+                    place.unread.add(name)
                 if key not in self._unread and self._workers > 1:
                     self._doubtful[key] = place.name_of(name)
             elif before is MISSING or before is None:  # Each worker makes it on first use.

@@ -1,7 +1,9 @@
 """A step on a device gives a plain loop's result, and the host does not wait for it."""
 
 import copy
+import dataclasses
 import os
+import signal
 
 import psutil
 import pytest
@@ -135,11 +137,18 @@ def test_any_job_gives_a_plain_loops_result(placed, name, workers):
     check(placed, CASES[name], workers)
 
 
+class Keeping(nn.Linear):
+    def forward(self, inputs):
+        self.last = inputs.detach()
+        return super().forward(inputs)
+
+
 def test_local_steps_never_wait_and_count_by_their_labels(build, accelerator):
     found = []
     with accelerator.counting() as counted:
         for devices in (accelerator.devices, ["cpu"]):
-            model, options, batches = JOBS["usual"].made(2 * STEPS)
+            case = Case(lambda: network(nn.BatchNorm1d(8), Keeping(8, 8)), some_ignored, adam)
+            model, options, batches = case.made(2 * STEPS)
             wrapper = build(model, **options, devices=devices, averaging_frequency=STEPS)
             found.append((wrapper.fit(batches).loss, model.state_dict()))
     assert_close(*found)
@@ -167,6 +176,80 @@ def test_a_fit_that_diverges_keeps_a_good_round_and_goes_on_from_it(placed, work
     wrapper.fit(data)
     assert len(rounds) == STEPS
     assert_same(model.cpu(), case.plain_loop(STEPS)[0])
+
+
+def test_rounds_that_were_read_late_survive_a_death(placed, tmp_path):
+    case = JOBS["own step"]
+
+    def step(model, batch, optimizer):
+        if len(batch[0]) == 5 and (tmp_path / "armed").exists():
+            os.unlink(tmp_path / "armed")
+            os.kill(os.getpid(), signal.SIGKILL)
+        return reporting_step(model, batch, optimizer)
+
+    # Only worker 1 has a part of five rows, and only in the last step.
+    case = dataclasses.replace(case, train_step=step, sizes=(*[16] * (STEPS - 1), 11))
+    wanted, _, _, losses = case.plain_loop(STEPS)
+    model, options, batches = case.made(STEPS)
+    events = []
+    listeners = listener(needs_weights=False, on_round_end=events.append)
+    wrapper = placed(model, 2, **options, listeners=listeners, fresh=True)
+    wrapper.fit(batches[:9])
+    (tmp_path / "armed").touch()
+    result = wrapper.fit(batches[9:])
+    assert (result.worker_failures, result.fallback) == (1, None)
+    assert [each.loss for each in events] == pytest.approx(losses, rel=1e-9)
+    assert_same(model, wanted)
+
+
+@pytest.mark.parametrize(("workers", "step"), [(0, None), (0, reporting_step), (2, reporting_step)])
+def test_adam_and_the_trials_need_no_more_memory_than_a_plain_loop(
+    placed, accelerator, workers, step
+):
+    def wide():
+        return network(
+            nn.Linear(8, 128), *[nn.Linear(128, 128) for _ in range(24)], nn.Linear(128, 8)
+        )
+
+    model, options, batches = Case(wide, optimizer=adam, train_step=step, sizes=(6,)).made(5)
+    with accelerator.counting() as counted:
+        assert placed(model, workers, **options).fit(batches).fallback is None
+    size = sum(each.nbytes for each in model.parameters())
+    assert max(each.peak_bytes for each in counted.workers or [counted.here]) <= 4.2 * size
+
+
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.LSTM(3, 4, 2, dropout=0.5, batch_first=True)
+
+    def forward(self, inputs):
+        return self.layers(inputs.view(-1, 2, 3))[0][:, -1]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_resumed_run_draws_what_an_unbroken_one_does(placed, tmp_path, workers):
+    found = []
+    for limits in ([6], [3, 6]):
+        for limit in limits:
+            model, options, batches = Case(Remembering, optimizer=adam).made(6)
+            folder = tmp_path / str(len(limits))
+            with placed(model, workers, **options, seed=3, checkpoints=folder) as wrapper:
+                wrapper.fit(batches, max_batches=limit, resume=True)
+        found.append(model.cpu().state_dict())
+    assert_identical(*found)
+
+
+def test_workers_draw_alike_in_a_loss_that_each_computes_whole(placed):
+    def loss(output, _):
+        return output.std() * torch.rand((), device=output.device)
+
+    found = []
+    for devices in (2, 3):
+        model, options, batches = Case(loss=loss).made(4)
+        assert placed(model, devices, **options, seed=3).fit(batches).fallback is None
+        found.append(model.state_dict())
+    assert_close(*found)
 
 
 def test_a_batch_with_nothing_to_divide_by_is_left_out(placed):
@@ -278,15 +361,15 @@ def test_a_loaders_processes_are_the_workers_own(placed, workers, collate_fn):
 
     # The first run loses a fork, and its worker then loads by itself.
     assert_identical(
-        fit(num_workers=1, persistent_workers=True), fit(num_workers=3, persistent_workers=True)
+        fit(num_workers=1, persistent_workers=True), fit(num_workers=2, persistent_workers=True)
     )
 
 
 @pytest.mark.parametrize("is_packed", [False, True])
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_dropout_between_recurrent_layers_is_the_generators(kind, is_packed):
-    whole = kind(3, 4, 3, dropout=0.5, bidirectional=True, batch_first=True)
-    inputs, calls = torch.randn(5, 6, 3), []
+    whole = kind(3, 4, 3, dropout=0.5, bidirectional=True, batch_first=True).double()
+    inputs, calls = torch.randn(5, 6, 3).double(), []
     if is_packed:
         inputs = nn.utils.rnn.pack_padded_sequence(inputs, [2, 6, 3, 1, 6], True, False)
 
@@ -296,11 +379,10 @@ def test_dropout_between_recurrent_layers_is_the_generators(kind, is_packed):
                 calls.append(args[5 + is_packed])
             return function(*args, **kwargs or {})
 
-    # Without oneDNN, torch itself runs the layers one by one, with its usual dropout.
-    with torch.backends.mkldnn.flags(enabled=False):
-        torch.manual_seed(1)
-        wanted = whole(inputs)
-        torch.manual_seed(1)
-        with Watch(), layer_by_layer([whole], torch.device("meta")):
-            torch.testing.assert_close(whole(inputs), wanted)
+    # In float64, torch itself runs the layers one by one, with its usual dropout.
+    torch.manual_seed(1)
+    wanted = whole(inputs)
+    torch.manual_seed(1)
+    with Watch(), layer_by_layer([whole], torch.device("meta")):
+        assert_close(whole(inputs), wanted)
     assert calls == [0, 0, 0]

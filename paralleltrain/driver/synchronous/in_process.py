@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from paralleltrain.config.job_checks import check_model, check_optimizers
 from paralleltrain.diagnostics.timing import Phase, PhaseTimer, Timings
@@ -104,7 +105,9 @@ class InProcess:
             self.forget_dataset()
             self._loading = self._loading_for(cursor, self._watch)
         loading = self._loading if is_itemwise(cursor) else None
-        reader = Reader(cursor, size > 1, loading, plan.expected_batches)
+        # A loader's processes never fill the same tensor again.
+        has_processes = isinstance(cursor.data, DataLoader) and cursor.data.num_workers > 0
+        reader = Reader(cursor, size > 1 and not has_processes, loading, plan.expected_batches)
         lazy.shape_for(state, cursor, reader.first_batch, None)
         kind = BuiltInStep if job.train_step is None else UsersStep
         with self._running(is_training=True) as device, DeferredSignals(signal.SIGINT) as interrupt:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import io
 import operator
 import pickle
 import random
@@ -83,6 +84,8 @@ class Namespace(Place):
         self._table, self._names, self._skipped = table, names, skipped
         self._seen = self._values()
         self.before = self.entries()
+        #: Names under which another object counts as a change, without a look at its values.
+        self.unread: set[str] = set()
 
     def entries(self) -> dict[str, Any]:
         names, skipped = self._names, self._skipped(self.value)
@@ -101,8 +104,12 @@ class Namespace(Place):
         return is_changed
 
     def changes(self) -> dict[str, Any]:
-        now = self.entries()
-        return {n: v for n, v in now.items() if not _is_equal(self.before.get(n, MISSING), v)}
+        return {
+            name: value
+            for name, value in self.entries().items()
+            if (old := self.before.get(name, MISSING)) is not value
+            and (name in self.unread or not _is_equal(old, value))
+        }
 
     def accept(self) -> None:
         self._seen, self.before = self._values(), self.entries()
@@ -277,7 +284,8 @@ class Opaque(Place):
         self.first = digest(value)
         if self._length <= 0:
             with contextlib.suppress(Exception):
-                self.is_small = len(pickle.dumps(value)) <= _SMALL_BYTES
+                _HostPickler(stream := io.BytesIO()).dump(value)
+                self.is_small = stream.tell() <= _SMALL_BYTES
 
     def has_changed(self, thorough: bool) -> bool:
         if self._read_length() != self._length:
@@ -289,6 +297,12 @@ class Opaque(Place):
             return operator.length_hint(self.value, -1)
         except Exception:
             return -1
+
+
+class _HostPickler(pickle.Pickler):
+    def persistent_id(self, value: Any) -> None:
+        if isinstance(value, torch.Tensor) and not value.is_cpu:
+            raise pickle.PicklingError("Reading it would wait for the device.")
 
 
 def checksum(value: torch.Tensor | np.ndarray) -> object:
