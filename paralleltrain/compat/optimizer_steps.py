@@ -1,10 +1,11 @@
 """The hooks around an optimizer's step, and the operators behind `fused=True`."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch.optim import SGD, Optimizer
+from torch.optim import SGD, Adam, AdamW, Optimizer
 from torch.optim.optimizer import (
     _get_scalar_dtype,
     _global_optimizer_post_hooks,
@@ -60,6 +61,24 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
     """Before or after its step, whether its own or those of all optimizers."""
     own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
     return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+
+
+def is_fusable(optimizer: Optimizer) -> bool:
+    """Whether `try_fused_step` may take the place of its `step`, for as long as it has no hooks."""
+    is_plain = type(optimizer) in (SGD, Adam, AdamW) and not has_own_step(optimizer)
+    return is_plain and not optimizer.defaults.get("differentiable")
+
+
+def fused_where_possible(optimizer: Optimizer) -> Callable[..., Any]:
+    """Its `step`. Unfused, Adam's takes as much device memory again as the weights."""
+    own = optimizer.step
+
+    def step(*arguments: Any, **options: Any) -> Any:
+        if arguments or options or has_step_hooks(optimizer) or not try_fused_step(optimizer, True):
+            return own(*arguments, **options)
+        return None
+
+    return step if is_fusable(optimizer) else own
 
 
 class Skip(NamedTuple):

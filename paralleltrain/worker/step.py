@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import LBFGS, Optimizer
 
 from paralleltrain.compat.modules import own_buffers
-from paralleltrain.compat.optimizer_steps import HAS_STEPPED, NOTES_STEPS
+from paralleltrain.compat.optimizer_steps import HAS_STEPPED, NOTES_STEPS, fused_where_possible
 from paralleltrain.compat.tensor_internals import copy_each, multiply_each, sparse_parts
 from paralleltrain.diagnostics.timing import Phase, PhaseTimer
 from paralleltrain.job import halves, steps
@@ -244,7 +244,7 @@ class UsersStep(TrainingStep):
         self._has_updated = False
         self._unwrap = contextlib.ExitStack()
         for each in self._optimizers:
-            step = self._with_hooks(each)
+            step = self._with_hooks(each, self._job.is_exact and device.type != "cpu")
             if self._job.precision != "fp32":
                 step = outside_autocast(step, device)
             setattr(step, NOTES_STEPS, True)
@@ -317,8 +317,8 @@ class UsersStep(TrainingStep):
             ]
         return result
 
-    def _with_hooks(self, optimizer: Optimizer) -> Callable[..., Any]:
-        own_step = optimizer.step
+    def _with_hooks(self, optimizer: Optimizer, may_fuse: bool) -> Callable[..., Any]:
+        own_step = fused_where_possible(optimizer) if may_fuse else optimizer.step
 
         def followed(closure: Callable[[], Any]) -> Any:
             loss = closure()

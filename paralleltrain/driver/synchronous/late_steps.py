@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import Optimizer
 
-from paralleltrain.compat.optimizer_steps import Skip, has_own_step, try_fused_step
+from paralleltrain.compat.optimizer_steps import Skip, has_step_hooks, is_fusable, try_fused_step
 from paralleltrain.errors import NotFiniteError
 from paralleltrain.input.cursor import Batch, Cursor
 from paralleltrain.metrics.accumulator import LateAccumulator, MetricAccumulator
@@ -21,7 +21,6 @@ from paralleltrain.optim.groups import parameters_in
 from paralleltrain.state.hyperparameters import read_settings, write_settings
 from paralleltrain.state.train_state import TrainState
 from paralleltrain.state.values import copy_of
-from paralleltrain.sync.stepping import is_torchs_own
 from paralleltrain.worker.finite import FiniteCheck, Verdict
 from paralleltrain.worker.strategies.base import RoundEnd, Strategy
 
@@ -57,8 +56,7 @@ class LateSteps(Strategy):
         self._state, self._schedulers, self._cursor = state, schedulers, cursor
         self._on_round, self._fail = on_round, fail
         self._finite = FiniteCheck({}, state.job)
-        fusable = (each for each in state.optimizers if type(each) in (SGD, Adam, AdamW))
-        self._fusable = {id(each) for each in fusable if not has_own_step(each)}
+        self._fusable = {id(each) for each in state.optimizers if is_fusable(each)}
         self._steps: collections.deque[_Step] = collections.deque()
         self._flag: torch.Tensor | None = None
         self._since = time.perf_counter()
@@ -115,8 +113,8 @@ class LateSteps(Strategy):
     def optimizer_step(
         self, optimizer: Optimizer, step: Callable[..., Any], closure: Callable[[], Any] | None
     ) -> Any:
-        is_fusable = closure is None and id(optimizer) in self._fusable and is_torchs_own(optimizer)
-        if is_fusable and self._flag is not None:
+        fuses = closure is None and id(optimizer) in self._fusable and not has_step_hooks(optimizer)
+        if fuses and self._flag is not None:
             skip, own = Skip(self._flag, []), self._steps[-1]
             if try_fused_step(optimizer, True, skip):
                 own.updates.append((len(own.verdicts), skip.counts))

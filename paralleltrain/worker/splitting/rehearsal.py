@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -163,6 +163,21 @@ class Rehearsal(operators.OperatorMode):
         before = {key: self._values[key] for key in changed if key in self._values}
         state.set_local_state(only(before, ATTRIBUTE, SCALER))
         write_settings(state.optimizers, {k: v for k, v in before.items() if type(k[0]) is int})
+
+
+@contextlib.contextmanager
+def gradients_on_host(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
+    """The last step's, which a train_step may add to, leave the device to a rehearsal's."""
+    moved = []
+    for each in parameters:
+        if each.grad is not None and not each.is_cpu:
+            moved.append((each, each.grad.detach().cpu()))
+            each.grad = None
+    try:
+        yield
+    finally:
+        for each, gradient in moved:
+            each.grad = gradient.to(each.device)
 
 
 def _has_rows(value: Any, rows: int) -> bool:

@@ -34,7 +34,7 @@ from paralleltrain.worker.splitting.comparison import (
 )
 from paralleltrain.worker.splitting.late_rounds import direct_group
 from paralleltrain.worker.splitting.method import Coverage, Method, Shapes, Sums
-from paralleltrain.worker.splitting.rehearsal import Rehearsal
+from paralleltrain.worker.splitting.rehearsal import Rehearsal, gradients_on_host
 from paralleltrain.worker.splitting.steps import SplitStep
 from paralleltrain.worker.strategies.replicated import Replicated
 
@@ -118,7 +118,12 @@ class Trial:
             self._check_loading(inputs, fetcher)
         if runs:
             whole.is_learning = True
-            with self._strategy.rehearsing(), self._exchange.through_host(), refusing_writes():
+            with (
+                self._strategy.rehearsing(),
+                self._exchange.through_host(),
+                gradients_on_host(self._job.parameters() if self._job.train_step else ()),
+                refusing_writes(),
+            ):
                 for number, part in enumerate(inputs.parts[: None if is_demanded else 1]):
                     self._run(inputs, fetcher, number, part.whole_samples, is_demanded)
             self._load(inputs, fetcher)
