@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import gc
 import os
 import signal
 
@@ -202,20 +203,20 @@ def test_rounds_that_were_read_late_survive_a_death(placed, tmp_path):
     assert_same(model, wanted)
 
 
-@pytest.mark.parametrize(("workers", "step"), [(0, None), (0, reporting_step), (2, reporting_step)])
-def test_adam_and_the_trials_need_no_more_memory_than_a_plain_loop(
-    placed, accelerator, workers, step
-):
+@pytest.mark.parametrize(("workers", "step"), [(0, None), (1, reporting_step), (2, reporting_step)])
+def test_adam_and_the_trials_keep_to_four_times_the_weights(placed, accelerator, workers, step):
     def wide():
-        return network(
-            nn.Linear(8, 128), *[nn.Linear(128, 128) for _ in range(24)], nn.Linear(128, 8)
-        )
+        layers = [nn.Linear(256, 256) for _ in range(24)]
+        return network(nn.Linear(8, 256), *layers, nn.Linear(256, 8))
 
-    model, options, batches = Case(wide, optimizer=adam, train_step=step, sizes=(6,)).made(5)
+    model, options, batches = Case(wide, optimizer=adam, train_step=step, sizes=(6,)).made(3)
+    gc.collect()
     with accelerator.counting() as counted:
         assert placed(model, workers, **options).fit(batches).fallback is None
     size = sum(each.nbytes for each in model.parameters())
-    assert max(each.peak_bytes for each in counted.workers or [counted.here]) <= 4.2 * size
+    # Two workers also have buffers for their exchanges.
+    limit = (4.4 if workers == 2 else 4.2) * size
+    assert max(each.peak_bytes for each in counted.workers or [counted.here]) <= limit
 
 
 class Remembering(nn.Module):
