@@ -17,6 +17,7 @@ from paralleltrain import DivergedError, StepResult
 from paralleltrain.input.batches import to_device
 from paralleltrain.job.recurrent import layer_by_layer
 from tests.support.helpers import adam, assert_close, assert_identical, listener
+from tests.support.oracle import cross_entropy_step
 from tests.synchronous.cases import (
     CASES,
     Case,
@@ -253,6 +254,26 @@ def test_workers_draw_alike_in_a_loss_that_each_computes_whole(placed):
     assert_close(*found)
 
 
+@pytest.mark.parametrize(
+    ("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)]
+)
+def test_the_driver_computes_in_16_bits_as_a_plain_loop_does(placed, accelerator, precision, dtype):
+    model, device = network(), accelerator.device
+    wanted = copy.deepcopy(model).to(device)
+    batches = [(inputs.float(), labels) for inputs, labels in map(some_ignored, [8] * 6)]
+    optimizer = optim.SGD(wanted.parameters(), lr=0.1)
+    scaler = torch.amp.GradScaler("cpu", enabled=precision == "fp16")
+    for inputs, labels in batches:
+        optimizer.zero_grad()
+        with torch.autocast(device.type, dtype):
+            loss = functional.cross_entropy(wanted(inputs.to(device)), labels.to(device))
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    placed(model, 0, precision=precision).fit(batches)
+    assert_same(model.cpu(), wanted.cpu(), 1e-3)
+
+
 def test_a_batch_with_nothing_to_divide_by_is_left_out(placed):
     def loss(output, target):
         return ((output - target).square() * (target > 0)).sum() / (target > 0).sum()
@@ -364,6 +385,29 @@ def test_a_loaders_processes_are_the_workers_own(placed, workers, collate_fn):
     assert_identical(
         fit(num_workers=1, persistent_workers=True), fit(num_workers=2, persistent_workers=True)
     )
+
+
+class Fixed(Noisy):
+    def __getitem__(self, index):
+        return torch.full((2,), index / 100, dtype=torch.float64), index % 3
+
+
+def test_forks_keep_the_order_of_persistent_workers(placed):
+    found = []
+    for is_plain in (False, True):
+        torch.manual_seed(0)
+        model = nn.Linear(2, 3).double()
+        data = DataLoader(Fixed(), 16, True, num_workers=1, persistent_workers=True)
+        if is_plain:
+            optimizer = optim.SGD(model.parameters(), lr=0.1)
+            for batch in (batch for _ in range(3) for batch in data):
+                cross_entropy_step(model, batch, optimizer)
+        else:
+            wrapper = placed(model, 1)
+            wrapper.fit(data, epochs=3)
+            assert len(psutil.Process(wrapper.worker_pids[0]).children()) == 1
+        found.append(model.state_dict())
+    assert_close(*found)
 
 
 @pytest.mark.parametrize("is_packed", [False, True])
