@@ -27,14 +27,15 @@ print(f"Python {platform.python_version()}, torch {torch.__version__}, {usable_c
 for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
     print(f"GPU {index}: {torch.cuda.get_device_properties(index)}")
 """
-#: Of the tests that were written for the CPU, those that say most about a device.
+#: Written for the CPU, but with no tensor or random number that ties them to it.
 _ORDINARY_TESTS = [
-    "tests/synchronous/test_exact.py",
-    "tests/synchronous/test_features.py",
+    "tests/synchronous/test_exact.py::test_every_optimizer_of_torch_does",
+    "tests/synchronous/test_changes.py",
     "tests/sync/test_averaging.py",
-    "tests/sync/test_built_in_rules.py",
-    "tests/checkpoint/test_resume.py",
-    "tests/driver/test_worker_deaths.py",
+    "tests/sync/test_custom_rules.py",
+    "tests/driver/test_schedules.py",
+    "tests/embeddings/test_replicated_tables.py",
+    "tests/worker/test_replicas_between_calls.py",
 ]
 
 
