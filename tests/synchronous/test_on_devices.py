@@ -4,6 +4,9 @@ import copy
 import dataclasses
 import functools
 import os
+import random
+import signal
+import time
 
 import pytest
 import torch
@@ -22,7 +25,9 @@ from tests.synchronous.cases import (
     Case,
     assert_same,
     classes,
+    convolutions,
     ids,
+    images,
     with_options,
 )
 
@@ -305,6 +310,24 @@ def test_a_death_loses_nothing(synchronous, accelerator, tmp_path, phase):
     assert_trained(wrapper, plain_loop("sharded"))
 
 
+@pytest.mark.slow
+def test_deaths_at_any_moment_lose_nothing(synchronous, accelerator):
+    case = Case(convolutions, images, with_options(optim.Adam, eps=1e-4))
+    model, options, batches = case.made(400)
+    marks, dice = [1, 100, 200], random.Random(0)
+
+    def strike(event):
+        if marks and event.batches >= marks[0]:
+            marks.pop(0)
+            os.kill(dice.choice(event.wrapper.worker_pids), signal.SIGKILL)
+
+    options |= {"listeners": listener(False, on_round_end=strike), "max_worker_failures": 9}
+    wrapper = synchronous(model, **options, devices=accelerator.devices, workers=3, fresh=True)
+    result = wrapper.fit(batches)
+    assert result.worker_failures > 0
+    assert_trained(wrapper, case.plain_loop(400))
+
+
 @pytest.mark.parametrize("between", ["one device", slow("cpu")])
 def test_a_checkpoint_is_resumed_on_other_workers(synchronous, accelerator, tmp_path, between):
     other = (["cpu"], 3) if between == "cpu" else (accelerator.devices[:1], 1)
@@ -354,3 +377,25 @@ def test_the_drivers_host_gets_the_state_of_the_others(cluster, accelerator, her
     cluster.add(2, device=accelerator.devices[1])
     assert wrapper.fit(batches).fallback is None
     assert_trained(wrapper, plain_loop("sharded"))
+
+
+@pytest.mark.slow
+def test_a_host_that_leaves_takes_none_of_the_state_along(cluster, accelerator):
+    case, sent = Case(convolutions, images, with_options(optim.Adam, eps=1e-4)), []
+
+    def follow(event):
+        sent.append(event.bytes_sent)
+        if not event.bytes_sent:
+            time.sleep(0.05)
+        elif len(set(sent)) == 6:
+            cluster.hosts[0].leave()
+        if event.bytes_sent and len(sent) > 5 and len(set(sent[-5:])) == 1:
+            event.wrapper.stop_fit()
+
+    model, options, batches = case.made(1000)
+    options |= {"listeners": listener(on_round_end=follow), "averaging_frequency": None}
+    wrapper = cluster.build(model, 1, **options, devices=accelerator.devices[:1])
+    cluster.add(2, device=accelerator.devices[1])
+    result = wrapper.fit(batches)
+    assert (result.fallback, len(set(sent)) >= 6) == (None, True)
+    assert_trained(wrapper, case.plain_loop(result.batches))
