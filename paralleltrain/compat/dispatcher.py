@@ -11,6 +11,7 @@ import torch
 from torch.autograd import forward_ad
 
 from paralleltrain.compat.compiled import never_compile_alone
+from paralleltrain.compat.overrides import has_saved_tensors_hooks
 
 #: It returns None for a call that it leaves to torch.
 Kernel = Callable[..., Any]
@@ -34,8 +35,7 @@ def is_transformed() -> bool:
 
 def may_be_recomputed() -> bool:
     """Within an autograd function's forward, or hooks on saved tensors, as checkpointing has."""
-    has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-    return has_hooks or not torch._C._is_fwd_grad_enabled()
+    return has_saved_tensors_hooks() or not torch._C._is_fwd_grad_enabled()
 
 
 class Overrides:

@@ -16,8 +16,11 @@ def enclosing_mode() -> str | None:
     modes = *torch.overrides._get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()
     for mode in (each for each in modes if not isinstance(each, DeviceContext)):
         return f"a {type(mode).__name__}"
-    has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-    return "saved_tensors_hooks" if has_hooks else None
+    return "saved_tensors_hooks" if has_saved_tensors_hooks() else None
+
+
+def has_saved_tensors_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def calling_frame() -> types.FrameType:

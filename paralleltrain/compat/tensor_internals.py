@@ -39,9 +39,5 @@ def has_other_views(tensor: torch.Tensor) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) > 2
 
 
-def is_view(tensor: torch.Tensor) -> bool:
-    return tensor._base is not None
-
-
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base

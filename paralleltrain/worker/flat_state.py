@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from paralleltrain.compat.tensor_internals import is_view
+from paralleltrain.compat.tensor_internals import base_of
 from paralleltrain.serialization.tensors import tensor_bytes
 from paralleltrain.state.frozen import FrozenTensors
 from paralleltrain.state.layout import Bucket, Entry, Layout, RowEntry, as_tensor, placed
@@ -378,7 +378,7 @@ class FlatState:
         return (
             key[0] != BUFFER
             and type(value) in _PLAIN
-            and not is_view(value)
+            and base_of(value) is None
             and id(value) not in self._aliased
         )
 
