@@ -248,13 +248,19 @@ class ConfigBuilder:
         every_batches: int | None = None,
         every_seconds: float | None = None,
         keep: int | None = 5,
+        *,
+        every_steps: int | None = None,
     ) -> Self:
         """Save at the first round's end past each mark, and when `fit` ends or is stopped.
 
         `fit(..., resume=True)` goes on from the newest. `keep=None` keeps them all.
         """
         saving = CheckpointListener(
-            directory, every_batches=every_batches, every_seconds=every_seconds, keep=keep
+            directory,
+            every_batches=every_batches,
+            every_steps=every_steps,
+            every_seconds=every_seconds,
+            keep=keep,
         )
         return self._update(checkpoints=(saving,))
 

@@ -1,7 +1,7 @@
 """What a call to `fit` returns."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from paralleltrain.diagnostics import plotting
@@ -14,7 +14,7 @@ class FitResult:
     """What one call to `fit` did, over all workers.
 
     Attributes:
-        samples, batches, rounds: Those that it trained.
+        samples, batches, steps, rounds: Those that it trained.
         loss: The mean training loss over what it trained of its last epoch.
         seconds: The whole call's duration, start-up and validation included.
         bytes_sent: All that left all workers to keep them in step.
@@ -24,18 +24,22 @@ class FitResult:
         history: For each epoch that it completed: `epoch`, `loss`, `samples`, `batches`,
             `seconds` of training, the train_step's metrics, and validation's as `val_<name>`.
             With `resume=True`, the run's earlier epochs come first.
+        validations: For each that `validate_every_steps` added in this call: `epoch`, `steps`,
+            and its figures as `val_<name>`.
         fallback: Why the job could not be split among workers, and trained in your own process
             instead; None if nothing stood in the way.
     """
 
     samples: int
     batches: int
+    steps: int = 0
     rounds: int
     loss: float
     seconds: float
     bytes_sent: int
     worker_failures: int
     history: list[dict[str, float]]
+    validations: list[dict[str, float]] = field(default_factory=list)
     cache_hit_rate: float | None = None
     fallback: str | None = None
 

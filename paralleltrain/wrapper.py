@@ -167,6 +167,9 @@ class ParallelWrapper:
         validation: Iterable[Any] | None = None,
         max_batches: int | None = None,
         max_samples: int | None = None,
+        max_steps: int | None = None,
+        validate_every_steps: int | None = None,
+        first_epoch: int | None = None,
         resume: bool = False,
     ) -> FitResult:
         """Train until the first limit is reached, or until `stop_fit`.
@@ -180,6 +183,10 @@ class ParallelWrapper:
             validation: Batches to evaluate after each epoch.
             max_batches: Stop after exactly this many batches.
             max_samples: Stop after exactly this many samples, cutting the last batch if need be.
+            max_steps: Stop after exactly this many optimizer steps, of `accumulate` batches each.
+            validate_every_steps: Also validate at the first round's end past each multiple of this.
+            first_epoch: The number of this fit's first epoch, or with `resume`, of the run's.
+                Unset, it is 0, but a fit of one epoch goes on from the wrapper's earlier epochs.
             resume: Go on from the newest checkpoint, if there is one. `epochs` and the limits are
                 then totals for the whole run.
 
@@ -194,6 +201,7 @@ class ParallelWrapper:
         if isinstance(resume, str | os.PathLike):
             raise TypeError("resume takes True or False. Give the directory to checkpoints(...).")
         given = {"epochs": epochs, "max_batches": max_batches, "max_samples": max_samples}
+        given["max_steps"] = max_steps
         limits = Limits(
             *(
                 math.inf if n is None else checks.whole_number(name, n, 1)
@@ -201,7 +209,19 @@ class ParallelWrapper:
             )
         )
         _check_data(data, validation, limits)
-        request = Request(data, limits, validation, checks.flag("resume", resume), self._seed())
+        if validate_every_steps is not None and validation is None:
+            raise ValueError("validate_every_steps needs validation=... Add that, or leave it out.")
+        if validate_every_steps is not None:
+            checks.repeatable("With validate_every_steps, the validation data", validation)
+        request = Request(
+            data,
+            limits,
+            validation,
+            checks.flag("resume", resume),
+            self._seed(),
+            checks.count_or_none("validate_every_steps", validate_every_steps),
+            None if first_epoch is None else checks.whole_number("first_epoch", first_epoch, 0),
+        )
         name = self._call_name("fit", data, **vars(limits))
         return self._on_every_rank(name, lambda: self._run_fit(request), trains=True)
 
@@ -421,7 +441,7 @@ def _check_data(data: Any, validation: Any, limits: Limits) -> None:
         with contextlib.suppress(TypeError, NotImplementedError):
             if len(validation) == 0:
                 raise DataError("The validation data is empty. Give it batches, or leave it out.")
-    if limits.epochs == 1 or min(limits.batches, limits.samples) < math.inf:
+    if limits.epochs == 1 or min(limits.batches, limits.samples, limits.steps) < math.inf:
         return
     # With no bound on epochs, the fit simply ends with a generator of training batches.
     if inspect.isgenerator(data) and limits.epochs < math.inf:

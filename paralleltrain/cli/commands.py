@@ -18,7 +18,8 @@ from paralleltrain.wrapper import Builder, ParallelWrapper
 
 logger = logging.getLogger("paralleltrain")
 
-_LIMITS = ("max_batches", "max_samples")
+_LIMITS = ("max_batches", "max_samples", "max_steps")
+_PERIODS = ("every_batches", "every_steps")
 _CONDITIONS = ("epochs", "patience", "target_score", "max_seconds")
 
 
@@ -127,7 +128,7 @@ def _check_training(given: GivenOptions) -> None:
         raise ValueError("--metrics needs --validation. Add that, or leave it out.")
     if "early_stopping" not in given:
         return
-    for name in given.keywords(*_LIMITS):
+    for name in given.keywords(*_LIMITS, "validate_every_steps"):
         raise ValueError(
             f"{given.origin(name)} does not go with early stopping, which scores whole epochs. "
             "Use --epochs or --max-seconds."
@@ -149,7 +150,7 @@ def _add_scheduler(given: GivenOptions, builder: Builder) -> None:
 
 def _add_listeners(given: GivenOptions, builder: Builder) -> None:
     if "checkpoints" in given:
-        marks = given.keywords("every_batches", "every_seconds", "keep", prefix="checkpoint_")
+        marks = given.keywords(*_PERIODS, "every_seconds", "keep", prefix="checkpoint_")
         builder.checkpoints(given["checkpoints"], **marks)
     logs = {
         "csv_log": listeners.CSVListener,
@@ -157,7 +158,7 @@ def _add_listeners(given: GivenOptions, builder: Builder) -> None:
         "tensorboard": listeners.TensorBoardListener,
     }
     for name, path in given.keywords(*logs).items():
-        builder.listeners(logs[name](path, **given.keywords("every_batches", prefix="log_")))
+        builder.listeners(logs[name](path, **given.keywords(*_PERIODS, prefix="log_")))
     if "report_every_rounds" in given:
         builder.listeners(listeners.PerformanceListener(given["report_every_rounds"], True))
 
@@ -166,7 +167,8 @@ def _fit(
     given: GivenOptions, wrapper: ParallelWrapper, data: Any, validation: Any
 ) -> dict[str, Any]:
     epochs = given.get("epochs", None if given.keywords(*_LIMITS) else 1)
-    result = wrapper.fit(data, epochs, validation=validation, **given.keywords(*_LIMITS, "resume"))
+    options = given.keywords(*_LIMITS, "validate_every_steps", "resume")
+    result = wrapper.fit(data, epochs, validation=validation, **options)
     figures: dict[str, Any] = {"epochs": len(result.history)}
     figures |= {name: getattr(result, name) for name in ("batches", "samples", "seconds", "loss")}
     # A limit may end the run past its last validation.

@@ -85,6 +85,8 @@ GROUPS: dict[str, list[Option]] = {
         Option("data", DATA,
                "f() returns a DataLoader or other batches; or a folder of minibatches.", _ALL),
         Option("validation", DATA, "Like --data. Scored after each epoch."),
+        Option("validate_every_steps", COUNT,
+               "Also score it after each N optimizer steps.", needs=("validation",)),
         Option("loss", values.name_or_code(LOSSES),
                f"{', '.join(LOSSES)}; f(output, target); or f() that returns one. "
                "Default: the output's own loss.", _ALL),
@@ -110,6 +112,7 @@ GROUPS: dict[str, list[Option]] = {
         Option("epochs", COUNT, "Default: 1, or no bound with another limit or early stopping."),
         Option("max_batches", COUNT, "Stop after exactly so many."),
         Option("max_samples", COUNT, "Stop after exactly so many."),
+        Option("max_steps", COUNT, "Stop after exactly so many optimizer steps."),
     ],
     "early stopping": [
         Option("early_stopping", values.choice(SCORES, "SCORE"),
@@ -131,6 +134,8 @@ GROUPS: dict[str, list[Option]] = {
                "Save here at the end, on Ctrl-C or SIGTERM, and at these marks."),
         Option("checkpoint_every_batches", COUNT,
                "Also save after each N batches.", needs=("checkpoints",)),
+        Option("checkpoint_every_steps", COUNT,
+               "Also save after each N optimizer steps.", needs=("checkpoints",)),
         Option("checkpoint_every_seconds", SECONDS, "Also save so often.", needs=("checkpoints",)),
         Option("checkpoint_keep", values.COUNT_OR_ALL,
                "How many stay. Default: 5.", needs=("checkpoints",)),
@@ -154,6 +159,7 @@ GROUPS: dict[str, list[Option]] = {
         Option("log_every_batches", COUNT,
                "Also log after each N batches. Default: 100 for TensorBoard, else never.",
                needs=_LOGS),
+        Option("log_every_steps", COUNT, "The same in optimizer steps, in its place.", needs=_LOGS),
         Option("report_every_rounds", COUNT, "Write the speed and the loss to standard error."),
     ],
     "profiling": [

@@ -107,6 +107,7 @@ class WrapperConfig:
             outside=nn.Module(),
             precision=settings.precision,
             max_grad_norm=settings.clip_grad_norm,
+            batches_per_step=settings.accumulate,
             table_placement=self.table_placement,
             row_averaging=settings.row_averaging,
             splitter=splitter,

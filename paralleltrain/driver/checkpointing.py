@@ -35,6 +35,7 @@ class _Series:
             batches=listener.every_batches,
             samples=listener.every_samples,
             epochs=listener.every_epochs,
+            steps=listener.every_steps,
             seconds=listener.every_seconds,
         )
         self._counters = counters
@@ -48,9 +49,9 @@ class _Series:
     def is_due(self) -> bool:
         return self.trigger.is_due(*self._counts())
 
-    def _counts(self) -> tuple[int, int, int]:
+    def _counts(self) -> tuple[int, int, int, int]:
         total = self._counters.total
-        return total.batches, total.samples, len(self._counters.history)
+        return total.batches, total.samples, len(self._counters.history), total.steps
 
 
 class _Writing:
@@ -179,6 +180,10 @@ class Checkpointing:
     def samples_until_due(self) -> float:
         due = min((each.trigger.due_at_samples for each in self._series), default=math.inf)
         return due - self._counters.total.samples
+
+    def steps_until_due(self) -> float:
+        due = min((each.trigger.due_at_steps for each in self._series), default=math.inf)
+        return due - self._counters.total.steps
 
     def needs_pause(self) -> bool:
         """Whether the clock has made one due, or the last one has failed."""

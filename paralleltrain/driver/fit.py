@@ -30,6 +30,7 @@ from paralleltrain.listeners.base import Event, RoundHooks, hooks_named
 from paralleltrain.listeners.checkpoints import CheckpointListener
 from paralleltrain.listeners.logs import ProgressPrinter
 from paralleltrain.listeners.progress import Progress
+from paralleltrain.listeners.trigger import Trigger
 from paralleltrain.metrics.accumulator import CACHE_HIT_RATE, MetricAccumulator
 from paralleltrain.optim import views
 from paralleltrain.profiler.timed import recording_among
@@ -48,6 +49,7 @@ class Limits:
     epochs: float
     batches: float
     samples: float
+    steps: float
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,8 @@ class Request:
     validation: Any
     resume: bool
     seed: int
+    validate_every_steps: int | None = None
+    first_epoch: int | None = None
 
 
 class Fit:
@@ -90,7 +94,10 @@ class Fit:
         self._own = Counters()
         self._counted = self._state.counters if request.resume else self._own
         self._latest = MetricAccumulator()
-        self._epoch = 0
+        #: The current epoch among those counted, and the number that the first of those goes by.
+        self._epoch = self._first_epoch = 0
+        self._validating = Trigger(steps=request.validate_every_steps)
+        self._validations: list[dict[str, float]] = []
         #: Of the epoch that has yet to be entered in the history.
         self._cursor: Cursor | None = None
         self._stop_requested = False
@@ -119,6 +126,8 @@ class Fit:
             if self._request.resume:
                 self._checkpoints.resume(self._restore)
                 self._epoch = len(self._counted.history)
+            self._number_epochs()
+            self._validating.restart(steps=self._counted.total.steps)
             self._state.ended_saved = False
             if self._recording:
                 turns = 1 if self._settings.full_batch else len(self._driver.worker_pids)
@@ -142,18 +151,36 @@ class Fit:
             self._recording.fallback = self._driver.fallback
         self._notify("on_fit_end", self._listeners(), self._latest.means())
         own, history = self._own, copy.deepcopy(self._counted.history)
+        for each in history:
+            each["epoch"] += self._first_epoch
         return FitResult(
             samples=own.total.samples,
             batches=own.total.batches,
+            steps=own.total.steps,
             rounds=own.rounds,
             loss=history[-1]["loss"] if history and not self._latest.batches else self._latest.loss,
             seconds=time.perf_counter() - began,
             bytes_sent=own.total.bytes_sent,
             worker_failures=len(self._driver.failures),
             history=history,
+            validations=self._validations,
             cache_hit_rate=own.total.means().get(CACHE_HIT_RATE),
             fallback=self._driver.fallback,
         )
+
+    def _number_epochs(self) -> None:
+        state, named = self._state, self._request.first_epoch
+        counters = state.counters
+        done = 0 if self._request.resume else len(counters.history)
+        if named is not None:
+            counters.first_epoch = named - done
+            # The order of the data goes only forwards, so that no shuffle comes twice.
+            following = counters.first_epoch + len(counters.history)
+            if state.passes.find(self._request.data) is None:
+                state.passes_begun = max(state.passes_begun, following)
+                state.passes.epochs.named = following
+        if named is not None or self._request.resume or self._limits.epochs == 1:
+            self._first_epoch = max(counters.first_epoch + done, 0)
 
     def _length(self) -> int | None:
         try:
@@ -164,7 +191,7 @@ class Fit:
     def _check_schedules(self, batches: int | None) -> None:
         """`batches` are those of an epoch."""
         limits, size = self._limits, getattr(self._request.data, "batch_size", None)
-        most = limits.batches
+        most = min(limits.batches, limits.steps * self._settings.accumulate)
         if limits.samples < math.inf:
             most = min(most, limits.samples / size) if isinstance(size, int) else 0
         # Without a length, any limit may fall within the first epoch.
@@ -179,6 +206,8 @@ class Fit:
         self._unclaimed_states = restore_listeners(self._listeners(), saved.state["listeners"])
         built = _starting_rates(self._state.optimizers)
         self._driver.restore(self._request.data, saved)
+        if "steps" not in saved.state["record"]["total"]:
+            self._state.counters.infer_steps(self._settings.accumulate)
         rates = _starting_rates(self._state.optimizers)
         # The run may have added groups.
         differ = any(rates.get(group, rate) != rate for group, rate in built.items())
@@ -252,7 +281,18 @@ class Fit:
         return (
             self._counted.total.batches >= self._limits.batches
             or self._counted.total.samples >= self._limits.samples
+            or self._counted.total.steps >= self._limits.steps
         )
+
+    def _batches_in(self, steps: float, cursor: Cursor) -> float:
+        """Those of the next so many steps, if the pass lasts."""
+        size = self._settings.accumulate
+        return steps * size - cursor.trained.batches % size
+
+    def _batches_left(self, cursor: Cursor) -> float:
+        limits, total = self._limits, self._counted.total
+        by_steps = self._batches_in(limits.steps - total.steps, cursor)
+        return min(limits.batches - total.batches, by_steps)
 
     def _run_epoch(self, cursor: Cursor, number: int) -> bool:
         """Train the rest of a pass, and return whether it came to a proper end."""
@@ -273,13 +313,7 @@ class Fit:
                 raise no_batches(cursor)
             self._epoch = number
             figures = {"loss": math.nan, **cursor.trained.means()}
-            tasks_begun = self._state.tasks_begun
-            try:
-                figures |= self._validate()
-            except Exception as error:
-                # A resumed run validates again, with the same seed.
-                self._clean_failure, self._state.tasks_begun = error, tasks_begun
-                raise
+            figures |= self._validate()
             if self._progress:
                 self._progress.end_epoch(figures)
         finally:
@@ -326,12 +360,16 @@ class Fit:
                 for listener in hooks.at_once(counted, totals):
                     listener.on_round_end(self._event(totals.means(), totals))
 
+        steps = min(hooks.pause_after_steps, self._checkpoints.steps_until_due())
+        by_steps = self._batches_in(
+            min(steps, self._validating.due_at_steps - counted.steps), cursor
+        )
         plan = SegmentPlan(
-            max_batches=self._limits.batches - counted.batches,
+            max_batches=self._batches_left(cursor),
             max_samples=self._limits.samples - counted.samples,
             should_stop=self._should_stop,
             on_round=on_round,
-            pause_after=min(hooks.pause_after, self._checkpoints.batches_until_due()),
+            pause_after=min(hooks.pause_after, self._checkpoints.batches_until_due(), by_steps),
             pause_after_samples=min(
                 hooks.pause_after_samples, self._checkpoints.samples_until_due()
             ),
@@ -348,14 +386,14 @@ class Fit:
         for totals in last:
             due = hooks.after_pause(counted, totals)
             self._notify("on_round_end", due, totals.means(), totals)
+            self._validate_if_due(trained)
 
     def _expected_batches(self, cursor: Cursor, epoch: int) -> float:
         if not cursor.length:
             return 0
         goes_on = not hooks_named("on_epoch_end", self._listeners())
         later = (self._limits.epochs - epoch - 1) * cursor.length if goes_on else 0
-        by_limit = self._limits.batches - self._counted.total.batches
-        return min(cursor.length - cursor.position + later, by_limit)
+        return min(cursor.length - cursor.position + later, self._batches_left(cursor))
 
     def _train(self, cursor: Cursor, plan: SegmentPlan) -> None:
         self._checkpoints.note_progress()
@@ -381,14 +419,29 @@ class Fit:
     def _validate(self) -> dict[str, float]:
         if self._request.validation is None:
             return {}
+        tasks_begun = self._state.tasks_begun
         try:
-            scores = self._wrapper.evaluate(self._request.validation, self._metrics)
+            scores = self._scores()
+        except Exception as error:
+            # A resumed run validates again, with the same seed.
+            self._clean_failure, self._state.tasks_begun = error, tasks_begun
+            raise
+        return {f"val_{name}": value for name, value in scores.items() if name != "samples"}
+
+    def _scores(self) -> dict[str, Any]:
+        try:
+            return self._wrapper.evaluate(self._request.validation, self._metrics)
         except DataError as error:
             raise DataError(f"In validation: {error}") from error.__cause__
         except WorkerError as error:
             error.args = (f"In validation: {error.args[0]}", *error.args[1:])
             raise
-        return {f"val_{name}": value for name, value in scores.items() if name != "samples"}
+
+    def _validate_if_due(self, trained: MetricAccumulator) -> None:
+        if self._validating.fires(steps=(steps := self._counted.total.steps)):
+            scores, epoch = self._validate(), self._first_epoch + self._epoch
+            self._validations.append({"epoch": epoch, "steps": steps, **scores})
+            self._notify("on_validation", self._listeners(), trained.means() | scores)
 
     def _notify(
         self,
@@ -409,10 +462,11 @@ class Fit:
     def _event(self, figures: Mapping[str, float], round: MetricAccumulator | None) -> Event:
         sharing, counted = round.sharing_means() if round else {}, self._counted
         return Event(
-            epoch=self._epoch,
+            epoch=self._first_epoch + self._epoch,
             rounds=counted.rounds,
             batches=counted.total.batches,
             samples=counted.total.samples,
+            steps=counted.total.steps,
             total_batches=self._state.counters.all_batches,
             loss=figures.get("loss", math.nan),
             max_loss=round.max_loss if round and round.max_loss != -math.inf else None,
@@ -429,9 +483,10 @@ class Fit:
     def _begin_progress(self, cursor: Cursor, number: int) -> None:
         if self._progress:
             in_pass = math.inf if cursor.length is None else cursor.length - cursor.position
-            total = min(in_pass, self._limits.batches - self._counted.total.batches)
-            of_epochs = "" if self._limits.epochs == math.inf else f"/{self._limits.epochs}"
-            title = f"Epoch {number + 1}{of_epochs}"
+            total = min(in_pass, self._batches_left(cursor))
+            last = self._first_epoch + self._limits.epochs
+            of_epochs = "" if last == math.inf else f"/{last}"
+            title = f"Epoch {self._first_epoch + number + 1}{of_epochs}"
             self._progress.begin_epoch(title, int(total) if 0 < total < math.inf else None)
 
     def _report(self, round_totals: MetricAccumulator, trained: MetricAccumulator) -> None:

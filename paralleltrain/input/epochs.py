@@ -29,14 +29,18 @@ class Epochs:
         #: By the ids of their owners, which need not be hashable.
         self._counts: dict[int, _Count] = {}
         self._owners: dict[int, Any] = {}
+        #: The number that the user has given to the next pass, if any.
+        self.named = 0
 
     def begin_pass(self, data: Any, is_first_of_call: bool) -> bool:
         """Whether anything has been told."""
         # All are read first, as one may pass the call on to another.
         plans = [(each, *self._plan(each, is_first_of_call)) for _, each in _settable(data)]
+        named, self.named = self.named, 0
         for owner, count, is_told in plans:
             count.left = None
             if is_told:
+                count.epoch = max(count.epoch, named)
                 _tell(owner, count)
         return any(is_told for *_, is_told in plans)
 

@@ -36,6 +36,7 @@ class Job:
     batch_weight: Callable[..., Any] | None = None
     precision: str = "fp32"
     max_grad_norm: float | None = None
+    batches_per_step: int = 1
     table_placement: TablePlacement | None = None
     row_averaging: str = "all"
     #: Under full_batch, what splits each batch among the workers.

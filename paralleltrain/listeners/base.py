@@ -12,7 +12,14 @@ from paralleltrain.diagnostics import advice
 from paralleltrain.listeners.trigger import Trigger
 from paralleltrain.metrics.accumulator import MetricAccumulator
 
-HOOKS = ("on_fit_start", "on_round_end", "on_epoch_end", "on_checkpoint", "on_fit_end")
+HOOKS = (
+    "on_fit_start",
+    "on_round_end",
+    "on_validation",
+    "on_epoch_end",
+    "on_checkpoint",
+    "on_fit_end",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,8 +27,9 @@ class Event:
     """Where a fit stands. Counts are over all workers, of this call to `fit` or the resumed run.
 
     Attributes:
-        epoch: The current epoch, from 0.
+        epoch: The current epoch, from 0. Fits of one epoch each go on counting.
         rounds, batches, samples: Those trained so far.
+        steps: The optimizer steps so far, each of `accumulate` batches or an epoch's last few.
         total_batches: Those of all the wrapper's fits, and of any checkpoint that it resumed.
         loss: The mean loss of the round or epoch that has ended; NaN at the start.
         max_loss: After a round, the largest loss of any batch in it; NaN if any was.
@@ -38,6 +46,7 @@ class Event:
     rounds: int
     batches: int
     samples: int
+    steps: int = 0
     total_batches: int
     loss: float
     max_loss: float | None
@@ -66,12 +75,17 @@ class Listener:
     every_batches: int | None = 1
     #: The same in samples, in place of `every_batches`.
     every_samples: int | None = None
+    #: The same in optimizer steps, in place of `every_batches`.
+    every_steps: int | None = None
 
     def on_fit_start(self, event: Event) -> None:
         """Before the first batch."""
 
     def on_round_end(self, event: Event) -> None:
         """After each exchange between the replicas: in the synchronous mode, after each step."""
+
+    def on_validation(self, event: Event) -> None:
+        """After each validation that `fit(validate_every_steps=n)` adds to those of the epochs."""
 
     def on_epoch_end(self, event: Event) -> None:
         """After each whole pass over the data, its validation and its scheduler step."""
@@ -98,12 +112,15 @@ class RoundHooks:
     def __init__(self, listeners: Sequence[Any], start: MetricAccumulator) -> None:
         self._listeners = [each for each in listeners if hooks_named("on_round_end", [each])]
         waiting = [each for each in self._listeners if getattr(each, "needs_weights", True)]
-        self._pauses = [_trigger_of(each, start.batches, start.samples) for each in waiting]
+        counts = start.batches, start.samples, start.steps
+        self._pauses = [_trigger_of(each, *counts) for each in waiting]
         batches = min((each.due_at_batches for each in self._pauses), default=math.inf)
         samples = min((each.due_at_samples for each in self._pauses), default=math.inf)
-        #: Workers must wait at the first round's end past so many batches, or samples.
+        steps = min((each.due_at_steps for each in self._pauses), default=math.inf)
+        #: Workers must wait at the first round's end past so many batches, samples or steps.
         self.pause_after = batches - start.batches
         self.pause_after_samples = samples - start.samples
+        self.pause_after_steps = steps - start.steps
 
     def at_once(self, total: MetricAccumulator, round: MetricAccumulator) -> list[Any]:
         return [] if self._is_paused(total) else self._due(total, round)
@@ -112,21 +129,32 @@ class RoundHooks:
         return self._due(total, round) if self._is_paused(total) else []
 
     def _is_paused(self, total: MetricAccumulator) -> bool:
-        return any(each.is_due(total.batches, total.samples) for each in self._pauses)
+        return any(
+            each.is_due(total.batches, total.samples, 0, total.steps) for each in self._pauses
+        )
 
     def _due(self, total: MetricAccumulator, round: MetricAccumulator) -> list[Any]:
-        now = total.batches, total.samples
-        before = total.batches - round.batches, total.samples - round.samples
+        now = total.batches, total.samples, 0, total.steps
+        before = now[0] - round.batches, now[1] - round.samples, now[3] - round.steps
         return [each for each in self._listeners if _trigger_of(each, *before).is_due(*now)]
 
 
-def _trigger_of(listener: Any, batches: int, samples: int) -> Trigger:
+def _trigger_of(listener: Any, batches: int, samples: int, steps: int) -> Trigger:
     """From these counts on. Periods are read each time, as a listener may change its own."""
     every_samples = getattr(listener, "every_samples", None)
-    every_batches = None if every_samples else getattr(listener, "every_batches", 1)
-    trigger = Trigger(batches=every_batches, samples=every_samples)
-    trigger.restart(batches, samples)
+    every_steps = getattr(listener, "every_steps", None)
+    every_batches = None if every_samples or every_steps else getattr(listener, "every_batches", 1)
+    trigger = Trigger(batches=every_batches, samples=every_samples, steps=every_steps)
+    trigger.restart(batches, samples, steps=steps)
     return trigger
+
+
+def periods(every_batches: Any, every_steps: Any) -> tuple[int | None, int | None]:
+    """A listener's arguments, of which only one can be heeded."""
+    if every_batches is not None and every_steps is not None:
+        raise ValueError("every_steps takes the place of every_batches. Give only one of them.")
+    batches = checks.count_or_none("every_batches", every_batches)
+    return batches, checks.count_or_none("every_steps", every_steps)
 
 
 def check_listeners(listeners: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -141,7 +169,7 @@ def check_listeners(listeners: tuple[Any, ...]) -> tuple[Any, ...]:
                 f"{listener!r} is not a listener. Subclass paralleltrain.Listener, "
                 f"and override any of {', '.join(HOOKS)}."
             )
-        for name in ("every_batches", "every_samples"):
+        for name in ("every_batches", "every_samples", "every_steps"):
             checks.count_or_none(f"{type(listener).__name__}.{name}", getattr(listener, name, None))
     advice.on_listeners(listeners, HOOKS)
     return listeners

@@ -23,6 +23,7 @@ class CheckpointListener(Listener):
         every_epochs: int | None = None,
         every_batches: int | None = None,
         every_samples: int | None = None,
+        every_steps: int | None = None,
         every_seconds: float | None = None,
         keep: int | None = 5,
         keep_every: int | None = None,
@@ -36,6 +37,7 @@ class CheckpointListener(Listener):
         self.every_epochs = checks.count_or_none("every_epochs", every_epochs)
         self.every_batches = checks.count_or_none("every_batches", every_batches)
         self.every_samples = checks.count_or_none("every_samples", every_samples)
+        self.every_steps = checks.count_or_none("every_steps", every_steps)
         self.every_seconds = every_seconds
         if every_seconds is not None:
             self.every_seconds = checks.number("every_seconds", every_seconds, above=0)

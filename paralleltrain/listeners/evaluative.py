@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from paralleltrain import checks
-from paralleltrain.listeners.base import Event, Listener
+from paralleltrain.listeners.base import Event, Listener, periods
 from paralleltrain.listeners.output import as_text
 from paralleltrain.metrics.functions import name_metrics
 
@@ -20,7 +20,8 @@ class EvaluativeListener(Listener):
         callback: Called as `callback(event, scores)`.
 
     Attributes:
-        results: For each evaluation, its scores with `epoch` and `batches`.
+        results: For each evaluation, its scores with `epoch` and `batches`, and under `every_steps`
+            also `steps`.
     """
 
     def __init__(
@@ -30,14 +31,15 @@ class EvaluativeListener(Listener):
         *,
         every_epochs: int | None = None,
         every_batches: int | None = None,
+        every_steps: int | None = None,
         callback: Callable[[Event, dict[str, Any]], None] | None = None,
     ) -> None:
         checks.check_batches(data)
         self._data = checks.repeatable("data", data)
         self._metrics = name_metrics(metrics, any_name=True)
         self._every_epochs = checks.count_or_none("every_epochs", every_epochs)
-        self.every_batches = checks.count_or_none("every_batches", every_batches)
-        if every_epochs is None and every_batches is None:
+        self.every_batches, self.every_steps = periods(every_batches, every_steps)
+        if every_epochs is None and every_batches is None and every_steps is None:
             self._every_epochs = 1
         self._callback = callback
         if callback is not None:
@@ -61,7 +63,8 @@ class EvaluativeListener(Listener):
 
     def _evaluate(self, event: Event) -> None:
         scores = event.wrapper.evaluate(self._data, self._metrics)
-        self.results.append({"epoch": event.epoch, "batches": event.batches, **scores})
+        steps = {"steps": event.steps} if self.every_steps else {}
+        self.results.append({"epoch": event.epoch, "batches": event.batches, **steps, **scores})
         figures = {name: value for name, value in scores.items() if type(value) is float}
         logger.info("Evaluation after %d batches: %s", event.batches, as_text(figures))
         if self._callback is not None:

@@ -106,6 +106,9 @@ class ProgressPrinter(Listener):
             span = f"Batches {event.batches - totals.batches + 1} to {event.batches}"
             self._print(span, totals.means(), f"{totals.samples:,} samples")
 
+    def on_validation(self, event: Event) -> None:
+        self._print(f"Step {event.steps}", means_of(event), f"after {event.batches:,} batches")
+
     def on_epoch_end(self, event: Event) -> None:
         samples = event.samples - self._epoch_samples
         seconds = event.training_seconds - self._epoch_began

@@ -12,7 +12,7 @@ from typing import Any
 
 from paralleltrain import checks
 from paralleltrain.errors import ParallelTrainError
-from paralleltrain.listeners.base import Event, Listener
+from paralleltrain.listeners.base import Event, Listener, periods
 from paralleltrain.listeners.output import Output, sharing_of
 
 _VERSION = 1
@@ -33,9 +33,15 @@ _MOST_BYTES = 1 << 30
 class _RowWriter(Listener, ABC):
     needs_weights = False
 
-    def __init__(self, path: str | os.PathLike[str], every_batches: int | None = None) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        every_batches: int | None = None,
+        *,
+        every_steps: int | None = None,
+    ) -> None:
         self._output = Output(checks.file("path", path))
-        self.every_batches = checks.count_or_none("every_batches", every_batches)
+        self.every_batches, self.every_steps = periods(every_batches, every_steps)
         #: Marks this run's rows, as others may share the file.
         self._run = f"run-{secrets.token_hex(4)}"
         self._rows = 0
@@ -59,6 +65,9 @@ class _RowWriter(Listener, ABC):
     def on_round_end(self, event: Event) -> None:
         self._add("round", event)
 
+    def on_validation(self, event: Event) -> None:
+        self._add("validation", event)
+
     def on_epoch_end(self, event: Event) -> None:
         self._add("epoch", event)
 
@@ -76,6 +85,8 @@ class _RowWriter(Listener, ABC):
     def _add(self, kind: str, event: Event) -> None:
         row = {"version": _VERSION, "run": self._run, "event": kind}
         row |= {name: getattr(event, name) for name in (*_COUNTS, "loss")} | sharing_of(event)
+        if self.every_steps or kind == "validation":
+            row["steps"] = event.steps
         row |= {f"metric_{n}" if n in row else n: value for n, value in event.metrics.items()}
         if not self._has_begun:  # It was added in the middle of a fit.
             self.on_fit_start(event)
@@ -115,7 +126,10 @@ class _RowWriter(Listener, ABC):
 
 
 class CSVListener(_RowWriter):
-    """Adds a row to a CSV file after each epoch, and after the round past `every_batches`."""
+    """Adds a row to a CSV file after each epoch, and each validation within one.
+
+    It also does after the round past each multiple of `every_batches`, or of `every_steps`.
+    """
 
     _columns: list[str]
     _separator: str

@@ -8,21 +8,32 @@ from functools import partial
 from typing import Any
 
 from paralleltrain import checks
-from paralleltrain.listeners.base import Event, Listener
+from paralleltrain.listeners.base import Event, Listener, periods
 from paralleltrain.listeners.output import Output, means_of, sharing_of
+
+_EVERY_BATCHES = 100
 
 
 class TensorBoardListener(Listener):
     """Writes scalars for TensorBoard, with the batches trained as the step.
 
-    `epoch/<name>` follows each epoch, and `round/<name>` the first round past `every_batches`.
+    `epoch/<name>` follows each epoch, and `round/<name>` the first round past `every_batches`,
+    or past `every_steps` if you give that. `validation/<name>` follows `on_validation`.
     """
 
     needs_weights = False
 
-    def __init__(self, log_dir: str | os.PathLike[str], every_batches: int | None = 100) -> None:
+    def __init__(
+        self,
+        log_dir: str | os.PathLike[str],
+        every_batches: int | None = _EVERY_BATCHES,
+        *,
+        every_steps: int | None = None,
+    ) -> None:
         self._folder = checks.folder("log_dir", log_dir)
-        self.every_batches = checks.count_or_none("every_batches", every_batches)
+        if every_steps is not None and every_batches == _EVERY_BATCHES:
+            every_batches = None
+        self.every_batches, self.every_steps = periods(every_batches, every_steps)
         # torch's SummaryWriter has a thread, which would outlive a fit that fails.
         load = partial(checks.optional_module, needed_by="TensorBoardListener", extra="tensorboard")
         self._events = load("tensorboard.compat.proto.event_pb2")
@@ -36,6 +47,9 @@ class TensorBoardListener(Listener):
 
     def on_round_end(self, event: Event) -> None:
         self._write_event("round", event)
+
+    def on_validation(self, event: Event) -> None:
+        self._write_event("validation", event)
 
     def on_epoch_end(self, event: Event) -> None:
         self._write_event("epoch", event)

@@ -28,6 +28,8 @@ class MetricAccumulator:
     sharing: dict[str, list[float]] = field(default_factory=dict)
     #: The largest loss of a batch; NaN if any was.
     max_loss: float = -math.inf
+    #: The optimizer steps that these batches complete. Only the driver counts them.
+    steps: int = 0
 
     def record(self, name: str, total: float, weight: float) -> None:
         _accumulate(self.sums, name, total, weight)
@@ -61,6 +63,7 @@ class MetricAccumulator:
 
     def add(self, other: "MetricAccumulator") -> None:
         self.batches += other.batches
+        self.steps += other.steps
         self.samples += other.samples
         self.bytes_sent += other.bytes_sent
         self.seconds += other.seconds
@@ -105,8 +108,8 @@ class MetricAccumulator:
         return _means(self.sharing)
 
     def to_wire(self) -> list[object]:
-        """The constructor's arguments."""
-        return list(vars(self).values())
+        """The constructor's arguments, up to the steps."""
+        return list(vars(self).values())[:-1]
 
 
 class LateAccumulator(MetricAccumulator):

@@ -84,6 +84,10 @@ class TrainState:
 
     def count_round(self, totals: MetricAccumulator, cursor: Cursor, needs_flush: bool) -> None:
         """Book a committed round. Its weights arrive with the `commit` at the segment's end."""
+        size, before = self.job.batches_per_step, cursor.trained.batches
+        steps, rest = divmod(before % size + totals.batches, size)
+        is_last = rest and totals.batches and before + totals.batches == cursor.position
+        totals.steps = steps + bool(is_last and cursor.finished)
         self.counters.add_round(totals)
         cursor.trained.add(totals)
         if totals.batches:

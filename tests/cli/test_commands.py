@@ -213,6 +213,16 @@ def test_train_gives_the_bits_of_the_wrapper_and_evaluate_its_scores(run, twin, 
     assert (sys.path, logging.getLogger("paralleltrain").handlers) == (path, handlers)
 
 
+def test_steps_limit_the_run_and_pace_what_it_writes(run):
+    marks = "--validate-every-steps 2 --checkpoint-every-steps 3 --log-every-steps 4"
+    places = "--validation job.py:held_out --checkpoints run --json-lines-log log.jsonl"
+    printed = run(f"train --accumulate 2 --max-steps 5 {marks} {places} --json")
+    rows = map(json.loads, Path("log.jsonl").read_text().splitlines())
+    found = [f"{row['event']} {row['steps']}" for row in rows]
+    assert found == ["validation 2", "round 4", "validation 4", "epoch 4"]
+    assert (json.loads(printed.out)["batches"], len(list(Path("run").glob("*/")))) == (10, 2)
+
+
 def test_factories_a_folder_and_objects_from_configure(run, twin, code, monkeypatch):
     batches = list(code["data"]())
     save_minibatches(batches, "batches")
