@@ -44,6 +44,11 @@ def check_optimizers(job: Job, optimizer: Any) -> None:
             )
         if isinstance(each, torch.optim.LBFGS) and job.scaler is not None:
             raise ValueError("LBFGS cannot scale its loss, as 'fp16' needs. Use precision('bf16').")
+        if isinstance(each, torch.optim.LBFGS) and job.train_step and job.batches_per_step > 1:
+            raise ValueError(
+                "LBFGS evaluates a step's batches many times, which a train_step cannot do under "
+                "accumulate, as it gets one batch at a time. Use loss(f), or leave accumulate out."
+            )
         held = parameters_in(each)
         if foreign := len(job.lacks(held)):
             raise ValueError(
@@ -54,15 +59,10 @@ def check_optimizers(job: Job, optimizer: Any) -> None:
             )
 
 
-def check_own_step(job: Job, batches_per_step: int) -> None:
+def check_own_step(job: Job) -> None:
     """Refuse what a train_step, which calls backward itself, would leave undone."""
     if job.train_step is None:
         return
-    if batches_per_step > 1:
-        raise ValueError(
-            "accumulate needs the built-in step, as a train_step updates the weights itself after "
-            "each batch. Use loss(f), or give the train_step larger batches to go through in parts."
-        )
     if job.precision == "fp16" and not pickling.contents_of(job, strict=False).scalers:
         raise ValueError(
             "precision('fp16') needs loss scaling, and a train_step calls backward itself. Use a "

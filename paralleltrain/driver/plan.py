@@ -96,4 +96,4 @@ def _check(
             pickling.fingerprint((job, optimizer, strategy))
     if settings.compile:
         check_toolchain(placement.devices)
-    job_checks.check_own_step(job, settings.accumulate)
+    job_checks.check_own_step(job)

@@ -274,6 +274,7 @@ class Replica:
         step = self._step = kinds[job.train_step is not None](
             job, self._spec.optimizer, strategy, self._device, self._timer, tables.take_gradients
         )
+        step.scalers = self._state.scalers
         self.rounds = Rounds(strategy, self._flat_state, tables, self._connection)
         self._local = self._state.local_state()
         self.apply_settings(settings)

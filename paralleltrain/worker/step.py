@@ -18,6 +18,7 @@ from paralleltrain.job import halves, steps
 from paralleltrain.job.job import Job
 from paralleltrain.job.losses.accumulation import Accumulation
 from paralleltrain.job.losses.graph import BackwardWatcher, reduction_of
+from paralleltrain.job.losses.held_gradients import HeldGradients
 from paralleltrain.job.losses.reduction import Reduction, Term, added
 from paralleltrain.job.precision import autocast, outside_autocast
 from paralleltrain.job.recurrent import layer_by_layer
@@ -46,6 +47,8 @@ class TrainingStep(ABC):
     has_skipped = False
     #: To enter around each step or rehearsal.
     host_tensors: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+    #: The GradScalers that the job refers to.
+    scalers: Sequence[Any] = ()
 
     def __init__(
         self,
@@ -237,7 +240,9 @@ class UsersStep(TrainingStep):
         # A cached copy of a weight would be stale after a step's first update.
         self._autocast = autocast(self._job.precision, device, cache=False)
         self._is_first, self._is_loss_checked = True, False
-        self._watcher = BackwardWatcher(self._notice_backward)
+        self._watcher = BackwardWatcher(self._around_backward)
+        #: During a step of several batches.
+        self._held: HeldGradients | None = None
         #: Of the current step: its part, and the losses behind its first update.
         self._part = Part(None, 0, 0)
         self._losses: list[Term | None] = []
@@ -255,19 +260,44 @@ class UsersStep(TrainingStep):
 
     def __call__(self, inputs: StepInputs, totals: MetricAccumulator) -> Any:
         job, timer = self._job, self._timer
-        ((batch, samples),) = inputs
-        weight = steps.weight_of(job, batch, samples, inputs.parts[0].on_host)
-        self._strategy.before_step(weight)
-        with self._layout:
-            result = self._call(inputs.parts[0])
-        means, own_weight = steps.reported(result, "train_step")
-        count = steps.counted(job, self._reduction(result), weight)
-        if self.has_skipped or own_weight is not None:
-            weight = count = own_weight or 0
-        totals.when_read(totals.record_means, means, weight, count)
+        parts = inputs.parts
+        pairs = zip(inputs, parts, strict=True)
+        weights = [steps.weight_of(job, *each, part.on_host) for each, part in pairs]
+        self._strategy.before_step(sum(weights))
+
+        def run(number: int) -> tuple[Any, Any]:
+            result, weight = self._call(parts[number]), weights[number]
+            means, own_weight = steps.reported(result, "train_step")
+            count = steps.counted(job, self._reduction(result), weight)
+            if self.has_skipped or own_weight is not None:
+                weight = count = own_weight or 0
+            totals.when_read(totals.record_means, means, weight, count)
+            return weight, count
+
+        reported, counts = zip(*self._for_each_batch(inputs, weights, run), strict=True)
         if timer.is_on:
-            timer.count_step(inputs.counted_batches, now(weight))
-        return count
+            timer.count_step(inputs.counted_batches, sum(map(now, reported)))
+        return counts[0] if len(counts) == 1 else later(lambda *each: sum(each), *counts)
+
+    def _for_each_batch(
+        self, inputs: StepInputs, weights: Sequence[float], run: Callable[[int], Any]
+    ) -> list[Any]:
+        """`run(number)` calls the train_step. The calls make one optimizer step together."""
+        if len(weights) == 1:
+            with self._layout:
+                return [run(0)]
+        trained = [each for each in self._job.parameters() if each.requires_grad]
+        is_weighed, results, has_skipped = self._job.batch_weight is not None, [], True
+        held = self._held = HeldGradients(trained, self.scalers, weights, is_weighed)
+        try:
+            for number, _ in enumerate(inputs):
+                with held.batch(number), self._layout:
+                    results.append(run(number))
+                has_skipped &= self.has_skipped
+        finally:
+            self._held = None
+        self.has_skipped = has_skipped
+        return results
 
     def _call(self, part: Part) -> Any:
         self._part, self._losses, self._has_updated = part, [], False
@@ -276,12 +306,21 @@ class UsersStep(TrainingStep):
         self.has_skipped = result is None and not (self._losses or self._has_updated)
         return result
 
+    def _around_backward(self, loss: Any, run: Callable[[], None]) -> None:
+        self._notice_backward(loss)
+        if self._held is None:
+            return run()
+        return self._held.backward(run, lambda: self._reduction_of(loss))
+
+    def _reduction_of(self, loss: Any) -> Term | None:
+        reduction, batch = reduction_of(loss, self._part.samples), self._part.batch
+        if reduction is None and isinstance(batch, Mapping):
+            return steps.reduction_by_labels(self._job, batch.get("labels"))
+        return reduction
+
     def _notice_backward(self, loss: Any) -> None:
         if not self._has_updated:
-            reduction, batch = reduction_of(loss, self._part.samples), self._part.batch
-            if reduction is None and isinstance(batch, Mapping):
-                reduction = steps.reduction_by_labels(self._job, batch.get("labels"))
-            self._losses.append(reduction)
+            self._losses.append(reduction := self._reduction_of(loss))
             is_alone = not self._job.is_exact and self._part.samples < self._part.whole_samples
             if is_alone and reduction is not None and not self._is_loss_checked:
                 self._is_loss_checked = isinstance(reduction, Late)  # One wait will do.
@@ -329,6 +368,10 @@ class UsersStep(TrainingStep):
         def step(_: Optimizer, *arguments: Any, closure: Any = None, **options: Any) -> Any:
             if arguments and (arguments[0] is None or callable(arguments[0])):
                 closure, arguments = arguments[0], arguments[1:]
+            if (held := self._held) is not None and not held.is_last:
+                loss, self._has_updated = closure and closure(), True
+                held.note_update(optimizer)
+                return loss
             if closure is None:
                 self._take_gradients(optimizer)
             setattr(optimizer, HAS_STEPPED, True)
@@ -341,10 +384,11 @@ class UsersStep(TrainingStep):
         return step
 
     def _take_gradients(self, optimizer: Optimizer) -> None:
+        if (held := self._held) is not None:
+            held.note_update(optimizer)
         if not self._has_updated and self._job.batch_weight is None:
-            self._strategy.weigh_step(
-                steps.counted(self._job, self._reduction(), self._part.samples)
-            )
+            own = steps.counted(self._job, self._reduction(), self._part.samples)
+            self._strategy.weigh_step(own if held is None else held.count)
         self._has_updated = True
         self._strategy.after_backward(optimizer)
         if (max_norm := self._job.max_grad_norm) is not None:

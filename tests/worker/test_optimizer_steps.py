@@ -298,7 +298,6 @@ def test_every_optimizer_of_torch(build, name):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"accumulate": 2, "train_step": own_step}, "accumulate needs the built-in step"),
         ({"precision": "fp16", "train_step": own_step}, "GradScaler"),
         ({"precision": "half"}, "'bf16', 'fp16'"),
         ({"accumulate": 0}, "at least 1"),

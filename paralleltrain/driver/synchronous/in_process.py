@@ -116,7 +116,7 @@ class InProcess:
                 late = LateSteps(state, schedulers, cursor, plan.on_round, _reported)
             strategy = late or _Alone(FiniteCheck({}, job))
             step = kind(job, state.optimizer, strategy, device, self.timer)
-            step.host_tensors = self._host_tensors(device)
+            step.host_tensors, step.scalers = self._host_tensors(device), state.model_state.scalers
             try:
                 try:
                     self._train(reader, plan, step, late, device, interrupt, around_steps)

@@ -1,6 +1,7 @@
 """Reading a loss's `Reduction` from the last few nodes of its autograd graph."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -33,6 +34,7 @@ _ELEMENTWISE = _LINEAR | frozenset(
 _POOLING = frozenset(("Sum", "Mean", "Var", "Std", "Topk"))
 _BY_ROWS = frozenset(("MultiMarginLoss", "MultilabelMarginLoss"))
 _MOST_NESTED, _MOST_SEARCHED = 16, 24
+_Around = Callable[[Any, Callable[[], None]], None]
 
 
 def reduction_of(loss: Any, samples: int) -> Term | None:
@@ -140,18 +142,18 @@ def _of_tensor(node: Any, is_mean: bool, samples: int, depth: int) -> Term | Non
 
 
 class BackwardWatcher(contextlib.AbstractContextManager[None]):
-    """Inside this context, `notice` gets what this thread is about to differentiate.
+    """Inside this context, `around(loss, run)` takes the place of this thread's backward passes.
 
     `backward` frees what the graph has saved, and a TorchFunctionMode would slow every operator.
     """
 
     _lock = threading.Lock()
     #: By thread. The first to come replaces torch's function, and the last to go puts it back.
-    _active: dict[int, Callable[[Any], None]] = {}  # noqa: RUF012
+    _active: dict[int, _Around] = {}  # noqa: RUF012
     _original: Any = None
 
-    def __init__(self, notice: Callable[[Any], None]) -> None:
-        self._notice = notice
+    def __init__(self, around: _Around) -> None:
+        self._around = around
         never_compile_alone(_backward)
 
     def __enter__(self) -> None:
@@ -159,7 +161,7 @@ class BackwardWatcher(contextlib.AbstractContextManager[None]):
             if not self._active:
                 BackwardWatcher._original = torch.autograd.backward
                 torch.autograd.backward = _backward
-            self._active[threading.get_ident()] = self._notice
+            self._active[threading.get_ident()] = self._around
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
@@ -169,6 +171,8 @@ class BackwardWatcher(contextlib.AbstractContextManager[None]):
 
 
 def _backward(tensors: Any, *arguments: Any, **options: Any) -> None:
-    if notice := BackwardWatcher._active.get(threading.get_ident()):
-        notice(tensors[0] if isinstance(tensors, list | tuple) and len(tensors) == 1 else tensors)
-    BackwardWatcher._original(tensors, *arguments, **options)
+    run = functools.partial(BackwardWatcher._original, tensors, *arguments, **options)
+    if (around := BackwardWatcher._active.get(threading.get_ident())) is None:
+        return run()
+    is_one = isinstance(tensors, list | tuple) and len(tensors) == 1
+    return around(tensors[0] if is_one else tensors, run)

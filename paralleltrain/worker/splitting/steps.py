@@ -193,21 +193,26 @@ class SplitUsersStep(SplitStep, UsersStep):
     def rehearse(self, part: Part, observe: Callable[[], None]) -> MetricAccumulator:
         totals, self._observe = MetricAccumulator(), observe
         try:
-            self._run(part, totals)
+            self._run(part, *self._weigh(part), totals)
         finally:
             self._observe = None
         return totals
 
     def __call__(self, inputs: StepInputs, totals: MetricAccumulator) -> float:
-        with self._layout:
-            weight = self._run(inputs.parts[0], totals)
+        parts = inputs.parts
+        weighed = list(map(self._weigh, parts))
+
+        def run(number: int) -> float:
+            return self._run(parts[number], *weighed[number], totals)
+
+        weight = sum(self._for_each_batch(inputs, [each for each, _ in weighed], run))
         self._timer.count_step(inputs.counted_batches, weight / self._strategy.exchange.workers)
         return weight
 
-    def _run(self, part: Part, totals: MetricAccumulator) -> float:
+    def _run(self, part: Part, weight: float, share: float, totals: MetricAccumulator) -> float:
         exchange, whole = self._strategy.exchange, self.whole_batch
-        weight, share = self._weigh(part)
-        exchange.share = share if weight else exchange.share
+        exchange.has_rows = part.samples > 0
+        exchange.share = share if weight else part.samples / max(part.whole_samples, 1)
         whole.on_backward = None if exchange.is_alone else self._backward
         with self._spanning_parts():
             result = self._call(part)
@@ -225,9 +230,14 @@ class SplitUsersStep(SplitStep, UsersStep):
         return weight if isinstance(own_weight, Late) else own_weight
 
     def _backward(self, backward: Any, loss: torch.Tensor, *args: Any, **kwargs: Any) -> None:
-        with self._strategy.collecting_gradients():
-            self._strategy.before_last_backward()
-            backward(loss * self._strategy.exchange.root_gradient, *args, **kwargs)
+        def run() -> None:
+            with self._strategy.collecting_gradients():
+                self._strategy.before_last_backward()
+                backward(loss * self._strategy.exchange.root_gradient, *args, **kwargs)
+
+        if self._held is None:
+            return run()
+        return self._held.backward(run, lambda: self._joined({}, self._reduction_of(loss))[1])
 
     def _update(
         self, optimizer: Optimizer, step: Callable[..., Any], closure: Callable[[], Any] | None
