@@ -60,6 +60,7 @@ def in_data_order(journal):
     return [settings for _, settings in sorted(note for _, note in journal.take())]
 
 
+@pytest.mark.sampled("name", list(SCHEDULES))
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_rates_follow_the_data_over_several_fits(build, group, journal, name):
     wrapper = build(

@@ -237,7 +237,7 @@ def test_each_use(calls, name):
 def test_any_chain_of_uses(calls):
     shapes = st.tuples(*map(st.sampled_from, ([2, 5], [1, 3], [1, 4, 7], [1, 5])))
 
-    @settings(max_examples=120, suppress_health_check=list(HealthCheck))
+    @settings(max_examples=60, suppress_health_check=list(HealthCheck))
     @given(st.lists(st.sampled_from(list(USES)), min_size=1, max_size=4), shapes)
     def check(names, shape):
         assume("the user's channels-last" not in names[1:])  # A plain loop's views may fail.

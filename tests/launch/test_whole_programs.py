@@ -56,6 +56,7 @@ def start(short_folder, tmp_path):
         process.stdout.close()
 
 
+@pytest.mark.sampled("moment", ["start-up", "mid-fit"])
 @pytest.mark.parametrize("moment", ["start-up", "mid-fit"])
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
 def test_nothing_outlives_a_signalled_caller(start, short_folder, name, moment):

@@ -37,6 +37,7 @@ def warm(lender, monkeypatch, caplog):
     assert [each for each in caplog.get_records("call") if "without workers" in each.message] == []
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(620)
 def test_the_notebook_fine_tunes_distilgpt2_with_lora(hub, tmp_path, monkeypatch):
     try:

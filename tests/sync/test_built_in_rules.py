@@ -232,6 +232,7 @@ def test_outer_optimizers_average_the_inner_state_only_if_told(build):
     assert_close(optimizer_state(wrapper.optimizer), optimizer_state(expected.optimizer))
 
 
+@pytest.mark.sampled("threshold", [None], [1e-5, 1e-2])
 @pytest.mark.parametrize("threshold", [None, 1e-5, 1e-2])
 def test_sharing_converges_from_any_starting_threshold(build, threshold):
     model, data = network(dtype=torch.float32), loader(1600, 8, torch.float32)

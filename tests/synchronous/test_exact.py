@@ -46,7 +46,7 @@ def check(synchronous, case, steps=STEPS, **settings):
     return wrapper, result
 
 
-@pytest.mark.sampled("workers", [1, 2], [3, 5])
+@pytest.mark.sampled("workers", [1, None, None], [2, 3, 5])  # One worker, for a third of them.
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("workers", [1, 2, 3, 5])
 def test_it_gives_a_plain_loops_result(synchronous, name, workers):

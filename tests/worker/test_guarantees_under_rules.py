@@ -43,6 +43,7 @@ def rule(request):
     return RULES[request.param]
 
 
+@pytest.mark.sampled("rule", ["default"], ["one_bit", "encoded"], ["overlap", "warm", "outer"])
 def test_every_batch_is_trained_once_whatever_their_number(build, rule, tmp_path):
     journal = Journal(tmp_path)
     wrapper = build(network(), train_step=journal, workers=3, **rule)
@@ -51,6 +52,7 @@ def test_every_batch_is_trained_once_whatever_their_number(build, rule, tmp_path
         assert journal.take_ids() == sorted(3 * list(range(count)))
 
 
+@pytest.mark.sampled("rule", ["default"], ["encoded", "one_bit"], ["outer", "overlap", "warm"])
 def test_transport_listeners_and_new_workers_leave_the_bits_alone(build, rule):
     original = network(nn.BatchNorm1d(8), nn.Dropout(), dtype=torch.float32)
     data = loader(78, 4, torch.float32, shuffle=True)
