@@ -340,8 +340,9 @@ def test_a_transformers_resnet_is_trained_in_place_and_saved(layer, transformers
     momentum(unfrozen).step()
     model.save_pretrained(tmp_path)
     after = type(model).from_pretrained(tmp_path)(x).logits
-    assert_identical(after, unfrozen.eval()(*features).logits)
-    assert not torch.equal(after, before)
+    # Weights that lie in a mapped file are aligned otherwise, and so may round otherwise.
+    torch.testing.assert_close(after, unfrozen.eval()(*features).logits, rtol=0, atol=1e-6)
+    assert not torch.allclose(after, before, atol=1e-3)
 
 
 @pytest.mark.usefixtures("warm", "transformers", "hub")

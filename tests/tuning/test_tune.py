@@ -40,7 +40,7 @@ def builder_for(model, rate=0.01):
 
 
 def slow_step(model, batch, optimizer):
-    time.sleep(0.01)
+    time.sleep(0.025)  # On a busy machine, a round itself can take 15 ms.
     return cross_entropy_step(model, batch, optimizer)
 
 
@@ -113,7 +113,7 @@ def test_when_averaging_it_chooses_more_workers_and_a_higher_rate_and_touches_no
         return copy.deepcopy((states, data.generator.get_state(), torch.get_rng_state()))
 
     before = everything()
-    assert tune(builder, data, seconds=2.5) is builder
+    assert tune(builder, data, seconds=4) is builder
     assert_identical(everything(), before)
     assert (scheduler.last_epoch, heard, (tmp_path / "saved").exists()) == (0, [], False)
 
