@@ -226,14 +226,22 @@ class ConfigBuilder:
         """
         return self._set("transport", transport)
 
-    def listen(self, address: str, key_file: str | os.PathLike[str], min_workers: int = 1) -> Self:
+    def listen(
+        self,
+        address: str,
+        key_file: str | os.PathLike[str],
+        min_workers: int = 1,
+        local_workers: bool = True,
+    ) -> Self:
         """Let `paralleltrain worker ADDRESS --key-file F` add workers on other hosts, at any time.
 
         Args:
             address: HOST:PORT, of this machine.
             min_workers: Training waits, for up to `timeout`, while there are fewer in all.
+            local_workers: False starts none on this machine, as suits one without a GPU.
         """
-        return self._update(listening=Listening.parse("listen", address, key_file, min_workers))
+        listening = Listening.parse("listen", address, key_file, min_workers, local_workers)
+        return self._update(listening=listening)
 
     def cluster(self, engine: str) -> Self:
         """Train on a "torchrun", "slurm" or "ray" cluster; see docs/how-to/run-on-a-cluster.md.

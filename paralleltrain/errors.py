@@ -66,6 +66,7 @@ class NotSplitError(BaseException):
     Attributes:
         reason: For the user: the cause, and how to get the speed back.
         cause: One of the constants below.
+        position: That of the batch in its pass, if a worker has reported one.
     """
 
     #: The step mixes samples; it raised; it changed state that cannot be kept; or it needs weights
@@ -74,9 +75,9 @@ class NotSplitError(BaseException):
     #: The step ran code that no trial has seen. The reason holds what trials have seen.
     UNTRIED = "untried"
 
-    def __init__(self, reason: str, cause: str = INEXACT) -> None:
+    def __init__(self, reason: str, cause: str = INEXACT, position: int | None = None) -> None:
         super().__init__(reason, cause)
-        self.reason, self.cause = reason, cause
+        self.reason, self.cause, self.position = reason, cause, position
 
 
 class NotFiniteError(FloatingPointError):

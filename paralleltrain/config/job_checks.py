@@ -135,7 +135,7 @@ def check_memory(job: Job, optimizer: Any, placement: Placement, rule_copies: in
         state = moments + trained * workers
     needed, purpose = (
         shipped + state + workers * _PROCESS_BYTES,
-        f"Training this model on {workers} worker(s)",
+        f"Training this model on {workers} worker(s)" if workers else "Holding this model's state",
     )
     if 2 * sum(map(size, tables.values())) <= shipped:
         return require_memory(needed, purpose)

@@ -25,14 +25,19 @@ class Listening:
     expected: int = 0
     #: GPUs may use NCCL, which is not encrypted: this is a cluster's network, and not `listen`'s.
     trusts_network: bool = False
+    #: Whether the driver's host has workers too.
+    local_workers: bool = True
 
     @classmethod
-    def parse(cls, name: str, address: Any, key_file: Any, min_workers: Any = 1) -> "Listening":
+    def parse(
+        cls, name: str, address: Any, key_file: Any, min_workers: Any = 1, local_workers: Any = True
+    ) -> "Listening":
         """From what the user gave. Errors call the address `name`."""
         return cls(
             Address.parse(name, address),
             keys.read_key_file(checks.file("key_file", key_file)),
             checks.whole_number("min_workers", min_workers, 1),
+            local_workers=checks.flag("local_workers", local_workers),
         )
 
     def least(self, whole: bool) -> int:
@@ -40,11 +45,11 @@ class Listening:
         return max(self.min_workers, self.expected * whole)
 
     def shortage(self, count: int, least: int, seconds: float) -> ParallelTrainError:
-        if least == self.expected:
+        if least == self.expected or (self.expected and not count):
             return ParallelTrainError(
-                f"Only {count} of the cluster's {least} workers were there after {seconds:g} s. "
-                "Check that all of its processes live, make the same calls, and can reach port "
-                f"{self.address.port} here."
+                f"Only {count} of the cluster's {self.expected} workers were there after "
+                f"{seconds:g} s. Check that all of its processes live, make the same calls, and "
+                f"can reach port {self.address.port} here."
             )
         return ParallelTrainError(
             f"Only {count} of min_workers={least} workers were there after {seconds:g} s. Run "
@@ -86,6 +91,11 @@ class Placement:
     @property
     def workers(self) -> int:
         return len(self.devices)
+
+    @property
+    def is_headless(self) -> bool:
+        """Whether this is a driver's, and all workers are on other hosts."""
+        return not self.devices
 
     @property
     def awaited_workers(self) -> int:

@@ -132,6 +132,14 @@ class Settings:
         return self.training_mode is TrainingMode.SYNCHRONOUS and self.full_batch
 
     def placement(self, listening: Listening | None = None) -> Placement:
+        transport = "shm" if self.transport == "auto" else self.transport
+        if listening is not None and not listening.local_workers:
+            if self.workers or self.devices or self.threads_per_worker:
+                raise ValueError(
+                    "With local_workers=False, there is no worker here for workers, devices or "
+                    "threads_per_worker to describe. Give those to `paralleltrain worker`."
+                )
+            return Placement((), 1, transport, self.timeout, listening)
         devices = self.devices or visible_gpus()
         workers, threads = divide_cores(
             usable_cores(), len(devices), self.workers, self.threads_per_worker
@@ -144,7 +152,7 @@ class Settings:
         return Placement(
             devices=tuple(devices[i % len(devices)] if devices else "cpu" for i in range(workers)),
             threads=threads,
-            transport="shm" if self.transport == "auto" else self.transport,
+            transport=transport,
             timeout_seconds=self.timeout,
             listening=listening,
         )

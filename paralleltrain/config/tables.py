@@ -77,6 +77,12 @@ def check_tables(job: Job, optimizers: Sequence[Optimizer], where: Placement) ->
         )
     if placement is None:
         return
+    if where.is_headless:
+        raise ValueError(
+            "table_placement needs a worker beside the driver, as a round that is lost on other "
+            "hosts could not be undone in the table. Leave it out, or local_workers=False. On Ray, "
+            "run the script on a GPU, as `ray job submit --entrypoint-num-gpus 1` does."
+        )
     if not (tables := tables_of(job, optimizers)):
         raise ValueError(
             "table_placement has no table to place. Give sparse=True to each nn.Embedding or "

@@ -154,7 +154,7 @@ class Driver:
     def train(self, cursor: Cursor, segment: SegmentPlan) -> None:
         """Train a segment. A change of where steps run ends it early, or takes its place."""
         workers = None if self._fallback_of_call else self._active
-        if workers and self._reading.writes_for_step(cursor, len(self.worker_pids)):
+        if workers and self._reading.writes_for_step(cursor, workers.count):
             workers.note_change()
         if (reason := self._fallback_of_call) is not None:
             if not self.state.job.is_exact:
@@ -163,7 +163,7 @@ class Driver:
         elif self._sizing and self._refusal is None:
             self._follow_sizing(self._sizing, cursor)
         workers = None if reason or self._takes_one_step else self._active
-        segment = self._reading.fitted(cursor, segment, len(self.worker_pids) if workers else None)
+        segment = self._reading.fitted(cursor, segment, workers.count if workers else None)
         if workers is None:
             return self._train_here(cursor, segment)
         self._in_process.forget_dataset()

@@ -1,10 +1,19 @@
 """Which batches have been dispatched, and which of them a committed round holds."""
 
+import sys
+import time
 from collections import deque
 from dataclasses import dataclass, field
 
 from paralleltrain.input.cursor import Batch
 from paralleltrain.metrics.accumulator import MetricAccumulator
+from paralleltrain.system.resources import available_memory
+
+# Without workers of its own, the driver pauses to fetch their state: after the first of these
+# seconds, and then ever more rarely, up to the second. A fetch may take only that part of the time.
+_FIRST_SECONDS, _USUAL_SECONDS, _FETCHING_PART = 0.25, 5.0, 0.05
+# The part of the free memory that batches may take meanwhile.
+_MEMORY_PART = 0.25
 
 
 @dataclass
@@ -87,3 +96,41 @@ class InFlightRounds:
             total.batches = len(round.batches)
             total.samples = sum(batch.samples for batch in round.batches)
         return total
+
+
+class UnfetchedRounds(InFlightRounds):
+    """For a headless pool. Any host may be lost with its snapshots, so no report commits a round.
+
+    The `Trainer` commits a segment's rounds together, once it has fetched the state after them.
+    """
+
+    def __init__(self, workers: int, has_one_reporter: bool) -> None:
+        super().__init__(workers, has_one_reporter)
+        self._seconds, self._most_bytes = _FIRST_SECONDS, available_memory() * _MEMORY_PART
+        #: Of the current segment.
+        self._began, self._bytes = 0.0, 0
+
+    def begin_segment(self) -> None:
+        self._began, self._bytes = time.monotonic(), 0
+
+    def needs_fetch(self) -> bool:
+        return self._bytes > self._most_bytes or time.monotonic() - self._began > self._seconds
+
+    def note_fetch(self, seconds: float) -> None:
+        self._seconds = max(min(2 * self._seconds, _USUAL_SECONDS), seconds / _FETCHING_PART)
+
+    def dispatch(self, batches: list[Batch]) -> None:
+        super().dispatch(batches)
+        self._bytes += sum(sys.getsizeof(each.content) for each in batches)
+
+    def report(self, rank: int, number: int, totals: MetricAccumulator) -> None:
+        self.note(rank, number, totals)
+
+    def withdraw_skipped(self) -> list[Batch]:
+        """Like `withdraw`, but only for the rounds that the workers have not reported."""
+        reported = [each for each in self._sealed if each.reports or each.total is not None]
+        for _ in reported:
+            self._sealed.popleft()
+        batches = self.withdraw()
+        self._sealed += reported
+        return batches

@@ -51,7 +51,7 @@ def prepare(config: WrapperConfig) -> tuple[Plan, TrainState]:
     optimizer = make_optimizer(config.optimizer, config.model)
     job_checks.check_optimizers(job, optimizer)
     role = take_role(config.cluster, settings, config.listening)
-    parts, workers = config.parts, role.placement.workers
+    parts, workers = config.parts, role.placement.workers or role.workers
     strategy = choose_strategy(settings, parts, role.workers, config.is_adversarial(optimizer))
     strategy = suit_to_views(strategy, settings, optimizers_in(optimizer))
     is_on_cpu = job.device.type == "cpu" and set(role.placement.devices) == {"cpu"}
@@ -94,6 +94,6 @@ def _check(
     if not job.is_exact:
         with job.naming_what_fails_to_pickle(optimizer=optimizer, **{"The sync rule": strategy}):
             pickling.fingerprint((job, optimizer, strategy))
-    if settings.compile:
+    if settings.compile and not placement.is_headless:
         check_toolchain(placement.devices)
     job_checks.check_own_step(job)

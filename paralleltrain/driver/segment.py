@@ -87,18 +87,19 @@ class Segment:
 
     def run(self, interrupt: DeferredSignals) -> list[messages.SegmentResult]:
         """Train, and return each worker's result."""
-        self._schedule.begin()
-        self._pool.control_block.request_stop(False)
+        if self._dispatching:
+            self._schedule.begin()
+        self._pool.request_stop(False)
         if self._plan.is_flush and self._dispatching:
             self._post_empty_round(is_flush=True)
         while len(self._results) < self._pool.size:
             interrupt.check()
             if self._plan.should_stop():
                 # Workers vote on this at the end of each round, and skip what is dispatched beyond.
-                self._pool.control_block.request_stop(True)
+                self._pool.request_stop(True)
                 self._finish(last=True)
             elif self._dispatched and (self._plan.should_pause() or self._pool.has_joining_workers):
-                self._pool.control_block.request_stop(True)
+                self._pool.request_stop(True)
                 self._pausing = True
                 if not self._in_round:
                     self._finish(last=True)

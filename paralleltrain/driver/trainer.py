@@ -3,15 +3,17 @@
 import functools
 import math
 import signal
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from paralleltrain.config.job_checks import check_model, check_optimizers
 from paralleltrain.config.modes import warm_start_strategy
 from paralleltrain.driver.assignment import LoadBalancer, RoundRobin
 from paralleltrain.driver.dispatcher import Dispatcher
 from paralleltrain.driver.embeddings.manager import TableManager
-from paralleltrain.driver.in_flight import InFlightRounds
+from paralleltrain.driver.in_flight import InFlightRounds, UnfetchedRounds
 from paralleltrain.driver.plan import Plan
 from paralleltrain.driver.replicas import Replicas
 from paralleltrain.driver.schedule import Schedule
@@ -24,6 +26,7 @@ from paralleltrain.launch.pool import Pool
 from paralleltrain.metrics.accumulator import MetricAccumulator
 from paralleltrain.protocol.messages import SegmentResult
 from paralleltrain.serialization import wire
+from paralleltrain.state.layout import SnapshotId
 from paralleltrain.state.per_worker import OpenRound
 from paralleltrain.state.snapshots import SnapshotStore
 from paralleltrain.state.train_state import TrainState
@@ -44,21 +47,23 @@ class Trainer:
     ) -> None:
         self._settings = settings = plan.settings
         self._state, self._pool, self._tables, self._warn = state, pool, tables, warn
-        self._workers = workers = pool.size
+        self._workers = workers = pool.size or 1  # An empty group never trains.
         self._strategy = self._main_strategy = plan.strategy(workers)
-        rows = max(map(len, pool.hosts.values())) if pool.placement.shared_memory else 0
-        self._store = SnapshotStore(pool.file, workers, rows, pool.placement.flat_buffers_on_device)
+        rows = max(map(len, pool.hosts.values()), default=0) if pool.placement.shared_memory else 0
+        are_rows_spare = pool.is_headless or pool.placement.flat_buffers_on_device
+        self._store = SnapshotStore(pool.file, workers, rows, are_rows_spare)
         self.replicas = Replicas(state, pool, self._store, tables)
         self._synchronous = None
         if state.job.is_exact:
             self._synchronous = SynchronousState(state, pool, rows, may_share_weights)
-        self._in_flight = InFlightRounds(workers, has_one_reporter=state.job.is_exact)
+        self._unfetched = UnfetchedRounds(workers, state.job.is_exact) if pool.is_headless else None
+        self._in_flight = self._unfetched or InFlightRounds(workers, state.job.is_exact)
         scheduling = plan.scheduling
         self._schedule = Schedule(state.optimizers, scheduling.per_step, scheduling.by_samples)
         self._round_robin = RoundRobin(workers, settings.averaging_frequency)
         self._balancer = LoadBalancer(workers, settings.averaging_frequency)
         self._last_commit = 0
-        #: Rounds that a failure left committed, and that have yet to be counted.
+        #: Rounds that a failure or a fetch has committed, and that have yet to be counted.
         self._salvaged: deque[MetricAccumulator] = deque()
         #: The steps that the next round holds already, from a checkpoint.
         self._head_start = 0
@@ -111,6 +116,10 @@ class Trainer:
         )
         if self._synchronous:
             self._synchronous.begin_segment()
+        if (unfetched := self._unfetched) is not None:
+            unfetched.begin_segment()
+            is_asked = plan.should_pause
+            plan = replace(plan, should_pause=lambda: is_asked() or unfetched.needs_fetch())
         segment = Segment(
             dispatcher, self._store, self._in_flight, self._schedule, plan, lengths, on_round
         )
@@ -118,12 +127,13 @@ class Trainer:
         with dispatcher, DeferredSignals(signal.SIGINT) as interrupt:
             try:
                 results = self._run(segment, interrupt, cursor)
+                if results is not None:
+                    self._state.needs_flush &= not plan.is_flush
+                    self._accept(results)
                 while self._salvaged:
                     on_round(self._salvaged.popleft())
                 if results is None:
                     raise WorkerLostError
-                self._state.needs_flush &= not plan.is_flush
-                self._accept(results)
             except Exception:
                 interrupt.check()
                 raise
@@ -155,6 +165,9 @@ class Trainer:
         try:
             try:
                 results = segment.run(interrupt)
+                if self._unfetched is not None:
+                    self._fetch_and_commit(self._unfetched, segment, interrupt, cursor)
+                    return results
                 self._take_back(cursor)
                 segment.run_empty_round(interrupt)
                 interrupt.is_critical = True
@@ -179,19 +192,44 @@ class Trainer:
             raise
         return results
 
+    def _fetch_and_commit(
+        self, rounds: UnfetchedRounds, segment: Segment, interrupt: DeferredSignals, cursor: Cursor
+    ) -> None:
+        """End a headless pool's segment. Nothing of it counts until all of its state is here."""
+        cursor.give_back(rounds.withdraw_skipped())
+        segment.run_empty_round(interrupt)
+        began, store, snapshot = time.monotonic(), self._store, self._pool.ask_committed()
+        if snapshot.round > self._last_commit:
+            shared = {0: store.shared_extents(snapshot)}
+            ranks = self._pool.fetch(
+                lambda rank: shared.get(rank, []) + store.private_extents(snapshot, rank)
+            )
+            interrupt.is_critical = True
+            self._copy_to_state(snapshot, ranks)
+            self._commit_rounds(snapshot.round)
+            store.retire_before(snapshot.round)
+            rounds.note_fetch(time.monotonic() - began)
+        self._take_back(cursor)
+
     def _salvage(self, cursor: Cursor) -> None:
         """Take the rounds that the control blocks say are committed. No worker may be writing."""
+        if self._unfetched is not None:
+            self._take_back(cursor)
+            return
         last = self._pool.committed.round
         for number in range(self._in_flight.committed + 1, last + 1):
             for rank, report in self._pool.kept_reports(number).items():
                 self._in_flight.note_unsent(rank, number, MetricAccumulator(*report))
-        rounds = self._in_flight.commit_through(last)
-        self._salvaged += rounds
-        self._schedule.commit(sum(each.batches for each in rounds))
+        self._commit_rounds(last)
         is_new = self._commit()
         self._take_back(cursor)
         if is_new and self._synchronous:
             self._synchronous.salvage_changes(self._pool.committed)
+
+    def _commit_rounds(self, last: int) -> None:
+        rounds = self._in_flight.commit_through(last)
+        self._salvaged += rounds
+        self._schedule.commit(sum(each.batches for each in rounds))
 
     def _take_back(self, cursor: Cursor) -> None:
         cursor.give_back(self._in_flight.withdraw())
@@ -199,17 +237,21 @@ class Trainer:
 
     def _commit(self) -> bool:
         """Whether there was a new round."""
-        snapshot, strategy = self._pool.committed, self._strategy
+        snapshot = self._pool.committed
         if self._last_commit >= snapshot.round:
             return False
         if self._synchronous:
             self._synchronous.commit(snapshot)
         ranks = self._pool.fetch(functools.partial(self._store.private_extents, snapshot))
+        self._copy_to_state(snapshot, ranks)
+        return True
+
+    def _copy_to_state(self, snapshot: SnapshotId, ranks: Sequence[int]) -> None:
+        strategy = self._strategy
         self._state.commit(
             self._store, snapshot, ranks, strategy.private_optimizer, strategy.shares_weights
         )
         self._last_commit, self.replicas.snapshot = snapshot.round, snapshot
-        return True
 
     def _accept(self, results: Sequence[SegmentResult]) -> None:
         state = self._state

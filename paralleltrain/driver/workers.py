@@ -59,6 +59,8 @@ class Workers:
         self._may_share_weights = True
         self._coverage: str | None = None
         self._refusal: NotSplitError | None = None
+        #: The position before which to pause, as the step there has raised.
+        self._raised_at = 0
         self._start(pool)
 
     def hand_over(self, placement: Placement) -> Pool | None:
@@ -80,7 +82,8 @@ class Workers:
 
     def _begin_group(self) -> None:
         pool = self._pool
-        self.state.regroup(pool.size, self.plan.strategy(pool.size))
+        if pool.size:
+            self.state.regroup(pool.size, self.plan.strategy(pool.size))
         self._trainer = Trainer(
             self.plan, self.state, pool, self._tables, self._warn, self._may_share_weights
         )
@@ -88,7 +91,7 @@ class Workers:
         pool.expect(self._failures, self.state.modules_needed)
         logger.debug("Training on %d worker(s) of %d host(s)", pool.size, len(pool.hosts))
 
-    def _regroup(self, whole: bool = False) -> None:
+    def _regroup(self, whole: bool = False, needs_one: bool = False) -> None:
         """Make a new group of the workers that are ready, or of all once they are."""
         while True:
             with contextlib.suppress(WorkerLostError):
@@ -96,7 +99,7 @@ class Workers:
                 self._pool.disband()
                 self._note_refusal(self._pool.take_refusal())
                 self._trainer.free_memory()
-                self._pool.form_group(whole)
+                self._pool.form_group(whole, needs_one)
                 return self._begin_group()
 
     def _note_refusal(self, refusal: NotSplitError | None) -> None:
@@ -119,6 +122,11 @@ class Workers:
     @property
     def pids(self) -> list[int]:
         return self._pool.pids if self._pool.is_open else []
+
+    @property
+    def count(self) -> int:
+        """This host's, or the group's if the driver has none of its own."""
+        return max(self._pool.size, 1) if self._pool.is_headless else len(self.pids)
 
     @property
     def server_pids(self) -> list[int]:
@@ -174,6 +182,9 @@ class Workers:
         A change of the group also ends it early, or takes its place.
         """
         with self._ending_workers_on_failure():
+            if not self._pool.size:
+                self._regroup(needs_one=segment.is_flush or not segment.should_stop())
+                return None
             try:
                 if segment.is_flush or not self._pool.has_joining_workers:
                     self._train(cursor, segment)
@@ -184,9 +195,17 @@ class Workers:
                 return obstacle
             self._regroup()
         refusal, self._refusal = self._refusal, None
+        if refusal and refusal.cause == NotSplitError.RAISED and self._pool.is_headless:
+            # The whole segment is lost, and the driver would be slow to train up to that step.
+            self._raised_at = refusal.position or 0
+            return None if self._raised_at > cursor.position else refusal
         return refusal
 
     def _train(self, cursor: Cursor, segment: SegmentPlan) -> None:
+        if (ahead := self._raised_at - cursor.position) > 0:
+            segment = replace(segment, pause_after=min(ahead, segment.pause_after))
+        else:
+            self._raised_at = 0
         if self._trainer.replicas.is_stale:
             self._shape_lazy_layers(cursor, None)
         self._trainer.load(segment.is_checkpointed)
@@ -231,6 +250,8 @@ class Workers:
     def _run_task(self, cursor: Cursor, dataset: ObjectRef | None, collector: Collector) -> None:
         if self._refusal is not None:
             return
+        if not self._pool.size:
+            self._regroup(needs_one=True)
         job, pool = self.state.job, self._pool
         self._shape_lazy_layers(cursor, collector.task)
         if self._tables.refresh(pool):

@@ -93,5 +93,7 @@ class WrapperCache:
 def _placement_of(wrapper: ParallelWrapper) -> str:
     if not wrapper.worker_pids and not wrapper.is_distributed:
         return f"The call begins in this process, on cpu, with {torch.get_num_threads()} thread(s)."
+    if wrapper.placement.is_headless:
+        return "All workers are on other hosts."
     devices, threads = enumerate(wrapper.placement.devices), wrapper.placement.threads
     return "\n".join(f"Worker {n} is on {each}, with {threads} thread(s)." for n, each in devices)

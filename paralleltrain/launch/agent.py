@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import logging
-import os
 import platform
 import threading
 import time
@@ -190,6 +189,8 @@ class _Session:
             host.channel.send_to_group(fields[0])
         elif kind == host_messages.DISBAND:
             host.disband()
+        elif kind == host_messages.STOP:
+            host.control_block.request_stop(fields[0])
         elif kind == host_messages.BEGIN_GROUP:
             host.begin_group([Member(host, *each) for each in fields[0]])
         elif kind == host_messages.RESERVE:
@@ -199,7 +200,7 @@ class _Session:
         elif kind == host_messages.WRITE:
             mirror.write(fields[0], memoryview(fields[1]))
         elif kind == host_messages.READ:
-            self._tell(host_messages.ANSWER, os.pread(mirror.fd, fields[1], fields[0]))
+            self._outbox.add(host_messages.answer_to_read(mirror.fd, *fields))
         elif kind == host_messages.COMMITTED:
             self._tell(host_messages.ANSWER, list(host.control_block.committed(fields[0])))
         elif kind == host_messages.SERVERS:

@@ -56,6 +56,8 @@ class Channel:
             self._file.release(block)
 
     def _take_read(self) -> list[Block]:
+        if not self._held:
+            return []
         last, blocks = self._control_block.read_by_all(self._slots), []
         while self._held and self._held[0][0] <= last:
             blocks.append(self._held.popleft()[1])

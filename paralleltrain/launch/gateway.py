@@ -53,7 +53,7 @@ class RemoteHost:
         self._file = file
         self._mirrored: dict[Block, int] = {}
         self._ready: dict[int, Member] = {}
-        self._has_started = False
+        self._has_started = self._is_stopping = False
         self._awaited: deque[Callable[[Any], object]] = deque()
 
     @property
@@ -82,6 +82,11 @@ class RemoteHost:
 
     def disband(self) -> None:
         self.tell(host_messages.DISBAND)
+
+    def request_stop(self, requested: bool) -> None:
+        if requested != self._is_stopping:
+            self._is_stopping = requested
+            self.tell(host_messages.STOP, requested)
 
     def begin_group(self, members: Sequence[Member]) -> None:
         self.tell(host_messages.BEGIN_GROUP, [member[1:] for member in members])

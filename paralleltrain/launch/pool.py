@@ -36,11 +36,12 @@ class Pool:
 
     The `members` form the group, and are addressed by their rank in it. This host's come first.
     When one is lost, `exchange` raises WorkerLostError. `disband` and `form_group` then make a new
-    group of the workers that are ready.
+    group of the workers that are ready. A headless pool has no workers of its own, so its group is
+    empty until the first `form_group`.
     """
 
     def __init__(self, placement: Placement) -> None:
-        self.placement = placement
+        self.placement, self.is_headless = placement, placement.is_headless
         self._replies: list[tuple[int, list[Any]]] = []
         self.failures = FailureBudget(0)
         self._is_disbanded = self._is_connecting = False
@@ -109,6 +110,9 @@ class Pool:
 
     @property
     def committed(self) -> SnapshotId:
+        """If the pool is headless, that is as of the last `ask_committed` or `disband`."""
+        if self.is_headless:
+            return min(self._remote_commits, default=SnapshotId(0, 0))
         slots = [each.slot for each in self.members if each.host is self._local]
         return min([self.control_block.committed(slots), *self._remote_commits])
 
@@ -116,7 +120,8 @@ class Pool:
     def has_devices(self) -> bool:
         """Whether a member is known to be on an accelerator."""
         remote = (host for host in self.hosts if host is not self._local)
-        return set(self.placement.devices) != {"cpu"} or not all(h.has_cpu_workers for h in remote)
+        has_own = any(each != "cpu" for each in self.placement.devices)
+        return has_own or not all(host.has_cpu_workers for host in remote)
 
     @property
     def has_joining_workers(self) -> bool:
@@ -128,7 +133,7 @@ class Pool:
     def is_short(self) -> bool:
         """Whether a call must wait for more workers before it begins."""
         least = self.placement.listening.least(whole=True) if self.placement.listening else 1
-        return len(self.hosts[self._local]) < self.placement.workers or self.size < least
+        return len(self.hosts.get(self._local, ())) < self.placement.workers or self.size < least
 
     def has_lost_a_worker(self) -> bool:
         return any(processes.has_ended(each.process) for each in self._local.workers.values())
@@ -164,6 +169,12 @@ class Pool:
             for outbox in self._outboxes.values():
                 outbox += self._group_outbox
             self._group_outbox = None
+
+    def request_stop(self, requested: bool) -> None:
+        """Any one member's vote stops them all, at the end of a round."""
+        self.control_block.request_stop(requested)
+        for host in self._remote_in_group if self.is_headless else ():
+            host.request_stop(requested)
 
     def free_memory(self) -> None:
         """The workers must have unloaded."""
@@ -213,6 +224,16 @@ class Pool:
             if host is self._local or not host.is_gone or not any(extents_of(rank))
         ]
 
+    def ask_committed(self) -> SnapshotId:
+        """The last round that is whole on every host. No member may be in one."""
+        self._remote_commits = []
+        for host, members in self.hosts.items():
+            if host is not self._local:
+                slots = [each.slot for each in members]
+                host.ask(self._note_commit, host_messages.COMMITTED, slots)
+        self.wait_for_hosts()
+        return self.committed
+
     def kept_reports(self, round: int) -> dict[int, Any]:
         """By rank, what this host's members have left of a committed round in the control block."""
         local = ((r, each.slot) for r, each in enumerate(self.members) if each.host is self._local)
@@ -241,11 +262,7 @@ class Pool:
             while self._outboxes:
                 on_wait()
                 self._listen()
-            for host, members in self.hosts.items():
-                if host is not self._local:
-                    slots = [each.slot for each in members]
-                    host.ask(self._note_commit, host_messages.COMMITTED, slots)
-            self.wait_for_hosts()
+            self.ask_committed()
         replies, self._replies = self._replies, []
         return replies
 
@@ -257,10 +274,13 @@ class Pool:
         refusal, self._refusal = self._refusal, None
         return refusal
 
-    def form_group(self, whole: bool) -> None:
-        """After `disband`: make members of the ready workers. `whole` waits for this host's."""
+    def form_group(self, whole: bool, needs_one: bool = False) -> None:
+        """After `disband`: make members of the ready workers. `whole` waits for this host's.
+
+        A stop may leave a headless pool with none, unless the caller `needs_one`.
+        """
         self.failures.settle()
-        self._wait_for_enough(whole)
+        self._wait_for_enough(whole, needs_one)
         self._set_members(self._ready())
         self._is_disbanded, self._remote_commits = False, []
         for host, members in self.hosts.items():
@@ -305,8 +325,9 @@ class Pool:
         hosts: list[Any] = [self._local, *self._remote_hosts]
         return [member for host in hosts for member in host.ready]
 
-    def _wait_for_enough(self, whole: bool) -> None:
-        while len(self._local.ready) < (self.placement.workers if whole else 1):
+    def _wait_for_enough(self, whole: bool, needs_one: bool) -> None:
+        own = min(self.placement.workers, 1)
+        while len(self._local.ready) < (self.placement.workers if whole else own):
             self._listen()
         if (listening := self.placement.listening) is None:
             return
@@ -316,8 +337,8 @@ class Pool:
             level = logging.WARNING if least > listening.expected or not whole else logging.INFO
             text = "Waiting at %s, for up to %g s, until there are %d workers."
             logger.log(level, text, listening.address, limit, least)
-        while (count := len(self._ready())) < least or not self._local.ready:
-            if self._local.ready and should_stop_waiting():
+        while (count := len(self._ready())) < least or len(self._local.ready) < own:
+            if len(self._local.ready) >= own and count >= needs_one and should_stop_waiting():
                 return
             # Workers that are starting have a deadline of their own.
             coming = self.placement.workers + sum(each.workers for each in self._remote_hosts)
@@ -330,17 +351,20 @@ class Pool:
         listening = self.placement.listening
         assert listening is not None
         assert self._gateway is not None
-        (_, *remote), secret = (hosts := self.hosts), keys.new_secret()
-        interfaces = [self._gateway.address.host, *(host.interface for host in remote)]
+        hosts, remote, secret = self.hosts, self._remote_in_group, keys.new_secret()
+        own = [] if self.is_headless else [self._gateway.address.host]
+        interfaces = [*own, *(host.interface for host in remote)]
         is_shared = bool(listening.expected) and self.placement.transport != "zmq"
         for members, interface in zip(hosts.values(), interfaces, strict=True):
             self.post(self._ranks[members[0]], messages.Listen(secret, interface, is_shared))
         addresses = list(map(Address, interfaces, self._answers(len(hosts))))
         sizes = list(map(len, hosts.values()))
         has_cpu_workers = any(host.has_cpu_workers for host in remote)
-        on_gpus = self.placement.flat_buffers_on_device and not has_cpu_workers
+        on_gpus = (not own or self.placement.flat_buffers_on_device) and not has_cpu_workers
         for number, (host, members) in enumerate(hosts.items()):
-            first = addresses[0]._replace(host=host.driver_address) if number else addresses[0]
+            first = (
+                addresses[0]._replace(host=host.driver_address) if number and own else addresses[0]
+            )
             where = sizes, number, [first, *addresses[1:]]
             command = messages.Connect(*where, on_gpus, listening.trusts_network)
             for member in members:
@@ -384,7 +408,8 @@ class Pool:
 
     def _send_to_group(self, outbox: list[Any]) -> None:
         commands = messages.dump(outbox)
-        self._local.channel.send_to_group(commands)
+        if not self.is_headless:
+            self._local.channel.send_to_group(commands)
         for host in self._remote_in_group:
             host.mirror(*messages.blocks_in(outbox))
             host.send_to_group(commands)
@@ -423,7 +448,7 @@ class Pool:
         if reply[0] == messages.LEFT:
             del self._outboxes[sender]
         elif reply[0] == messages.NOT_SPLIT:
-            self.refuse(NotSplitError(*map(str, reply[1:3])))
+            self.refuse(NotSplitError(str(reply[1]), str(reply[2]), reply[3] and int(reply[3])))
         elif reply[0] == messages.CUT_OFF:
             self._drop_unreachable(sender.host, list(self.hosts)[reply[1]])
         else:

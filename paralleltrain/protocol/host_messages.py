@@ -15,7 +15,7 @@ import torch
 from paralleltrain.transport.messaging import PIECE_BYTES, pack
 from paralleltrain.version import __version__
 
-VERSION = 8
+VERSION = 9
 
 # From the agent.
 #: [versions, its name, its address, the driver's as it dialled that, workers, any on a CPU?]
@@ -50,6 +50,8 @@ WRITE = "write"
 COMMITTED = "committed"
 #: [how many, interface, their secret]; they replace any earlier ones. Answered with their ports
 SERVERS = "servers"
+#: [whether its workers are to vote for a stop]; from a driver that has none of its own to do so
+STOP = "stop"
 #: [bytes]
 ANNOUNCE = "announce"
 #: []
@@ -73,6 +75,11 @@ def mismatches(theirs: Mapping[str, Any]) -> list[str]:
         for name, own in versions().items()
         if theirs.get(name) != own
     ]
+
+
+def answer_to_read(fd: int, offset: int, size: int) -> Iterator[bytes]:
+    """Read only as its turn comes, so that a large state makes no long silence."""
+    yield pack(ANSWER, os.pread(fd, size, offset))
 
 
 def writes(fd: int, offset: int, size: int) -> Iterator[bytes]:

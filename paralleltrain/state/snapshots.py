@@ -78,6 +78,14 @@ class SnapshotStore:
         row = snapshot.half * self._workers + rank
         return [(block.offset + row * size, size) for block, size in private]
 
+    def shared_extents(self, snapshot: SnapshotId) -> list[tuple[int, int]]:
+        """Likewise for what the workers agree on, which each host has whole."""
+        buckets = self._layouts[self._first_round(snapshot.round)].buckets
+        shared = (
+            (s.stage, flat_buffer_size(s.entries)) for s in buckets if s.kind is not Kind.PRIVATE
+        )
+        return [(block.offset + snapshot.half * size, size) for block, size in shared]
+
     def retire_before(self, round_number: int) -> None:
         """Free what only rounds before this committed one used."""
         current = self._first_round(round_number)

@@ -136,13 +136,14 @@ class Worker:
             try:
                 self._carry_out(handlers[type(command)], command)
             except (_Disbanded, CutOff, NotSplitError) as ending:
+                position = self._status.position
                 self._inputs = self._status.position = None
                 self._is_cut_off = True
                 if isinstance(ending, CutOff):
                     self._connection.send(messages.CUT_OFF, ending.peer)
                 elif isinstance(ending, NotSplitError):
                     reason = ending.reason.encode(errors="replace").decode()
-                    self._connection.send(messages.NOT_SPLIT, reason, ending.cause)
+                    self._connection.send(messages.NOT_SPLIT, reason, ending.cause, position)
 
     def _carry_out(self, handler: Callable[[Any], None], command: Any) -> None:
         """In the synchronous mode, the driver gets to try what fails here."""

@@ -300,14 +300,33 @@ def test_a_key_or_a_named_transport_keeps_nccl_off(monkeypatch, transport, has_k
     assert role.placement.listening.trusts_network is trusts_network
 
 
-def test_rays_gpus_are_not_left_unused_in_silence(monkeypatch):
+def test_rays_gpus_are_used_whether_or_not_the_driver_has_one(monkeypatch):
+    def planned(**settings):
+        own, count = actors.plan_workers(ray, Settings(**settings))
+        return own.devices, count
+
     ray = SimpleNamespace(cluster_resources=lambda: {"CPU": 8, "GPU": 4})
     monkeypatch.setattr(actors, "visible_gpus", tuple)
-    with pytest.raises(ValueError, match=r"has 4 GPU.*--entrypoint-num-gpus 1"):
-        actors.plan_workers(ray, Settings())
-    assert actors.plan_workers(ray, Settings(devices=("cpu",)))[1] == 7
+    assert (planned(), planned(workers=1)) == (((), 4), ((), 1))
+    assert planned(devices=("cpu",)) == (("cpu",), 7)
     monkeypatch.setattr(actors, "visible_gpus", lambda: ("cuda:0",))
-    assert actors.plan_workers(ray, Settings())[1] == 3
+    assert planned() == (("cuda:0",), 3)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray")
+def test_a_head_without_a_gpu_trains_on_rays_gpus_and_outlives_them(accelerator, short_folder):
+    if len(set(accelerator.devices)) == 1:
+        pytest.skip("needs two GPUs")
+    run_isolated('"$PYTHON" -m tests.support.cluster_jobs "$FOLDER" ray-head', short_folder)
+    seen = torch.load(short_folder / "ray.pt")
+    assert (sorted(seen["gpus"]), seen["own"]) == (["0", "1"], [])
+    # Stand-ins have no UUID, so two actors' first devices pass for one, and use peer memory.
+    assert list(short_folder.glob(f"{accelerator.type}-*Collective"))
+    assert not list(short_folder.glob("cpu-*"))
+    assert_split(seen["fit"], 36)
+    assert seen["fit"]["worker_failures"] == 2
+    assert_close(seen["model"], plain_loop("ray", epochs=3))
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from tests.support.helpers import loader, network
+from tests.support.helpers import listener, loader, network
 
 
 @pytest.fixture
@@ -42,3 +42,19 @@ def test_close_ends_the_wait_of_an_evaluation(cluster, once_waiting):
     once_waiting(wrapper.close)
     assert wrapper.evaluate(loader(8))["samples"] == 8
     assert wrapper.worker_pids == []
+
+
+def test_a_stop_ends_the_wait_of_a_driver_that_has_lost_its_only_host(cluster, once_waiting):
+    def leave(event):
+        if len(cluster.hosts) == 1:
+            cluster.hosts[0].leave()
+            cluster.hosts[0].outcome()
+            once_waiting(wrapper.stop_fit)
+
+    wrapper = cluster.build(network(), 0, 1, listeners=listener(on_epoch_end=leave), timeout=30)
+    assert wrapper.fit(data := loader(8), 2).batches == 2
+    once_waiting(wrapper.stop_fit)
+    assert wrapper.fit(data).batches == 0
+    once_waiting(cluster.add)
+    assert wrapper.fit(data).batches == 2
+    wrapper.close()

@@ -13,10 +13,11 @@ from torch import nn
 
 from paralleltrain import ParallelWrapper, WorkerError
 from paralleltrain import earlystopping as es
+from paralleltrain.launch.cluster import actors
 from paralleltrain.listeners import Listener
 from paralleltrain.transport.devices.backend import BackendCollective
 from paralleltrain.transport.devices.peer_memory import PeerMemoryCollective
-from tests.support.helpers import weights_of
+from tests.support.helpers import listener, weights_of
 
 DIRECT = (BackendCollective, PeerMemoryCollective)
 
@@ -146,6 +147,31 @@ def fit_on_rays_gpus(folder, device):
     torch.save({"fit": fit, "gpus": gpus, "model": wrapper.model.state_dict()}, folder / "ray.pt")
 
 
+def on_rays_head(folder):
+    """This process sees no GPU. After the first epoch, all of the actors are killed."""
+
+    def loss(outputs, labels):
+        for each in (each for each in gc.get_objects() if type(each) in DIRECT):
+            (folder / f"{outputs.device.type}-{type(each).__name__}").touch()
+        if outputs.is_cpu:
+            (folder / "cpu-step").touch()
+        return nn.functional.cross_entropy(outputs, labels)
+
+    def kill(event):
+        for each in () if event.epoch else ours():
+            if "ray::" in each.cmdline()[0]:
+                each.kill()
+            else:
+                gpus.append(each.environ()["CUDA_VISIBLE_DEVICES"])
+
+    start_ray(folder, num_cpus=2, num_gpus=2)
+    gpus, actors.visible_gpus = [], tuple
+    made = ParallelWrapper.Builder(new_model("ray")).optimizer(adam).scheduler(schedule, "step")
+    with made.loss(loss).listeners(listener(on_epoch_end=kill)).cluster("ray").build() as wrapper:
+        seen = {"fit": vars(wrapper.fit(batches(), 3)), "gpus": gpus, "own": wrapper.worker_pids}
+    torch.save({**seen, "model": wrapper.model.state_dict()}, folder / "ray.pt")
+
+
 def on_devices(folder, *devices):
     """Its workers note which collectives they have."""
 
@@ -178,8 +204,10 @@ def on_ray(folder):
     torch.save({**seen, "model": wrapper.model.state_dict()}, folder / "ray.pt")
 
 
+SPECIAL = {"ray": on_ray, "ray-gpus": on_rays_gpus, "ray-head": on_rays_head, "devices": on_devices}
+
 if __name__ == "__main__":
     for job in sys.argv[2:]:
         name, *arguments = job.split(",")
-        special = {"ray": on_ray, "ray-gpus": on_rays_gpus, "devices": on_devices}.get(name)
+        special = SPECIAL.get(name)
         special(Path(sys.argv[1]), *arguments) if special else on_a_rank(Path(sys.argv[1]), job)

@@ -48,9 +48,12 @@ class Cluster:
         return self.hosts[-1]
 
     def build(self, model, *sizes, least=None, **options):
-        """With a host for each size after the first, which is the coordinator's."""
-        listen = (str(self.address), self._key_file, least or sum(sizes))
-        wrapper = self._build(model, fresh=True, workers=sizes[0], listen=listen, **options)
+        """With a host for each size after the first, which is the coordinator's, and may be 0."""
+        listen = (str(self.address), self._key_file, least or sum(sizes), sizes[0] > 0)
+        own = {"workers": sizes[0]}
+        if not sizes[0]:
+            own = dict.fromkeys(("workers", "devices", "threads_per_worker"))
+        wrapper = self._build(model, fresh=True, listen=listen, **own | options)
         for size in sizes[1:]:
             self.add(size)
         return wrapper

@@ -93,8 +93,8 @@ class InProcess:
 
     @property
     def _device(self) -> torch.device:
-        own = self._job.device
-        return torch.device(self._plan.role.placement.devices[0]) if own.type == "cpu" else own
+        own, placed = self._job.device, self._plan.role.placement.devices
+        return torch.device(placed[0]) if own.type == "cpu" and placed else own
 
     def train(self, cursor: Cursor, plan: SegmentPlan, around_steps: Any = None) -> None:
         """Train a segment. However it ends, the batches that have not been are in the cursor."""

@@ -63,7 +63,8 @@ class SynchronousState:
             if memory is None or memory.weights or memory.entries != entries:
                 self.free()
                 size = self._rows * flat_buffer_size(entries)
-                gradients = self._file.allocate(size) if self._rows > 1 else None
+                is_unused_here = self._pool.is_headless
+                gradients = self._file.allocate(size, is_unused_here) if self._rows > 1 else None
                 memory = SynchronousMemory(
                     self._allocate_changes(entries), None, entries, gradients
                 )

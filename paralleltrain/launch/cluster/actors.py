@@ -10,13 +10,15 @@ import weakref
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from paralleltrain import checks
 from paralleltrain.config.placement import Placement
 from paralleltrain.config.settings import Settings
 from paralleltrain.errors import ParallelTrainError
 from paralleltrain.launch.agent import Agent
 from paralleltrain.launch.waiting import should_stop_waiting
-from paralleltrain.system.resources import visible_gpus
+from paralleltrain.system.resources import usable_devices, visible_gpus
 from paralleltrain.transport.addresses import Address
 
 logger = logging.getLogger("paralleltrain")
@@ -35,6 +37,8 @@ class WorkerHost:
     def __init__(
         self, address: Address, secret: bytes, placement: Placement, drivers_gpu: _Gpu | None
     ) -> None:
+        if placement.is_headless:
+            placement = replace(placement, devices=(_own_gpu(),))
         # The driver may idle for long. Ray bounds the wait, by ending an actor with its driver.
         self._agent = Agent(address, secret, placement, wait_seconds=math.inf)
         self._is_spare, self._leaving = False, threading.Event()
@@ -61,6 +65,17 @@ class WorkerHost:
             logger.error("This actor has given up: %s", error)
 
 
+def _own_gpu() -> str:
+    """For the actor of a driver that has none, and so cannot name its kind."""
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is None or not usable_devices(accelerator.type):
+        raise ParallelTrainError(
+            f"Ray has given this actor a GPU that its torch, {torch.__version__}, cannot use. "
+            "Install a build for that GPU and its driver, or set devices(['cpu'])."
+        )
+    return f"{accelerator.type}:0"
+
+
 def connected_ray() -> Any:
     ray = checks.optional_module("ray", "cluster('ray')", "ray")
     if not ray.is_initialized():
@@ -76,8 +91,8 @@ def connected_ray() -> Any:
     return ray
 
 
-def plan_workers(ray: Any, settings: Settings) -> tuple[Settings, int]:
-    """The settings of the driver's one worker, and the number of actors."""
+def plan_workers(ray: Any, settings: Settings) -> tuple[Placement, int]:
+    """The driver's one worker, or none if only other nodes have GPUs; and the number of actors."""
     default = "cuda:0" if visible_gpus() else "cpu"
     if len(devices := settings.devices or (default,)) > 1:
         raise ValueError(
@@ -85,23 +100,19 @@ def plan_workers(ray: Any, settings: Settings) -> tuple[Settings, int]:
             "['cpu'] or ['cuda:0'], and set workers to the number in all."
         )
     threads, resources = settings.threads_per_worker or 1, ray.cluster_resources()
+    own = replace(settings, workers=1, devices=devices, threads_per_worker=threads).placement()
     if settings.devices is None and default == "cpu" and resources.get("GPU"):
-        raise ValueError(
-            f"The Ray cluster has {resources['GPU']:g} GPU(s), but this process can use none. One "
-            "worker runs beside it, and on a CPU would hold the others up. Run the script on a "
-            "node with a GPU, as `ray job submit --entrypoint-num-gpus 1` does, or in a task with "
-            "num_gpus=1. To train on CPUs, set devices(['cpu'])."
-        )
+        own = replace(own, devices=())  # A worker on a CPU would hold the others up.
     room = resources.get("CPU", 0) // threads
-    if devices != ("cpu",):
+    if own.devices != ("cpu",):
         room = min(room, resources.get("GPU", 0))
-    workers = settings.workers or max(int(room), 1)
-    if workers - 1 > room:
+    count = (settings.workers or max(int(room), 1)) - own.workers
+    if count > room:
         logger.warning(
             "Ray has room for %d of the %d actors. Calls will wait for it to grow, for up to %g s.",
-            *(room, workers - 1, settings.timeout),
+            *(room, count, settings.timeout),
         )
-    return replace(settings, workers=1, devices=devices, threads_per_worker=threads), workers - 1
+    return own, count
 
 
 def _unreserved_gpu(ray: Any, device: str, workers: int) -> _Gpu | None:
@@ -119,12 +130,12 @@ class Actors:
     ) -> None:
         self._ray = ray
         self._count = count
-        (device,) = placement.devices
-        self._has_gpu = device != "cpu"
+        own = placement.devices
+        self._has_gpu = own != ("cpu",)
         # An actor sees only the GPU that Ray has given it.
-        devices = (f"{device.partition(':')[0]}:0" if self._has_gpu else "cpu",)
+        devices = tuple(f"{each.partition(':')[0]}:0" if self._has_gpu else each for each in own)
         self._placement = replace(placement, devices=devices, listening=None)
-        self._drivers_gpu = _unreserved_gpu(ray, device, count + 1)
+        self._drivers_gpu = _unreserved_gpu(ray, own[0], count + 1) if own else None
         self._arguments = address, secret, self._placement, self._drivers_gpu
         #: Each actor, by its call of `run`.
         self._running: dict[Any, Any] = {}

@@ -32,6 +32,10 @@ class Role:
 
 def take_role(engine: str | None, settings: Settings, listening: Listening | None) -> Role:
     """Under torchrun or SLURM, this waits for the other ranks. It starts no process."""
+    if engine is not None and listening is not None and not listening.local_workers:
+        raise ValueError(
+            f"cluster({engine!r}) decides where workers run. Leave local_workers out of listen()."
+        )
     if engine == "ray":
         return _on_ray(settings, listening)
     rank = None if engine is None else discover(engine, os.environ)
@@ -72,14 +76,13 @@ def _follow(rank: Rank, placement: Placement, given: Listening | None) -> Role:
 
 def _on_ray(settings: Settings, given: Listening | None) -> Role:
     ray = connected_ray()
-    settings, count = plan_workers(ray, settings)
+    placement, count = plan_workers(ray, settings)
     if not count:
-        return _as_only_driver(settings.placement(given))
-    placement = settings.placement()
+        return _as_only_driver(replace(placement, listening=given))
     host = ray.util.get_node_ip_address()
     with _listening_address(host, given, settings) as (listening, address):
         actors = Actors(ray, count, address, listening.secret, placement)
-    return replace(_awaiting(placement, listening, count + 1), actors=actors)
+    return replace(_awaiting(placement, listening, count + placement.workers), actors=actors)
 
 
 def _awaiting(placement: Placement, listening: Listening, workers: int) -> Role:
