@@ -1,5 +1,6 @@
 """Which batches have been dispatched, and which of them a committed round holds."""
 
+import math
 import sys
 import time
 from collections import deque
@@ -12,13 +13,15 @@ from paralleltrain.system.resources import available_memory
 # Without workers of its own, the driver pauses to fetch their state: after the first of these
 # seconds, and then ever more rarely, up to the second. A fetch may take only that part of the time.
 _FIRST_SECONDS, _USUAL_SECONDS, _FETCHING_PART = 0.25, 5.0, 0.05
-# The part of the free memory that batches may take meanwhile.
-_MEMORY_PART = 0.25
+# The part of the free memory that uncommitted batches may take, and by how much they grow or shrink
+# before that is measured again.
+_MEMORY_PART, _BYTES_BETWEEN_LOOKS = 0.25, 1 << 26
 
 
 @dataclass
 class _Round:
     batches: list[Batch]
+    nbytes: int
     reports: dict[int, MetricAccumulator] = field(default_factory=dict)
     #: If one worker has reported for all.
     total: MetricAccumulator | None = None
@@ -39,15 +42,30 @@ class InFlightRounds:
         self._sealed: deque[_Round] = deque()
         #: The last committed round. Rounds are numbered from 1.
         self.committed = 0
+        #: Of the sealed rounds' batches: now, at the last look at the free memory, and the limit.
+        self._bytes, self._bytes_at_look, self._most_bytes = 0, 0, math.inf
+        #: The last round for which a snapshot has been asked.
+        self._asked = 0
 
     def dispatch(self, batches: list[Batch]) -> None:
         self._open += batches
 
     def seal(self) -> int:
         """End the open round, and return its number."""
-        self._sealed.append(_Round(self._open))
+        nbytes = sum([sys.getsizeof(each.content) for each in self._open])
+        self._sealed.append(_Round(self._open, nbytes))
         self._open = []
+        self._bytes += nbytes
+        if abs(self._bytes - self._bytes_at_look) > _BYTES_BETWEEN_LOOKS:
+            self._bytes_at_look, self._most_bytes = self._bytes, available_memory() * _MEMORY_PART
         return self.committed + len(self._sealed)
+
+    def ask_for_snapshot(self) -> bool:
+        """Whether the round just sealed must have one, as only a commit frees its batches."""
+        if self._bytes <= self._most_bytes or self._asked > self.committed:
+            return False
+        self._asked = self.committed + len(self._sealed)
+        return True
 
     def note(self, rank: int, number: int, totals: MetricAccumulator) -> None:
         """Note a worker's report of a round."""
@@ -78,12 +96,13 @@ class InFlightRounds:
         """Forget the uncommitted batches, and return them in the order of the data."""
         batches = [batch for each in self._sealed for batch in each.batches] + self._open
         self._sealed.clear()
-        self._open = []
+        self._open, self._bytes, self._asked = [], 0, 0
         return batches
 
     def _commit_next(self) -> MetricAccumulator:
         round = self._sealed.popleft()
         self.committed += 1
+        self._bytes -= round.nbytes
         if round.total is not None:
             return round.total
         total = MetricAccumulator()
@@ -106,22 +125,16 @@ class UnfetchedRounds(InFlightRounds):
 
     def __init__(self, workers: int, has_one_reporter: bool) -> None:
         super().__init__(workers, has_one_reporter)
-        self._seconds, self._most_bytes = _FIRST_SECONDS, available_memory() * _MEMORY_PART
-        #: Of the current segment.
-        self._began, self._bytes = 0.0, 0
+        self._seconds, self._began = _FIRST_SECONDS, 0.0
 
     def begin_segment(self) -> None:
-        self._began, self._bytes = time.monotonic(), 0
+        self._began = time.monotonic()
 
     def needs_fetch(self) -> bool:
         return self._bytes > self._most_bytes or time.monotonic() - self._began > self._seconds
 
     def note_fetch(self, seconds: float) -> None:
         self._seconds = max(min(2 * self._seconds, _USUAL_SECONDS), seconds / _FETCHING_PART)
-
-    def dispatch(self, batches: list[Batch]) -> None:
-        super().dispatch(batches)
-        self._bytes += sum(sys.getsizeof(each.content) for each in batches)
 
     def report(self, rank: int, number: int, totals: MetricAccumulator) -> None:
         self.note(rank, number, totals)
@@ -133,4 +146,5 @@ class UnfetchedRounds(InFlightRounds):
             self._sealed.popleft()
         batches = self.withdraw()
         self._sealed += reported
+        self._bytes = sum(each.nbytes for each in reported)
         return batches

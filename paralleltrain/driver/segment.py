@@ -163,7 +163,8 @@ class Segment:
             is_early = self._plan.is_checkpointed and not (
                 self._is_round_whole() or self._cursor.finished
             )
-            self._pool.post_to_all(messages.EndRound(self._in_flight.seal(), False, is_early))
+            number, needs_snapshot = self._in_flight.seal(), self._in_flight.ask_for_snapshot()
+            self._pool.post_to_all(messages.EndRound(number, False, is_early, needs_snapshot))
             self._in_round = 0
             self._lengths.assigner.begin(0)
 

@@ -11,8 +11,10 @@ from paralleltrain.system.shared_memory import Block, map_block
 _LINE = 8
 _BEATS, _LOADING, _OWN_SHARE_STAGED, _ALL_SHARES_STAGED, _NEXT_POSITION, _READ = range(6)
 _STOP, _DISBANDED = range(2)
+#: Snapshots are at most so many rounds apart, so that the ring holds all that one commits.
+MOST_ROUNDS_PER_SNAPSHOT = 1024
 # After those lines, each slot has a ring of reports: a round's number, a length, and the bytes.
-_REPORTS, _REPORT_BYTES, _HEADING = 768, 256, struct.Struct("<qq")
+_REPORTS, _REPORT_BYTES, _HEADING = MOST_ROUNDS_PER_SNAPSHOT + 256, 256, struct.Struct("<qq")
 MOST_REPORT_BYTES = _REPORT_BYTES - _HEADING.size
 
 

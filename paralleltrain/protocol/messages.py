@@ -144,6 +144,8 @@ class EndRound(NamedTuple):
     is_flush: bool = False
     #: An unbroken run would not end this round: keep the state from before it, for EndSegment.
     is_early: bool = False
+    #: The driver has no memory for more uncommitted batches.
+    needs_snapshot: bool = False
 
 
 class BeginProfile(NamedTuple):

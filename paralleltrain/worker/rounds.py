@@ -10,7 +10,7 @@ from typing import Any
 
 from paralleltrain.diagnostics.timing import Phase
 from paralleltrain.metrics.accumulator import LateAccumulator, MetricAccumulator
-from paralleltrain.protocol.control_block import MOST_REPORT_BYTES
+from paralleltrain.protocol.control_block import MOST_REPORT_BYTES, MOST_ROUNDS_PER_SNAPSHOT
 from paralleltrain.protocol.messages import RECENT_ROUNDS, EndRound
 from paralleltrain.serialization import wire
 from paralleltrain.state.layout import SnapshotId
@@ -38,7 +38,7 @@ _NEW_LAYOUT, _STOP, _SNAPSHOT = 1, 2, 4
 #: The optimizers have state that no flat buffer holds, and that is to be averaged.
 _IRREGULAR = 8
 # More rounds than worker 0 can have had to report when it dies.
-_RECENT = 2048
+_RECENT = 2 * MOST_ROUNDS_PER_SNAPSHOT
 _NOTHING = contextlib.nullcontext()
 
 
@@ -56,7 +56,8 @@ class Rounds:
         self._staged = state if isinstance(state, StagedState) else None
         is_apart = strategy.private_optimizer or strategy.are_replicas_equal
         self._averages_optimizers = self._collective.size > 1 and not is_apart
-        self._snapshot_due = 0.0
+        #: By the clock, and by the count of rounds.
+        self._snapshot_due, self._snapshot_due_at = 0.0, 0
         #: Rounds that have ended, and are reported once they or a later one have a snapshot.
         self._unreported: dict[int, list[Any]] = {}
         #: In the synchronous mode, totals go with the votes, and worker 0 reports their sum.
@@ -119,7 +120,7 @@ class Rounds:
             late.add(command.number, self.totals, self._suspect)
             report = b""
         strategy.before_exchange()
-        contributions, votes, reports = self._vote(command.number, are_finite, report)
+        contributions, votes, reports = self._vote(command, are_finite, report)
         bytes_before = self.totals.bytes_sent
         if votes & _IRREGULAR:
             self._average_irregular(contributions)
@@ -192,7 +193,7 @@ class Rounds:
         self.open_round = wire.encode(list(OpenRound(*self.contribution, values, changed)))
 
     def _vote(
-        self, number: int, are_finite: bool, report: bytes
+        self, command: EndRound, are_finite: bool, report: bytes
     ) -> tuple[list[Contribution], int, list[tuple[bytes, int]]]:
         """Collect this worker's state, and wait for all workers' contributions and votes.
 
@@ -201,7 +202,7 @@ class Rounds:
         state, collective = self._state, self._collective
         self._count += 1
         is_outdated = self._staged is None and self._inspect(are_finite)
-        votes = is_outdated * _NEW_LAYOUT | self._wants_snapshot() * _SNAPSHOT
+        votes = is_outdated * _NEW_LAYOUT | self._wants_snapshot(command) * _SNAPSHOT
         votes |= self._status.stop_requested * _STOP
         if self._averages_optimizers and self._strategy.context.state.had_irregular_state:
             votes |= _IRREGULAR
@@ -220,7 +221,7 @@ class Rounds:
             votes |= any(collective.all_gather(own)) * _NEW_LAYOUT
         if votes & _NEW_LAYOUT:
             manifest = state.manifest(only(self._strategy.state_dict(), STRATEGY))
-            state.adopt(self._connection.request_layout(number, manifest))
+            state.adopt(self._connection.request_layout(command.number, manifest))
             self._tables.forget_snapshots()
             self._collect(are_finite)
             collective.all_gather(b"")
@@ -237,7 +238,9 @@ class Rounds:
             self._collect(are_finite)
         return is_outdated
 
-    def _wants_snapshot(self) -> bool:
+    def _wants_snapshot(self, command: EndRound) -> bool:
+        if command.needs_snapshot or self._count >= self._snapshot_due_at:
+            return True
         if time.perf_counter() >= self._snapshot_due or self._tables.needs_every_snapshot:
             return True
         if self._state.is_on_device:  # It is worth waiting to see whether this is the last round.
@@ -291,6 +294,7 @@ class Rounds:
         now = time.perf_counter()
         budget, least, most = _PACE_ON_DEVICE if self._state.is_on_device else _PACE
         self._snapshot_due = now + min(max((now - began) / budget, least), most)
+        self._snapshot_due_at = self._count + MOST_ROUNDS_PER_SNAPSHOT
 
     def _stage_own(self, half: int) -> None:
         self._state.stage_private(half)

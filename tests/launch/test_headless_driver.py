@@ -32,6 +32,7 @@ from tests.support.helpers import (
     assert_identical,
     listener,
     loader,
+    most_batches_held,
     network,
     optimizer_state,
 )
@@ -293,12 +294,9 @@ def test_the_driver_repeats_only_the_step_that_has_raised(headless, fetch_after)
 def test_batches_that_wait_for_a_fetch_take_bounded_memory(headless, fetch_after, monkeypatch):
     fetch_after(math.inf)
     monkeypatch.setattr(in_flight, "available_memory", lambda: 2_000_000)
-    held = []
-    monkeypatch.setattr(in_flight.UnfetchedRounds, "note_fetch", lambda r, _: held.append(r._bytes))
+    monkeypatch.setattr(in_flight, "_BYTES_BETWEEN_LOOKS", 0)
     options = {"train_step": lambda *_: 1.0, "prefetch_buffer": 2, "averaging_frequency": 1}
-    data = [torch.zeros(100_000, dtype=torch.uint8)] * 40
-    assert headless(network(), 1, **options).fit(data).batches == 40
-    assert 500_000 < max(held) < 1_000_000
+    assert 5 <= most_batches_held(headless(network(), 1, **options), 100_000, 40) < 12
 
 
 @pytest.mark.slow

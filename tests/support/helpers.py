@@ -1,7 +1,9 @@
 """Small models and data, and ways to see what the workers did."""
 
+import bisect
 import json
 import os
+import time
 from functools import partial
 
 import torch
@@ -88,6 +90,25 @@ def listener(needs_weights=True, **hooks):
     made = Listener()
     vars(made).update(hooks, needs_weights=needs_weights)
     return made
+
+
+def most_batches_held(wrapper, nbytes, count):
+    """In a fit on so many batches of about that size: the most that were read and not counted."""
+    # Apart, as data that shares an object with a listener is not read ahead.
+    read, heard, rows = [], [], nbytes // 48
+
+    def batches():
+        for _ in range(count):
+            read.append(time.monotonic())
+            yield torch.zeros(rows, 5, dtype=torch.float64), torch.zeros(rows, dtype=torch.int64)
+
+    def hear(event):
+        heard.extend([time.monotonic()] * (event.batches - len(heard)))
+
+    wrapper.set_listeners(listener(False, on_round_end=hear))
+    result = wrapper.fit(batches())
+    assert (result.batches, len(heard), result.fallback) == (count, count, None)
+    return max(number - bisect.bisect(heard, at) for number, at in enumerate(read, 1))
 
 
 def pretend_gpus(monkeypatch, count, usable=True):
