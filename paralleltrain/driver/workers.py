@@ -195,8 +195,9 @@ class Workers:
                 return obstacle
             self._regroup()
         refusal, self._refusal = self._refusal, None
-        if refusal and refusal.cause == NotSplitError.RAISED and self._pool.is_headless:
-            # The whole segment is lost, and the driver would be slow to train up to that step.
+        loses_many = self._pool.is_headless or self._pool.has_devices
+        if refusal and refusal.cause == NotSplitError.RAISED and loses_many:
+            # Workers train the lost rounds again, so that the driver tries only that step.
             self._raised_at = refusal.position or 0
             return None if self._raised_at > cursor.position else refusal
         return refusal

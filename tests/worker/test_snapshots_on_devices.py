@@ -1,10 +1,12 @@
 """Snapshots on a device are far apart. What waits for the next one is bounded, and is not lost."""
 
 import functools
+import os
 
 import pytest
 from torch.nn import functional
 
+from paralleltrain import WorkerError
 from paralleltrain.driver import in_flight
 from paralleltrain.worker import rounds
 from tests.support.faults import die, is_first_time
@@ -64,3 +66,28 @@ def test_a_death_after_many_rounds_loses_none_of_their_losses(on_devices, tmp_pa
     wanted, _, _, losses = Case().plain_loop(1500)
     assert heard == pytest.approx(losses, rel=1e-6)
     assert_same(model, wanted, 1e-6)
+
+
+def refusing_batches_of_nine(driver, journal, outputs, labels):
+    if os.getpid() == driver:
+        journal.write_text(f"{journal.read_text()}{len(labels)} ")
+    if len(labels) == 9:
+        raise KeyError("nine")
+    if os.getpid() == driver:
+        return functional.cross_entropy(outputs, labels)
+    return loss_without_timed_snapshots(outputs, labels)
+
+
+def test_a_step_that_raises_long_after_a_snapshot_leaves_the_job_on_its_workers(
+    on_devices, tmp_path
+):
+    model, options, batches = Case().made(12)
+    (journal := tmp_path / "journal").touch()
+    options["loss"] = functools.partial(refusing_batches_of_nine, os.getpid(), journal)
+    data = iter([*batches[:10], [each[:9] for each in batches[0]], *batches[10:]])
+    wrapper = on_devices(model, 1, **options)
+    with pytest.raises(WorkerError, match=r"batch 10\b.*nine"):
+        wrapper.fit(data)
+    assert wrapper.fit(data).fallback is None
+    assert journal.read_text() == "9 "
+    assert_same(model, Case().plain_loop(12)[0])
