@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import math
 import os
@@ -33,6 +34,7 @@ from paralleltrain.launch.cluster.roles import Role
 from paralleltrain.launch.nesting import refuse_in_worker
 from paralleltrain.launch.waiting import waits_ended_by
 from paralleltrain.listeners.base import check_listeners
+from paralleltrain.listeners.framework import Framework
 from paralleltrain.optim import views
 from paralleltrain.results import FitResult
 from paralleltrain.state.train_state import TrainState
@@ -76,6 +78,7 @@ class ParallelWrapper:
     _listeners: tuple[Any, ...]
     #: The Builder's, which `set_listeners` leaves in place.
     _checkpoints: tuple[Any, ...]
+    _framework: Framework | None
     #: A rank that follows rank 0 has none.
     _driver: Driver
     _lock: threading.RLock
@@ -96,6 +99,9 @@ class ParallelWrapper:
     ) -> ParallelWrapper:
         """A `predecessor` is closed, or hands over its workers. It must not be used again."""
         wrapper = cls.__new__(cls)
+        wrapper._framework = config.framework
+        if config.framework is not None:
+            config.framework.check(config)
         wrapper._plan, wrapper._state = plan, state = prepare(config)
         wrapper._listeners, wrapper._checkpoints = config.listeners, config.checkpoints
         wrapper._lock = threading.RLock()
@@ -221,6 +227,7 @@ class ParallelWrapper:
             self._seed(),
             checks.count_or_none("validate_every_steps", validate_every_steps),
             None if first_epoch is None else checks.whole_number("first_epoch", first_epoch, 0),
+            self._framework,
         )
         name = self._call_name("fit", data, **vars(limits))
         return self._on_every_rank(name, lambda: self._run_fit(request), trains=True)
@@ -342,7 +349,14 @@ class ParallelWrapper:
         check_batches(data)
         check_rows_are_batches(data)
         advice.on_loader(data, call)
-        return self._on_every_rank(self._call_name(call, data), run, trains=False)
+        action = functools.partial(self._with_hooks, run) if call == "evaluate" else run
+        return self._on_every_rank(self._call_name(call, data), action, trains=False)
+
+    def _with_hooks(self, evaluate: Callable[[], Any]) -> Any:
+        if self._framework is None or (self._fit is not None and self._fit.workers_busy):
+            return evaluate()
+        with self._driver.noticing_changes() if self._fit else contextlib.nullcontext():
+            return self._framework.evaluate(evaluate)
 
     def _call_name(self, method: str, data: Any, **limits: float) -> str:
         return method if self._role.rank is None else broadcast.call_name(method, data, **limits)

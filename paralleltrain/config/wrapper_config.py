@@ -17,6 +17,7 @@ from paralleltrain.job.compiling.compiler import Compiler
 from paralleltrain.job.job import Job
 from paralleltrain.job.precision import make_scaler
 from paralleltrain.listeners.checkpoints import CheckpointListener
+from paralleltrain.listeners.framework import Framework
 from paralleltrain.optim.groups import optimizers_in
 
 #: With no mode named, any of these asks for averaging.
@@ -56,6 +57,7 @@ class WrapperConfig:
     cluster: str | None = None
     listeners: tuple[Any, ...] = ()
     checkpoints: tuple[CheckpointListener, ...] = ()
+    framework: Framework | None = None
 
     def given(self) -> dict[str, Any]:
         """The settings, over those of the environment."""

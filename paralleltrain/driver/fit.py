@@ -7,7 +7,7 @@ import logging
 import math
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,6 +28,7 @@ from paralleltrain.input.cursor import Cursor, no_batches
 from paralleltrain.launch.waiting import waits_ended_by
 from paralleltrain.listeners.base import Event, RoundHooks, hooks_named
 from paralleltrain.listeners.checkpoints import CheckpointListener
+from paralleltrain.listeners.framework import Framework
 from paralleltrain.listeners.logs import ProgressPrinter
 from paralleltrain.listeners.progress import Progress
 from paralleltrain.listeners.trigger import Trigger
@@ -63,6 +64,7 @@ class Request:
     seed: int
     validate_every_steps: int | None = None
     first_epoch: int | None = None
+    framework: Framework | None = None
 
 
 class Fit:
@@ -71,7 +73,9 @@ class Fit:
     ) -> None:
         self._wrapper, self._driver, self._state = wrapper, driver, driver.state
         self._settings, self._scheduling = driver.plan.settings, driver.plan.scheduling
-        self._listeners = listeners
+        self._framework = request.framework
+        own = request.framework.listeners if request.framework else ()
+        self._listeners = (lambda: (*own, *listeners())) if own else listeners
         self._request, self._limits, self.seed = request, request.limits, request.seed
         has_validation = request.validation is not None
         self._metrics = self._scheduling.validation_metrics(self._state.job, has_validation)
@@ -115,6 +119,14 @@ class Fit:
         with contextlib.ExitStack() as stack:
             stack.enter_context(waits_ended_by(self._should_stop))
             stack.enter_context(views.training(self._state.optimizers))
+            if self._framework is not None:
+                has_validation, is_exact = (
+                    self._request.validation is not None,
+                    self._settings.is_exact,
+                )
+                stack.enter_context(
+                    self._framework.fitting(self._length(), has_validation, is_exact)
+                )
             if self._checkpoints:
                 train_state.note_groups(self._state)
                 state = self._state
@@ -256,6 +268,10 @@ class Fit:
                 self._counted.total.batches,
             )
         while epochs < self._limits.epochs and not self._is_over():
+            if self._framework and self._state.passes.find(self._request.data) is None:
+                with self._users_code():
+                    self._framework.begin_epoch()
+                self._driver.forget_dataset()
             cursor = self._driver.pass_over(self._request.data, self.seed, self._listeners())
             batches_before = self._own.total.batches
             if not self._run_epoch(cursor, epochs):
@@ -313,7 +329,11 @@ class Fit:
                 raise no_batches(cursor)
             self._epoch = number
             figures = {"loss": math.nan, **cursor.trained.means()}
-            figures |= self._validate()
+            if self._framework is None:
+                figures |= self._validate()
+            else:
+                with self._users_code():
+                    figures |= self._framework.end_epoch(cursor.trained, self._validate)
             if self._progress:
                 self._progress.end_epoch(figures)
         finally:
@@ -426,7 +446,8 @@ class Fit:
             # A resumed run validates again, with the same seed.
             self._clean_failure, self._state.tasks_begun = error, tasks_begun
             raise
-        return {f"val_{name}": value for name, value in scores.items() if name != "samples"}
+        named = self._framework.name_in_history if self._framework else "val_{}".format
+        return {named(name): value for name, value in scores.items() if name != "samples"}
 
     def _scores(self) -> dict[str, Any]:
         try:
@@ -454,10 +475,15 @@ class Fit:
         hooks = hooks_named(name, listeners)
         if hooks:
             event = self._event(figures, round)
-            with self._driver.noticing_changes(), views.evaluating(self._state.optimizers):
+            with self._users_code():
                 for hook in hooks:
                     hook(event)
         return bool(hooks)
+
+    @contextlib.contextmanager
+    def _users_code(self) -> Iterator[None]:
+        with self._driver.noticing_changes(), views.evaluating(self._state.optimizers):
+            yield
 
     def _event(self, figures: Mapping[str, float], round: MetricAccumulator | None) -> Event:
         sharing, counted = round.sharing_means() if round else {}, self._counted

@@ -166,7 +166,7 @@ class Reading:
             hooks[waits] += hooks_named("on_round_end", [each])
             hooks[True] += hooks_named("on_checkpoint", [each])
         trained = [*job.modules(), *state.optimizers, *state.schedulers]
-        steps = [job.train_step, job.loss, job.batch_weight, job.model]
+        steps = [job.train_step, job.loss_step, job.loss, job.batch_weight, job.model]
         return Dependence(data, trained, steps, hooks[True], hooks[False])
 
     def _open(

@@ -31,6 +31,9 @@ class Job:
     model: nn.Module
     loss: Callable[..., Any] | None = None
     train_step: Callable[..., Any] | None = None
+    #: `f(model, batch, context)`, another framework's, gives the built-in step its loss. It may
+    #: return None for a batch that it skips. See `steps.LossContext`.
+    loss_step: Callable[..., Any] | None = None
     eval_step: Callable[..., Any] | None = None
     predict_step: Callable[..., Any] | None = None
     batch_weight: Callable[..., Any] | None = None

@@ -7,13 +7,14 @@ import math
 import types
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, is_dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.optim import Optimizer
+from torch.overrides import handle_torch_function, has_torch_function
 
 from paralleltrain.checks import describe
 from paralleltrain.compat.compiled import original_of
@@ -47,6 +48,24 @@ class StepResult:
     metrics: Mapping[str, torch.Tensor | float] | None = None
 
 
+class LossContext(NamedTuple):
+    """What a `loss_step` is told of its step. It gets None if its batch is only tried out."""
+
+    optimizer: Any
+    #: What the whole batch counts for, and all the step's batches together.
+    weight: float
+    total_weight: float
+    batches: int
+    is_first: bool
+
+
+def on_whole_batch(function: Callable[..., Any], *values: Any) -> Any:
+    """Call it with all workers' rows of the tensors among these. Those then have no gradient."""
+    if has_torch_function(values):
+        return handle_torch_function(on_whole_batch, values, function, *values)
+    return function(*values)
+
+
 def predict_on(job: Job, batch: Any) -> Any:
     if job.predict_step is not None:
         return job.predict_step(job.model, batch)
@@ -69,6 +88,8 @@ def forward(job: Job, batch: Any, step: str, needs_target: bool = True) -> tuple
     Args:
         needs_target: If not, a model gets a sequence's last part only if it requires that.
     """
+    if job.loss_step is not None and step == "train_step":
+        return job.loss_step(job.model, batch, None), None
     _check_callable(job, step)
     is_pair = type(batch) is list and len(batch) == 2 and needs_target and job.loss is not None
     if is_pair and type(batch[0]) is type(batch[1]) is torch.Tensor:
@@ -126,6 +147,8 @@ def _parameters_of(forward: Any) -> tuple[int, float, list[str]]:
 
 
 def loss_of(job: Job, output: Any, target: Any, step: str) -> Any:
+    if job.loss_step is not None and step == "train_step":
+        return output
     if job.loss is not None:
         try:
             return job.loss(output, target)

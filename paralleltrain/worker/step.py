@@ -164,7 +164,7 @@ class BuiltInStep(TrainingStep):
         self._timer.switch(Phase.FORWARD)
         for stepper in self._steppers:
             stepper.zero_grad()
-        accumulated = Accumulation(total, is_weighed=self._job.batch_weight is not None)
+        accumulated = Accumulation(total, self._job.batch_weight is not None, len(weighed))
         for _, (part, weight) in zip(inputs, weighed, strict=True):
             if weight:
                 with self._layout:
@@ -204,8 +204,11 @@ class BuiltInStep(TrainingStep):
         job = self._job
         self._timer.switch(Phase.FORWARD)
         with self._autocast():
-            given = steps.forward(job, part.batch, "train_step")
+            given = self._forward(part.batch, weight, accumulated)
             loss = steps.loss_of(job, *given, "train_step")
+        if loss is None and job.loss_step is not None:
+            accumulated.skip()
+            return
         loss, means = steps.measured(loss)
         reduction = reduction_of(loss, part.samples) or steps.reduction_by_labels(job, given[1])
         if part.samples < part.whole_samples and not self._is_loss_checked:
@@ -216,6 +219,13 @@ class BuiltInStep(TrainingStep):
         self._timer.switch(Phase.BACKWARD)
         if factor is not None:
             self._differentiate(loss, factor)
+
+    def _forward(self, batch: Any, weight: float, accumulated: Accumulation) -> tuple[Any, Any]:
+        job = self._job
+        if job.loss_step is None:
+            return steps.forward(job, batch, "train_step")
+        context = steps.LossContext(self._optimizer, weight, *accumulated.begin_batch())
+        return job.loss_step(job.model, batch, context), None
 
     def _check_loss(self, part: Part, given: tuple[Any, Any], reduction: Reduction | None) -> None:
         if reduction is not None and reduction.is_sum:

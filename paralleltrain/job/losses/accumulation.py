@@ -20,8 +20,9 @@ class Accumulation:
         is_weighed: A `batch_weight` has the last word.
     """
 
-    def __init__(self, total: float, is_weighed: bool) -> None:
+    def __init__(self, total: float, is_weighed: bool, batches: int = 1) -> None:
         self._total, self._is_weighed = total, is_weighed
+        self._batches, self._has_begun = batches, False
         #: The count and the weight of the first mean.
         self._unit: tuple[float, float] | None = None
         self._shares = 0.0
@@ -32,6 +33,14 @@ class Accumulation:
         #: What the step counts for beside other workers' steps. It may be `Late`.
         self.count: Any = 0.0
         self.has_gradients = False
+
+    def begin_batch(self) -> tuple[float, int, bool]:
+        """The step's total weight, its number of batches, and whether this is the first."""
+        is_first, self._has_begun = not self._has_begun, True
+        return self._total, self._batches, is_first
+
+    def skip(self) -> None:
+        self._is_even = False
 
     def add(self, means: Any, term: Term | None, weight: float) -> tuple[Any, Any]:
         """The factor for this loss, or None to leave it out, and what its batch counts for."""

@@ -150,8 +150,10 @@ class SplitBuiltInStep(SplitStep, BuiltInStep):
         self._timer.switch(Phase.FORWARD)
         with self._autocast():
             with self._spanning_parts():
-                given = steps.forward(job, part.batch, "train_step")
+                given = self._forward(part.batch, weight, accumulated)
             loss = self._loss(given, gathers)
+        if loss is None and job.loss_step is not None:
+            raise _skips("The step has returned None")
         loss, means = steps.measured(loss)
         reduction = reduction_of(loss, part.whole_samples if gathers else part.samples)
         reduction = reduction or steps.reduction_by_labels(job, given[1])

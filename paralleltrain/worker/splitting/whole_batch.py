@@ -25,6 +25,7 @@ from paralleltrain.job.losses.reduction import (
     counted_by,
     reduction_named,
 )
+from paralleltrain.job.steps import on_whole_batch
 from paralleltrain.worker.exchange import Exchange, Tag
 from paralleltrain.worker.splitting.batch_norm import batch_norm
 from paralleltrain.worker.splitting.method import Coverage, Method, Shapes, Sums
@@ -67,6 +68,7 @@ class WholeBatch(TorchFunctionMode):
         self._handlers: dict[Any, _Function] = {
             functional.batch_norm: uncompiled(self._batch_norm),
             torch.Tensor.backward: uncompiled(self._backward),
+            on_whole_batch: uncompiled(self._on_whole_batch),
             **dict.fromkeys(_MEANS, uncompiled(self._mean)),
             **dict.fromkeys(_SUMS, uncompiled(self._sum)),
             **dict.fromkeys(LOSSES, uncompiled(self._loss)),
@@ -165,6 +167,16 @@ class WholeBatch(TorchFunctionMode):
         if self.on_backward is None:
             return function(*args, **kwargs)
         return self.on_backward(function, *args, **kwargs)
+
+    def _on_whole_batch(self, _: _Function, function: _Function, *values: Any) -> Any:
+        exchange, joined = self.exchange, list(values)
+        places = [n for n, each in enumerate(values) if torch.is_tensor(each) and each.ndim]
+        if places and not exchange.is_alone:
+            own = [values[n].detach().cpu() for n in places if exchange.has_rows]
+            parts = filter(None, exchange.values(Tag.OUTPUTS, own))
+            for n, rows in zip(places, zip(*parts, strict=True), strict=True):
+                joined[n] = torch.cat(rows).to(values[n].device)
+        return function(*joined)
 
     def _mean(self, function: _Function, *args: Any, **kwargs: Any) -> torch.Tensor:
         own = function(*args, **kwargs)

@@ -1,0 +1,1 @@
+"""A Hugging Face Trainer, on the Builder."""

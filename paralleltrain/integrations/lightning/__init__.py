@@ -1,0 +1,1 @@
+"""A LightningModule, on the Builder."""
