@@ -195,8 +195,7 @@ class Workers:
                 return obstacle
             self._regroup()
         refusal, self._refusal = self._refusal, None
-        loses_many = self._pool.is_headless or self._pool.has_devices
-        if refusal and refusal.cause == NotSplitError.RAISED and loses_many:
+        if refusal and refusal.cause == NotSplitError.RAISED:
             # Workers train the lost rounds again, so that the driver tries only that step.
             self._raised_at = refusal.position or 0
             return None if self._raised_at > cursor.position else refusal

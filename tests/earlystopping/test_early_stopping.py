@@ -208,6 +208,7 @@ def test_validation_runs_once_per_batch_on_the_workers(build, tmp_path):
     assert min(result.training_seconds, result.scoring_seconds) > 0
 
 
+@pytest.mark.sampled("mode", ["averaging"], ["shared", "overlapped", "custom"])
 @pytest.mark.parametrize("mode", ["averaging", "shared", "overlapped", "custom"])
 def test_a_resumed_search_ends_as_an_unbroken_one(build, tmp_path, mode):
     def run(seed, folder, epochs):

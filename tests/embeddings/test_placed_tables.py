@@ -56,6 +56,7 @@ def placed(build):
     return placed
 
 
+@pytest.mark.sampled("workers", [1, 3], [2])
 @pytest.mark.parametrize(("workers", "transport"), [(1, "shm"), (2, "zmq"), (3, "shm")])
 def test_every_placement_steps_on_the_joined_gradient(placed, workers, transport):
     model, batches = rec.Recommender(), rec.clicks(14)

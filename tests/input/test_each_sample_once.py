@@ -39,6 +39,9 @@ def journal(tmp_path):
     return Journal(tmp_path)
 
 
+@pytest.mark.sampled(
+    "group", [(1, "shm"), (1, "zmq")], [(2, "shm"), (3, "zmq")], [(2, "zmq"), (3, "shm")]
+)
 def test_each_batch_is_trained_once_per_epoch_by_worker_k_mod_w(build, group, journal, feed):
     workers = group["workers"]
     wrapper = build(network(), train_step=journal, averaging_frequency=2, **group)

@@ -44,6 +44,7 @@ def batches(*columns):
     return list(zip(*(each.split(SIZES) for each in columns), strict=True))
 
 
+@pytest.mark.sampled("workers", [1, 2], [3])
 @pytest.mark.parametrize("workers", [1, 2, 3])
 def test_areas_are_those_of_the_whole_data(build, workers):
     wrapper, (scores, labels) = build(Scaled(), workers=workers, loss=either_loss), scored()

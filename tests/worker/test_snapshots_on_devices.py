@@ -4,6 +4,7 @@ import functools
 import os
 
 import pytest
+from torch import optim
 from torch.nn import functional
 
 from paralleltrain import WorkerError
@@ -11,11 +12,12 @@ from paralleltrain.driver import in_flight
 from paralleltrain.worker import rounds
 from tests.support.faults import die, is_first_time
 from tests.support.helpers import listener, most_batches_held, network
-from tests.synchronous.cases import Case, assert_same
+from tests.synchronous.cases import Case, assert_same, with_options
 
 
 def loss_without_timed_snapshots(outputs, labels):
-    rounds._PACE_ON_DEVICE = (0.01, 600, 600)
+    rounds._PACE = rounds._PACE_ON_DEVICE = (0.01, 600, 600)
+    rounds._AT_RISK = 1
     return functional.cross_entropy(outputs, labels)
 
 
@@ -24,8 +26,8 @@ def on_devices(synchronous, accelerator):
     """With workers of its own, as the loss leaves them changed."""
 
     def build(model, workers, **options):
-        devices = accelerator.devices[:workers]
-        return synchronous(model, workers=workers, devices=devices, fresh=True, **options)
+        options.setdefault("devices", accelerator.devices[:workers])
+        return synchronous(model, workers=workers, fresh=True, **options)
 
     return build
 
@@ -78,16 +80,18 @@ def refusing_batches_of_nine(driver, journal, outputs, labels):
     return loss_without_timed_snapshots(outputs, labels)
 
 
+@pytest.mark.parametrize("where", [{}, {"devices": ["cpu"]}], ids=["device", "replicas on CPUs"])
 def test_a_step_that_raises_long_after_a_snapshot_leaves_the_job_on_its_workers(
-    on_devices, tmp_path
+    on_devices, tmp_path, where
 ):
-    model, options, batches = Case().made(12)
+    case = Case(optimizer=with_options(optim.RMSprop))
+    model, options, batches = case.made(12)
     (journal := tmp_path / "journal").touch()
     options["loss"] = functools.partial(refusing_batches_of_nine, os.getpid(), journal)
     data = iter([*batches[:10], [each[:9] for each in batches[0]], *batches[10:]])
-    wrapper = on_devices(model, 1, **options)
+    wrapper = on_devices(model, 1, **options, **where)
     with pytest.raises(WorkerError, match=r"batch 10\b.*nine"):
         wrapper.fit(data)
     assert wrapper.fit(data).fallback is None
     assert journal.read_text() == "9 "
-    assert_same(model, Case().plain_loop(12)[0])
+    assert_same(model, case.plain_loop(12)[0])
