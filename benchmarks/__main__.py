@@ -18,6 +18,7 @@ from benchmarks import (
     jobs,
     network,
     overhead,
+    own_loop,
     partition,
     recipes,
     recovery,
@@ -167,6 +168,15 @@ def _front_ends(options: argparse.Namespace) -> dict[str, Any]:
     return {"setup": setup, "seconds": seconds}
 
 
+def _own_loop(options: argparse.Namespace) -> dict[str, Any]:
+    source, data, _ = workloads.load_data(options.quick)
+    steps, repeats = (3, 1) if options.quick else (options.steps, options.repeats)
+    setup = _announce(f"epochs of {steps} batches of {workloads.BATCH_SIZE}; {source}")
+    cells = options.workloads, options.places, options.sources
+    with warm.workers_kept():
+        return {"setup": setup, "seconds": own_loop.run(*cells, data, steps, repeats)}
+
+
 def _gpu(options: argparse.Namespace) -> dict[str, Any]:
     device, quick, parts = options.device, options.quick, options.parts
     if parts != ["cores"] and not usable_devices(torch.device(device).type):
@@ -254,6 +264,8 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     add(sparse, _sparse, {"contenders": sparse.CONTENDERS}, **counts)
     cells = {"workloads": workloads.WORKLOADS, "pairs": front_ends.PAIRS}
     add(front_ends, _front_ends, cells, repeats=11)
+    cells = {"workloads": workloads.WORKLOADS, "places": own_loop.PLACES}
+    add(own_loop, _own_loop, cells | {"sources": own_loop.SOURCES}, steps=100, repeats=7)
     cells = {"parts": ["agreement", "memory", "waits", "speed", "cores"], "jobs": gpu_jobs.JOBS}
     command = add(gpu, _gpu, cells, repeats=6)
     command.add_argument("--trial", type=positive, default=3, help="its seconds (3)")

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import logging
 import math
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -25,19 +27,24 @@ from paralleltrain.diagnostics import advice
 from paralleltrain.driver import broadcast
 from paralleltrain.driver.driver import Driver
 from paralleltrain.driver.fit import Fit, Limits, Request
+from paralleltrain.driver.loops.rounds import PausedFit, Rounds, run_to_end
+from paralleltrain.driver.loops.steps import Steps, check_batches_of_step, check_settings
 from paralleltrain.driver.plan import Plan, prepare
 from paralleltrain.errors import DataError, ParallelTrainError, WorkerError
 from paralleltrain.input.loaders import check_rows_are_batches
 from paralleltrain.input.seeds import ambient_seed
+from paralleltrain.job.steps import StepResult
 from paralleltrain.job.tasks import BatchPrediction, Collector, Evaluation, Prediction
 from paralleltrain.launch.cluster.roles import Role
 from paralleltrain.launch.nesting import refuse_in_worker
 from paralleltrain.launch.waiting import waits_ended_by
-from paralleltrain.listeners.base import check_listeners
+from paralleltrain.listeners.base import Event, check_listeners
 from paralleltrain.listeners.framework import Framework
 from paralleltrain.optim import views
 from paralleltrain.results import FitResult
 from paralleltrain.state.train_state import TrainState
+
+logger = logging.getLogger("paralleltrain")
 
 _Result = TypeVar("_Result")
 
@@ -58,6 +65,8 @@ class Builder(ConfigBuilder):
         refuse_in_worker()
         if reuse is not None and not isinstance(reuse, ParallelWrapper):
             raise TypeError(f"reuse takes a ParallelWrapper, not {type(reuse).__name__}.")
+        if reuse is not None:
+            reuse._end_loop()
         if reuse is not None and reuse.is_distributed:  # Hosts meet anew for each wrapper.
             reuse.close()
             reuse = None
@@ -83,6 +92,11 @@ class ParallelWrapper:
     _driver: Driver
     _lock: threading.RLock
     _fit: Fit | None = None
+    #: The user's own loop. To the driver, it is one call with all that its body calls.
+    _loop: Steps | PausedFit | None = None
+    _has_stepped = False
+    #: From ending the fit of an iterator that was dropped, where nothing could be raised.
+    _unraised: BaseException | None = None
     #: Since the current call began, which may be before it has a Fit.
     _stop_requested = False
     _in_call = False
@@ -199,38 +213,92 @@ class ParallelWrapper:
         Raises:
             ParallelTrainError: The model, optimizer and scheduler hold the last completed round.
         """
-        if hasattr(epochs, "__len__") and hasattr(data, "__len__"):
-            raise TypeError(
-                "fit takes batches and then epochs, not inputs and then targets. "
-                "Pass DataLoader(TensorDataset(inputs, targets), batch_size=64)."
-            )
-        if isinstance(resume, str | os.PathLike):
-            raise TypeError("resume takes True or False. Give the directory to checkpoints(...).")
-        given = {"epochs": epochs, "max_batches": max_batches, "max_samples": max_samples}
-        given["max_steps"] = max_steps
-        limits = Limits(
-            *(
-                math.inf if n is None else checks.whole_number(name, n, 1)
-                for name, n in given.items()
-            )
-        )
-        _check_data(data, validation, limits)
-        if validate_every_steps is not None and validation is None:
-            raise ValueError("validate_every_steps needs validation=... Add that, or leave it out.")
-        if validate_every_steps is not None:
-            checks.repeatable("With validate_every_steps, the validation data", validation)
-        request = Request(
+        request = self._request(
             data,
-            limits,
+            epochs,
             validation,
-            checks.flag("resume", resume),
-            self._seed(),
-            checks.count_or_none("validate_every_steps", validate_every_steps),
-            None if first_epoch is None else checks.whole_number("first_epoch", first_epoch, 0),
-            self._framework,
+            max_batches,
+            max_samples,
+            max_steps,
+            validate_every_steps,
+            first_epoch,
+            resume,
         )
-        name = self._call_name("fit", data, **vars(limits))
+        name = self._call_name("fit", data, **vars(request.limits))
         return self._on_every_rank(name, lambda: self._run_fit(request), trains=True)
+
+    def iterate(
+        self,
+        data: Iterable[Any],
+        epochs: int | None = 1,
+        *,
+        validation: Iterable[Any] | None = None,
+        max_batches: int | None = None,
+        max_samples: int | None = None,
+        max_steps: int | None = None,
+        validate_every_steps: int | None = None,
+        first_epoch: int | None = None,
+        resume: bool = False,
+        every_steps: int = 1,
+    ) -> Rounds:
+        """`fit`, with the same arguments, as an iterator of the events of its rounds.
+
+        Training waits while the body of your loop runs, which may do all that a listener may.
+        Leaving the loop ends the fit as `stop_fit` does, so no batch is lost.
+
+        Args:
+            every_steps: Give only the first round past each multiple of this, and train the
+                others without a pause.
+        """
+        self._refuse_ranks("iterate")
+        request = self._request(
+            data,
+            epochs,
+            validation,
+            max_batches,
+            max_samples,
+            max_steps,
+            validate_every_steps,
+            first_epoch,
+            resume,
+        )
+        every_steps = checks.whole_number("every_steps", every_steps, 1)
+        fit = PausedFit(
+            self._events(replace(request, yield_every_steps=every_steps)), self.stop_fit
+        )
+        return Rounds(fit, lambda: self._call(may_nest=False, loop=fit), self._abandon_loop)
+
+    def step(self, batch: Any, *more: Any) -> StepResult:
+        """One step in the synchronous mode, in place of `zero_grad`, `backward` and `step`.
+
+        Afterwards the model and optimizer are current, and you may use or change them as in a
+        plain loop. The Builder's scheduler is stepped. Listeners, checkpoints and schedulers that
+        count epochs are refused.
+
+        Args:
+            batch: A whole batch, as a DataLoader gives it.
+            more: With `accumulate(n)`, the step's other batches. Only a wrapper's first step must
+                have all n.
+
+        Returns:
+            The `loss` and `metrics` as floats, and as `weight` what the loss is a mean over. On a
+            device in your own process, only reading one of them waits for it.
+        """
+        self._refuse_ranks("step")
+        if self._framework is not None:
+            raise ValueError(
+                "step cannot call the hooks that from_lightning and from_hf_trainer need at the "
+                "start of a fit and of each epoch. Use iterate, or fit."
+            )
+        check_settings(self._plan, self._state.job.is_exact, self._listeners, self._checkpoints)
+        check_batches_of_step((batch, *more), self.settings.accumulate, not self._has_stepped)
+        steps = self._loop if isinstance(self._loop, Steps) else Steps(self._driver, self._seed())
+        with self._call(may_nest=False, loop=steps):
+            result = steps.take((batch, *more))
+            self._has_stepped = True
+            if self.settings.workspace_mode is WorkspaceMode.NONE:
+                steps.end()
+        return result
 
     def evaluate(self, data: Iterable[Any], metrics: Any = ()) -> dict[str, Any]:
         """Score every sample once, in evaluation mode.
@@ -318,26 +386,103 @@ class ParallelWrapper:
             if self._role.follower:
                 self._role.follower.close(at_once)
                 return
-            self._driver.close()
-            if self._role.actors:
-                self._role.actors.close()
+            try:
+                self._end_loop()
+                self._raise_unraised()
+            except Exception:
+                if not at_once:  # It must not hide the exception that has ended a `with` block.
+                    raise
+            finally:
+                self._driver.close()
+                if self._role.actors:
+                    self._role.actors.close()
         finally:
             self._lock.release()
+
+    def _request(
+        self,
+        data: Iterable[Any],
+        epochs: int | None,
+        validation: Iterable[Any] | None,
+        max_batches: int | None,
+        max_samples: int | None,
+        max_steps: int | None,
+        validate_every_steps: int | None,
+        first_epoch: int | None,
+        resume: bool,
+    ) -> Request:
+        if hasattr(epochs, "__len__") and hasattr(data, "__len__"):
+            raise TypeError(
+                "fit takes batches and then epochs, not inputs and then targets. "
+                "Pass DataLoader(TensorDataset(inputs, targets), batch_size=64)."
+            )
+        if isinstance(resume, str | os.PathLike):
+            raise TypeError("resume takes True or False. Give the directory to checkpoints(...).")
+        given = {"epochs": epochs, "max_batches": max_batches, "max_samples": max_samples}
+        given["max_steps"] = max_steps
+        limits = Limits(
+            *(
+                math.inf if n is None else checks.whole_number(name, n, 1)
+                for name, n in given.items()
+            )
+        )
+        _check_data(data, validation, limits)
+        if validate_every_steps is not None and validation is None:
+            raise ValueError("validate_every_steps needs validation=... Add that, or leave it out.")
+        if validate_every_steps is not None:
+            checks.repeatable("With validate_every_steps, the validation data", validation)
+        return Request(
+            data,
+            limits,
+            validation,
+            checks.flag("resume", resume),
+            self._seed(),
+            checks.count_or_none("validate_every_steps", validate_every_steps),
+            None if first_epoch is None else checks.whole_number("first_epoch", first_epoch, 0),
+            self._framework,
+        )
 
     def _seed(self) -> int:
         return ambient_seed() if self.settings.seed is None else self.settings.seed
 
     def _run_fit(self, request: Request) -> FitResult:
         with self._call(may_nest=False):
-            self._fit = fit = Fit(
-                self, self._driver, lambda: self._checkpoints + self._listeners, request
+            return run_to_end(self._events(request))
+
+    def _events(self, request: Request) -> Generator[Event, None, FitResult]:
+        self._fit = fit = Fit(
+            self, self._driver, lambda: self._checkpoints + self._listeners, request
+        )
+        try:
+            if self._stop_requested:
+                fit.stop()
+            return (yield from fit.run())
+        finally:
+            self._fit = None
+
+    def _refuse_ranks(self, method: str) -> None:
+        if self._role.rank is not None and not self._is_relaying:
+            raise ParallelTrainError(
+                f"With cluster(...), a loop over {method} must run on rank 0 alone. Put it in a "
+                "function, and have every rank pass that to run_on_rank_zero."
             )
-            try:
-                if self._stop_requested:
-                    fit.stop()
-                return fit.run()
-            finally:
-                self._fit = None
+
+    def _end_loop(self) -> None:
+        if (loop := self._loop) is not None and not self._in_call:
+            with self._call(may_nest=False, loop=loop):
+                loop.end()
+
+    def _abandon_loop(self) -> None:
+        try:
+            self._end_loop()
+        except BaseException as error:
+            logger.error("Ending the fit of a loop over iterate has raised %r.", error)
+            self._unraised = error
+
+    def _raise_unraised(self) -> None:
+        if (error := self._unraised) is not None:
+            self._unraised = None
+            raise error
 
     def _run_task(self, call: str, data: Iterable[Any], collector: Collector) -> Any:
         def run() -> Any:
@@ -376,7 +521,14 @@ class ParallelWrapper:
                     return broadcast.receive(
                         self._role.follower.next_announcement(), call, self._state
                     )
-                return broadcast.run_and_send(action, call, self._state, self._announce)
+
+                def whole() -> _Result:
+                    try:
+                        return action()
+                    finally:
+                        self._end_loop()
+
+                return broadcast.run_and_send(whole, call, self._state, self._announce)
             finally:
                 self._is_relaying = False
                 if self._close_after_call:
@@ -406,15 +558,21 @@ class ParallelWrapper:
             self._lock.release()
 
     @contextlib.contextmanager
-    def _call(self, may_nest: bool) -> Iterator[None]:
+    def _call(self, may_nest: bool, loop: Steps | PausedFit | None = None) -> Iterator[None]:
+        """A call that trains ends any loop of the user's, unless it is a turn of that `loop`."""
         with self._exclusively():
             if not self._in_call:
+                if not may_nest and self._loop is not loop:
+                    if isinstance(self._loop, PausedFit):
+                        self._loop.was_displaced = True
+                    self._end_loop()
+                self._raise_unraised()
                 self._stop_requested = False
                 with (
                     waits_ended_by(
                         lambda: self._close_after_call or (self._stop_requested and not may_nest)
                     ),
-                    self._outermost_call(),
+                    self._outermost_call(loop),
                 ):
                     yield
             elif may_nest and self._fit is not None and not self._fit.workers_busy:
@@ -426,12 +584,14 @@ class ParallelWrapper:
                 )
 
     @contextlib.contextmanager
-    def _outermost_call(self) -> Iterator[None]:
+    def _outermost_call(self, loop: Steps | PausedFit | None) -> Iterator[None]:
         self._in_call = True
         try:
-            if self._role.actors:
-                self._role.actors.wait_until_placed()
-            self._driver.begin_call()
+            if self._loop is None:
+                if self._role.actors:
+                    self._role.actors.wait_until_placed()
+                self._driver.begin_call()
+                self._loop = loop
             yield
         except WorkerError as error:
             if self.settings.channels_last:
@@ -439,10 +599,12 @@ class ParallelWrapper:
             raise
         finally:
             self._in_call = False
-            self._driver.end_call()
+            if self._loop is None or not self._loop.is_open:
+                self._loop = None
+                self._driver.end_call()
             if self._close_after_call:
                 self.close()
-            elif self.settings.workspace_mode is WorkspaceMode.NONE:
+            elif self._loop is None and self.settings.workspace_mode is WorkspaceMode.NONE:
                 self._driver.free_memory()
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -50,7 +51,8 @@ class Overrides:
 
     def __init__(self, kernels: Mapping[tuple[str, str], Kernel]) -> None:
         self._kernels = kernels
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # The collector may end a `kept`, from within it.
+        self._keepers = 0
         self._threads: list[int] = []
         self._library: Any = None
         self._has_warned = False
@@ -62,18 +64,36 @@ class Overrides:
     @contextlib.contextmanager
     def in_this_thread(self) -> Iterator[None]:
         with self._lock:
-            if not self._threads:
-                with self._quietly():
-                    self._install()
             self._threads.append(thread := threading.get_ident())
         try:
+            with self._lock:
+                if self._library is None:
+                    with self._quietly():
+                        self._install()
             yield
         finally:
             with self._lock:
                 self._threads.remove(thread)
-                if not self._threads and self._library is not None:
-                    self._library._destroy()
-                    self._library = None
+                self._remove_if_unused()
+
+    @contextlib.contextmanager
+    def kept(self) -> Iterator[None]:
+        """Meanwhile they stay in the table when no thread uses them, and hand every call back."""
+        with self._lock:
+            self._keepers += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._keepers -= 1
+                self._remove_if_unused()
+
+    def _remove_if_unused(self) -> None:
+        # As Python exits, torch removes them itself.
+        if not (self._threads or self._keepers or sys.is_finalizing()):
+            library, self._library = self._library, None
+            if library is not None:
+                library._destroy()
 
     def _install(self) -> None:
         self._library = torch.library.Library("aten", "IMPL")

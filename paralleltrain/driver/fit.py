@@ -7,7 +7,7 @@ import logging
 import math
 import signal
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -65,6 +65,8 @@ class Request:
     validate_every_steps: int | None = None
     first_epoch: int | None = None
     framework: Framework | None = None
+    #: For `iterate`: the user's loop gets the first round past each multiple of so many steps.
+    yield_every_steps: int | None = None
 
 
 class Fit:
@@ -101,6 +103,7 @@ class Fit:
         #: The current epoch among those counted, and the number that the first of those goes by.
         self._epoch = self._first_epoch = 0
         self._validating = Trigger(steps=request.validate_every_steps)
+        self._yielding = Trigger(steps=request.yield_every_steps)
         self._validations: list[dict[str, float]] = []
         #: Of the epoch that has yet to be entered in the history.
         self._cursor: Cursor | None = None
@@ -112,7 +115,8 @@ class Fit:
         # A plain flag, since it is also set from signal handlers.
         self._stop_requested = True
 
-    def run(self) -> FitResult:
+    def run(self) -> Generator[Event, None, FitResult]:
+        """It yields only for `iterate`, at moments when a listener could be called."""
         began = time.perf_counter()
         self._state.attributes.begin_fit()
         self._check_schedules(self._length())
@@ -140,6 +144,7 @@ class Fit:
                 self._epoch = len(self._counted.history)
             self._number_epochs()
             self._validating.restart(steps=self._counted.total.steps)
+            self._yielding.restart(steps=self._counted.total.steps)
             self._state.ended_saved = False
             if self._recording:
                 turns = 1 if self._settings.full_batch else len(self._driver.worker_pids)
@@ -148,7 +153,7 @@ class Fit:
                 self._driver.begin_profile(self._recording.operators, self._recording.sync_gpu)
             self._notify("on_fit_start", self._listeners(), {})
             try:
-                self._run_epochs()
+                yield from self._run_epochs()
             except Exception as error:
                 if self._checkpoints:
                     self._save_after(error)
@@ -258,7 +263,7 @@ class Fit:
         if has_saved:
             self._notify("on_checkpoint", self._listeners(), self._latest.means())
 
-    def _run_epochs(self) -> None:
+    def _run_epochs(self) -> Iterator[Event]:
         epochs = len(self._counted.history)
         if epochs >= self._limits.epochs or self._is_at_limit():
             logger.warning(
@@ -274,7 +279,7 @@ class Fit:
                 self._driver.forget_dataset()
             cursor = self._driver.pass_over(self._request.data, self.seed, self._listeners())
             batches_before = self._own.total.batches
-            if not self._run_epoch(cursor, epochs):
+            if not (yield from self._run_epoch(cursor, epochs)):
                 break
             # A pass that an earlier fit trained to its very last batch is ended, but counts only
             # towards a total.
@@ -310,7 +315,7 @@ class Fit:
         by_steps = self._batches_in(limits.steps - total.steps, cursor)
         return min(limits.batches - total.batches, by_steps)
 
-    def _run_epoch(self, cursor: Cursor, number: int) -> bool:
+    def _run_epoch(self, cursor: Cursor, number: int) -> Generator[Event, None, bool]:
         """Train the rest of a pass, and return whether it came to a proper end."""
         trained, self._cursor = MetricAccumulator(), cursor
         self._begin_progress(cursor, number)
@@ -318,7 +323,7 @@ class Fit:
         for printer in (each for each in self._listeners() if isinstance(each, ProgressPrinter)):
             printer.start_epoch_at(now.samples - before.samples, now.seconds - before.seconds)
         try:
-            self._train_pass(cursor, number, trained)
+            yield from self._train_pass(cursor, number, trained)
             if not cursor.finished:
                 return False
             self._driver.end_pass(cursor)
@@ -346,11 +351,13 @@ class Fit:
         self._cursor = None
         self._checkpoints.note_progress()
         self._scheduling.end_epoch(figures)
-        if self._notify("on_epoch_end", self._listeners(), figures):
+        if self._notify("on_epoch_end", self._listeners(), figures) or self._is_iterated:
             self._driver.forget_dataset()
         return True
 
-    def _train_pass(self, cursor: Cursor, number: int, trained: MetricAccumulator) -> None:
+    def _train_pass(
+        self, cursor: Cursor, number: int, trained: MetricAccumulator
+    ) -> Iterator[Event]:
         state = self._state
         # A lost worker ends any segment early, a flush too, and gives batches back to the cursor.
         while (has_more := not cursor.finished and not self._is_over()) or state.needs_flush:
@@ -358,15 +365,15 @@ class Fit:
             if has_more and not (state.needs_flush and state.per_worker.is_regrouped):
                 self._save_if_due()
                 if not self._should_stop():
-                    self._train_segment(cursor, number, trained)
+                    yield from self._train_segment(cursor, number, trained)
                 continue
-            self._train_segment(cursor, number, trained, is_flush=True)
+            yield from self._train_segment(cursor, number, trained, is_flush=True)
             if has_more:
                 state.forget_open_rounds()
 
     def _train_segment(
         self, cursor: Cursor, epoch: int, trained: MetricAccumulator, is_flush: bool = False
-    ) -> None:
+    ) -> Iterator[Event]:
         counted = self._counted.total
         hooks = RoundHooks(self._listeners(), counted)
         last: list[MetricAccumulator] = []
@@ -381,6 +388,7 @@ class Fit:
                     listener.on_round_end(self._event(totals.means(), totals))
 
         steps = min(hooks.pause_after_steps, self._checkpoints.steps_until_due())
+        steps = min(steps, self._yielding.due_at_steps - counted.steps)
         by_steps = self._batches_in(
             min(steps, self._validating.due_at_steps - counted.steps), cursor
         )
@@ -407,11 +415,18 @@ class Fit:
             due = hooks.after_pause(counted, totals)
             self._notify("on_round_end", due, totals.means(), totals)
             self._validate_if_due(trained)
+            if self._yielding.fires(steps=counted.steps) and not self._should_stop():
+                with self._users_code(), self._signal.suspended():
+                    yield self._event(totals.means(), totals)
+
+    @property
+    def _is_iterated(self) -> bool:
+        return self._request.yield_every_steps is not None
 
     def _expected_batches(self, cursor: Cursor, epoch: int) -> float:
         if not cursor.length:
             return 0
-        goes_on = not hooks_named("on_epoch_end", self._listeners())
+        goes_on = not (self._is_iterated or hooks_named("on_epoch_end", self._listeners()))
         later = (self._limits.epochs - epoch - 1) * cursor.length if goes_on else 0
         return min(cursor.length - cursor.position + later, self._batches_left(cursor))
 

@@ -23,6 +23,7 @@ from paralleltrain.state.hyperparameters import is_constant, read_settings
 from paralleltrain.state.layout import SnapshotId
 from paralleltrain.state.model_state import BUFFER, OPTIMIZER, PARAMETER, STRATEGY, Key, only
 from paralleltrain.state.per_worker import OpenRound
+from paralleltrain.state.reachable.detector import ChangeDetector
 from paralleltrain.state.reachable.places import checksum
 from paralleltrain.state.snapshots import SnapshotStore
 from paralleltrain.state.structure import structure_digest
@@ -41,6 +42,17 @@ class _Built(NamedTuple):
     digest: bytes | None
 
 
+class _Outline(NamedTuple):
+    """Of the job: all but the values of its tensors and large arrays."""
+
+    stream: bytes
+    #: The tensors that no snapshot has, and the large arrays.
+    tensors: list[torch.Tensor]
+    buffers: list[memoryview]
+    #: While this finds no change, the outline holds, and is not made again.
+    detector: ChangeDetector | None
+
+
 class Replicas:
     """Sends only the values that the user has changed, or else has the replicas built anew."""
 
@@ -57,10 +69,13 @@ class Replicas:
         #: The weights to which a task has given the user's values of that moment.
         self._overwritten: set[Key] = set()
         self._checksums: dict[tuple[int, int, int], object] = {}
+        self._outline: _Outline | None = None
+        self._environment: RuntimeEnv | None = None
 
     def forget(self) -> None:
         """They must be built anew."""
         self._built, self.snapshot, self.is_stale = None, None, True
+        self._outline = None
 
     def are_current(self, strategy: Strategy) -> bool:
         """Whether they are up to date, and use this strategy."""
@@ -106,6 +121,7 @@ class Replicas:
             self._build(now, lr_factor, reopened, is_checkpointed)
         self._built, self.snapshot, self.is_stale = now, None, False
         self._checksums, self._overwritten = {}, set()
+        self._outline = self._environment = None
         return reopened or []
 
     def lend(self) -> tuple[dict[int, tuple[Any, ...]], bool]:
@@ -255,7 +271,21 @@ class Replicas:
         Args:
             reads_all: Otherwise a tensor that torch has not written to keeps its last checksum.
         """
-        job, model_state = self._state.job, self._state.model_state
+        if (outline := self._current_outline(reads_all)) is None:
+            return None
+        unread = {(id(each), each.data_ptr(), write_count(each)): each for each in outline.tensors}
+        last = {} if reads_all else self._checksums
+        with on_one_thread():
+            self._checksums = {k: last[k] if k in last else checksum(v) for k, v in unread.items()}
+        arrays = list(map(zlib.crc32, outline.buffers))
+        if reads_all or outline.detector is None or self._environment is None:
+            self._environment = RuntimeEnv.capture()
+        return outline.stream, outline.detector, self._checksums, arrays, self._environment
+
+    def _current_outline(self, is_after_users_code: bool) -> _Outline | None:
+        last, job, model_state = self._outline, self._state.job, self._state.model_state
+        if last and last.detector and not last.detector.has_changed(is_after_users_code):
+            return last
         optimizers = model_state.stateful_optimizers
         # Steps carry the hyperparameters.
         groups = [[group["params"] for group in each.param_groups] for each in optimizers]
@@ -266,16 +296,15 @@ class Replicas:
             return None
         everything, held = model_state.scan(with_placed=True), model_state.scan()
         known = {id(v) for key, v in everything.items() if key not in held or not is_frozen(key, v)}
-        unread = {
-            (id(each), each.data_ptr(), write_count(each)): each
-            for each in contents.tensors
-            if id(each) not in known
-        }
-        last = {} if reads_all else self._checksums
-        with on_one_thread():
-            self._checksums = {k: last[k] if k in last else checksum(v) for k, v in unread.items()}
-        arrays = list(map(zlib.crc32, contents.large_buffers))
-        return stream, self._checksums, arrays, RuntimeEnv.capture()
+        # In the other modes, a needless update could change the bits.
+        detector = None
+        if job.is_exact and (last is None or last.detector is not None):
+            detector = ChangeDetector(job, optimizers, known)
+        unread = [each for each in contents.tensors if id(each) not in known]
+        is_useful = detector is not None and detector.is_complete
+        outline = _Outline(stream, unread, contents.large_buffers, detector if is_useful else None)
+        self._outline = outline if is_useful else _Outline(b"", [], [], None)
+        return outline
 
 
 def _on_host(value: Any) -> Any:

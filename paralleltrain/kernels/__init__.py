@@ -33,3 +33,10 @@ def fast_kernels(weights: Iterable[torch.Tensor] | None = None) -> Iterator[None
             if is_large and matmul.is_faster_than_mkl():
                 stack.enter_context(_PRODUCTS.in_this_thread())
         yield
+
+
+@contextlib.contextmanager
+def keeping_installed() -> Iterator[None]:
+    """Around many short uses of `fast_kernels`, as installing them takes about a millisecond."""
+    with _COMPOSITES.kept(), _PRODUCTS.kept():
+        yield

@@ -7,6 +7,7 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 _DEFAULTS: dict[int, Any] = {
@@ -34,15 +35,18 @@ class DeferredSignals:
         self._installed: list[int] = []
         self._outer: list[DeferredSignals] = []
         self._received_at, self._checked_at = 0.0, -math.inf
-        self._is_repeated = False
+        self._is_repeated = self._is_entered = False
         self._on_child: Any = None
         self.received: int | None = None
         #: Set this to hold a second signal back too.
         self.is_critical = False
 
     def __enter__(self) -> "DeferredSignals":
+        self._is_entered = True
         if threading.current_thread() is threading.main_thread():
-            self._installed = [n for n in self._numbers if signal.getsignal(n) is _DEFAULTS[n]]
+            self._installed = [
+                n for n in self._numbers if signal.getsignal(n) in (_DEFAULTS[n], _exit)
+            ]
             self._outer = list(self._entered)
             self._entered.append(self)
         for number in self._installed:
@@ -50,6 +54,7 @@ class DeferredSignals:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._is_entered = False
         if self in self._entered:
             self._entered.remove(self)
         for number in self._installed:
@@ -62,6 +67,21 @@ class DeferredSignals:
             signal.signal(signal.SIGCHLD, self._on_child)
         if kind is None:
             self.check()
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Meanwhile a signal raises at once. So does SIGTERM, so that there is time to clean up."""
+        if not self._is_entered:
+            yield
+            return
+        self.__exit__(BaseException)
+        if signal.SIGTERM in self._installed:
+            signal.signal(signal.SIGTERM, _exit)
+        try:
+            yield
+        finally:
+            self._installed = []
+            self.__enter__()
 
     def check(self) -> None:
         """Raise what the signal would have, if there has been one."""
@@ -102,3 +122,7 @@ class DeferredSignals:
     def _raise(self, number: int) -> None:
         self.is_critical = True  # Whoever cleans up after it must not be interrupted.
         raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+
+def _exit(number: int, _: Any) -> None:
+    raise SystemExit(128 + number)

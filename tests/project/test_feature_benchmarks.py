@@ -16,7 +16,7 @@ from tests.support.processes import run_python
 def quick(tmp_path):
     def benchmark(name, *flags):
         arguments = [name, *flags, "--quick", "--json", str(tmp_path / "report.json")]
-        if name in ("rules", "overhead", "front_ends", "soak"):
+        if name in ("rules", "overhead", "front_ends", "own_loop", "soak"):
             benchmarks.main(arguments)
         else:  # These start peers, enter namespaces, or set torch's threads.
             run_python("-m", "benchmarks", *arguments)
@@ -53,6 +53,12 @@ def test_the_sparse_benchmark_runs(quick):
 def test_the_front_ends_benchmark_runs(quick):
     seconds = quick("front_ends", "--workloads", "small")["seconds"]
     assert [list(each["small"]) for each in seconds.values()] == [["front end", "wrapper"]] * 5
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_own_loops_runs(quick):
+    seconds = quick("own_loop", "--workloads", "small")["seconds"]
+    assert [list(each) for each in seconds.values()] == [["fit", "step", "iterate", "plain"]] * 4
 
 
 @pytest.mark.slow

@@ -20,8 +20,10 @@ from paralleltrain.diagnostics.timing import Phase, PhaseTimer, Timings
 from paralleltrain.driver import lazy
 from paralleltrain.driver.plan import Plan
 from paralleltrain.driver.segment import SegmentPlan
+from paralleltrain.driver.synchronous.given import GivenBatches
 from paralleltrain.driver.synchronous.late_steps import LateSteps
 from paralleltrain.driver.synchronous.loading import ParallelLoading, Watch
+from paralleltrain.driver.synchronous.outline import JobOutline
 from paralleltrain.driver.synchronous.reader import Reader, is_itemwise
 from paralleltrain.driver.synchronous.sizing import has_large_products
 from paralleltrain.errors import DataError, DivergedError, NotFiniteError, WorkerError
@@ -31,6 +33,7 @@ from paralleltrain.input.references import Snapshot
 from paralleltrain.input.seeds import generators_kept
 from paralleltrain.job.layer_modes import enter_training_mode
 from paralleltrain.job.tasks import Collector, encoded
+from paralleltrain.kernels import keeping_installed
 from paralleltrain.metrics.accumulator import MetricAccumulator
 from paralleltrain.metrics.late import Late
 from paralleltrain.optim.groups import parameters_in
@@ -48,6 +51,8 @@ from paralleltrain.worker.step import BuiltInStep, TrainingStep, UsersStep
 from paralleltrain.worker.strategies.base import RoundEnd, Strategy
 
 _NOTHING = contextlib.nullcontext()
+# After so many segments of one step, the call's later ones are taken to be as short.
+_MANY_SINGLE_STEPS = 4
 
 
 class _Alone(Strategy):
@@ -68,6 +73,15 @@ class _Alone(Strategy):
         pass
 
 
+@dataclasses.dataclass
+class _Prepared:
+    """What one segment leaves to the call's next. Making it takes as long as a small step."""
+
+    outline: JobOutline
+    strategy: Strategy | None = None
+    step: TrainingStep | None = None
+
+
 class InProcess:
     """It reads a batch only when the one before has been trained, unless nothing can tell.
 
@@ -85,11 +99,14 @@ class InProcess:
         self.timer = PhaseTimer(self._device)
         #: The ids of the schedulers that the train_step has been seen to step itself.
         self._left_to_step: set[int] = set()
-        self._allocator: contextlib.ExitStack | None = None
+        #: What lasts until the call ends.
+        self._kept: contextlib.ExitStack | None = None
+        self._single_steps = 0
         #: Where the user has put the model, while it is elsewhere.
         self._home: torch.device | None = None
         #: Whether this call's steps can reach a tensor on the host, once that is known.
         self._has_host_tensors: bool | None = None
+        self._prepared: _Prepared | None = None
 
     @property
     def _device(self) -> torch.device:
@@ -99,8 +116,14 @@ class InProcess:
     def train(self, cursor: Cursor, plan: SegmentPlan, around_steps: Any = None) -> None:
         """Train a segment. However it ends, the batches that have not been are in the cursor."""
         job, state, size = self._job, self._state, self._plan.settings.accumulate
-        check_model(job)
-        check_optimizers(job, state.optimizer)
+        given = cursor if isinstance(cursor, GivenBatches) else None
+        if self._prepared is not None and not self._prepared.outline.holds():
+            self._prepared = self._has_host_tensors = None
+        if self._prepared is None:
+            if given is not None:
+                given.confirm()
+            check_model(job)
+            check_optimizers(job, state.optimizer)
         if self._loading is None or self._loading.loader is not cursor.data:
             self.forget_dataset()
             self._loading = self._loading_for(cursor, self._watch)
@@ -108,20 +131,24 @@ class InProcess:
         # A loader's processes never fill the same tensor again.
         has_processes = isinstance(cursor.data, DataLoader) and cursor.data.num_workers > 0
         reader = Reader(cursor, size > 1 and not has_processes, loading, plan.expected_batches)
-        lazy.shape_for(state, cursor, reader.first_batch, None)
-        kind = BuiltInStep if job.train_step is None else UsersStep
-        with self._running(is_training=True) as device, DeferredSignals(signal.SIGINT) as interrupt:
-            late, schedulers = None, self._plan.scheduling.per_step
-            if has_streams(device):
-                late = LateSteps(state, schedulers, cursor, plan.on_round, _reported)
-            strategy = late or _Alone(FiniteCheck({}, job))
-            step = kind(job, state.optimizer, strategy, device, self.timer)
+        if self._prepared is None:
+            lazy.shape_for(state, cursor, reader.first_batch, None)
+            self._prepared = _Prepared(JobOutline(job, state.optimizers))
+        prepared = self._prepared
+        with self._running(prepared.outline) as device, DeferredSignals(signal.SIGINT) as interrupt:
+            self._single_steps += plan.pause_after <= size
+            if self._single_steps == _MANY_SINGLE_STEPS and self._kept is not None:
+                self._single_steps += 1
+                self._kept.enter_context(keeping_installed())
+            step, late = self._step_for(prepared, cursor, plan, device)
             step.host_tensors, step.scalers = self._host_tensors(device), state.model_state.scalers
             try:
                 try:
                     self._train(reader, plan, step, late, device, interrupt, around_steps)
                 finally:
-                    if late is not None:
+                    if given is not None:
+                        given.late = late
+                    elif late is not None:
                         late.confirm(0)
             except Exception:
                 interrupt.check()
@@ -134,19 +161,36 @@ class InProcess:
         if (timings := self.timer.take()) is not None:
             plan.on_timings(0, Timings(*timings)._replace(in_process=True))
 
+    def _step_for(
+        self, prepared: _Prepared, cursor: Cursor, plan: SegmentPlan, device: torch.device
+    ) -> tuple[TrainingStep, LateSteps | None]:
+        job, state, strategy = self._job, self._state, prepared.strategy
+        if not has_streams(device):
+            strategy = strategy or _Alone(FiniteCheck({}, job))
+        elif not isinstance(cursor, GivenBatches) or cursor.late is None:
+            schedulers = self._plan.scheduling.per_step
+            strategy = LateSteps(state, schedulers, cursor, plan.on_round, _reported)
+        assert strategy is not None
+        # A train_step's has replaced the optimizers' methods, which it must not between segments.
+        if prepared.step is None or strategy is not prepared.strategy or job.train_step is not None:
+            kind = BuiltInStep if job.train_step is None else UsersStep
+            prepared.step = kind(job, state.optimizer, strategy, device, self.timer)
+        prepared.strategy = strategy
+        return prepared.step, strategy if isinstance(strategy, LateSteps) else None
+
     def return_model(self) -> None:
         """Before anything but a step uses it. Between segments it stays on the device."""
         if (home := self._home) is not None:
             self._move(home)
-            self._home = None
+            self._home = self._prepared = None
 
     def end_call(self) -> None:
-        self._has_host_tensors = None
+        self._has_host_tensors = self._prepared = None
         self.return_model()
         self.forget_dataset()
-        if self._allocator is not None:
-            self._allocator.close()
-        self._allocator = None
+        if self._kept is not None:
+            self._kept.close()
+        self._kept, self._single_steps = None, 0
 
     def forget_dataset(self) -> None:
         """User code may change it."""
@@ -248,7 +292,7 @@ class InProcess:
         reader = Reader(cursor, False, loading, cursor.length or 0)
         lazy.shape_for(self._state, cursor, reader.first_batch, collector.task)
         with (
-            self._running(is_training=False) as device,
+            self._running(JobOutline(self._job, ()), is_training=False) as device,
             contextlib.closing(loading) if loading else contextlib.nullcontext(),
         ):
             layout, host_tensors = self._job.fast_layout(), self._host_tensors(device, collector)
@@ -295,20 +339,20 @@ class InProcess:
         return Dependence(cursor.data, job.modules(), steps, (), ()).watch()
 
     @contextlib.contextmanager
-    def _running(self, is_training: bool) -> Iterator[torch.device]:
+    def _running(self, outline: JobOutline, is_training: bool = True) -> Iterator[torch.device]:
         """The model is where the first worker would have it, and in that worker's mode."""
         job, device = self._job, self._device
-        if self._allocator is None:
-            self._allocator = contextlib.ExitStack()
-            self._allocator.enter_context(keeping_freed_memory())
-        roots = nn.ModuleList(job.modules())
-        modes = [(each, each.training) for each in roots.modules()]
-        if is_training:
+        if self._kept is None:
+            self._kept = contextlib.ExitStack()
+            self._kept.enter_context(keeping_freed_memory())
+        modes = [(each, each.training) for each in outline.modules]
+        if not is_training:
+            outline.roots.eval()
+        elif not all(mode for _, mode in modes):
             enter_training_mode(job.model, self._state.optimizers)
-        else:
-            roots.eval()
         # In training, a mode that the step itself sets stays, as in a plain loop.
         switches = any(each.training != mode for each, mode in modes) or not is_training
+        with_products = not is_training or has_large_products(self._state)
         others = [] if device.type == "cpu" else [device]
         try:
             with (
@@ -316,7 +360,7 @@ class InProcess:
                 torch.accelerator.device_index(device.index) if has_streams(device) else _NOTHING,
                 torch.random.fork_rng(others, enabled=bool(others), device_type=device.type),
                 torch.set_grad_enabled(is_training),
-                job.fast_kernels(device, not is_training or has_large_products(self._state)),
+                job.fast_kernels(device, with_products),
             ):
                 if device != job.device:
                     self._home = job.device
@@ -325,8 +369,8 @@ class InProcess:
         finally:
             for module, mode in modes if switches else ():
                 module.training = mode
-            if is_training and job.train_step is None:
-                roots.zero_grad()
+            for parameter in outline.parameters if is_training and job.train_step is None else ():
+                parameter.grad = None
 
     def _move(self, device: torch.device) -> None:
         nn.ModuleList(self._job.modules()).to(device)

@@ -60,10 +60,13 @@ class LateSteps(Strategy):
         self._steps: collections.deque[_Step] = collections.deque()
         self._flag: torch.Tensor | None = None
         self._since = time.perf_counter()
+        #: The totals of the step that began last.
+        self.latest = LateAccumulator()
 
     def begin(self, batches: list[Batch]) -> MetricAccumulator:
         states = [copy_of(each.state_dict()) for each in self._schedulers]
         self._steps.append(step := _Step(batches, (states, read_settings(self._state.optimizers))))
+        self.latest = step.totals
         return step.totals
 
     def end(self, position: int) -> None:

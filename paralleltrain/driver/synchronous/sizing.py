@@ -89,12 +89,15 @@ class Sizing:
         if self._state.step_cost is None:
             return None, math.inf, math.inf
         cost, cores = StepCost(*self._state.step_cost), self._widest.workers
+        alone = cost.seconds(0, cores, 0)
+        counts = range(2, min(cores, int(cost.samples) // _LEAST_ROWS) + 1)
+        # Segments may be single steps, beside which a look at the weights takes long.
+        if all(alone < cost.seconds(n, cores // n, 0) * _LEAST_GAIN for n in counts):
+            return None, math.inf, math.inf
         job, optimizers = self._state.job, self._state.optimizers
         weights = sum(each.numel() for each in job.parameters() if each.requires_grad)
         # Replicas also copy their gradients twice, and each takes the whole optimizer step.
         weights *= 1 if can_share_weights(job, optimizers, self._widest) else 4
-        alone = cost.seconds(0, cores, weights)
-        counts = range(2, min(cores, int(cost.samples) // _LEAST_ROWS) + 1)
         for seconds, workers in sorted((cost.seconds(n, cores // n, weights), n) for n in counts):
             placement = replace(self._widest, devices=("cpu",) * workers, threads=cores // workers)
             if alone < seconds * _LEAST_GAIN:
