@@ -19,6 +19,11 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset, IterableDataset
 
+#: What follows a URL's "://" up to the host. A secret key may hold a slash, and a port is none.
+URL_CREDENTIALS = r"[^/\n]*@|[^/:\s]*:(?!:|[0-9]+/)(?:(?!://)\S)*@"
+#: A URL, also after pathlib has folded its two slashes into one.
+URL_START = re.compile(r".*://|[A-Za-z][\w+.-]+:/")
+
 
 def whole_number(name: str, value: Any, minimum: int, maximum: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
@@ -77,9 +82,22 @@ def path(name: str, value: Any) -> Path:
     """Absolute, so that a later change of the working directory does not move it."""
     if not isinstance(value, str | os.PathLike):
         raise TypeError(f"{name} takes a path, not {reprlib.repr(value)}.")
-    if not os.fspath(value) or "://" in os.fspath(value):
-        raise ValueError(f"{name} takes a path on this machine's file systems, not {value!r}.")
+    given = os.fspath(value)
+    if not given or "://" in given:
+        shown = without_credentials(given)
+        raise ValueError(f"{name} takes a path on this machine's file systems, not {shown!r}.")
+    if URL_START.match(given):
+        raise ValueError(
+            f"{name} begins with {given.partition('/')[0]}/, like a URL that has lost a slash, as "
+            "it does in a pathlib.Path. Give a URL as a string, or a local path as an absolute one."
+        )
     return Path(os.path.expanduser(value)).resolve()
+
+
+def without_credentials(text: str) -> str:
+    """With the user, the password and the query of each URL in it hidden."""
+    text = re.sub(rf"://(?:{URL_CREDENTIALS})", "://***@", text)
+    return re.sub(r"(://[^\s?]*\?)[^\s'\"]+", r"\1***", text)
 
 
 def folder(name: str, value: Any) -> Path:

@@ -23,10 +23,11 @@ from paralleltrain import ParallelWrapper
 from paralleltrain.driver import workers as driver
 from paralleltrain.launch import processes
 from paralleltrain.launch.pool import Pool
-from tests.support import accelerators
+from tests.support import accelerators, offline
 from tests.support.fork_server import ForkServer
 from tests.support.hosts import Cluster
 
+offline.stay_offline()
 pytest.register_assert_rewrite("tests.support.faults", "tests.support.processes")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,9 +16,10 @@ import torch
 from paralleltrain.checkpoint import files, histories, pieces, reuse, weights
 from paralleltrain.serialization import tree
 from paralleltrain.serialization.tensors import tensor_bytes
+from paralleltrain.system.urls import Location
 
 VERSION = 3
-_INDEX, _MODEL, _TENSORS = "checkpoint.json", "model.safetensors", "state.safetensors"
+INDEX, _MODEL, _TENSORS = "checkpoint.json", "model.safetensors", "state.safetensors"
 _MOST_INDEX_BYTES = 1 << 30
 # Below this share, little would be gained, and one file with all the weights is easier to use.
 _LEAST_FROZEN_SHARE = 0.1
@@ -51,10 +52,12 @@ class Table(NamedTuple):
 
 
 class Checkpoint(NamedTuple):
-    path: Path
+    path: Location
     model: dict[str, Any]
     state: dict[str, Any]
     tables: list[Table]
+    #: Keeps the local copy of a checkpoint at a URL, from which its tables are read.
+    download: object = None
 
 
 def pack(
@@ -101,14 +104,14 @@ def write(writer: reuse.Writer, packed: Packed) -> None:
         tables.append(each._replace(values=values)._asdict())
     index["tables"] = tables
     text = json.dumps({**index, "sha256": _digest(index)}, allow_nan=False)
-    writer.write(_INDEX, functools.partial(files.write_bytes, data=f"{text}\n".encode()))
+    writer.write(INDEX, functools.partial(files.write_bytes, data=f"{text}\n".encode()))
     files.sync(writer.folder)
 
 
 def read(folder: Path) -> Checkpoint:
     """Raises DamagedError, or CheckpointError for what an older checkpoint must not hide."""
     index = _read_index(folder)
-    with files.blaming(folder / _INDEX):
+    with files.blaming(folder / INDEX):
         for name in sorted({_MODEL, _TENSORS, *index["files"]}):
             files.verify(_within(folder, name), index["files"][name])
         model = weights.load(folder / _MODEL) | _read_frozen(folder, index, "model")
@@ -124,8 +127,8 @@ def read(folder: Path) -> Checkpoint:
 def listing(folder: Path) -> reuse.Listing:
     """The checksums that its files should have. Raises like `read`."""
     index = _read_index(folder)
-    with files.blaming(folder / _INDEX):
-        found = {**index["files"], _INDEX: files.sha256(folder / _INDEX)}
+    with files.blaming(folder / INDEX):
+        found = {**index["files"], INDEX: files.sha256(folder / INDEX)}
         for table in index.get("tables", ()):
             found |= table["values"]["files"]
         return {_within(folder, name).name: digest for name, digest in found.items()}
@@ -133,8 +136,16 @@ def listing(folder: Path) -> reuse.Listing:
 
 def numbered(directory: Path) -> dict[int, Path]:
     """A run's checkpoints, by their numbers."""
-    matches = (_NAME.fullmatch(each.name) for each in directory.glob("checkpoint-*"))
-    return {int(match[1]): directory / match[0] for match in matches if match}
+    found = numbers_among(each.name for each in directory.glob("checkpoint-*"))
+    return {number: directory / name for number, name in found.items()}
+
+
+def numbers_among(names: Iterable[str]) -> dict[int, str]:
+    return {int(match[1]): match[0] for match in map(_NAME.fullmatch, names) if match}
+
+
+def folder_name(number: int) -> str:
+    return f"checkpoint-{number:06}"
 
 
 def newest_outline(directory: Path) -> dict[str, Any] | None:
@@ -143,17 +154,22 @@ def newest_outline(directory: Path) -> dict[str, Any] | None:
     One with a missing or truncated file is passed over, but only `read` finds altered tensors.
     """
     for _, folder in sorted(numbered(directory).items(), reverse=True):
-        with contextlib.suppress(files.DamagedError), files.blaming(folder):
-            index = _read_index(folder)
-            for name, digest in index["files"].items():
-                if name.endswith(".json"):
-                    files.verify(_within(folder, name), digest)
-                    continue
+        with contextlib.suppress(files.DamagedError):
+            return outline(folder)
+    return None
+
+
+def outline(folder: Path, has_tensors: bool = True) -> dict[str, Any]:
+    with files.blaming(folder):
+        index = _read_index(folder)
+        for name, digest in index["files"].items():
+            if name.endswith(".json"):
+                files.verify(_within(folder, name), digest)
+            elif has_tensors:
                 with safetensors.safe_open(_within(folder, name), "pt"):  # It checks the length.
                     pass
-            _join_histories(folder, index, index["state"], only="record")
-            return index["state"]
-    return None
+        _join_histories(folder, index, index["state"], only="record")
+        return index["state"]
 
 
 def _write_tensors(
@@ -202,7 +218,7 @@ def _within(folder: Path, name: str) -> Path:
 
 
 def _read_index(folder: Path) -> dict[str, Any]:
-    with files.blaming(path := folder / _INDEX):
+    with files.blaming(path := folder / INDEX):
         if path.stat().st_size > _MOST_INDEX_BYTES:
             raise ValueError("it is over 1 GiB")
         index = dict(json.loads(path.read_bytes()))

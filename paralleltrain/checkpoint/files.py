@@ -15,6 +15,7 @@ import torch
 
 from paralleltrain.errors import CheckpointError
 from paralleltrain.system import writing
+from paralleltrain.system.urls import Location
 
 _CHUNK_BYTES = 1 << 22
 _MOST_READS = 100
@@ -100,7 +101,7 @@ def discard(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def blaming(path: Path) -> Iterator[None]:
+def blaming(path: Location) -> Iterator[None]:
     """Around reading a file. One that cannot be read just now does not count as damaged."""
     try:
         yield

@@ -10,23 +10,32 @@ import torch
 from torch import nn
 
 from paralleltrain import checks
-from paralleltrain.checkpoint import checkpoint, files, weights
-from paralleltrain.checkpoint.directory import Directory
+from paralleltrain.checkpoint import checkpoint, files, locations, weights
 from paralleltrain.checkpoint.tables import with_forms
 from paralleltrain.errors import CheckpointError
 from paralleltrain.serialization import tree
 from paralleltrain.serialization.tensors import is_dense
+from paralleltrain.system import urls
+from paralleltrain.system.urls import Location, Url
 from paralleltrain.system.writing import replacing
 
 _TORCH_ENDINGS = (".pt", ".pth", ".bin")
 
 
 def save_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Replace the file in one step: by `torch.save` for .pt, .pth or .bin, else in safetensors."""
-    file, entries = checks.file("path", path), checks.model(model).state_dict()
-    if file.suffix.lower() not in _TORCH_ENDINGS:
-        weights.save(file, entries)
-        return _check_storable(file, entries)
+    """Replace the file in one step: by `torch.save` for .pt, .pth or .bin, else in safetensors.
+
+    `path` may be a URL, such as "s3://bucket/model.safetensors".
+    """
+    target, entries = urls.file_or_url("path", path), checks.model(model).state_dict()
+    is_for_torch = target.suffix.lower() in _TORCH_ENDINGS
+    with locations.writing(target) as file:
+        (_save_by_torch if is_for_torch else weights.save)(file, entries)
+    if not is_for_torch:
+        _check_storable(target, entries)
+
+
+def _save_by_torch(file: Path, entries: Mapping[str, Any]) -> None:
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with replacing(file) as partial:
@@ -42,7 +51,7 @@ def save_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
         raise CheckpointError(f"Could not write {file}: {error}") from error
 
 
-def _check_storable(file: Path, entries: dict[str, Any]) -> None:
+def _check_storable(file: Location, entries: dict[str, Any]) -> None:
     try:
         tree.flatten({name: each for name, each in entries.items() if not is_dense(each)}, {})
     except tree.NotStorableError as error:
@@ -57,14 +66,14 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
 
     Args:
         path: A safetensors file, a `state_dict` from `torch.save`, one checkpoint, or a directory
-            of them, whose newest whole one is taken.
+            of them, whose newest whole one is taken. Each may be at a URL.
 
     Raises:
         CheckpointError: Also if they do not fit the model, which is then left as it was.
     """
     checks.model(model)
-    source = checks.path("path", path)
-    saved = checkpoint_at(source) if source.is_dir() else None
+    source = urls.path_or_url("path", path)
+    saved = checkpoint_at(source) if locations.is_folder(source) else None
     entries = saved.model if saved else _read_file(source)
     tables = [t for t in saved.tables if t.root == "model" and not t.state] if saved else []
     found = weights.differences(with_forms(entries, tables, "model"), model)
@@ -75,12 +84,14 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
     return model
 
 
-def read_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
+def read_weights(path: str | os.PathLike[str] | Url) -> dict[str, Any]:
     """What `load_weights` would copy in, as a `state_dict`."""
-    source = checks.path("path", path)
-    if not source.is_dir():
-        return _read_file(source)
-    saved = checkpoint_at(source)
+    source = urls.path_or_url("path", path)
+    return weights_in(checkpoint_at(source)) if locations.is_folder(source) else _read_file(source)
+
+
+def weights_in(saved: checkpoint.Checkpoint) -> dict[str, Any]:
+    """With its placed tables."""
     entries = dict(saved.model)
     for table in (each for each in saved.tables if each.root == "model" and not each.state):
         table.values.copy_into(whole := torch.empty_like(table.values.form, device="cpu"))
@@ -88,20 +99,18 @@ def read_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
     return entries
 
 
-def newest_checkpoint(folder: Path) -> checkpoint.Checkpoint | None:
-    """That one checkpoint, or the newest whole one in a directory of them."""
-    if (folder / "checkpoint.json").exists():
-        return checkpoint.read(folder)
-    return Directory(folder, None, None).load()
-
-
-def checkpoint_at(folder: Path) -> checkpoint.Checkpoint:
-    if (found := newest_checkpoint(folder)) is None:
+def checkpoint_at(folder: Location) -> checkpoint.Checkpoint:
+    if (found := locations.newest_checkpoint(folder)) is None:
         raise CheckpointError(f"There is no checkpoint in {folder}. Name the directory of a run.")
     return found
 
 
-def _read_file(path: Path) -> dict[str, Any]:
+def _read_file(source: Location) -> dict[str, Any]:
+    with locations.reading(source) as path:
+        return _read_local_file(path)
+
+
+def _read_local_file(path: Path) -> dict[str, Any]:
     with files.blaming(path), path.open("rb") as file:
         start = file.read(9)
     # By its content, as a file may be named anything. A safetensors header is JSON.

@@ -13,6 +13,7 @@ from paralleltrain.compat.modules import as_state_dict, own_buffers
 from paralleltrain.errors import CheckpointError
 from paralleltrain.serialization import tree
 from paralleltrain.serialization.tensors import dtype_name
+from paralleltrain.system.urls import Location
 from paralleltrain.system.writing import replacing
 
 VERSION = 1
@@ -81,7 +82,7 @@ def differences(weights: Mapping[str, Any], model: nn.Module) -> list[str]:
     return found
 
 
-def refuse(path: Path | str, found: list[str]) -> None:
+def refuse(path: Location | str, found: list[str]) -> None:
     """Raise if there are any differences."""
     if found:
         more = len(found) - _MOST_DIFFERENCES_NAMED

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import inspect
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 from torch import nn
 
 from paralleltrain import checks
+from paralleltrain.checkpoint import locations
 from paralleltrain.checkpoint.models import load_weights
 from paralleltrain.cli import factories
 from paralleltrain.cli.failures import blaming
@@ -27,7 +27,7 @@ from paralleltrain.wrapper import Builder, ParallelWrapper
 
 def model(given: GivenOptions, weights: str = "weights") -> nn.Module:
     """With the weights that the option of that name has, if it is set."""
-    if weights in given and not os.path.exists(given[weights]):
+    if weights in given and not locations.exists(given[weights]):
         raise ValueError(f"{given.origin(weights)} names {given[weights]}, which does not exist.")
     made = factories.call(given, "model", given["model"])
     with _naming(given, "model"):

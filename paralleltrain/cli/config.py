@@ -71,7 +71,7 @@ def _as_text(path: Path, name: str, value: Any) -> str:
         raise ValueError(f"{name[:_MOST_SHOWN]} in {path} is not an option.{hint}")
     kind = OPTIONS[name].kind
     items = value if isinstance(value, list) and kind.metavar == values.ITEM else [value]
-    is_path = kind in (values.PATH, values.FILE, values.DIR, values.DATA)
+    is_path = kind in values.PLACES
     if not all(isinstance(each, str if is_path else str | int | float) for each in items):
         wanted = "text in quotes" if is_path else "one text or number"
         raise ValueError(f"{name} in {path} takes {wanted}, not a {type(value).__name__}.")

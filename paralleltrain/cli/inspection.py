@@ -1,28 +1,27 @@
 """`paralleltrain inspect`."""
 
 import argparse
-import os
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from paralleltrain import checks
-from paralleltrain.checkpoint import files
+from paralleltrain.checkpoint import files, locations
 from paralleltrain.checkpoint.checkpoint import Checkpoint
 from paralleltrain.checkpoint.models import checkpoint_at, read_weights
 from paralleltrain.checkpoint.tables import with_forms
 from paralleltrain.cli import printing
 from paralleltrain.diagnostics import tables
 from paralleltrain.serialization.tensors import dtype_name
+from paralleltrain.system import urls
 
 
 def inspect(arguments: argparse.Namespace) -> None:
     """Check a checkpoint or a weights file, and say what it holds."""
-    path = checks.path("PATH", arguments.path)
-    if not os.path.exists(path):
+    path = urls.path_or_url("PATH", arguments.path)
+    if not locations.exists(path):
         raise ValueError(f"{path} does not exist. Name a checkpoint, a run or a weights file.")
-    if path.is_dir():
+    if locations.is_folder(path):
         saved = checkpoint_at(path)
         with files.blaming(saved.path):
             # Of placed tables only the shapes are read, as they may not fit in memory.

@@ -103,9 +103,9 @@ GROUPS: dict[str, list[Option]] = {
         Option("metrics", values.METRICS,
                f"Any of {', '.join(NAMED_METRICS)}, or CODE as for --loss. train scores its "
                "result by them, on --validation.", ("train", "evaluate")),
-        Option("weights", values.PATH,
+        Option("weights", values.PATH_OR_URL,
                "Load these first: safetensors, a state_dict or checkpoints.", _ALL),
-        Option("output", FILE,
+        Option("output", values.FILE_OR_URL,
                "For the trained weights: a state_dict if .pt, .pth or .bin, else safetensors."),
     ],
     "limits": [
@@ -130,7 +130,7 @@ GROUPS: dict[str, list[Option]] = {
                "Score only every N-th epoch, from the first. Default: 1.", needs=_STOPPING),
     ],
     "checkpoints": [
-        Option("checkpoints", DIR,
+        Option("checkpoints", values.DIR_OR_URL,
                "Save here at the end, on Ctrl-C or SIGTERM, and at these marks."),
         Option("checkpoint_every_batches", COUNT,
                "Also save after each N batches.", needs=("checkpoints",)),

@@ -9,8 +9,10 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from paralleltrain.checkpoint.remote import transfers
 from paralleltrain.cli.sources import GivenOptions
 from paralleltrain.cli.values import Reference
+from paralleltrain.system.urls import Url
 
 _CODE = ("model", "data", "validation", "loss", "optimizer", "scheduler", "configure")
 _PLACES = ("output", "checkpoints", "csv_log", "json_lines_log", "tensorboard", "key_file")
@@ -18,6 +20,10 @@ _PLACES = ("output", "checkpoints", "csv_log", "json_lines_log", "tensorboard", 
 
 def check_writable(given: GivenOptions, option: str) -> None:
     path, origin = given[option], given.origin(option)
+    if isinstance(path, Url):
+        if path == given.get("checkpoints"):
+            raise ValueError(f"{origin} names {path}, which holds the checkpoints. Name a file.")
+        return transfers.check_writable(path)
     if os.path.exists(path) and not os.path.isfile(path):
         raise ValueError(f"{origin} names {path}, which is not a plain file. Name one.")
     for other, used in _paths_in_use(given, option):
@@ -42,11 +48,15 @@ def check_room(given: GivenOptions, model: nn.Module) -> None:
         for each in model.state_dict().values()
         if isinstance(each, torch.Tensor) and not nn.parameter.is_lazy(each) and not each.is_sparse
     )
-    disk = shutil.disk_usage(_nearest_folder(given["output"]))
+    # An upload is written to the temporary folder first.
+    is_upload = isinstance(output := given["output"], Url)
+    folder = tempfile.gettempdir() if is_upload else _nearest_folder(output)
+    disk = shutil.disk_usage(folder)
     if disk.total and disk.free < needed:  # Some mounted stores report no size at all.
         raise ValueError(
-            f"The weights take {needed:,} bytes, and the disk of {given['output']} has "
-            f"{disk.free:,} free. Free some space, or change {given.origin('output')}."
+            f"The weights take {needed:,} bytes, and the disk of {folder if is_upload else output} "
+            f"has {disk.free:,} free. Free some space, or change "
+            f"{'TMPDIR' if is_upload else given.origin('output')}."
         )
 
 

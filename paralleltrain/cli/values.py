@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from paralleltrain import checks
 from paralleltrain.config import environment
 from paralleltrain.config.settings import Check
+from paralleltrain.system import urls
 
 _FORMS = "module:function or file.py:function"
 
@@ -67,11 +68,12 @@ def _count_or_all(blamed: str, value: Any) -> int | None:
     return None
 
 
-def _path(blamed: str, text: str, folder: Path, check: Check = checks.path) -> Path:
-    if check is checks.file and text.endswith("/"):
+def _path(blamed: str, text: str, folder: Path, check: Check = checks.path) -> Any:
+    if checks.URL_START.match(text):  # Joining would make a path of it.
+        return check(blamed, text)
+    if check in (checks.file, urls.file_or_url) and text.endswith("/"):
         raise ValueError(f"{blamed} takes a file, but {text} names a directory. Add a file's name.")
-    # Joining would fold a URL's two slashes, by which it is refused.
-    return check(blamed, text if "://" in text else folder / os.path.expanduser(text))
+    return check(blamed, folder / os.path.expanduser(text))
 
 
 def _reference(blamed: str, text: str, folder: Path) -> Reference:
@@ -114,9 +116,12 @@ NUMBER = checked("X", checks.number)
 NOT_NEGATIVE = checked("X", partial(checks.number, at_least=0))
 SECONDS = checked("SECONDS", partial(checks.number, above=0))
 NAME = Kind("NAME", lambda blamed, text, _: text)
-PATH = Kind("PATH", _path)
 FILE = Kind("FILE", partial(_path, check=checks.file))
 DIR = Kind("DIR", partial(_path, check=checks.folder))
+PATH_OR_URL = Kind("PATH|URL", partial(_path, check=urls.path_or_url))
+FILE_OR_URL = Kind("FILE|URL", partial(_path, check=urls.file_or_url))
+DIR_OR_URL = Kind("DIR|URL", partial(_path, check=urls.folder_or_url))
 CODE = Kind("CODE", _reference)
 DATA = Kind("CODE|DIR", _data)
 METRICS = Kind(ITEM, _metrics)
+PLACES = (FILE, DIR, PATH_OR_URL, FILE_OR_URL, DIR_OR_URL, DATA)

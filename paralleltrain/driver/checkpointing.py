@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from paralleltrain.checkpoint import checkpoint
-from paralleltrain.checkpoint.directory import Directory
+from paralleltrain.checkpoint.directory import BaseDirectory
+from paralleltrain.checkpoint.locations import directory_at
 from paralleltrain.errors import CheckpointError
 from paralleltrain.listeners.checkpoints import CheckpointListener
 from paralleltrain.listeners.trigger import Trigger
@@ -30,7 +31,7 @@ class _Series:
     """The checkpoints that one CheckpointListener asks for."""
 
     def __init__(self, listener: CheckpointListener, counters: Counters) -> None:
-        self.directory = Directory(listener.directory, listener.keep, listener.keep_every)
+        self.directory = directory_at(listener.directory, listener.keep, listener.keep_every)
         self.trigger = Trigger(
             batches=listener.every_batches,
             samples=listener.every_samples,
@@ -57,8 +58,8 @@ class _Series:
 class _Writing:
     """One checkpoint on its way to some directories. A thread writes it, which no signal tears."""
 
-    def __init__(self, directories: Sequence[Directory], packed: checkpoint.Packed) -> None:
-        self.failures: dict[Directory, Exception] = {}
+    def __init__(self, directories: Sequence[BaseDirectory], packed: checkpoint.Packed) -> None:
+        self.failures: dict[BaseDirectory, Exception] = {}
         self._packed: checkpoint.Packed | None = packed
         self._is_done, self._is_hurried = threading.Event(), threading.Event()
         self._is_abandoned = False
@@ -85,12 +86,12 @@ class _Writing:
             self._is_abandoned = True
             self.hurry()
             raise CheckpointError(
-                f"Writing a checkpoint has taken more than {seconds:g} s. If the disk can be that "
-                "slow, raise timeout(seconds)."
+                f"Writing a checkpoint has taken more than {seconds:g} s. If the disk or the "
+                "network can be that slow, raise timeout(seconds)."
             )
         self._thread.join(seconds)
 
-    def _write(self, directories: Sequence[Directory]) -> None:
+    def _write(self, directories: Sequence[BaseDirectory]) -> None:
         try:
             for pause in (*_RETRY_SECONDS, None):
                 self._try(directories)
@@ -104,7 +105,7 @@ class _Writing:
             self._packed = None
             self._is_done.set()
 
-    def _try(self, directories: Sequence[Directory]) -> None:
+    def _try(self, directories: Sequence[BaseDirectory]) -> None:
         self.failures = {}
         for directory in directories:
             try:
@@ -221,7 +222,7 @@ class Checkpointing:
                 self._begin(behind, capture(), retries=False)
                 self._wait()
                 return
-            aside = Directory(behind[0].directory.path / AT_FAILURE, 1, None)
+            aside = directory_at(behind[0].directory.path / AT_FAILURE, 1, None)
             with aside.locked():
                 aside.add(capture())
             logger.warning("The state at the failure has been saved in %s.", aside.path)

@@ -120,7 +120,7 @@ class Fit:
         began = time.perf_counter()
         self._state.attributes.begin_fit()
         self._check_schedules(self._length())
-        with contextlib.ExitStack() as stack:
+        with self._reporting_errors(), contextlib.ExitStack() as stack:
             stack.enter_context(waits_ended_by(self._should_stop))
             stack.enter_context(views.training(self._state.optimizers))
             if self._framework is not None:
@@ -166,7 +166,8 @@ class Fit:
         if self._recording:
             self._recording.operator_tables = self._driver.end_profile()
             self._recording.fallback = self._driver.fallback
-        self._notify("on_fit_end", self._listeners(), self._latest.means())
+        with self._reporting_errors():
+            self._notify("on_fit_end", self._listeners(), self._latest.means())
         own, history = self._own, copy.deepcopy(self._counted.history)
         for each in history:
             each["epoch"] += self._first_epoch
@@ -198,6 +199,18 @@ class Fit:
                 state.passes.epochs.named = following
         if named is not None or self._request.resume or self._limits.epochs == 1:
             self._first_epoch = max(counters.first_epoch + done, 0)
+
+    @contextlib.contextmanager
+    def _reporting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            for hook in hooks_named("on_fit_error", self._listeners()):
+                try:
+                    hook(self._event({}, None), error)
+                except Exception:  # It must not hide the failure itself.
+                    logger.exception("A listener's on_fit_error has failed.")
+            raise
 
     def _length(self) -> int | None:
         try:

@@ -3,14 +3,15 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from paralleltrain import checks
+from paralleltrain.checkpoint import locations
 from paralleltrain.checkpoint import weights as stored
 from paralleltrain.errors import CheckpointError
+from paralleltrain.system import urls
 
 
 class ModelSaver(ABC):
@@ -60,19 +61,26 @@ class InMemoryModelSaver(ModelSaver):
 
 
 class LocalFileModelSaver(ModelSaver):
-    """Writes `best_model.safetensors` and `latest_model.safetensors`, each in one step."""
+    """Writes `best_model.safetensors` and `latest_model.safetensors`, each in one step.
+
+    Despite its name, it also takes a URL, such as "s3://bucket/models".
+    """
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
-        self._directory = checks.folder("directory", directory)
+        self._directory = urls.folder_or_url("directory", directory)
 
     def __repr__(self) -> str:
         return f"LocalFileModelSaver({str(self._directory)!r})"
 
     def save(self, name: str, weights: Mapping[str, Any], epoch: int, score: float) -> None:
-        stored.save(self._path(name), weights, epoch=epoch, score=score)
+        with locations.writing(self._path(name)) as file:
+            stored.save(file, weights, epoch=epoch, score=score)
 
     def load(self, name: str) -> Mapping[str, Any] | None:
-        return stored.load(self._path(name)) if self._path(name).exists() else None
+        if not locations.exists(self._path(name)):
+            return None
+        with locations.reading(self._path(name)) as file:
+            return stored.load(file)
 
-    def _path(self, name: str) -> Path:
+    def _path(self, name: str) -> urls.Location:
         return self._directory / f"{name}_model.safetensors"

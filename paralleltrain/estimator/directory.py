@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from paralleltrain import checks
-from paralleltrain.checkpoint import checkpoint, models, weights
+from paralleltrain.checkpoint import checkpoint, locations, models, weights
 from paralleltrain.estimator.config import RunConfig
 from paralleltrain.estimator.profiling import WritingProfiler
 from paralleltrain.estimator.spec import EstimatorSpec
 from paralleltrain.estimator.warm_start import WarmStartSettings, warm_start
 from paralleltrain.listeners import CheckpointListener, Listener, TensorBoardListener
+from paralleltrain.system import urls
 from paralleltrain.wrapper import ParallelWrapper
 
 logger = logging.getLogger("paralleltrain")
@@ -28,7 +29,7 @@ _Path = str | os.PathLike[str]
 class SavedWeights(NamedTuple):
     """The weights of a model and of its loss, at a global step."""
 
-    source: Path
+    source: urls.Location
     global_step: int
     model: Mapping[str, Any]
     loss: Mapping[str, Any]
@@ -48,20 +49,24 @@ class ModelDirectory:
     def progress(self, verify: bool) -> tuple[int, int]:
         """The global step and the whole epochs so far. Only `verify` reads more than an index."""
         if verify:
-            state = found.state if (found := models.newest_checkpoint(self.path)) else None
+            state = found.state if (found := locations.newest_checkpoint(self.path)) else None
         else:
             state = checkpoint.newest_outline(self.path)
         return (_global_step(state), len(state["record"]["history"])) if state else (0, 0)
 
     def load(self, checkpoint_path: _Path | None = None) -> SavedWeights | None:
         """The weights at that path, or else those of the newest checkpoint here."""
-        path = None if checkpoint_path is None else checks.path("checkpoint_path", checkpoint_path)
-        if path and not path.is_dir():
+        path = (
+            None
+            if checkpoint_path is None
+            else urls.path_or_url("checkpoint_path", checkpoint_path)
+        )
+        if path and not locations.is_folder(path):
             return SavedWeights(path, 0, models.read_weights(path), {})
-        found = models.checkpoint_at(path) if path else models.newest_checkpoint(self.path)
+        found = models.checkpoint_at(path) if path else locations.newest_checkpoint(self.path)
         if found is None:
             return None
-        entries = models.read_weights(found.path) if found.tables else found.model
+        entries = models.weights_in(found)
         of_loss = found.state["training"]["loss"]
         return SavedWeights(found.path, _global_step(found.state), entries, (of_loss or [{}])[0])
 

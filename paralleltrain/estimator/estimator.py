@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 
 from paralleltrain import checks
-from paralleltrain.checkpoint.models import newest_checkpoint
+from paralleltrain.checkpoint.locations import newest_checkpoint
 from paralleltrain.errors import DivergedError
 from paralleltrain.estimator import inputs, predicting
 from paralleltrain.estimator.arguments import ModeKeys, UserFunction, by_name, listed, seeded
@@ -95,7 +95,7 @@ class Estimator:
     def latest_checkpoint(self) -> str | None:
         """The path of the newest whole checkpoint in `model_dir`, if there is one."""
         found = newest_checkpoint(self._directory.path)
-        return None if found is None else os.fspath(found.path)
+        return None if found is None else str(found.path)
 
     def train(
         self,

@@ -15,6 +15,7 @@ from paralleltrain.checkpoint.models import read_weights
 from paralleltrain.errors import CheckpointError
 from paralleltrain.estimator.arguments import by_name, check_fields, listed
 from paralleltrain.estimator.job_file import JobStart
+from paralleltrain.system import urls
 
 logger = logging.getLogger("paralleltrain")
 
@@ -37,7 +38,7 @@ class WarmStartSettings:
     def __post_init__(self) -> None:
         check_fields(
             self,
-            ckpt_to_initialize_from=checks.path,
+            ckpt_to_initialize_from=urls.path_or_url,
             vars_to_warm_start=_expressions,
             var_name_to_prev_var_name=by_name,
         )
@@ -60,7 +61,8 @@ def warm_start_for(given: Any, job: JobStart | None) -> WarmStartSettings | None
     if isinstance(given, WarmStartSettings):
         return given
     if given is not None:
-        return WarmStartSettings(checks.path("warm_start_from", given))
+        urls.path_or_url("warm_start_from", given)
+        return WarmStartSettings(given)
     if job is None or job.warm_start is None:
         return None
     # A scheduler names this folder for a job's first run as well.

@@ -10,6 +10,8 @@ from paralleltrain.listeners.logs import (
 )
 from paralleltrain.listeners.rows import CSVListener, JSONLinesListener
 from paralleltrain.listeners.tensorboard import TensorBoardListener
+from paralleltrain.listeners.trackers.mlflow import MLflowListener
+from paralleltrain.listeners.trackers.wandb import WandbListener
 
 __all__ = [
     "CSVListener",
@@ -18,8 +20,10 @@ __all__ = [
     "Event",
     "JSONLinesListener",
     "Listener",
+    "MLflowListener",
     "PerformanceListener",
     "ProgressPrinter",
     "ScoreIterationListener",
     "TensorBoardListener",
+    "WandbListener",
 ]

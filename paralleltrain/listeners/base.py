@@ -19,6 +19,7 @@ HOOKS = (
     "on_epoch_end",
     "on_checkpoint",
     "on_fit_end",
+    "on_fit_error",
 )
 
 
@@ -96,8 +97,11 @@ class Listener:
     def on_fit_end(self, event: Event) -> None:
         """After the last round, unless the fit failed."""
 
+    def on_fit_error(self, event: Event, error: BaseException) -> None:
+        """Before `fit` raises `error`, even if it has not started. Workers may be gone."""
 
-def hooks_named(name: str, listeners: Iterable[Any]) -> list[Callable[[Event], None]]:
+
+def hooks_named(name: str, listeners: Iterable[Any]) -> list[Callable[..., None]]:
     """The listeners' hooks of this name, leaving out those that do nothing."""
     hooks = (getattr(listener, name, None) for listener in listeners)
     idle = getattr(Listener, name)

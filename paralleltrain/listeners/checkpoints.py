@@ -1,9 +1,11 @@
 """`CheckpointListener`: where and when a fit saves checkpoints."""
 
 import os
+from pathlib import Path
 
 from paralleltrain import checks
 from paralleltrain.listeners.base import Listener
+from paralleltrain.system import urls
 
 
 class CheckpointListener(Listener):
@@ -12,6 +14,7 @@ class CheckpointListener(Listener):
     It saves at the first round's end past each mark, and when a fit ends or is stopped.
 
     Args:
+        directory: A path, or a URL such as "s3://bucket/run".
         keep: How many of the newest whole checkpoints stay; None for all.
         keep_every: Also keep those whose number is a multiple of this.
     """
@@ -28,8 +31,8 @@ class CheckpointListener(Listener):
         keep: int | None = 5,
         keep_every: int | None = None,
     ) -> None:
-        self.directory = checks.folder("directory", directory)
-        if os.path.exists(self.directory / "checkpoint.json"):
+        self.directory = urls.folder_or_url("directory", directory)
+        if isinstance(self.directory, Path) and os.path.exists(self.directory / "checkpoint.json"):
             raise ValueError(
                 f"{self.directory} is one checkpoint. Give the directory above it, whose newest "
                 "checkpoint is the one that is resumed."

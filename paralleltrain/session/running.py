@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from paralleltrain import checks
-from paralleltrain.checkpoint import checkpoint
+from paralleltrain.checkpoint import locations
 from paralleltrain.errors import CheckpointError
 from paralleltrain.listeners import CheckpointListener
 from paralleltrain.listeners.trigger import Trigger
@@ -19,6 +19,7 @@ from paralleltrain.session.reporting import started_profiler
 from paralleltrain.session.schedules import SIZE, Schedule, as_schedule, parse_frequency
 from paralleltrain.session.scoring import CrossValidationConfig, TestConfig
 from paralleltrain.session.sources import as_source, check_streams, minibatches
+from paralleltrain.system import urls
 
 logger = logging.getLogger("paralleltrain")
 
@@ -27,7 +28,7 @@ class CheckpointConfig:
     """The wrapper's checkpoints, of which one is always taken at the end.
 
     Args:
-        filename: The directory for them.
+        filename: The directory for them, which may be a URL.
         restore: Go on from the newest, if there is one.
         preserve_all: Keep them all, and not only the newest.
     """
@@ -41,8 +42,9 @@ class CheckpointConfig:
     ) -> None:
         every = parse_frequency("frequency", frequency) or Trigger()
         self._restore = checks.flag("restore", restore)
+        urls.folder_or_url("filename", filename)
         self._listener = CheckpointListener(
-            checks.folder("filename", filename),
+            filename,
             every_samples=every.samples,
             every_batches=every.batches,
             every_epochs=every.epochs,
@@ -129,7 +131,7 @@ class TrainingSession:
     def _earlier_totals(self) -> SessionTotals:
         """What the trainer had seen when this run began, which a checkpoint of it remembers."""
         trainer, saving = self._trainer, self._checkpoints
-        saved = checkpoint.newest_outline(saving._listener.directory) if saving else None
+        saved = locations.newest_outline(saving._listener.directory) if saving else None
         if saving is None or saved is None:
             return SessionTotals(trainer.total_number_of_samples_seen, trainer.sweeps_begun)
         if not saving._restore:

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,6 +23,7 @@ from paralleltrain.state.reachable.stored import ReachableState
 from paralleltrain.state.snapshots import SnapshotStore
 from paralleltrain.state.strategy_state import StatefulStrategy
 from paralleltrain.state.values import copy_of, same_value
+from paralleltrain.system.urls import Location
 
 # Copying more than this takes longer than woken threads go on spinning.
 _MOST_SERIAL_BYTES = 1 << 25
@@ -59,7 +59,7 @@ class TrainState:
         self.passes = Passes()
         self.passes_begun = self.tasks_begun = 0
         #: For each directory, the last checkpoint that was written or resumed from.
-        self.last_checkpoints: dict[Path, int] = {}
+        self.last_checkpoints: dict[Location, int] = {}
         #: The last fit returned, and had checkpoints.
         self.ended_saved = False
         #: The names in the optimizers' groups at the start of each fit with checkpoints.

@@ -12,7 +12,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-_PARTIAL = re.compile(r"\.partial-file-([0-9a-f]{8})-([0-9]{1,9})-[0-9a-f]{8}")
+_PARTIAL = ".partial-file-"
+_UNIQUE_NAME = re.compile(r"([0-9a-f]{8})-([0-9]{1,9})-[0-9a-f]{8}")
 # Whether a process of another machine lives cannot be told, but none writes one file for so long.
 _ABANDONED_SECONDS = 24 * 3600
 _FIXES = {
@@ -32,16 +33,35 @@ _FIXES = {
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A file of the caller's alone to write, which then takes the place of `path`."""
-    machine = _machine()
-    _remove_abandoned(path.parent, machine)
     # A folder, as some libraries go by the file's name, or put a temporary file next to it.
-    folder = path.parent / f".partial-file-{machine}-{os.getpid()}-{secrets.token_hex(4)}"
+    folder = partial_folder(path.parent)
     try:
-        folder.mkdir()
         yield folder / path.name
         (folder / path.name).replace(path)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def partial_folder(parent: Path, mode: int = 0o777) -> Path:
+    """A new one. If this process is killed, a later call removes it."""
+    _remove_abandoned(parent)
+    (folder := parent / f"{_PARTIAL}{unique_name()}").mkdir(mode)
+    return folder
+
+
+def unique_name() -> str:
+    """It tells which process has made it."""
+    return f"{_machine()}-{os.getpid()}-{secrets.token_hex(4)}"
+
+
+def has_ended(name: str) -> bool:
+    """Whether the process that made this `unique_name` is known to have ended."""
+    match = _UNIQUE_NAME.fullmatch(name)
+    return match is not None and match[1] == _machine() and not _is_alive(int(match[2]))
+
+
+def is_of_ended_writer(name: str) -> bool:
+    return name.startswith(_PARTIAL) and has_ended(name.removeprefix(_PARTIAL))
 
 
 def failure_text(path: Path, error: OSError) -> str:
@@ -58,12 +78,12 @@ def _machine() -> str:
     return hashlib.sha256(name.encode()).hexdigest()[:8]
 
 
-def _remove_abandoned(directory: Path, machine: str) -> None:
+def _remove_abandoned(directory: Path) -> None:
     """What writers have left that were killed."""
-    for folder in directory.glob(".partial-file-*"):
+    for folder in directory.glob(f"{_PARTIAL}*"):
         with contextlib.suppress(OSError):
-            if (match := _PARTIAL.fullmatch(folder.name)) and (
-                (match[1] == machine and not _is_alive(int(match[2])))
+            if _UNIQUE_NAME.fullmatch(folder.name.removeprefix(_PARTIAL)) and (
+                is_of_ended_writer(folder.name)
                 or time.time() - folder.stat().st_mtime > _ABANDONED_SECONDS
             ):
                 shutil.rmtree(folder)
@@ -74,4 +94,6 @@ def _is_alive(pid: int) -> bool:
         os.kill(pid, 0)
     except ProcessLookupError:
         return False
+    except PermissionError:  # It is another user's.
+        pass
     return True

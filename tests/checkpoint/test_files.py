@@ -226,7 +226,7 @@ def test_wrong_use_is_named_before_any_training(build, tmp_path):
         ((None,), TypeError, "directory takes a path"),
         ((tmp_path / "file",), ValueError, "is a file"),
         ((FORMATS / "checkpoint-v1/outer/checkpoint-000001",), ValueError, "directory above"),
-        (("s3://bucket/run",), ValueError, "this machine"),
+        (("s3:/bucket/run",), ValueError, "like a URL"),
         ((tmp_path, 0), ValueError, "every_batches must be at least 1"),
         ((tmp_path, None, "10"), TypeError, "every_seconds takes a number"),
         ((tmp_path, None, None, 0), ValueError, "keep must be"),

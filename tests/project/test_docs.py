@@ -45,6 +45,7 @@ wrapper.close()
 """
 #: Blocks that are only compiled: the page, some text of the block, and why it cannot run here.
 NOT_RUN = [
+    ("monitor-training.md", "WandbListener(", "The trackers need accounts or servers."),
     (
         "use-several-machines.md",
         '.listen("0.0.0.0:5555"',

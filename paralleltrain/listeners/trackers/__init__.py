@@ -1,0 +1,1 @@
+"""Listeners that send a fit's figures to an experiment tracker."""
