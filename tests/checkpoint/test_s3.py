@@ -16,6 +16,8 @@ from tests.support.helpers import adam, assert_close
 from tests.support.oracle import plain_loop
 from tests.support.services import Service
 
+pytestmark = pytest.mark.slow
+
 FILES = ("checkpoint.json", "model.safetensors", "state.safetensors")
 
 
@@ -48,15 +50,10 @@ def job(s3, home, **options):
     ("fatal", "options", "repeated"),
     [
         ("PUT .*000003/state", {"expiry": 0.4}, 22),
-        pytest.param("PUT .*000003/checkpoint.json", {"workers": 2}, 22, marks=pytest.mark.slow),
-        pytest.param("PUT .*000001/state", {"expiry": 0.4}, 30, marks=pytest.mark.slow),
-        pytest.param("DELETE .*000001/model", {"expiry": 0.4}, 18, marks=pytest.mark.slow),
-        pytest.param(
-            "PUT .*000001/model-frozen.*partNumber=2",
-            {"expiry": 0.4, "ballast": 110 << 20},
-            30,
-            marks=pytest.mark.slow,
-        ),
+        ("PUT .*000003/checkpoint.json", {"workers": 2}, 22),
+        ("PUT .*000001/state", {"expiry": 0.4}, 30),
+        ("DELETE .*000001/model", {"expiry": 0.4}, 18),
+        ("PUT .*000001/model-frozen.*partNumber=2", {"expiry": 0.4, "ballast": 110 << 20}, 30),
     ],
 )
 def test_a_fit_that_is_killed_while_it_uploads_resumes_on_another_machine(
@@ -114,7 +111,6 @@ for call in (
 """
 
 
-@pytest.mark.slow
 def test_what_the_server_refuses_is_named(s3, tmp_path):
     s3.disturb("PUT /bucket/forbidden", 403)
     output, errors = start(s3, tmp_path / "home", "-c", REFUSALS).communicate()
