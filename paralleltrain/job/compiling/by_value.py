@@ -24,6 +24,11 @@ class _StandIn(types.ModuleType):
 
     __slots__ = ("_latest",)
 
+    @property
+    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+        """Otherwise torch 2.14 ties a graph to the globals of the replica that has compiled it."""
+        return self._latest
+
     def __getattr__(self, name: str) -> Any:
         try:
             return self._latest[name]
