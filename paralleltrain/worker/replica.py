@@ -224,7 +224,7 @@ class Replica:
         """And give it this worker's own state."""
         state, own = self._state, self._spec.worker_states[self._rank]
         self._enter_training_mode()
-        if self._device.type != "cpu":
+        if self._device.type != "cpu" or self.job.device.type not in ("cpu", "meta"):
             for module in self.job.modules():
                 module.to(self._device)
         optimizer_state = state.optimizer_state()

@@ -145,6 +145,38 @@ class Keeping(nn.Linear):
         return super().forward(inputs)
 
 
+def test_a_loss_that_has_stayed_on_the_host_serves_a_model_on_the_device(placed):
+    case = Case(loss=nn.CrossEntropyLoss(_WEIGHTS))
+    model, options, batches = case.made(4)
+    wrapper = placed(model, 0, **options)
+    wrapper.fit(batches, validation=batches[:1])
+    assert_same(copy.deepcopy(model).cpu(), case.plain_loop(4)[0])
+    assert options["loss"].weight.is_cpu
+
+
+@pytest.mark.parametrize(("workers", "frequency"), [(2, None), (1, 2)])
+def test_cpu_workers_train_a_model_that_lies_on_a_device(build, accelerator, workers, frequency):
+    case = Case(optimizer=adam)
+    model, options, batches = case.made(8)
+    options |= {"devices": ["cpu"], "workers": workers, "averaging_frequency": frequency}
+    wrapper = build(model.to(accelerator.device), **options, fresh=True)
+    assert [wrapper.fit(each).fallback for each in (batches[:4], batches[4:])] == [None, None]
+    assert next(model.parameters()).device == accelerator.device
+    assert_same(copy.deepcopy(model).cpu(), case.plain_loop(8)[0])
+
+
+def test_a_step_that_names_one_device_is_told_so(placed, accelerator):
+    first, second = accelerator.devices
+    if first == second:
+        pytest.skip("It needs two devices.")
+
+    def step(model, batch, optimizer):
+        return reporting_step(model, [each.to(first) for each in batch], optimizer)
+
+    model, options, batches = Case(train_step=step).made(2)
+    assert "remove calls such as x.to(" in placed(model, 2, **options).fit(batches).fallback
+
+
 def test_local_steps_never_wait_and_count_by_their_labels(build, accelerator):
     found = []
     with accelerator.counting() as counted:

@@ -325,9 +325,8 @@ class InProcess:
         if collector is None and self._has_host_tensors is False:
             return _NOTHING  # Segments may be single steps, and the search takes longer than one.
         others = {"metrics": collector.task} if collector else {}
-        context = lending_host_tensors(
-            places_in(self._job, self._state.model_state, others), device
-        )
+        places = places_in(self._job, self._state.model_state, others)
+        context = lending_host_tensors(places, device, self._job.modules())
         if collector is None:
             self._has_host_tensors = not isinstance(context, contextlib.nullcontext)
         return context

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -24,10 +25,16 @@ _IN_PLACE = frozenset(
 
 
 def lending_host_tensors(
-    places: Iterable[Place], device: torch.device
+    places: Iterable[Place], device: torch.device, modules: Iterable[nn.Module] = ()
 ) -> contextlib.AbstractContextManager[Any]:
-    """A context for steps. It does nothing, and costs nothing, unless the job can reach one."""
-    values = (each.value for each in places if isinstance(each, Array))
+    """A context for steps. It does nothing, and costs nothing, unless the job can reach one.
+
+    Args:
+        modules: Those that have stayed where the user has put them, as a loss often does.
+    """
+    held = nn.ModuleList(modules)
+    values = [each.value for each in places if isinstance(each, Array)]
+    values += [*held.parameters(), *held.buffers()]
     on_host = (torch.is_tensor(each) and each.is_cpu and each.ndim for each in values)
     is_needed = device.type != "cpu" and any(on_host)
     return _HostTensors(device) if is_needed else contextlib.nullcontext()

@@ -325,10 +325,18 @@ class Trial:
 
 def raised_on_a_part(error: BaseException) -> str:
     text = str(error).rstrip(". \n")
+    advice = (
+        "Workers need batches with a row for each sample, and a step that takes any number of "
+        "rows. What needs the whole batch can go in a collate_fn"
+    )
+    if "same device" in text or "should be the same" in text:
+        advice = (
+            "Each worker gets its batches on its own device, so remove calls such as "
+            "x.to('cuda:0'), and create tensors on the batch's device"
+        )
     return (
-        f"On a part of a batch, the step raised {type(error).__name__}: {text}. Workers need "
-        "batches with a row for each sample, and a step that takes any number of rows. What needs "
-        'the whole batch can go in a collate_fn; see "What falls back" in the manual.'
+        f"On a part of a batch, the step raised {type(error).__name__}: {text}. {advice}; "
+        'see "What falls back" in the manual.'
     )
 
 
