@@ -21,6 +21,7 @@ from paralleltrain.input.splitting import check_marks
 from paralleltrain.launch.cluster.discovery import discover
 from paralleltrain.listeners.base import check_listeners
 from paralleltrain.listeners.checkpoints import CheckpointListener
+from paralleltrain.metrics.functions import name_batch_metrics
 from paralleltrain.sync import BlockMomentum, OuterNesterov, SyncRule, TrainerContext
 from paralleltrain.sync.encoded import ResidualClipping, ThresholdAlgorithm
 from paralleltrain.worker.strategies.base import Strategy
@@ -74,6 +75,20 @@ class ConfigBuilder:
     def batch_weight(self, weight: Callable[[Any], Any]) -> Self:
         """`weight(batch)` is what it counts for. Default: what its loss is a mean over."""
         return self._function("batch_weight", weight, "f(batch)")
+
+    def transform_batch(self, transform: Callable[[Any], Any]) -> Self:
+        """`transform(batch)` gives the batch to train on, as in mixup. It sees the whole batch.
+
+        It must keep the number of samples. Evaluation and prediction do not use it.
+        """
+        return self._function("transform_batch", transform, "f(batch)")
+
+    def metrics(self, metrics: Any) -> Self:
+        """What to measure on the built-in step's outputs, and in `fit`'s validation.
+
+        Each is "accuracy", "mae", "mse" or a function `f(output, target)`. A dict gives the keys.
+        """
+        return self._update(metrics=name_batch_metrics(metrics))
 
     def scheduler(
         self, scheduler: Any, interval: str | None = None, monitor: str | None = None

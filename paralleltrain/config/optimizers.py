@@ -114,7 +114,7 @@ class Scheduling:
         """What validation must measure beside the loss, for the monitor."""
         monitor = self.monitor or "loss"
         name = monitor.removeprefix("val_")
-        from_training = name == monitor and (name == "loss" or job.train_step is not None)
+        from_training = name == monitor and (name in ("loss", *job.metrics) or bool(job.train_step))
         if not from_training and not has_validation:
             raise ValueError(f"The scheduler monitors {monitor!r}, so fit needs validation=...")
         if from_training and name in roc.METRICS:

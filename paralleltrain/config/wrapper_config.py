@@ -47,6 +47,7 @@ class WrapperConfig:
     functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     settings: Mapping[str, Any] = field(default_factory=dict)
     parts: Mapping[str, Any] = field(default_factory=dict)
+    metrics: Mapping[str, Any] = field(default_factory=dict)
     #: The settings that `tune` chose, and may choose again.
     tuned: frozenset[str] = frozenset()
     #: The PARALLELTRAIN_* variables, as `from_env` found them.
@@ -103,9 +104,20 @@ class WrapperConfig:
     def job(self, settings: Settings) -> Job:
         splitter = Splitter(self.split, least_part_for(self.model)) if settings.full_batch else None
         is_order_open = "channels_last" not in self.given()
+        if self.metrics and self.framework is not None:
+            raise ValueError(
+                "metrics needs the model's output, which another framework's step keeps to itself. "
+                "Use that framework's own way, such as self.log or compute_metrics."
+            )
+        if self.metrics and "train_step" in self.functions:
+            raise ValueError(
+                "metrics needs the built-in step, as a train_step keeps the model's output to "
+                "itself. Have that return StepResult(loss, metrics={name: value}) instead."
+            )
         job = Job(
             self.model,
             **self.functions,
+            metrics=self.metrics,
             outside=nn.Module(),
             precision=settings.precision,
             max_grad_norm=settings.clip_grad_norm,

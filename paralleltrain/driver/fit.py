@@ -80,7 +80,8 @@ class Fit:
         self._listeners = (lambda: (*own, *listeners())) if own else listeners
         self._request, self._limits, self.seed = request, request.limits, request.seed
         has_validation = request.validation is not None
-        self._metrics = self._scheduling.validation_metrics(self._state.job, has_validation)
+        monitored = self._scheduling.validation_metrics(self._state.job, has_validation)
+        self._metrics = {**{name: name for name in monitored}, **self._state.job.metrics}
         self._progress = Progress() if self._settings.progress else None
         saving = [each for each in listeners() if isinstance(each, CheckpointListener)]
         self._recording = recording_among(listeners())

@@ -75,6 +75,8 @@ def _rehearse(job: Job, optimizer: Any, batch: Any, task: Task | None) -> None:
     if task is not None or not job.model.training:
         job.model.train(task is None)
     with torch.set_grad_enabled(task is None):
+        if task is None and job.transform_batch is not None:
+            batch = to_device(job.transform_batch(batch), job.device)
         if task is not None:
             task(job, batch, count_samples(batch))
         elif job.train_step is not None:

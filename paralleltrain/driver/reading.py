@@ -167,6 +167,7 @@ class Reading:
             hooks[True] += hooks_named("on_checkpoint", [each])
         trained = [*job.modules(), *state.optimizers, *state.schedulers]
         steps = [job.train_step, job.loss_step, job.loss, job.batch_weight, job.model]
+        steps += [job.transform_batch, *job.metrics.values()]
         return Dependence(data, trained, steps, hooks[True], hooks[False])
 
     def _open(

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -37,6 +37,9 @@ class Job:
     eval_step: Callable[..., Any] | None = None
     predict_step: Callable[..., Any] | None = None
     batch_weight: Callable[..., Any] | None = None
+    transform_batch: Callable[..., Any] | None = None
+    #: Of the built-in step's outputs: names and functions, by their keys.
+    metrics: Mapping[str, Any] = field(default_factory=dict)
     precision: str = "fp32"
     max_grad_norm: float | None = None
     batches_per_step: int = 1

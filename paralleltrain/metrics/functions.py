@@ -100,6 +100,18 @@ def name_metrics(metrics: Any, any_name: bool) -> dict[str, Any]:
     return named
 
 
+def name_batch_metrics(metrics: Any) -> dict[str, Any]:
+    """Like `name_metrics`, for those that each training batch has by itself."""
+    named = name_metrics(metrics, any_name=False)
+    for key, metric in named.items():
+        if is_stateful(metric) or (isinstance(metric, str) and metric in roc.METRICS):
+            raise ValueError(
+                f"The metric {key!r} needs every batch's outputs in one place, and training keeps "
+                "none. Pass a function f(output, target) of one batch, or give it to evaluate."
+            )
+    return named
+
+
 def _key(metric: Any) -> str:
     return metric if isinstance(metric, str) else getattr(metric, "__name__", type(metric).__name__)
 

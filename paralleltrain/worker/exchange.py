@@ -22,6 +22,7 @@ class Tag(bytes, enum.Enum):
     BATCH_NORM_BACKWARD = b"N"
     REDUCTION = b"r"
     REDUCTION_BACKWARD = b"R"
+    BATCH = b"b"
     OUTPUTS = b"o"
     GRADIENTS = b"g"
     METRICS = b"m"

@@ -14,6 +14,7 @@ from paralleltrain.input.forked_loading import ForkedLoading, Order
 from paralleltrain.input.indices import Fetcher, index_list_length, index_list_part
 from paralleltrain.input.seeds import derive_seed, seed_generators
 from paralleltrain.input.splitting import Splitter, bounds_of
+from paralleltrain.input.transforming import joined, transformed
 from paralleltrain.protocol.messages import OWN_PART, Step
 from paralleltrain.system.streams import has_streams
 
@@ -101,10 +102,41 @@ class StepInputs:
         seed_generators(step.seed ^ 1)
         return _seed_torch(derive_seed(step.seed, "step", step.part[0]), device)
 
+    def load_whole(
+        self,
+        fetcher: Fetcher | None,
+        device: torch.device,
+        splitter: Splitter,
+        gather: Callable[[Any], list[Any]],
+    ) -> None:
+        """On every worker. Where loading takes work, each loads a part and `gather`s the rest."""
+        assert self._step.part is not None
+        is_itemwise = fetcher is not None and not fetcher.is_one_gather and self._step.part[1] > 1
+        if not (is_itemwise and all(_loads_by_rows(c, fetcher, splitter) for c in self.contents)):
+            return self._load(fetcher, device, None, fills_in=False)
+        self._load(fetcher, _CPU, replace(splitter, least_part=1), fills_in=True)
+        for position, (part, samples, whole, _) in self._loaded.items():
+            self._loaded[position] = Part.on(device, joined(part, samples > 0, gather), whole, whole)
+        return None
+
+    def transform(self, function: Callable[[Any], Any], device: torch.device) -> None:
+        """Of whole batches. Its draws depend on neither the loading nor the number of workers."""
+        for position, (batch, samples, _, _) in self._loaded.items():
+            self.position = position
+            _seed(derive_seed(self.seed, "transform", position), device)
+            batch = to_device(transformed(function, batch, samples), device)
+            self._loaded[position] = Part(batch, samples, samples)
+        _seed(self.seed, device)
+
+    def keep_whole(self) -> None:
+        """From now on, parts are cut from the batches that have been loaded."""
+        contents = [Loaded(each.batch, each.samples) for each in self.parts]
+        self._step, self._loaded = self._step._replace(contents=contents), {}
+
     def first_rows(
         self, fetcher: Fetcher | None, splitter: Splitter, rows: int, number: int
     ) -> Any:
-        """Of the batch of that number, on the CPU, and the same on every worker."""
+        """Of the batch of that number, and the same on every worker."""
         seed_generators(self.seed)
         content: Any = self._step.contents[number]
         if fetcher and _loads_by_rows(content, fetcher, splitter):
@@ -145,7 +177,7 @@ class StepInputs:
     ) -> Part:
         assert self._step.part is not None
         number, parts = self._step.part
-        by_rows = fetcher is not None and _loads_by_rows(content, fetcher, splitter)
+        by_rows = _loads_by_rows(content, fetcher, splitter)
         batch, indices = (None, index_list_length(content)) if by_rows else _fetch(content, fetcher)
         whole = indices or 0 if by_rows else splitter.count(batch, indices)
         rows = bounds_of(whole, number, parts, splitter.least_part)
@@ -236,5 +268,6 @@ def _fetch(content: Any, fetcher: Callable[[Any], Any] | None) -> tuple[Any, int
     return fetcher(content), index_list_length(content)
 
 
-def _loads_by_rows(content: Any, fetcher: Fetcher, splitter: Splitter) -> bool:
-    return fetcher.stacks_samples and splitter.marks is None and type(content) in _INDEX_LISTS
+def _loads_by_rows(content: Any, fetcher: Fetcher | None, splitter: Splitter) -> bool:
+    is_stacked = fetcher is not None and fetcher.stacks_samples
+    return is_stacked and splitter.marks is None and type(content) in _INDEX_LISTS

@@ -162,6 +162,11 @@ class Replica:
 
     def _train_alone(self, inputs: StepInputs, fetcher: Fetcher | None) -> None:
         assert isinstance(self._side_effects, LocalSideEffects)
+        if (transform := self.job.transform_batch) is not None:
+            inputs.load(fetcher, self._device, None)
+            with self._side_effects.seeded(inputs.seed, "transform"), self._step.host_tensors:
+                inputs.transform(transform, self._device)
+            inputs.keep_whole()
         inputs.load(fetcher, self._device, self.job.splitter)
         with self._side_effects.around_step(inputs.seed, self._rank * bool(self.job.splitter)):
             self._train_on(inputs)

@@ -89,11 +89,16 @@ class LocalSideEffects(SideEffects):
 
     @contextlib.contextmanager
     def around_step(self, seed: int, part: int) -> Iterator[None]:
+        doubting = self._refusing_carried_state() if self._doubtful else contextlib.nullcontext()
+        with self.seeded(seed, part), doubting:
+            yield
+
+    @contextlib.contextmanager
+    def seeded(self, seed: int, part: int | str) -> Iterator[None]:
         """The job's own generators are seeded for each step, as the global ones are."""
         for number, (generator, own) in enumerate(self._generators):
             generator.seed(derive_seed(seed, "generator", part, number, own))
-        with self._refusing_carried_state() if self._doubtful else contextlib.nullcontext():
-            yield
+        yield
         for generator, _ in self._generators:
             generator.restore(generator.first)
 

@@ -23,6 +23,7 @@ from paralleltrain.job.losses.reduction import Reduction, Term, added
 from paralleltrain.job.precision import autocast, outside_autocast
 from paralleltrain.job.recurrent import layer_by_layer
 from paralleltrain.job.side_effects import watching_for_backward
+from paralleltrain.job.training_metrics import TrainingMetrics
 from paralleltrain.metrics.accumulator import MetricAccumulator
 from paralleltrain.metrics.late import Late, later, now
 from paralleltrain.optim.groups import optimizers_in, parameters_in
@@ -99,6 +100,7 @@ class BuiltInStep(TrainingStep):
     def _prepare(self, device: torch.device) -> None:
         job = self._job
         self._autocast = autocast(job.precision, device)
+        self._metrics = TrainingMetrics(job)
         self._statistics = _RunningStatistics(job.modules() if job.scaler else ())
         self._steppers = [Stepper(each, job.is_exact) for each in self._optimizers]
         self._parameters = self._in_order(*self._optimizers)
@@ -205,10 +207,15 @@ class BuiltInStep(TrainingStep):
         self._timer.switch(Phase.FORWARD)
         with self._autocast():
             given = self._forward(part.batch, weight, accumulated)
-            loss = steps.loss_of(job, *given, "train_step")
+            with self._metrics.watching_loss(*given):
+                loss = steps.loss_of(job, *given, "train_step")
         if loss is None and job.loss_step is not None:
             accumulated.skip()
             return
+        if job.metrics:
+            loss = self._metrics.beside(loss, *given)
+        if self._metrics.names:
+            self._metrics.record(*given, totals)
         loss, means = steps.measured(loss)
         reduction = reduction_of(loss, part.samples) or steps.reduction_by_labels(job, given[1])
         if part.samples < part.whole_samples and not self._is_loss_checked:

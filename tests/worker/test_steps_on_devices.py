@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import gc
 import os
 import signal
@@ -130,6 +131,18 @@ def test_a_synchronous_step_never_waits(placed, accelerator, name, workers):
     assert len(counted.workers) == workers
     for process in counted.workers or [counted.here]:
         assert_never_waits(process, JOBS[name].accumulate or 1)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_nor_does_it_wait_for_what_the_builder_adds(placed, accelerator, workers):
+    added = {
+        "metrics": ["accuracy", lambda output, _: output.abs().mean()],
+        "transform_batch": lambda batch: (batch[0].clamp(max=99), batch[1]),
+    }
+    with accelerator.counting() as counted:
+        check(functools.partial(placed, **added), JOBS["usual"], workers)
+    for process in counted.workers or [counted.here]:
+        assert_never_waits(process)
 
 
 @pytest.mark.slow

@@ -244,6 +244,9 @@ class InProcess:
                 if scheduling.by_samples is not None:
                     scheduling.by_samples(plan.samples_before + samples, _samples_in(taken))
                 reader.load(inputs, device, should_stop)
+                if (transform := self._job.transform_batch) is not None:
+                    with step.host_tensors:
+                        inputs.transform(transform, device)
                 if around_steps is None:
                     with self._job.compiled_step(), step.host_tensors:
                         step(inputs, totals)

@@ -103,9 +103,11 @@ class SplitBuiltInStep(SplitStep, BuiltInStep):
     #: What the gradients that the strategy has taken have yet to be multiplied by.
     _gradient_scale = 1.0
     _last_part: Any = None
+    #: A trial's totals, which it compares between the parts and the whole.
+    _rehearsed: MetricAccumulator | None = None
 
     def rehearse(self, part: Part, observe: Callable[[], None]) -> MetricAccumulator:
-        totals = MetricAccumulator()
+        totals = self._rehearsed = MetricAccumulator()
         weight, share = self._weigh(part)
         if weight:
             accumulated = Accumulation(weight, is_weighed=self._job.batch_weight is not None)
@@ -151,9 +153,17 @@ class SplitBuiltInStep(SplitStep, BuiltInStep):
         with self._autocast():
             with self._spanning_parts():
                 given = self._forward(part.batch, weight, accumulated)
-            loss = self._loss(given, gathers)
+            seen = outputs.gathered(given, method, exchange) if gathers else given
+            with self._metrics.watching_loss(*seen):
+                loss = self._loss(seen, gathers)
         if loss is None and job.loss_step is not None:
             raise _skips("The step has returned None")
+        if job.metrics:
+            with _NOTHING if gathers else self._spanning_parts():
+                loss = self._metrics.beside(loss, *seen)
+        del seen
+        if self._metrics.names and exchange.has_rows and totals is not self._rehearsed:
+            self._metrics.record(*given, totals)
         loss, means = steps.measured(loss)
         reduction = reduction_of(loss, part.whole_samples if gathers else part.samples)
         reduction = reduction or steps.reduction_by_labels(job, given[1])
@@ -169,8 +179,6 @@ class SplitBuiltInStep(SplitStep, BuiltInStep):
         job, exchange, whole = self._job, self._strategy.exchange, self.whole_batch
         if exchange.workers == 1 or job.loss is None:
             return steps.loss_of(job, *given, "train_step")
-        if gathers:
-            given = outputs.gathered(given, whole.method, exchange)
         with (
             exchange.drawing_alike() if gathers or exchange.is_alone else _NOTHING,
             _NOTHING if gathers else whole,

@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -106,7 +107,8 @@ class Trial:
         is_due = is_demanded or found.steps.bit_count() == 1
         if self._is_first:
             self._side_effects.refuse_unsendable()
-        self._load(inputs, fetcher)
+        load = self._load if self._job.transform_batch is None else self._load_whole
+        load(inputs, fetcher)
         if self._is_first:
             data = fetcher, _form_of(inputs.parts[0].batch)
             is_due, found.data, self._is_first = is_due or data != found.data, data, False
@@ -115,7 +117,10 @@ class Trial:
         # One sample is not split, so the trial can find only a model that writes to its weights.
         runs = workers > 1 and (is_due or is_untried if samples > 1 else is_due and is_untried)
         if is_due and fetcher and not fetcher.is_one_gather:
-            self._check_loading(inputs, fetcher)
+            self._check_loading(inputs, lambda: load(inputs, fetcher))
+        if self._job.transform_batch is not None:
+            self._transform(inputs, self._job.transform_batch, is_due)
+            self._load(inputs, fetcher)
         if runs:
             whole.is_learning = True
             with (
@@ -137,9 +142,28 @@ class Trial:
         least = (1 if self._found.allows_one_row else 2) if self._found.method else 1 << 62
         inputs.load_parts(fetcher, self._device, self._splitter, least)
 
-    def _check_loading(self, inputs: StepInputs, fetcher: Fetcher | None) -> None:
+    def _load_whole(self, inputs: StepInputs, fetcher: Fetcher | None) -> None:
+        gather = functools.partial(self._exchange.values, Tag.BATCH)
+        inputs.load_whole(fetcher, self._device, self._splitter, gather)
+
+    def _transform(self, inputs: StepInputs, function: Callable[[Any], Any], is_due: bool) -> None:
+        """Every worker transforms the whole batch, once, and must get the same."""
+        is_shared = self._exchange.workers > 1
+        with self._step.host_tensors, refusing_writes() if is_shared else contextlib.nullcontext():
+            inputs.transform(function, self._device)
+        # Other processors and GPUs may round differently.
+        if is_due and is_shared and self._fits_all_rows:
+            own = batch_checksum(inputs.parts[0].batch)
+            if any(each != own for each in self._exchange.values(Tag.BATCH, own)):
+                raise NotSplitError(
+                    "Workers get different batches from transform_batch. Have it and the data "
+                    "draw only from the global generators of torch, NumPy and Python."
+                )
+        inputs.keep_whole()
+
+    def _check_loading(self, inputs: StepInputs, load: Callable[[], None]) -> None:
         first = batch_checksum(inputs.parts[0].batch)
-        self._load(inputs, fetcher)
+        load()
         if batch_checksum(inputs.parts[0].batch) != first:
             raise NotSplitError(
                 "The data set gives other samples when it is asked for the same ones again, so it "
@@ -348,8 +372,8 @@ def _what_differs(name: str) -> str:
         )
     return (
         f"The step mixes the samples of a batch, or they are not on its first axis: {name} comes "
-        "out otherwise when the batch is split. Move what mixes them into loss(f) or into the "
-        'DataLoader\'s collate_fn, or see "What falls back" in the manual.'
+        "out otherwise when the batch is split. Move what mixes them into loss(f) or into "
+        'transform_batch(f) or a collate_fn, or see "What falls back" in the manual.'
     )
 
 
