@@ -234,6 +234,17 @@ class ConfigBuilder:
         """Scale each step's gradients down to this Euclidean norm, if they exceed it."""
         return self._set("clip_grad_norm", max_norm)
 
+    def ema(self, decay: float, use_buffers: bool = False) -> Self:
+        """Keep a moving average of the weights, of which each step keeps this part, such as 0.999.
+
+        `wrapper.ema_model` has it, and so do checkpoints.
+
+        Args:
+            use_buffers: Average floating-point buffers too. Otherwise they are the model's own.
+        """
+        uses_buffers = checks.flag("use_buffers", use_buffers)
+        return self._set("ema", decay)._update(ema_uses_buffers=uses_buffers)
+
     def transport(self, transport: str) -> Self:
         """How replicas are exchanged: "auto" (the default), "shm", "zmq" or "torch".
 

@@ -135,6 +135,14 @@ class ParallelWrapper:
         return self._state.job.model
 
     @property
+    def ema_model(self) -> nn.Module | None:
+        """A copy of the model, in evaluation mode, with the Builder's `ema`; None without that.
+
+        It is current wherever the model is: between calls, and in a listener.
+        """
+        return None if self._state.job.ema is None else self._state.ema_model.get()
+
+    @property
     def optimizer(self) -> Any:
         """The optimizer, or dict of them, with any factory called."""
         return self._state.optimizer

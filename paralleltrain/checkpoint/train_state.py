@@ -1,5 +1,6 @@
 """A `TrainState`, to and from what a checkpoint holds. The names in quotes are the format's."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -35,6 +36,8 @@ from paralleltrain.state.per_worker import OpenRound
 from paralleltrain.state.strategy_state import STATELESS, SYNCHRONOUS
 from paralleltrain.state.train_state import TrainState
 from paralleltrain.state.values import same_value
+
+logger = logging.getLogger("paralleltrain")
 
 
 def pack(
@@ -209,6 +212,15 @@ def restore_objects(state: TrainState, saved: Checkpoint) -> None:
         optimizer.state[weight][name] = value
     model_state.set_local_state(only(common, *LOCAL))
     state.rebind()
+    state.ema_model.is_stale = True
+    state.ema_model.refresh()
+    if job.ema is None and any(
+        n.startswith("ema.") for n in training["common"].get("parameters", ())
+    ):
+        logger.warning(
+            "The checkpoint has a moving average of the weights, which this run's checkpoints will "
+            "lack. To keep it, add ema(decay) to the Builder."
+        )
 
 
 def _position(state: TrainState, data: Any, cursor: Cursor | None) -> dict[str, Any]:
@@ -276,6 +288,7 @@ def _loss_of(saved: Mapping[str, Any]) -> Mapping[str, Any]:
 def _frozen_names(state: TrainState, stored: Mapping[str, Any]) -> set[str]:
     """Of the tensors that training is not expected to change, as a checkpoint names them."""
     trained = {id(p) for each in state.optimizers for p in parameters_in(each) if p.requires_grad}
+    trained.update(map(id, () if state.job.ema is None else state.job.ema.parameters()))
 
     def is_kept(value: Any) -> bool:
         if not tree.is_plain_tensor(value) or nn.parameter.is_lazy(value):

@@ -19,6 +19,7 @@ from paralleltrain.wrapper import Builder, ParallelWrapper
 logger = logging.getLogger("paralleltrain")
 
 _LIMITS = ("max_batches", "max_samples", "max_steps")
+_OUTPUTS = ("output", "ema_output")
 _PERIODS = ("every_batches", "every_steps")
 _CONDITIONS = ("epochs", "patience", "target_score", "max_seconds")
 
@@ -34,6 +35,8 @@ def train(given: GivenOptions) -> None:
     if "output" in given:
         outputs.check_room(given, model)
     builder = assembly.builder(given, model)
+    if "ema_output" in given and "ema" not in builder.config.given():
+        raise ValueError(f"{given.origin('ema_output')} needs --ema. Add that, or leave it out.")
     _add_scheduler(given, builder)
     _add_listeners(given, builder)
     has_validation = "validation" in given
@@ -49,9 +52,10 @@ def train(given: GivenOptions) -> None:
         else:
             figures, divergence = _fit_until_stopped(given, stopping, wrapper, data, validation)
         # Before the metrics, which can still fail. In a cluster every rank gets here.
-        if "output" in given and wrapper.rank == 0:
-            save_weights(model, given["output"])
-            logger.info("Wrote %s", given["output"])
+        for name, path in given.keywords(*_OUTPUTS).items() if wrapper.rank == 0 else ():
+            averaged = wrapper.ema_model if name == "ema_output" else None
+            save_weights(model if averaged is None else averaged, path)
+            logger.info("Wrote %s", path)
         if divergence:
             raise ParallelTrainError(f"Training diverged after its best epoch. {divergence}")
         if metrics:
@@ -119,9 +123,9 @@ def tune(given: GivenOptions) -> None:
 
 def _check_training(given: GivenOptions) -> None:
     given.require("model", "data")
-    if "output" in given:
-        outputs.check_writable(given, "output")
-    elif "checkpoints" not in given and "configure" not in given:
+    for name in given.keywords(*_OUTPUTS):
+        outputs.check_writable(given, name)
+    if not given.keywords(*_OUTPUTS, "checkpoints", "configure"):
         logger.warning("Without --output or --checkpoints, the trained weights are not kept.")
     # In a file or a variable, they may be meant for evaluate.
     if given.is_flag("metrics") and "validation" not in given:

@@ -39,7 +39,7 @@ def _settings() -> Iterator[Option]:
     untuned = ("progress", "report_score_after_averaging")
     commands = dict.fromkeys(scoring, _ALL) | dict.fromkeys(untuned, ("train", "profile"))
     metavars = {"devices": values.ITEM, "precision": "fp32|bf16|fp16|auto"}
-    metavars |= {"timeout": "SECONDS", "clip_grad_norm": "X"}
+    metavars |= {"timeout": "SECONDS", "clip_grad_norm": "X", "ema": "DECAY"}
     # The other methods' own words suit a command as they are.
     helps = {
         "devices": "Such as cuda:0,cuda:1 or cpu. Default: every GPU, else the CPU.",
@@ -53,6 +53,7 @@ def _settings() -> Iterator[Option]:
         "workspace_mode": "Whether buffers are kept between calls. Default: single, which does.",
         "lr_scaling": "Multiply learning rates by 1, by the root of the number of workers, or by "
         "that number. With no mode named, it averages. Default: none.",
+        "ema": "Keep a moving average of the weights, with a decay such as 0.999.",
         "progress": "Show progress on standard error. Default: yes.",
         "seed": "Fixes the initial weights, shuffling and every worker's random draws.",
     }
@@ -107,6 +108,8 @@ GROUPS: dict[str, list[Option]] = {
                "Load these first: safetensors, a state_dict or checkpoints.", _ALL),
         Option("output", values.FILE_OR_URL,
                "For the trained weights: a state_dict if .pt, .pth or .bin, else safetensors."),
+        Option("ema_output", values.FILE_OR_URL,
+               "The same, for their moving average.", needs=("ema", "configure")),
     ],
     "limits": [
         Option("epochs", COUNT, "Default: 1, or no bound with another limit or early stopping."),

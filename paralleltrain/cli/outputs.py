@@ -15,7 +15,15 @@ from paralleltrain.cli.values import Reference
 from paralleltrain.system.urls import Url
 
 _CODE = ("model", "data", "validation", "loss", "optimizer", "scheduler", "configure")
-_PLACES = ("output", "checkpoints", "csv_log", "json_lines_log", "tensorboard", "key_file")
+_PLACES = (
+    "ema_output",
+    "output",
+    "checkpoints",
+    "csv_log",
+    "json_lines_log",
+    "tensorboard",
+    "key_file",
+)
 
 
 def check_writable(given: GivenOptions, option: str) -> None:

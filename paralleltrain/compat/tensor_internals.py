@@ -12,6 +12,8 @@ make_subclass = torch.Tensor._make_subclass
 CAN_KEEP_PARAMETER = "_has_compatible_shallow_copy_type"
 #: `copy_` and `mul_` for a list of tensors, in one call.
 copy_each, multiply_each = torch._foreach_copy_, torch._foreach_mul_
+#: `interpolate_each(tensors, ends, weight)` is their `lerp_`.
+interpolate_each = torch._foreach_lerp_
 #: `norm_of_each(tensors, order)`
 norm_of_each = torch._foreach_norm
 

@@ -81,7 +81,7 @@ class Scheduling:
         )
         if monitor is not None and not on_plateau:
             raise ValueError("monitor is only for ReduceLROnPlateau. Leave it out.")
-        built_in = ["loss", *NAMED_METRICS]
+        built_in = list(dict.fromkeys(["loss", *NAMED_METRICS, *job.metrics]))
         is_built_in = (monitor or "loss").removeprefix("val_") in built_in
         if not (is_built_in or job.train_step or job.eval_step):
             raise ValueError(

@@ -120,6 +120,7 @@ class Settings:
     compile: Annotated[bool, checks.flag] = False
     accumulate: Annotated[int, _whole(1, 65_536)] = 1
     clip_grad_norm: Annotated[float | None, partial(checks.number, above=0)] = None
+    ema: Annotated[float | None, partial(checks.number, at_least=0, below=1)] = None
     transport: Annotated[str, _one_of("auto", "shm", "zmq", "torch")] = "auto"
     progress: Annotated[bool, checks.flag] = True
     seed: Annotated[int | None, _whole(0)] = None

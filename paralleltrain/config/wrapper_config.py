@@ -14,6 +14,7 @@ from paralleltrain.config.settings import Settings, TrainingMode
 from paralleltrain.embeddings.placements import TablePlacement
 from paralleltrain.input.splitting import Splitter, least_part_for
 from paralleltrain.job.compiling.compiler import Compiler
+from paralleltrain.job.ema import MovingAverage
 from paralleltrain.job.job import Job
 from paralleltrain.job.precision import make_scaler
 from paralleltrain.listeners.checkpoints import CheckpointListener
@@ -54,6 +55,7 @@ class WrapperConfig:
     variables: Mapping[str, str] = field(default_factory=dict)
     table_placement: TablePlacement | None = None
     split: Any = None
+    ema_uses_buffers: bool = False
     listening: Listening | None = None
     cluster: str | None = None
     listeners: tuple[Any, ...] = ()
@@ -114,6 +116,11 @@ class WrapperConfig:
                 "metrics needs the built-in step, as a train_step keeps the model's output to "
                 "itself. Have that return StepResult(loss, metrics={name: value}) instead."
             )
+        if settings.ema is not None and self.table_placement is not None:
+            raise ValueError(
+                "ema does not go with table_placement, as it would update every row of a placed "
+                "table in every step. Leave one of them out."
+            )
         job = Job(
             self.model,
             **self.functions,
@@ -128,6 +135,9 @@ class WrapperConfig:
             is_exact=settings.is_exact,
             may_reorder=settings.is_exact and not settings.compile and is_order_open,
             compiler=Compiler() if settings.compile else None,
+            ema=None
+            if settings.ema is None
+            else MovingAverage(settings.ema, self.ema_uses_buffers),
             scaler=None if "train_step" in self.functions else make_scaler(settings.precision),
         )
         check_model(job)

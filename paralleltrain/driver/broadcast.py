@@ -102,7 +102,7 @@ def _with_plain_tables(state: TrainState) -> TrainState:
     """A view of the same objects, in which placed tables are weights like any other."""
     job, strategy = replace(state.job, table_placement=None), state.per_worker.strategy
     view = TrainState(job, state.optimizer, state.schedulers, 1, strategy)
-    view.attributes = state.attributes
+    view.attributes, view.ema_model = state.attributes, state.ema_model
     return view
 
 

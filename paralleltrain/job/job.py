@@ -16,6 +16,7 @@ from paralleltrain.embeddings.placements import TablePlacement
 from paralleltrain.errors import NotPicklableError
 from paralleltrain.input.splitting import Splitter
 from paralleltrain.job.compiling.compiler import Compiler
+from paralleltrain.job.ema import MovingAverage
 from paralleltrain.kernels import fast_kernels
 from paralleltrain.kernels.channels_last import channels_last_for
 from paralleltrain.serialization import pickling
@@ -54,6 +55,7 @@ class Job:
     #: The networks and tensors that the optimizers train beside the model and the loss.
     outside: nn.Module = field(default_factory=nn.Module)
     compiler: Compiler | None = None
+    ema: MovingAverage | None = None
     #: The built-in step's, under fp16. Checkpoints number scalers in order, so it comes last.
     scaler: torch.amp.GradScaler | None = None
 
@@ -89,6 +91,7 @@ class Job:
         roots = {"model": self.model, "loss": self.loss}
         if own_parameters(self.outside) or children_of(self.outside):
             roots["outside"] = self.outside
+        roots["ema"] = self.ema
         return {name: root for name, root in roots.items() if isinstance(root, nn.Module)}
 
     def parameters(self) -> list[nn.Parameter]:
@@ -126,6 +129,9 @@ class Job:
     def frozen_addresses(self) -> set[int]:
         """Where the storages of the parameters without gradients begin."""
         frozen = (each for each in self.parameters() if not each.requires_grad and is_dense(each))
+        if self.ema is not None:
+            moving = set(map(id, self.ema.parameters()))
+            frozen = (each for each in frozen if id(each) not in moving)
         return {each.untyped_storage().data_ptr() for each in frozen if type(each) is nn.Parameter}
 
     def parameter_names(self) -> dict[int, str]:

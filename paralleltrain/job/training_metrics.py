@@ -51,7 +51,9 @@ class TrainingMetrics:
             for key, each in self._functions.items():
                 value = each(output, target)
                 is_many = getattr(value, "ndim", 0)
-                metrics[key] = torch.as_tensor(value, dtype=torch.float64).mean() if is_many else value
+                metrics[key] = (
+                    torch.as_tensor(value, dtype=torch.float64).mean() if is_many else value
+                )
         return StepResult(result.loss, result.weight, metrics)
 
     @torch.no_grad()

@@ -6,15 +6,21 @@ from typing import Any
 import torch
 
 from paralleltrain.compat.tensor_internals import write_count
+from paralleltrain.job import ema
 from paralleltrain.serialization.pickling import SHARED_BUFFER_BYTES
 from paralleltrain.serialization.tensors import quick_checksums
 from paralleltrain.state.model_state import BUFFER, PARAMETER, Key
 
 
+def is_average(key: Key) -> bool:
+    """Whether it belongs to the Builder's `ema`."""
+    return key[0] == PARAMETER and key[2].startswith(ema.PREFIX)
+
+
 def is_frozen(key: Key, value: Any) -> bool:
     """Parameters without gradients, and large buffers such as masks and position tables."""
     if key[0] == PARAMETER:
-        return not value.requires_grad
+        return not value.requires_grad and not is_average(key)
     return key[0] == BUFFER and value.nbytes >= SHARED_BUFFER_BYTES
 
 

@@ -10,6 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from paralleltrain.state.layout import Entry, flat_buffer_size, placed
+from paralleltrain.state.model_state import Key
 from paralleltrain.sync.stepping import slices
 from paralleltrain.system.shared_memory import ALIGNMENT, Block, round_up
 
@@ -25,6 +26,8 @@ class WeightLayout(NamedTuple):
     group_sizes: tuple[int, ...]
     moments: int
     workers: int
+    #: With a moving average: for each entry, the key of its own, if it has one.
+    averages: tuple[Key | None, ...] = ()
 
     @property
     def arrays(self) -> list[tuple[tuple[int, ...], np.dtype]]:
@@ -32,9 +35,9 @@ class WeightLayout(NamedTuple):
         dtype = torch.empty(0, dtype=self.entries[0].dtype).numpy().dtype
         columns = flat_buffer_size(self.entries) // dtype.itemsize
         return [
-            ((1 + self.moments, columns), dtype),
+            ((1 + self.moments + bool(self.averages), columns), dtype),
             ((self.workers, columns), dtype),
-            ((self.workers, 3, slices.BLOCK), dtype),
+            ((self.workers, 4, slices.BLOCK), dtype),
             ((self.workers, ALIGNMENT // 8), np.dtype(np.int64)),
             ((2, len(self.entries), slices.COLUMNS), np.dtype(np.float64)),
         ]
@@ -53,7 +56,7 @@ class SharedWeights:
         for shape, dtype in layout.arrays:
             arrays.append(memory.view(dtype)[: math.prod(shape)].reshape(shape))
             memory = memory[_bytes(shape, dtype) :]
-        #: The weights, and below them their moments.
+        #: The weights, and below them their moments and any moving average.
         self.values, self._gradients, self._journals, self._progress, self._tables = arrays
         columns, size = self.values.shape[1], self.values.itemsize
         self._bounds = np.array([*(at // size for _, at in placed(layout.entries)), columns])
@@ -76,6 +79,10 @@ class SharedWeights:
         memory = self.values[row].view(np.uint8)
         return [entry.view(memory, offset) for entry, offset in placed(self.layout.entries)]
 
+    def averages(self) -> dict[Key, torch.Tensor]:
+        pairs = zip(self.layout.averages, self.views(-1), strict=False)
+        return {key: view for key, view in pairs if key is not None}
+
     def gradients_of(self, rank: int) -> list[np.ndarray]:
         pairs = zip(self._bounds, self.layout.entries, strict=False)
         return [self._gradients[rank, at : at + math.prod(each.shape)] for at, each in pairs]
@@ -90,7 +97,12 @@ class SharedWeights:
         self._progress[:, _HALF] = -1
 
     def plan_step(
-        self, half: int, optimizers: Sequence[Optimizer], is_stepped: np.ndarray, scale: float
+        self,
+        half: int,
+        optimizers: Sequence[Optimizer],
+        is_stepped: np.ndarray,
+        scale: float,
+        ema_share: float = 0.0,
     ) -> bool:
         """Fill in that half's table, and return whether the kernels can take the step."""
         table, start = self._tables[half], 0
@@ -102,6 +114,7 @@ class SharedWeights:
             table[start : start + size, : slices.COUNT] = *row, scale
             start += size
         table[:, slices.KIND] *= is_stepped
+        table[:, slices.EMA_SHARE] = ema_share
         has_moments = table[:, slices.KIND] > slices.PLAIN
         table[:, slices.COUNT] = self._tables[1 - half, :, slices.COUNT] + has_moments
         return True

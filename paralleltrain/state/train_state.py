@@ -16,6 +16,7 @@ from paralleltrain.optim.groups import optimizers_in
 from paralleltrain.serialization import pickling
 from paralleltrain.state.attributes import ModuleAttributes
 from paralleltrain.state.counters import Counters
+from paralleltrain.state.ema_model import EmaModel
 from paralleltrain.state.layout import SnapshotId
 from paralleltrain.state.model_state import Key, ModelState
 from paralleltrain.state.per_worker import OpenRound, PerWorkerState
@@ -50,6 +51,7 @@ class TrainState:
         self.schedulers = schedulers
         self.attributes = ModuleAttributes(job)
         self.reachable = ReachableState()
+        self.ema_model = EmaModel(job)
         #: What the last commit held, so that state which has gone from the next one goes too.
         self._received: set[Key] = set()
         self._scan()
@@ -92,6 +94,7 @@ class TrainState:
         cursor.trained.add(totals)
         if totals.batches:
             self.needs_flush = needs_flush
+        self.ema_model.is_stale = True
 
     def commit(
         self,
@@ -134,6 +137,8 @@ class TrainState:
 
     def _scan(self, has_same_structure: bool = False) -> None:
         job = self.job
+        if job.ema is not None:
+            job.ema.follow(job.model)
         if not has_same_structure:
             with job.naming_what_fails_to_pickle():
                 contents = pickling.contents_of(job, strict=not job.is_exact)

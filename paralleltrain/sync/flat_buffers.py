@@ -23,7 +23,8 @@ class Kind(enum.IntEnum):
     OWNED = 4
     #: Embedding tables and their optimizer state, of which only changed rows are averaged.
     ROWS = 5
-    #: The state of equal replicas on devices, which is in no flat buffer but the snapshot's.
+    #: What all workers compute alike, and is in no flat buffer but the snapshot's: the state of
+    #: equal replicas on devices, and a moving average of the weights.
     STAGED = 6
 
 

@@ -1,7 +1,7 @@
 """A worker's copy of the trained state, laid out in flat buffers."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from torch import nn
 
 from paralleltrain.compat.tensor_internals import base_of
 from paralleltrain.serialization.tensors import tensor_bytes
-from paralleltrain.state.frozen import FrozenTensors
+from paralleltrain.state.frozen import FrozenTensors, is_average
 from paralleltrain.state.layout import Bucket, Entry, Layout, RowEntry, as_tensor, placed
 from paralleltrain.state.model_state import (
     AGREED,
@@ -24,6 +24,7 @@ from paralleltrain.state.model_state import (
     only,
 )
 from paralleltrain.sync.flat_buffers import FlatBuffer, Kind, Span
+from paralleltrain.transport.tiered import on_this_host
 from paralleltrain.worker.embeddings.tables import Tables
 from paralleltrain.worker.on_device.copies import Downloads, copy_all
 from paralleltrain.worker.strategies.base import Strategy
@@ -95,6 +96,8 @@ class FlatState:
         #: What is exchanged and staged row by row, and not with its flat buffer.
         self.row_entries: list[RowEntry] = []
         self._agreed: dict[Key, bytes] = {}
+        #: For each moving average, its place in each half of the snapshot store.
+        self._averages: dict[Key, list[torch.Tensor]] = {}
         self._downloads = Downloads(strategy.context.status.beat)
         self._has_device = strategy.context.model_device.type != "cpu"
         self._prepare_to_bind()
@@ -157,7 +160,7 @@ class FlatState:
         """Look at the state again, and return whether something has come, gone or changed shape."""
         found = self._found = self._state.scan()
         outdated = self._frozen.unfreeze_changed(found, thorough=False)
-        outdated |= len(found) != len(self._bindings) + len(self._frozen)
+        outdated |= len(found) != len(self._bindings) + len(self._frozen) + len(self._averages)
         self._copied = []
         for binding in self._bindings:
             value = found.get(binding.entry.key)
@@ -188,8 +191,11 @@ class FlatState:
             )
         self._holders = dict(layout.holders)
         self._bound, self.parameter_flat_buffers, self.buffer_flat_buffers = [], [], []
+        self._averages = {}
         for bucket, memory in self._workspace.memory.items():
-            if bucket.owner == STRATEGY:
+            for entry, offset in placed(bucket.entries) if bucket.kind is Kind.STAGED else ():
+                self._averages[entry.key] = [entry.view(half[0], offset) for half in memory.stage]
+            if bucket.owner == STRATEGY or bucket.kind is Kind.STAGED:
                 continue
             lists = {PARAMETER: self.parameter_flat_buffers, BUFFER: self.buffer_flat_buffers}
             if bucket.owner in lists and bucket.kind not in (Kind.DISCRETE, Kind.ROWS):
@@ -269,6 +275,27 @@ class FlatState:
             for each in (each for each in bindings if self._table_of(each.entry) is None):
                 each.entry.view(stage, each.offset).copy_(each.view)
 
+    def stage_averages(self, half: int) -> None:
+        """Each of a host's workers writes some of them."""
+        host = on_this_host(self._workspace.collective)
+        pairs, loads = [], [0] * host.size
+        for key, places in self._averages.items():
+            writer = loads.index(min(loads))
+            loads[writer] += places[half].nbytes
+            pairs += [(places[half], self._found[key])] if writer == host.rank else []
+        copy_all(pairs, self._downloads)
+        self._downloads.finish()
+
+    def cut_up(self, owned: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
+        """Flat tensors like the strategy's own, as a tensor for the id of each weight."""
+        buckets = (each.bindings for each in self._bound if each.bucket.kind is Kind.OWNED)
+        return {
+            id(self._found[key]): flat[each.offset // dtype.itemsize :].as_strided(shape, stride)
+            for flat, bindings in zip(owned, buckets, strict=True)
+            for each in bindings
+            for key, dtype, shape, stride, _ in [each.entry]
+        }
+
     def stage_strategy(self, state: Mapping[Key, torch.Tensor], half: int) -> None:
         left = dict(state)
         for bucket, memory in self._workspace.memory.items():
@@ -313,7 +340,10 @@ class FlatState:
     def _park(self, layout: Layout) -> dict[Key, tuple[torch.Tensor, torch.Tensor]]:
         """Move to the host what will live in a new flat buffer, or the device would hold both."""
         known, parked = set(self._workspace.memory), {}
-        for entry in (each for b in layout.buckets if b not in known for each in b.entries):
+        new = (
+            each for each in layout.buckets if each not in known and each.kind is not Kind.STAGED
+        )
+        for entry in (each for bucket in new for each in bucket.entries):
             value: Any = self._found.get(entry.key)
             if self._can_reside(entry.key, value) and entry.fits(value) and not value.is_cpu:
                 kept = torch.empty_strided(entry.shape, entry.stride, dtype=entry.dtype)
@@ -357,6 +387,8 @@ class FlatState:
     def _kind(self, entry: Entry) -> Kind:
         if entry.key[0] == STRATEGY:
             return Kind.PRIVATE
+        if is_average(entry.key):
+            return Kind.STAGED
         kind = Kind.OWNED if entry.key in self._owned else entry.kind(self._private_optimizer)
         return Kind.ROWS if kind is Kind.CONTINUOUS and self._table_of(entry) else kind
 

@@ -116,7 +116,9 @@ class StepInputs:
             return self._load(fetcher, device, None, fills_in=False)
         self._load(fetcher, _CPU, replace(splitter, least_part=1), fills_in=True)
         for position, (part, samples, whole, _) in self._loaded.items():
-            self._loaded[position] = Part.on(device, joined(part, samples > 0, gather), whole, whole)
+            self._loaded[position] = Part.on(
+                device, joined(part, samples > 0, gather), whole, whole
+            )
         return None
 
     def transform(self, function: Callable[[Any], Any], device: torch.device) -> None:
@@ -130,7 +132,7 @@ class StepInputs:
 
     def keep_whole(self) -> None:
         """From now on, parts are cut from the batches that have been loaded."""
-        contents = [Loaded(each.batch, each.samples) for each in self.parts]
+        contents: list[Any] = [Loaded(each.batch, each.samples) for each in self.parts]
         self._step, self._loaded = self._step._replace(contents=contents), {}
 
     def first_rows(

@@ -280,7 +280,7 @@ class Replica:
             job, self._spec.optimizer, strategy, self._device, self._timer, tables.take_gradients
         )
         step.scalers = self._state.scalers
-        self.rounds = Rounds(strategy, self._flat_state, tables, self._connection)
+        self.rounds = Rounds(strategy, self._flat_state, tables, self._connection, job)
         self._local = self._state.local_state()
         self.apply_settings(settings)
         if self._device.type != "cpu":

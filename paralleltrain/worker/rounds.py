@@ -9,6 +9,8 @@ from collections import deque
 from typing import Any
 
 from paralleltrain.diagnostics.timing import Phase
+from paralleltrain.job.ema import AverageUpdates
+from paralleltrain.job.job import Job
 from paralleltrain.metrics.accumulator import LateAccumulator, MetricAccumulator
 from paralleltrain.protocol.control_block import MOST_REPORT_BYTES, MOST_ROUNDS_PER_SNAPSHOT
 from paralleltrain.protocol.messages import RECENT_ROUNDS, EndRound
@@ -24,6 +26,7 @@ from paralleltrain.worker.flat_state import FlatState
 from paralleltrain.worker.inputs import StepInputs
 from paralleltrain.worker.splitting.late_rounds import MOST_STEPS_AHEAD, LateRounds, direct_group
 from paralleltrain.worker.staged_state import StagedState
+from paralleltrain.worker.strategies.averaging import Averaging
 from paralleltrain.worker.strategies.base import RoundEnd, Strategy
 
 # Where snapshots are by vote: the part of the time that they may take, and the least and the most
@@ -44,8 +47,16 @@ _NOTHING = contextlib.nullcontext()
 
 class Rounds:
     def __init__(
-        self, strategy: Strategy, state: FlatState, tables: Tables, connection: DriverConnection
+        self,
+        strategy: Strategy,
+        state: FlatState,
+        tables: Tables,
+        connection: DriverConnection,
+        job: Job,
     ) -> None:
+        self._average, self._shares_steps = None, job.splitter is not None
+        if job.ema is not None:
+            self._average = AverageUpdates(job.ema, job.model, strategy.shared_weights)
         self._strategy = strategy
         self._state = state
         self._tables = tables
@@ -268,7 +279,10 @@ class Rounds:
         """Bring the replicas into step, and return whether the round now has a snapshot."""
         strategy, state = self._strategy, self._state
         self._tables.average(state.row_entries, round.contributions)
-        if strategy.snapshots_in_exchange and not state.is_on_device:
+        # A moving average follows the exchange. Only shared weights are stepped after that.
+        is_last = self._average is None or strategy.shares_weights
+        if strategy.snapshots_in_exchange and is_last and not state.is_on_device:
+            self._update_average(round)
             self._stage_own(snapshot.half)
             strategy.end_round(round)
             self._status.commit(snapshot, for_all=True)
@@ -276,9 +290,22 @@ class Rounds:
             return True
         strategy.end_round(round)
         state.publish()
+        self._update_average(round)
         if is_voted:
             self._take_snapshot(round, snapshot)
         return is_voted
+
+    def _update_average(self, round: RoundEnd) -> None:
+        """Every worker moves it towards the agreed weights, so it needs no exchange."""
+        if self._average is None:
+            return
+        strategy, steps, agreed = self._strategy, [each.steps for each in round.contributions], None
+        if round.owned and isinstance(strategy, Averaging):
+            agreed = self._state.cut_up(strategy.agreed_weights(round))
+        with self._timer.during(Phase.OPTIMIZER):
+            round.ema_share = self._average(
+                max(steps) if self._shares_steps else sum(steps), agreed
+            )
 
     def _take_snapshot(self, round: RoundEnd, snapshot: SnapshotId) -> None:
         began = time.perf_counter()
@@ -298,6 +325,8 @@ class Rounds:
 
     def _stage_own(self, half: int) -> None:
         self._state.stage_private(half)
+        if self._average is not None:
+            self._state.stage_averages(half)
         self._tables.write_snapshot(self._state.row_entries, half)
 
     def _count_bytes(self) -> None:

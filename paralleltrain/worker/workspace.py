@@ -52,7 +52,7 @@ class Workspace:
     def _map(self, bucket: Bucket) -> Memory:
         size = flat_buffer_size(bucket.entries)
         stage = bucket.map_stage(self.fd, self.workers)
-        if bucket.owner == STRATEGY:  # The strategy has its own memory.
+        if bucket.owner == STRATEGY or bucket.kind is Kind.STAGED:  # They have their own memory.
             return Memory(np.empty(0, np.uint8), None, stage)
         # Where devices cannot reach each other, the host's own exchange makes fewer copies.
         is_direct = self.device is not None and self.collective.on_device.is_direct

@@ -223,6 +223,14 @@ def test_steps_limit_the_run_and_pace_what_it_writes(run):
     assert (json.loads(printed.out)["batches"], len(list(Path("run").glob("*/")))) == (10, 2)
 
 
+def test_the_moving_average_has_a_file_of_its_own(run, twin, code):
+    run("train --ema 0.7 --ema-output out/ema.safetensors")
+    wrapper = twin(ema=0.7)
+    wrapper.fit(code["data"]())
+    assert_saved(wrapper.model)
+    assert_saved(wrapper.ema_model, "out/ema.safetensors")
+
+
 def test_factories_a_folder_and_objects_from_configure(run, twin, code, monkeypatch):
     batches = list(code["data"]())
     save_minibatches(batches, "batches")

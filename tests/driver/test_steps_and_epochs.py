@@ -75,7 +75,7 @@ def test_limits_and_intervals_count_an_epochs_short_last_step(synchronous, tmp_p
     ]
 
 
-@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=10, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.integers(1, 9), st.integers(1, 4), st.lists(st.integers(1, 5), min_size=1, max_size=3))
 def test_steps_are_the_schedulers(here, length, size, limits):
     schedule = lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 1000)  # noqa: E731

@@ -46,10 +46,12 @@ DATA = {
 
 
 @pytest.mark.parametrize("where", [{"workers": 3}, IN_THE_DRIVER, slow({"workers": 1})], ids=str)
-@pytest.mark.parametrize("name", DATA)
+@pytest.mark.parametrize("name", ["items", slow("tensors"), "a list"])
 def test_the_result_is_a_plain_loops(synchronous, name, where):
     def transform(batch):
-        assert all(list(each) == sorted(each, key=len) and len(each) == len(batch[0]) for each in batch[2:])
+        assert all(
+            list(each) == sorted(each, key=len) and len(each) == len(batch[0]) for each in batch[2:]
+        )
         return mix_with_next(batch)
 
     model, data = network(nn.BatchNorm1d(8)), DATA[name]()
@@ -82,10 +84,16 @@ def test_workers_load_each_item_once(synchronous, tmp_path):
 def test_targets_may_take_another_form_under_accumulate_and_a_train_step(synchronous):
     def transform(batch):
         share = batch[0].mean().sigmoid().item()
-        return share * batch[0] + (1 - share) * batch[0].flip(0), (batch[1], batch[1].flip(0), share)
+        return share * batch[0] + (1 - share) * batch[0].flip(0), (
+            batch[1],
+            batch[1].flip(0),
+            share,
+        )
 
     def loss(output, target):
-        return target[2] * cross_entropy(output, target[0]) + (1 - target[2]) * cross_entropy(output, target[1])
+        return target[2] * cross_entropy(output, target[0]) + (1 - target[2]) * cross_entropy(
+            output, target[1]
+        )
 
     def step(model, batch, optimizer):
         optimizer.zero_grad()
@@ -102,7 +110,9 @@ def test_targets_may_take_another_form_under_accumulate_and_a_train_step(synchro
             optimizer.zero_grad()
     for options in ({"loss": loss}, {"train_step": step}):
         model = copy.deepcopy(start)
-        with synchronous(model, optimizer=adam, transform_batch=transform, accumulate=2, **options) as wrapper:
+        with synchronous(
+            model, optimizer=adam, transform_batch=transform, accumulate=2, **options
+        ) as wrapper:
             assert wrapper.fit(data).fallback is None
         assert_close(model.state_dict(), wanted.state_dict())
 
@@ -163,7 +173,10 @@ def test_a_transform_with_state_trains_in_the_driver(synchronous):
 
     model, data, generator = network(), loader(40, 8), np.random.default_rng(0)
     wanted = copy.deepcopy(model)
-    assert "generator" in synchronous(model, optimizer=adam, transform_batch=transform).fit(data).fallback
+    assert (
+        "generator"
+        in synchronous(model, optimizer=adam, transform_batch=transform).fit(data).fallback
+    )
     generator = np.random.default_rng(0)
     plain_loop(wanted, adam(wanted), map(transform, data))
     assert_close(model.state_dict(), wanted.state_dict())
@@ -185,13 +198,17 @@ def test_lazy_layers_take_the_transformed_shape(here):
 
 @pytest.mark.parametrize(
     ("transform", "text"),
-    [(lambda _: None, "returned None"), (lambda batch: [e[:3] for e in batch], "keep their number")],
+    [
+        (lambda _: None, "returned None"),
+        (lambda batch: [e[:3] for e in batch], "keep their number"),
+    ],
 )
 def test_a_wrong_result_is_refused(synchronous, transform, text):
     with pytest.raises(DataError, match=text):
         synchronous(network(), transform_batch=transform).fit(loader(16, 8))
 
 
+@pytest.mark.slow
 def test_on_devices_it_gets_the_batch_there(synchronous, accelerator):
     def transform(batch):
         assert not batch[0].is_cpu
@@ -199,7 +216,9 @@ def test_on_devices_it_gets_the_batch_there(synchronous, accelerator):
 
     model, data = network(), DataLoader(items(58), 8)
     wanted = copy.deepcopy(model)
-    wrapper = synchronous(model, optimizer=adam, transform_batch=transform, devices=accelerator.devices)
+    wrapper = synchronous(
+        model, optimizer=adam, transform_batch=transform, devices=accelerator.devices
+    )
     assert wrapper.fit(data).fallback is None
     batches = [(mix_with_next(each)[0], each[1]) for each in data]
     plain_loop(wanted, adam(wanted), batches, step=cross_entropy_step)

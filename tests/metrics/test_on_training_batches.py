@@ -14,7 +14,6 @@ from paralleltrain.listeners.framework import Framework
 from tests.support.helpers import adam, assert_close, listener, loader, network, samples
 from tests.support.oracle import Simulation, cross_entropy_step
 from tests.synchronous.cases import IN_THE_DRIVER, Counting, some_ignored
-from tests.synchronous.cases import network as wider
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
@@ -59,14 +58,16 @@ def assert_has(found, wanted):
 
 @pytest.mark.parametrize("where", [{"workers": 3}, IN_THE_DRIVER, slow({"workers": 5})], ids=str)
 def test_rounds_and_epochs_have_them_with_no_other_forward_pass(synchronous, where):
-    model, rounds, figures = nn.Sequential(wider(), Counting()).double(), [], []
+    model, rounds, figures = Counting().double(), [], []
     batches, wanted = [some_ignored(size) for size in (13, 9, 4, 13, 7)], copy.deepcopy(model)
     watch = listener(False, on_round_end=rounds.append)
-    result = synchronous(model, optimizer=adam, metrics=METRICS, listeners=watch, **where).fit(batches)
+    result = synchronous(model, optimizer=adam, metrics=METRICS, listeners=watch, **where).fit(
+        batches
+    )
     optimizer = adam(wanted)
     for batch in batches:
         noting(figures, wanted, batch, optimizer)
-    assert (result.fallback, model[1].calls) == (None, 5)
+    assert (result.fallback, model.calls) == (None, 5)
     assert_close(model.state_dict(), wanted.state_dict())
     assert_has(result.history[0], means_of(figures))
     for event, own in zip(rounds, figures, strict=True):
@@ -82,7 +83,9 @@ def test_with_averaging(build):
 
 def test_validation_has_them_too_and_a_scheduler_may_monitor_them(here):
     schedule = functools.partial(torch.optim.lr_scheduler.ReduceLROnPlateau, mode="max")
-    wrapper = here(model := network(), metrics={"right": "accuracy"}, scheduler=(schedule, None, "right"))
+    wrapper = here(
+        model := network(), metrics={"right": "accuracy"}, scheduler=(schedule, None, "right")
+    )
     assert wrapper.fit(loader(16)).history[0]["right"] == wrapper.scheduler.best
     (epoch,), (inputs, labels) = wrapper.fit(loader(16), validation=loader(9)).history, samples(9)
     assert epoch["val_right"] == pytest.approx((model(inputs).argmax(1) == labels).double().mean())

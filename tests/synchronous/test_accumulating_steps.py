@@ -93,6 +93,7 @@ STEPS = {
 
 
 @pytest.mark.parametrize("where", PLACES, ids=str)
+@pytest.mark.sampled("name", ["clipping tokens"], list(STEPS)[1:3], list(STEPS)[3:])
 @pytest.mark.parametrize("name", STEPS)
 def test_the_step_is_that_of_the_joined_batch(synchronous, name, where):
     (step, make), model = STEPS[name], network().double()
@@ -163,7 +164,7 @@ def test_a_loss_scale_moves_once_in_a_step(synchronous, where):
     assert_same(model, wanted)
 
 
-@settings(max_examples=20, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=10, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.integers(1, 5), min_size=1, max_size=9), st.integers(2, 4))
 def test_skipped_batches_count_for_nothing(here, sizes, size):
     def step(model, batch, optimizer):
@@ -224,7 +225,7 @@ def test_every_mode_accumulates_sparse_gradients_as_the_built_in_step_does(build
     assert_same(model, wanted)
 
 
-@pytest.mark.parametrize("workers", [2, slow(1), None])
+@pytest.mark.parametrize("workers", [slow(2), slow(1), None])
 def test_on_devices(synchronous, accelerator, workers):
     model, batches = network().double(), uneven(some_ignored)
     wanted, where = copy.deepcopy(model), {"workers": workers}

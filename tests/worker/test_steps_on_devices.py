@@ -138,6 +138,7 @@ def test_nor_does_it_wait_for_what_the_builder_adds(placed, accelerator, workers
     added = {
         "metrics": ["accuracy", lambda output, _: output.abs().mean()],
         "transform_batch": lambda batch: (batch[0].clamp(max=99), batch[1]),
+        "ema": 0.9,
     }
     with accelerator.counting() as counted:
         check(functools.partial(placed, **added), JOBS["usual"], workers)

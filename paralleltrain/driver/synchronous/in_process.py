@@ -31,6 +31,7 @@ from paralleltrain.input.cursor import Batch, Cursor
 from paralleltrain.input.dependence import Dependence
 from paralleltrain.input.references import Snapshot
 from paralleltrain.input.seeds import generators_kept
+from paralleltrain.job.ema import AverageUpdates
 from paralleltrain.job.layer_modes import enter_training_mode
 from paralleltrain.job.tasks import Collector, encoded
 from paralleltrain.kernels import keeping_installed
@@ -107,6 +108,8 @@ class InProcess:
         #: Whether this call's steps can reach a tensor on the host, once that is known.
         self._has_host_tensors: bool | None = None
         self._prepared: _Prepared | None = None
+        job = self._job
+        self._average = None if job.ema is None else AverageUpdates(job.ema, job.model)
 
     @property
     def _device(self) -> torch.device:
@@ -133,6 +136,9 @@ class InProcess:
         reader = Reader(cursor, size > 1 and not has_processes, loading, plan.expected_batches)
         if self._prepared is None:
             lazy.shape_for(state, cursor, reader.first_batch, None)
+            if job.ema is not None and self._average is not None:
+                job.ema.follow(job.model)
+                self._average.follow(job.model)
             self._prepared = _Prepared(JobOutline(job, state.optimizers))
         prepared = self._prepared
         with self._running(prepared.outline) as device, DeferredSignals(signal.SIGINT) as interrupt:
@@ -183,6 +189,7 @@ class InProcess:
         if (home := self._home) is not None:
             self._move(home)
             self._home = self._prepared = None
+        self._state.ema_model.refresh()
 
     def end_call(self) -> None:
         self._has_host_tensors = self._prepared = None
@@ -253,6 +260,8 @@ class InProcess:
                 else:
                     with around_steps(inputs, reader.loading), self._job.compiled_step():
                         step(inputs, totals)
+                if self._average is not None and not step.has_skipped:
+                    self._average()
             except BaseException as error:
                 if late is None:
                     cursor.give_back(taken)

@@ -8,7 +8,7 @@ from paralleltrain.compat.openmp import on_one_thread
 from paralleltrain.compat.tensor_internals import has_other_views
 from paralleltrain.launch.pool import Pool
 from paralleltrain.state.layout import Entry
-from paralleltrain.state.model_state import PARAMETER, only
+from paralleltrain.state.model_state import PARAMETER, Key, only
 from paralleltrain.state.shared_weights import SharedWeights, WeightLayout
 from paralleltrain.state.train_state import TrainState
 from paralleltrain.sync.stepping import slices
@@ -40,6 +40,7 @@ class LentWeights:
         self._shared = SharedWeights(self.layout, memory)
         #: For each weight, its place and those of its moments.
         self._places = list(zip(*map(self._shared.views, range(1 + layout.moments)), strict=True))
+        self._average_places = self._shared.averages()
 
     def fits(self) -> bool:
         is_same = list(map(id, trained_entries(self._state)[1])) == list(map(id, self._weights))
@@ -49,6 +50,8 @@ class LentWeights:
     def take_in(self) -> None:
         """Whatever the user has replaced since the last segment."""
         counts = []
+        for average, place in self._averages():
+            _move_in(average, place)
         for weight, places, (states, names) in self._each():
             state = states.get(weight, {})
             _move_in(weight, places[0])
@@ -79,6 +82,8 @@ class LentWeights:
                 if state.get(name) is None:
                     state[name] = _alias(place)
                 _copy_out(state[name], place)
+        for average, place in self._averages():
+            _copy_out(average, place)
         torch.autograd.graph.increment_version(self._weights)
 
     def close(self) -> None:
@@ -90,12 +95,29 @@ class LentWeights:
             for each in filter(torch.is_tensor, own):
                 if each.data_ptr() in addresses and not has_other_views(each):
                     each.data = each.data.clone()
-        del self._places, self._shared
+        for average, place in self._averages():
+            if average.data_ptr() == place.data_ptr() and not has_other_views(average):
+                average.data = average.data.clone()
+        del self._places, self._average_places, self._shared
         self._pool.file.release(self.layout.block)
 
     @property
     def _counts(self) -> list[int]:
         return self._shared.counts(0)
+
+    def _averages(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Each moving average of these weights, with its place."""
+        ema = self._state.job.ema
+        own = {} if ema is None else ema.tensors
+        return [(own[key[2]], at) for key, at in self._average_places.items() if key[2] in own]
+
+    def _average_keys(self) -> tuple[Key | None, ...]:
+        state = self._state
+        if state.job.ema is None:
+            return ()
+        keys = {id(each): key for key, each in only(state.model_state.scan(), PARAMETER).items()}
+        averages = state.job.ema.by_source(state.job.model)
+        return tuple(keys.get(id(averages.get(id(each)))) for each in trained_entries(state)[1])
 
     def _each(self) -> Any:
         """Each weight with its places, its optimizer's states, and the names of its moments."""
@@ -116,6 +138,7 @@ class LentWeights:
             group_sizes=tuple(sum(p.requires_grad for p in g["params"]) for _, g in groups),
             moments=max(len(_moments(*each, 0)) for each in groups),
             workers=self._pool.size,
+            averages=self._average_keys(),
         )
 
 

@@ -13,6 +13,7 @@ from paralleltrain.sync.stepping.slices import (
     COLUMNS,
     COUNT,
     DECAY,
+    EMA_SHARE,
     EPSILON,
     FIRST,
     KIND,
@@ -142,11 +143,26 @@ def _new_values(
             new_weight[i] = weight[i] - slope[i] * rate
 
 
+@kernel
+def _new_averages(
+    values: np.ndarray, start: int, count: int, kind: int, share: Any, journal: np.ndarray
+) -> None:
+    weight = _at(values, 0, start) if kind == SKIP else _at(journal, 0, 0)
+    average, new_average = _at(values, len(values) - 1, start), _at(journal, 3, 0)
+    if share == 1:
+        for i in range(np.uintp(count)):
+            new_average[i] = weight[i]
+    else:
+        for i in range(np.uintp(count)):
+            new_average[i] = average[i] + (weight[i] - average[i]) * share
+
+
 @dividing_kernel
 def _read_numbers(row: np.ndarray, numbers: np.ndarray) -> None:
     """What `_new_values` multiplies by, in the weights' own type."""
     rate, decay, first, second = row[RATE], row[DECAY], row[FIRST], row[SECOND]
     numbers[0], numbers[1], numbers[2], numbers[3] = row[SCALE] * row[SIGN], decay, 1, rate
+    numbers[10] = row[EMA_SHARE]
     if row[KIND] == ADAM:
         if row[VARIANT]:
             numbers[1], numbers[2] = 0, 1 - rate * decay
@@ -172,26 +188,34 @@ def step(
     """Step from the mark to column `stop`. A call that is killed can be made again.
 
     Args:
-        values: The weights, and below them their moments.
+        values: The weights, and below them their moments and any moving average.
         bounds: The column at which each parameter begins, and the last one's end.
         mark: Twice the next column, plus 1 if the journal holds the new values from there on.
     """
-    slope, numbers = np.empty(BLOCK, values.dtype), np.zeros(10, values.dtype)
+    slope, numbers = np.empty(BLOCK, values.dtype), np.zeros(11, values.dtype)
     for number in range(len(table)):
         kind, end = int(table[number, KIND]), min(bounds[number + 1], stop)
         if mark[0] // 2 >= end:
             continue
         _read_numbers(table[number], numbers)
-        for start in range(mark[0] // 2, end if kind != SKIP else 0, BLOCK):
+        share = numbers[10]
+        for start in range(mark[0] // 2, end if kind != SKIP or share else 0, BLOCK):
             count = min(BLOCK, end - start)
             if mark[0] % 2 == 0:
-                _add_up(gradients, start, count, slope)
-                _new_values(values, start, count, slope, kind, numbers, journal)
+                if kind != SKIP:
+                    _add_up(gradients, start, count, slope)
+                    _new_values(values, start, count, slope, kind, numbers, journal)
+                if share:
+                    _new_averages(values, start, count, kind, share, journal)
                 _keep_order()
                 mark[0] = 2 * start + 1
                 _keep_order()
             for row in range(kind):  # Each kind has one moment more than the one before it.
                 target, source = _at(values, row, start), _at(journal, row, 0)
+                for i in range(np.uintp(count)):
+                    target[i] = source[i]
+            if share:
+                target, source = _at(values, len(values) - 1, start), _at(journal, 3, 0)
                 for i in range(np.uintp(count)):
                     target[i] = source[i]
             _keep_order()

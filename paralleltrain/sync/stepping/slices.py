@@ -10,7 +10,9 @@ from paralleltrain.compat.optimizer_steps import has_step_hooks
 #: The columns of a step's table, which has a row for each parameter. FIRST and SECOND are Adam's
 #: betas, or SGD's momentum and dampening. VARIANT is Nesterov's momentum, or decoupled decay.
 KIND, RATE, DECAY, FIRST, SECOND, EPSILON, VARIANT, SIGN, SCALE, COUNT = range(10)
-COLUMNS = 10
+#: The new weights' share in their moving average; 0 if there is none.
+EMA_SHARE = 10
+COLUMNS = 11
 #: The kinds of update.
 SKIP, PLAIN, MOMENTUM, ADAM = range(4)
 #: The state that each keeps for every weight, under torch's names.

@@ -1,7 +1,7 @@
 """The interface between a worker's replica and the way in which replicas stay in step."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,6 +66,8 @@ class RoundEnd:
     metrics: MetricAccumulator
     #: For `snapshot`: of the state that is in no flat buffer, and on which replicas must agree.
     checksum: int = 0
+    #: For a strategy that `shares_weights`: theirs in the new moving average, which it keeps up.
+    ema_share: float = 0.0
 
     @property
     def weights(self) -> list[torch.Tensor]:
@@ -109,6 +111,8 @@ class Strategy(ABC):
     are_replicas_equal = False
     #: The trained weights and their optimizer state are the driver's own, and in no snapshot.
     shares_weights = False
+    #: The ids of those weights.
+    shared_weights: Collection[int] = ()
     #: The replicas are equal and on devices, so their state needs no flat buffers.
     is_on_devices = False
     #: Each worker has only its share of the optimizers' state, which is in `context.shards`.

@@ -2,7 +2,7 @@
 
 import contextlib
 import zlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -42,8 +42,6 @@ class Replicated(Strategy):
     are_replicas_equal = True
     #: `step_weights` takes the place of the optimizers' own steps.
     steps_weights = False
-    #: The ids of the parameters of which all workers use one copy.
-    shared_weights: Collection[int] = ()
 
     def __init__(self, is_on_devices: bool = False) -> None:
         self.is_on_devices = is_on_devices

@@ -43,7 +43,10 @@ class Sharded(Replicated):
             weight.data = view
         for optimizer in context.optimizers:
             optimizer.state.clear()
-        context.state.leave_out(self._weights)
+        averages = [(found[key], view) for key, view in shared.averages().items()]
+        for average, view in averages:
+            average.data = view
+        context.state.leave_out([*self._weights, *(each for each, _ in averages)])
         self.shared_weights = self._numbers = {id(w): n for n, w in enumerate(self._weights)}
         self._rows = shared.gradients_of(self._rank)
         self._writes = sum(map(write_count, self._weights))
@@ -104,7 +107,7 @@ class Sharded(Replicated):
 
     def end_round(self, round: RoundEnd) -> None:
         if self._rank == 0 and not self._shared.plan_step(
-            round.half, self.context.optimizers, self._is_stepped, self._scale
+            round.half, self.context.optimizers, self._is_stepped, self._scale, round.ema_share
         ):
             raise NotSplitError("The optimizer has new settings.", NotSplitError.NEEDS_REPLICAS)
         if self._is_stepped.any():
