@@ -114,7 +114,7 @@ def accuracy(prediction):
     return {"accuracy": float((prediction.predictions.argmax(1) == prediction.label_ids).mean())}
 
 
-@MORE_SLOWLY
+@PLACES
 def test_text_classification(compare, workers):
     options = {"eval_strategy": "epoch", "logging_steps": 2, "max_grad_norm": 0.5}
     trainer, _, wrapper, result = compare(

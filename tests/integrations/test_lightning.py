@@ -66,9 +66,9 @@ def assert_same(module, history, expected, logged, left_out=()):
 @pytest.mark.parametrize(
     ("name", "workers"),
     [
-        *itertools.product(["Classifier", "VAE", "GAN"], [0, 2]),
-        *itertools.product(["Measured", "Updating"], [0]),
-        *(pytest.param(name, 2, marks=pytest.mark.slow) for name in ("Measured", "Updating")),
+        *itertools.product(["Classifier", "VAE", "GAN", "Measured"], [0, 2]),
+        ("Updating", 0),
+        pytest.param("Updating", 2, marks=pytest.mark.slow),
     ],
 )
 def test_a_module_gets_lightnings_weights_and_logs(modules, built, name, workers):
