@@ -106,6 +106,9 @@ CHANGES = {
 
 @pytest.fixture
 def reset(monkeypatch):
+    # What other test modules assign to libraries could keep the quick look for changes out of use.
+    monkeypatch.setattr("paralleltrain.serialization.patches._targets_of_modules", lambda *_: [])
+
     def reset():
         monkeypatch.setattr(Scaled, "power", 1.0)
         monkeypatch.setattr(HERE, "OFFSET", 0.0)

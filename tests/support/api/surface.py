@@ -24,12 +24,17 @@ from paralleltrain.cli.options import OPTIONS
 from paralleltrain.cli.shortcuts import LOSSES, OPTIMIZERS, SCORES
 from paralleltrain.config import environment
 from paralleltrain.config.settings import CHECKS
+from paralleltrain.driver.loops.rounds import Rounds
 from paralleltrain.estimator.hooks import SessionRunContext, SessionRunValues
 from paralleltrain.metrics.functions import NAMED_METRICS
 from paralleltrain.session.running import TrainingSession
 
 #: Programs get objects of these classes without importing them, so their members are public.
-UNEXPORTED = {"estimator": [SessionRunContext, SessionRunValues], "session": [TrainingSession]}
+UNEXPORTED = {
+    "": [Rounds],
+    "estimator": [SessionRunContext, SessionRunValues],
+    "session": [TrainingSession],
+}
 #: Only the library makes these, so their constructors are private, and they may gain fields.
 MADE_BY_THE_LIBRARY = {
     paralleltrain.FitResult,
