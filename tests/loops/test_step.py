@@ -221,6 +221,26 @@ def test_accumulation_clipping_and_the_builders_schedule_are_honoured(synchronou
     assert_same(model, plain)
 
 
+@pytest.mark.parametrize("place", ["shared weights", "driver"])
+def test_the_batch_hook_metrics_and_the_moving_average_are_honoured(synchronous, place):
+    def mixed(batch):
+        return 0.8 * batch[0] + 0.2 * batch[0].flip(0), batch[1]
+
+    model, options, batches = Case().made(5)
+    plain = copy.deepcopy(model)
+    extras = {"transform_batch": mixed, "metrics": ["accuracy"], "ema": 0.5}
+    wrapper = synchronous(model, **options, **extras, **PLACES[place])
+    optimizer = options["optimizer"](plain)
+    average = optim.swa_utils.AveragedModel(plain, avg_fn=lambda old, new, _: (old + new) / 2)
+    for batch in batches:
+        result, (inputs, labels) = wrapper.step(batch), mixed(batch)
+        accuracy = (plain(inputs).argmax(1) == labels).double().mean().item()
+        assert result.metrics["accuracy"] == pytest.approx(accuracy)
+        assert result.loss == pytest.approx(cross_entropy_step(plain, (inputs, labels), optimizer))
+        average.update_parameters(plain)
+        assert_same(wrapper.ema_model, average.module)
+
+
 @slow
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("place", ["shared weights", "driver"])
