@@ -365,7 +365,7 @@ def test_listeners_and_events_go_on_and_limits_count_all_fits(build, run, tmp_pa
     counting = Counting()
     arguments = {"epochs": 3, "resume": True}
     result = run(network(), loader(20), arguments, listeners=(counting, saving)).result
-    assert counting.seen == [(0, 5, 20), (0, 5, 20), (2, 15, 60)]
+    assert counting.seen == [(0, 5, 20), (1, 5, 20), (2, 15, 60)]
     assert (result.batches, [each["epoch"] for each in result.history]) == (5, [0, 1, 2])
 
 
