@@ -8,7 +8,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from paralleltrain.config.optimizers import make_optimizer
 from paralleltrain.config.wrapper_config import WrapperConfig
-from paralleltrain.errors import DivergedError, NotPicklableError
+from paralleltrain.errors import DivergedError, NotPicklableError, NotSplitError
 from paralleltrain.input import positions
 from paralleltrain.listeners import Event, Listener
 from paralleltrain.optim.groups import optimizers_in
@@ -84,6 +84,8 @@ class Trials:
             result = wrapper.fit(self._data, epochs=None, max_batches=batches)
         except DivergedError:
             return Trial(settings, 0.0, 0.0, math.inf)
+        except NotSplitError as error:  # A copy of another framework's step is like a worker's.
+            raise FallbackError(error.reason) from None
         finally:
             positions.set_order_state(self._data, self._order)
         if result.fallback is not None:

@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from paralleltrain import DataError, Listener, SideEffectError, WorkerError
+from paralleltrain import DataError, Listener, SideEffectError, WorkerError, tune
 from paralleltrain.integrations import from_lightning
 
 EPOCHS = 3
@@ -275,6 +275,16 @@ def test_averaging_trains_a_module_but_refuses_to_average_its_metrics(modules, b
     wrapper = built(from_lightning(modules.Measured().double()).averaging_frequency(1), 2)
     with pytest.raises(SideEffectError, match="updates a TorchMetrics"):
         wrapper.fit(loader(32), EPOCHS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Classifier", "Summing"])
+def test_tune_leaves_a_module_as_it_is(modules, built, capsys, name):
+    module = getattr(modules, name)().double()
+    expected = by_lightning(module)
+    builder = tune(from_lightning(module), loader(400), seconds=2)
+    assert ("reduce_fx" in capsys.readouterr().out) == (name == "Summing")
+    assert_same(module, built(builder).fit(loader(), EPOCHS).history, *expected)
 
 
 def with_methods(modules, **methods):
