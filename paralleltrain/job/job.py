@@ -71,11 +71,16 @@ class Job:
         return self.compiler.step(self.modules(), is_split)
 
     def fast_kernels(
-        self, device: torch.device, with_products: bool = True
+        self, device: torch.device, weights: Sequence[torch.Tensor] | None = None
     ) -> contextlib.AbstractContextManager[None]:
-        """For many steps or batches. The other modes keep the bits of torch's own kernels."""
-        is_wanted = self.is_exact and device.type == "cpu"
-        return fast_kernels(self.parameters() if with_products else ()) if is_wanted else _NOTHING
+        """For many steps or batches. The other modes keep the bits of torch's own kernels.
+
+        Args:
+            weights: Those that decide about matrix products, if not all of its own.
+        """
+        if not self.is_exact or device.type != "cpu":
+            return _NOTHING
+        return fast_kernels(self.parameters() if weights is None else weights)
 
     def fast_layout(self) -> contextlib.AbstractContextManager[Any]:
         """To enter for each batch, around its forward and backward pass."""

@@ -371,7 +371,7 @@ class InProcess:
                 torch.accelerator.device_index(device.index) if has_streams(device) else _NOTHING,
                 torch.random.fork_rng(others, enabled=bool(others), device_type=device.type),
                 torch.set_grad_enabled(is_training),
-                job.fast_kernels(device, with_products),
+                job.fast_kernels(device, outline.parameters if with_products else ()),
             ):
                 if device != job.device:
                     self._home = job.device
