@@ -231,6 +231,8 @@ def check_batches(data: Any, name: str = "data") -> None:
         fix = "Wrap it: DataLoader(dataset, batch_size=64), or batch_size=None if it holds batches."
     elif isinstance(data, torch.Tensor | np.ndarray | Mapping):
         fix = "Pass a DataLoader, or a list of batches such as [(inputs, targets)] or [inputs]."
+    elif hasattr(data, "train_dataloader") and not hasattr(data, "__iter__"):
+        fix = "Call its setup('fit'), and pass its train_dataloader() or val_dataloader()."
     elif isinstance(data, str | bytes) or not (
         hasattr(data, "__iter__") or hasattr(data, "__getitem__")
     ):

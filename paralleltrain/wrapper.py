@@ -15,6 +15,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from paralleltrain import checks
 from paralleltrain.builder import ConfigBuilder
@@ -322,8 +323,10 @@ class ParallelWrapper:
         try:
             return self._run_task("evaluate", data, evaluation)
         except WorkerError as error:
-            if error.traceback and self._state.job.train_step and not self._state.job.eval_step:
-                hint = "Evaluation does not use your train_step. It may need eval_step(f)."
+            job = self._state.job
+            unused = [name for name in ("train_step", "transform_batch") if getattr(job, name)]
+            if error.traceback and unused and not job.eval_step:
+                hint = f"Evaluation does not use your {unused[0]}. It may need eval_step(f)."
                 error.args = (f"{error.args[0]}\n{hint}", *error.args[1:])
             raise
 
@@ -419,6 +422,8 @@ class ParallelWrapper:
         first_epoch: int | None,
         resume: bool,
     ) -> Request:
+        if isinstance(epochs, DataLoader):
+            raise TypeError("fit takes batches and then epochs. Pass validation=loader by name.")
         if hasattr(epochs, "__len__") and hasattr(data, "__len__"):
             raise TypeError(
                 "fit takes batches and then epochs, not inputs and then targets. "
@@ -622,6 +627,10 @@ def _check_data(data: Any, validation: Any, limits: Limits) -> None:
     if validation is not None:
         check_batches(validation, "validation")
         check_rows_are_batches(validation, "validation")
+        if isinstance(validation, list | tuple) and any(
+            isinstance(each, DataLoader) for each in validation[:1]
+        ):
+            raise TypeError("validation takes one loader. Call evaluate on others in a listener.")
         with contextlib.suppress(TypeError, NotImplementedError):
             if len(validation) == 0:
                 raise DataError("The validation data is empty. Give it batches, or leave it out.")

@@ -55,7 +55,8 @@ def check_optimizers(job: Job, optimizer: Any) -> None:
                 f"{foreign} of the {len(held)} parameters in the {type(each).__name__} optimizer "
                 "do not belong to the model, and neither the loss nor a step refers to them. "
                 "Create the optimizer from this model's parameters(), after any change to its "
-                "layers."
+                "layers. If you have replaced a layer since build(), remove its old parameters "
+                "from the optimizer's param_groups, or build another wrapper."
             )
 
 

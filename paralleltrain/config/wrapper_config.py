@@ -94,9 +94,12 @@ class WrapperConfig:
 
     def check_optimizer(self) -> None:
         if self.optimizer is None:
+            is_lightning = hasattr(self.model, "training_step")
             raise ValueError(
                 "No optimizer is set. Add .optimizer(torch.optim.Adam(model.parameters())), or "
                 "another, before build()."
+                + " For a LightningModule, begin with integrations.from_lightning."
+                * is_lightning
             )
 
     def is_adversarial(self, optimizer: Any) -> bool:

@@ -45,6 +45,15 @@ def on_plateau(schedulers: Iterable[Any], monitor: str | None) -> None:
         )
 
 
+def on_steps_left(taken: int, most: float) -> None:
+    logger.warning(
+        "The fit has ended with its one epoch, after %d of its max_steps=%d. With epochs=None, "
+        "it would take them all.",
+        taken,
+        most,
+    )
+
+
 def on_failure_in_channels_last(message: str) -> None:
     if "view size is not compatible" in message:
         logger.warning(

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from paralleltrain.checkpoint.checkpoint import Checkpoint
@@ -99,6 +99,7 @@ class Driver:
         """Before a call from the user, who may have changed anything since the last one."""
         self.failures = FailureBudget(self.plan.settings.max_worker_failures)
         self.state.forget_open_rounds()
+        self.state.ema_model.take_writes()
         self._reading.begin_call()
         if self._workers:
             self._workers.begin_call(self.failures)
@@ -112,10 +113,13 @@ class Driver:
         if self._workers:
             self._workers.forget_dataset()
 
-    def noticing_changes(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def noticing_changes(self) -> Iterator[None]:
         """Around the user's code, which may look at the model and change it."""
         self._in_process.return_model()
-        return self._active.noticing_changes() if self._active else contextlib.nullcontext()
+        with self._active.noticing_changes() if self._active else contextlib.nullcontext():
+            yield
+            self.state.ema_model.take_writes()
 
     def restore(self, data: Any, saved: Checkpoint) -> None:
         self._in_process.return_model()

@@ -13,6 +13,7 @@ from typing import Any
 
 from paralleltrain.checkpoint import checkpoint, train_state, weights
 from paralleltrain.checkpoint.histories import Histories
+from paralleltrain.diagnostics import advice
 from paralleltrain.driver.checkpointing import Checkpointing, listener_states, restore_listeners
 from paralleltrain.driver.driver import Driver
 from paralleltrain.driver.segment import SegmentPlan
@@ -28,7 +29,7 @@ from paralleltrain.input.cursor import Cursor, no_batches
 from paralleltrain.launch.waiting import waits_ended_by
 from paralleltrain.listeners.base import Event, RoundHooks, hooks_named
 from paralleltrain.listeners.checkpoints import CheckpointListener
-from paralleltrain.listeners.framework import Framework
+from paralleltrain.listeners.framework import FitOutline, Framework
 from paralleltrain.listeners.logs import ProgressPrinter
 from paralleltrain.listeners.progress import Progress
 from paralleltrain.listeners.trigger import Trigger
@@ -103,6 +104,8 @@ class Fit:
         self._latest = MetricAccumulator()
         #: The current epoch among those counted, and the number that the first of those goes by.
         self._epoch = self._first_epoch = 0
+        #: Those of earlier fits, from which a fit of one epoch goes on counting.
+        self._earlier_steps = 0
         self._validating = Trigger(steps=request.validate_every_steps)
         self._yielding = Trigger(steps=request.yield_every_steps)
         self._validations: list[dict[str, float]] = []
@@ -111,6 +114,11 @@ class Fit:
         self._stop_requested = False
         #: The workers are in the middle of training, and can take no other work.
         self.workers_busy = False
+
+    @property
+    def _steps(self) -> int:
+        """As events and intervals count them."""
+        return self._earlier_steps + self._counted.total.steps
 
     def stop(self) -> None:
         # A plain flag, since it is also set from signal handlers.
@@ -125,13 +133,7 @@ class Fit:
             stack.enter_context(waits_ended_by(self._should_stop))
             stack.enter_context(views.training(self._state.optimizers))
             if self._framework is not None:
-                has_validation, is_exact = (
-                    self._request.validation is not None,
-                    self._settings.is_exact,
-                )
-                stack.enter_context(
-                    self._framework.fitting(self._length(), has_validation, is_exact)
-                )
+                stack.enter_context(self._framework.fitting(self._outline()))
             if self._checkpoints:
                 train_state.note_groups(self._state)
                 state = self._state
@@ -144,8 +146,10 @@ class Fit:
                 self._checkpoints.resume(self._restore)
                 self._epoch = len(self._counted.history)
             self._number_epochs()
-            self._validating.restart(steps=self._counted.total.steps)
-            self._yielding.restart(steps=self._counted.total.steps)
+            if self._limits.epochs == 1 and not self._request.resume:
+                self._earlier_steps = self._state.counters.total.steps
+            self._validating.restart(steps=self._steps)
+            self._yielding.restart(steps=self._steps)
             self._state.ended_saved = False
             if self._recording:
                 turns = 1 if self._settings.full_batch else len(self._driver.worker_pids)
@@ -185,6 +189,16 @@ class Fit:
             validations=self._validations,
             cache_hit_rate=own.total.means().get(CACHE_HIT_RATE),
             fallback=self._driver.fallback,
+        )
+
+    def _outline(self) -> FitOutline:
+        request = self._request
+        return FitOutline(
+            batches=self._length(),
+            has_validation=request.validation is not None,
+            is_exact=self._settings.is_exact,
+            resumes=request.resume,
+            numbers_epochs=request.first_epoch is not None,
         )
 
     def _number_epochs(self) -> None:
@@ -302,6 +316,13 @@ class Fit:
                 self._save_if_due()
                 if cursor.length is None and not cursor.is_one_shot:
                     self._check_schedules(cursor.position)
+        is_cut_short = epochs >= self._limits.epochs == 1 and not self._is_over()
+        if (
+            is_cut_short
+            and self._limits.steps < math.inf
+            and len(self._state.counters.history) == 1
+        ):
+            advice.on_steps_left(self._counted.total.steps, self._limits.steps)
 
     def _should_stop(self) -> bool:
         if self._signal.received is not None and not self._stop_requested:
@@ -389,7 +410,7 @@ class Fit:
         self, cursor: Cursor, epoch: int, trained: MetricAccumulator, is_flush: bool = False
     ) -> Iterator[Event]:
         counted = self._counted.total
-        hooks = RoundHooks(self._listeners(), counted)
+        hooks = RoundHooks(self._listeners(), counted, self._earlier_steps)
         last: list[MetricAccumulator] = []
 
         def on_round(totals: MetricAccumulator) -> None:
@@ -402,10 +423,8 @@ class Fit:
                     listener.on_round_end(self._event(totals.means(), totals))
 
         steps = min(hooks.pause_after_steps, self._checkpoints.steps_until_due())
-        steps = min(steps, self._yielding.due_at_steps - counted.steps)
-        by_steps = self._batches_in(
-            min(steps, self._validating.due_at_steps - counted.steps), cursor
-        )
+        mark = min(self._yielding.due_at_steps, self._validating.due_at_steps)
+        by_steps = self._batches_in(min(steps, mark - self._steps), cursor)
         plan = SegmentPlan(
             max_batches=self._batches_left(cursor),
             max_samples=self._limits.samples - counted.samples,
@@ -429,7 +448,7 @@ class Fit:
             due = hooks.after_pause(counted, totals)
             self._notify("on_round_end", due, totals.means(), totals)
             self._validate_if_due(trained)
-            if self._yielding.fires(steps=counted.steps) and not self._should_stop():
+            if self._yielding.fires(steps=self._steps) and not self._should_stop():
                 with self._users_code(), self._signal.suspended():
                     yield self._event(totals.means(), totals)
 
@@ -488,7 +507,7 @@ class Fit:
             raise
 
     def _validate_if_due(self, trained: MetricAccumulator) -> None:
-        if self._validating.fires(steps=(steps := self._counted.total.steps)):
+        if self._validating.fires(steps=(steps := self._steps)):
             scores, epoch = self._validate(), self._first_epoch + self._epoch
             self._validations.append({"epoch": epoch, "steps": steps, **scores})
             self._notify("on_validation", self._listeners(), trained.means() | scores)
@@ -521,7 +540,7 @@ class Fit:
             rounds=counted.rounds,
             batches=counted.total.batches,
             samples=counted.total.samples,
-            steps=counted.total.steps,
+            steps=self._steps,
             total_batches=self._state.counters.all_batches,
             loss=figures.get("loss", math.nan),
             max_loss=round.max_loss if round and round.max_loss != -math.inf else None,

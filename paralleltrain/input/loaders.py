@@ -91,7 +91,8 @@ def check_rows_are_batches(data: Any, name: str = "data") -> None:
     if 0 in depths.values() or depths.get("input_ids") == 1:
         raise DataError(
             f"{name} is a Hugging Face data set of single samples, and each would be taken for a "
-            "batch. Pass DataLoader(dataset.with_format('torch'), batch_size=32)."
+            "batch. Pass DataLoader(dataset.with_format('torch'), batch_size=32), or if you "
+            "have a Trainer, its get_train_dataloader()."
         )
 
 

@@ -31,6 +31,7 @@ class Event:
         epoch: The current epoch, from 0. Fits of one epoch each go on counting.
         rounds, batches, samples: Those trained so far.
         steps: The optimizer steps so far, each of `accumulate` batches or an epoch's last few.
+            Fits of one epoch each go on counting these too.
         total_batches: Those of all the wrapper's fits, and of any checkpoint that it resumed.
         loss: The mean loss of the round or epoch that has ended; NaN at the start.
         max_loss: After a round, the largest loss of any batch in it; NaN if any was.
@@ -111,12 +112,19 @@ def hooks_named(name: str, listeners: Iterable[Any]) -> list[Callable[..., None]
 
 
 class RoundHooks:
-    """Which listeners hear of a round in a segment that begins after `start`, and when."""
+    """Which listeners hear of a round in a segment that begins after `start`, and when.
 
-    def __init__(self, listeners: Sequence[Any], start: MetricAccumulator) -> None:
+    Args:
+        earlier_steps: Those that the marks of `every_steps` count beside the fit's own.
+    """
+
+    def __init__(
+        self, listeners: Sequence[Any], start: MetricAccumulator, earlier_steps: int = 0
+    ) -> None:
+        self._earlier_steps = earlier_steps
         self._listeners = [each for each in listeners if hooks_named("on_round_end", [each])]
         waiting = [each for each in self._listeners if getattr(each, "needs_weights", True)]
-        counts = start.batches, start.samples, start.steps
+        counts = start.batches, start.samples, earlier_steps + start.steps
         self._pauses = [_trigger_of(each, *counts) for each in waiting]
         batches = min((each.due_at_batches for each in self._pauses), default=math.inf)
         samples = min((each.due_at_samples for each in self._pauses), default=math.inf)
@@ -124,7 +132,7 @@ class RoundHooks:
         #: Workers must wait at the first round's end past so many batches, samples or steps.
         self.pause_after = batches - start.batches
         self.pause_after_samples = samples - start.samples
-        self.pause_after_steps = steps - start.steps
+        self.pause_after_steps = steps - counts[2]
 
     def at_once(self, total: MetricAccumulator, round: MetricAccumulator) -> list[Any]:
         return [] if self._is_paused(total) else self._due(total, round)
@@ -133,12 +141,11 @@ class RoundHooks:
         return self._due(total, round) if self._is_paused(total) else []
 
     def _is_paused(self, total: MetricAccumulator) -> bool:
-        return any(
-            each.is_due(total.batches, total.samples, 0, total.steps) for each in self._pauses
-        )
+        steps = self._earlier_steps + total.steps
+        return any(each.is_due(total.batches, total.samples, 0, steps) for each in self._pauses)
 
     def _due(self, total: MetricAccumulator, round: MetricAccumulator) -> list[Any]:
-        now = total.batches, total.samples, 0, total.steps
+        now = total.batches, total.samples, 0, self._earlier_steps + total.steps
         before = now[0] - round.batches, now[1] - round.samples, now[3] - round.steps
         return [each for each in self._listeners if _trigger_of(each, *before).is_due(*now)]
 

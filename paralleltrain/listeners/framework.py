@@ -2,11 +2,21 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from paralleltrain.metrics.accumulator import MetricAccumulator
 
 Figures = dict[str, Any]
+
+
+class FitOutline(NamedTuple):
+    #: Those of an epoch, if they are known.
+    batches: int | None
+    has_validation: bool
+    is_exact: bool
+    resumes: bool
+    #: Whether the user has named `first_epoch`.
+    numbers_epochs: bool
 
 
 class Framework:
@@ -19,8 +29,8 @@ class Framework:
         """Refuse what the Builder has been told since, if that does not go with the framework."""
 
     @contextlib.contextmanager
-    def fitting(self, batches: int | None, has_validation: bool, is_exact: bool) -> Iterator[None]:
-        """Around a fit, resuming included. `batches` are those of an epoch."""
+    def fitting(self, fit: FitOutline) -> Iterator[None]:
+        """Around a fit, resuming included."""
         yield
 
     def begin_epoch(self) -> None:

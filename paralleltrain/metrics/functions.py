@@ -119,7 +119,8 @@ def _key(metric: Any) -> str:
 def _check(metric: Any, any_name: bool) -> None:
     if isinstance(metric, str):
         if metric not in NAMED_METRICS and not any_name:
-            close = difflib.get_close_matches(metric.lower(), NAMED_METRICS, 1, 0.5)
+            close = [name for name in NAMED_METRICS if name.startswith(metric.lower())]
+            close += difflib.get_close_matches(metric.lower(), NAMED_METRICS, 1, 0.5)
             hint = f" Did you mean {close[0]!r}?" if close else ""
             raise ValueError(
                 f"Unknown metric {metric!r}.{hint} Use one of {sorted(NAMED_METRICS)}, "

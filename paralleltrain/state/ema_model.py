@@ -25,11 +25,14 @@ class EmaModel:
         self._versions: dict[tuple[str, str], tuple[int, int]] = {}
         #: Training or a checkpoint has changed the model since the last `refresh`.
         self.is_stale = True
+        #: The copy's averaged tensors, each with its average and its version as we left it.
+        self._shown: list[tuple[torch.Tensor, torch.Tensor, int]] = []
 
     @torch.no_grad()
     def get(self) -> nn.Module:
         average, model = self._job.ema, self._job.model
         assert average is not None
+        self.take_writes()
         average.follow(model)
         if not average.begun.item():  # It follows whatever the user loads before training.
             for each, (table, key) in average.pairs(model):
@@ -51,11 +54,27 @@ class EmaModel:
             return
         assert average is not None
         self.is_stale, averages = False, average.by_source(model)
+        shown: list[tuple[Any, torch.Tensor]] = []
         for (path, module), twin in zip(model.named_modules(), self._copy.modules(), strict=True):
             for own in (own_parameters, own_buffers):
                 for key, source in own(module).items():
                     if source is not None and not nn.parameter.is_lazy(source):
                         self._take(own(twin), (path, key), source, averages.get(id(source)))
+                        if id(source) in averages:
+                            shown.append((own(twin)[key], averages[id(source)]))
+        self._shown = [(each, behind, write_count(each)) for each, behind in shown]
+
+    def take_writes(self) -> None:
+        """Have the averages go on from what the user has loaded into the copy."""
+        if self.is_stale or all(write_count(each) == count for each, _, count in self._shown):
+            return
+        assert self._job.ema is not None
+        with torch.no_grad():
+            for each, behind, count in self._shown:
+                if each is not behind and write_count(each) != count:
+                    behind.copy_(each)
+            self._job.ema.begun.fill_(1)
+        self._shown = [(each, behind, write_count(each)) for each, behind, _ in self._shown]
 
     def _take(
         self, table: dict[str, Any], name: tuple[str, str], source: torch.Tensor, average: Any

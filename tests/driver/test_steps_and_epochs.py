@@ -175,3 +175,27 @@ def test_a_named_epoch_has_the_order_of_an_unbroken_run(here, has_set_epoch):
         here(by_wrappers, seed=1).fit(data(), first_epoch=epoch)
     assert_identical(by_calls.state_dict(), unbroken.state_dict())
     assert_identical(by_wrappers.state_dict(), unbroken.state_dict())
+
+
+@named_or_not
+def test_intervals_in_steps_go_on_over_fits_of_one_epoch(synchronous, workers):
+    data, waited, late = list(loader(28)), [], []
+    watching = (
+        listener(every_steps=10, on_round_end=lambda event: waited.append(event.steps)),
+        listener(False, every_steps=9, on_round_end=lambda event: late.append(event.steps)),
+    )
+    wrapper = synchronous(network(), listeners=watching, **options_for(workers))
+    results = [wrapper.fit(data, validation=data, validate_every_steps=8) for _ in range(3)]
+    assert [each.steps for each in results] == [7, 7, 7]
+    assert [each["steps"] for result in results for each in result.validations] == [8, 16]
+    assert (waited, late) == ([10, 20], [9, 18])
+    assert [event.steps for event in wrapper.iterate(data, every_steps=12)] == [24]
+    assert [event.steps for event in wrapper.iterate(data, 2, every_steps=12)] == [12]
+
+
+def test_a_first_fit_whose_one_epoch_ends_before_max_steps_says_so(here, caplog):
+    wrapper = here(network())
+    assert [wrapper.fit(loader(28), max_steps=50).steps for _ in range(2)] == [7, 7]
+    here(network()).fit(loader(28), max_steps=7)
+    (warning,) = caplog.messages
+    assert "after 7 of its max_steps=50. With epochs=None" in warning

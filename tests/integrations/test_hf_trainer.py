@@ -272,6 +272,13 @@ def test_a_run_resumes_from_the_checkpoints_of_save_strategy(make, built, tmp_pa
         assert_same(trainer, expected)
 
 
+def test_a_run_that_the_trainer_has_saved_is_not_begun_again(make, built):
+    make(save_strategy="epoch").train()
+    wrapper = built(from_hf_trainer(trainer := make(save_strategy="epoch")))
+    with pytest.raises(ValueError, match=r"which Trainer\.train has written"):
+        wrapper.fit(trainer.get_train_dataloader(), None, resume=True)
+
+
 def test_what_cannot_be_honoured_is_refused_by_name(make, built, hf):
     class Stepping(hf.Trainer):
         def training_step(self, *_):

@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from paralleltrain import DataError, Listener, SideEffectError, WorkerError, tune
+from paralleltrain import DataError, Listener, ParallelWrapper, SideEffectError, WorkerError, tune
 from paralleltrain.integrations import from_lightning
 
 EPOCHS = 3
@@ -182,6 +182,29 @@ def test_a_step_runs_under_autocast_also_in_a_closure(modules, built, name):
     assert seen == {torch.bfloat16}
 
 
+def test_first_epoch_numbers_the_modules_epochs_too(modules, built):
+    module, seen = modules.Classifier().double(), []
+    hook = {"on_train_epoch_start": lambda self: seen.append(self.current_epoch)}
+    module.__class__ = type("Counting", (modules.Classifier,), hook)
+    wrapper = built(from_lightning(module))
+    for first in (5, None, 7, 7):
+        wrapper.fit(loader(), first_epoch=first)
+    assert seen == [5, 6, 7, 7]
+
+
+def test_lightnings_habits_are_answered_with_ours(modules, built):
+    module = modules.Classifier().double()
+    with pytest.raises(ValueError, match="from_lightning"):
+        ParallelWrapper.Builder(module).build()
+    wrapper = built(from_lightning(module))
+    with pytest.raises(TypeError, match="validation=loader"):
+        wrapper.fit(loader(), loader())
+    with pytest.raises(TypeError, match="one loader"):
+        wrapper.fit(loader(), validation=[loader(), loader()])
+    with pytest.raises(TypeError, match=r"train_dataloader\(\)"):
+        wrapper.fit(modules.pl.LightningDataModule())
+
+
 def test_iterate_calls_the_hooks_and_step_is_refused(modules, built):
     module = modules.GAN().double()
     expected, wrapper = by_lightning(module), built(from_lightning(module))
@@ -346,6 +369,7 @@ def test_what_only_a_fit_can_show_is_refused_there(modules, built, caplog):
         ({"on_train_batch_start": lambda *_: -1}, "returned -1"),
         ({"training_step": lambda self, batch: self.log("all", batch[0])}, "takes one number"),
         ({"training_step": lambda self, batch: self.trainer.save_checkpoint()}, "save_checkpoint"),
+        ({"training_step": lambda self, batch: self.logger.experiment}, "if self.logger:"),
     ]:
         with pytest.raises(WorkerError, match=message):
             built(from_lightning(with_methods(modules, **methods))).fit(loader())

@@ -383,6 +383,14 @@ def test_what_a_step_cannot_honour_is_refused_by_name(synchronous, options, name
     assert_identical(weights_of(model), before)
 
 
+def test_a_loop_that_steps_the_builders_scheduler_again_is_stopped(here):
+    wrapper = here(network().double(), scheduler=(by_epoch, "step"))
+    wrapper.step(classes(8))
+    wrapper.scheduler.step()
+    with pytest.raises(ValueError, match="has stepped the Builder's StepLR"):
+        wrapper.step(classes(8))
+
+
 def test_wrong_batches_are_refused(here):
     wrapper, (inputs, labels) = here(network().double()), classes(8)
     with pytest.raises(TypeError, match=r"step\(\(inputs, targets\)\)"):

@@ -154,6 +154,23 @@ def test_it_starts_from_what_is_loaded_and_never_writes_to_the_model(here):
     assert here(network()).ema_model is None
 
 
+@pytest.mark.sampled("place", ["shared weights"], ["driver"])
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("earlier_steps", [0, 2])
+def test_it_goes_on_from_an_average_that_is_loaded(synchronous, place, earlier_steps):
+    data = list(loader(48, 8))
+    plain = Plain(with_norm(), use_buffers=True).train(data)
+    wrapper = synchronous(with_norm(), optimizer=adam, ema=(DECAY, True), **PLACES[place])
+    for batch in data[:earlier_steps]:
+        wrapper.step(batch)
+    wrapper.model.load_state_dict(plain.model.state_dict())
+    wrapper.optimizer.load_state_dict(copy.deepcopy(plain.optimizer.state_dict()))
+    wrapper.ema_model.load_state_dict(plain.ema.module.state_dict())
+    for batch in data[:2]:
+        wrapper.step(batch)
+    plain.train(data[:2]).assert_same(wrapper.ema_model)
+
+
 def test_lazy_layers_masks_and_sixteen_bits(here):
     model = nn.Sequential(nn.LazyLinear(3, dtype=torch.bfloat16))
     model.register_buffer("mask", torch.tensor([0, -torch.inf]))

@@ -36,12 +36,15 @@ class Steps:
         self._samples = counters.total.samples
         self._counted = MetricAccumulator()
         self._between = contextlib.ExitStack()
+        #: Each of the Builder's schedulers, with its count after the last step.
+        self._scheduled: list[tuple[Any, int]] = []
         self._state.attributes.begin_fit()
         self._state.ended_saved = False
 
     def take(self, batches: Sequence[Any]) -> StepResult:
         cursor = self._cursor
         try:
+            self._check_schedulers()
             views.begin_training(self._state.optimizers)
             self._between.close()
             plan = SegmentPlan(
@@ -56,6 +59,8 @@ class Steps:
             while cursor.is_waiting:  # A death, or a change of where steps run, gives them back.
                 self._driver.train(cursor, plan)
             self._between.enter_context(self._driver.noticing_changes())
+            per_step = self._driver.plan.scheduling.per_step
+            self._scheduled = [(each, getattr(each, "last_epoch", 0)) for each in per_step]
         except BaseException:
             self.end()
             raise
@@ -67,6 +72,15 @@ class Steps:
         self.is_open = False
         with self._between:
             self._cursor.confirm()
+
+    def _check_schedulers(self) -> None:
+        for each, count in self._scheduled:
+            if getattr(each, "last_epoch", 0) == count + 1:
+                raise ValueError(
+                    f"Your loop has stepped the Builder's {type(each).__name__}, which step has "
+                    "done already. Remove scheduler.step() from the loop, or scheduler(...) from "
+                    "the Builder."
+                )
 
     def _note(self, totals: MetricAccumulator) -> None:
         if totals.batches:

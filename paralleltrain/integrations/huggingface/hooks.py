@@ -5,6 +5,7 @@ import importlib
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from paralleltrain.integrations.huggingface.steps import Course
@@ -13,7 +14,7 @@ from paralleltrain.integrations.rounds import RoundFollower
 from paralleltrain.integrations.sending import lending
 from paralleltrain.job.job import evaluating
 from paralleltrain.listeners import Event, Listener
-from paralleltrain.listeners.framework import Figures, Framework
+from paralleltrain.listeners.framework import Figures, FitOutline, Framework
 from paralleltrain.metrics.accumulator import MetricAccumulator
 
 logger = logging.getLogger("paralleltrain")
@@ -40,7 +41,7 @@ class TrainerHooks(Framework, Listener):
         #: The steps of this fit's epochs, if known, and those before the current epoch.
         self._epoch_steps: int | None = None
         self._before_epoch = 0
-        self._has_warned = False
+        self._has_warned = self._resumes = False
 
     def check(self, config: Any) -> None:
         check_kept("from_hf_trainer", self._made, config)
@@ -51,12 +52,15 @@ class TrainerHooks(Framework, Listener):
             )
 
     @contextlib.contextmanager
-    def fitting(self, batches: int | None, has_validation: bool, is_exact: bool) -> Iterator[None]:
-        self._epoch_steps = batches and math.ceil(batches / self._course.accumulate)
+    def fitting(self, fit: FitOutline) -> Iterator[None]:
+        self._epoch_steps = fit.batches and math.ceil(fit.batches / self._course.accumulate)
+        self._resumes = fit.resumes
         self._trainer.model.train()
         yield
 
     def on_fit_start(self, event: Event) -> None:
+        if self._resumes and not self._rounds.steps:
+            self._refuse_trainers_checkpoints()
         self._catch_up()
         if self._is_over:
             logger.warning("The Trainer's %d steps have all been taken.", self._course.steps)
@@ -116,6 +120,14 @@ class TrainerHooks(Framework, Listener):
     @property
     def _is_over(self) -> bool:
         return self._rounds.steps >= self._course.steps
+
+    def _refuse_trainers_checkpoints(self) -> None:
+        for found in Path(self._trainer.args.output_dir).glob("checkpoint-*/trainer_state.json"):
+            raise ValueError(
+                f"resume=True cannot go on from {found.parent}, which Trainer.train has written. "
+                "Finish that run with the Trainer, or load its model with from_pretrained and "
+                "train that in another output_dir."
+            )
 
     def _catch_up(self) -> None:
         state, steps = self._trainer.state, self._rounds.steps

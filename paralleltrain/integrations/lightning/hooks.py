@@ -26,7 +26,7 @@ from paralleltrain.integrations.refusals import check_kept
 from paralleltrain.integrations.rounds import RoundFollower
 from paralleltrain.job.job import evaluating
 from paralleltrain.listeners import Event, Listener
-from paralleltrain.listeners.framework import Figures, Framework
+from paralleltrain.listeners.framework import Figures, FitOutline, Framework
 from paralleltrain.metrics.accumulator import MetricAccumulator
 
 logger = logging.getLogger("paralleltrain")
@@ -58,6 +58,7 @@ class LightningHooks(Framework, Listener):
         self.every_batches = 1 if per_step else None
         #: A validation that has failed is run again, but the schedulers must not step again.
         self._last_scheduled_epoch = -1
+        self._takes_epoch = False
 
     def check(self, config: Any) -> None:
         check_kept("from_lightning", self._made, config)
@@ -75,20 +76,23 @@ class LightningHooks(Framework, Listener):
             )
 
     @contextlib.contextmanager
-    def fitting(self, batches: int | None, has_validation: bool, is_exact: bool) -> Iterator[None]:
-        if has_validation and "validation_step" not in self._setup.hooks:
+    def fitting(self, fit: FitOutline) -> Iterator[None]:
+        if fit.has_validation and "validation_step" not in self._setup.hooks:
             raise ValueError(NO_VALIDATION_STEP)
-        if not has_validation and {"validation_step", "val_dataloader"} <= self._setup.hooks:
+        if not fit.has_validation and {"validation_step", "val_dataloader"} <= self._setup.hooks:
             logger.warning(
                 "The module's val_dataloader is not used. To validate, pass "
                 "validation=module.val_dataloader() to fit."
             )
-        setattr(self._module, BATCHES, math.inf if batches is None else batches)
-        self._setup.is_exact = is_exact
-        with metrics.states_as_buffers(self._metrics() if is_exact else ()):
+        setattr(self._module, BATCHES, math.inf if fit.batches is None else fit.batches)
+        self._setup.is_exact, self._takes_epoch = fit.is_exact, fit.numbers_epochs
+        with metrics.states_as_buffers(self._metrics() if fit.is_exact else ()):
             yield
 
     def on_fit_start(self, event: Event) -> None:
+        if self._takes_epoch and event.epoch != getattr(self._module, EPOCH):
+            setattr(self._module, EPOCH, event.epoch)
+            self._last_scheduled_epoch = -1
         self._call("on_fit_start", None)
         self._call("on_train_start", self._state.training)
 

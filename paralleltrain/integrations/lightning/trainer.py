@@ -66,7 +66,7 @@ class Trainer:
     world_size = num_devices = num_nodes = 1
     is_global_zero = True
     sanity_checking = testing = fast_dev_run = False
-    logger = progress_bar_callback = gradient_clip_val = gradient_clip_algorithm = None
+    progress_bar_callback = gradient_clip_val = gradient_clip_algorithm = None
     loggers = ()
 
     def __init__(self, setup: Setup, module: Any, stage: str, optimizer: Any = None) -> None:
@@ -78,6 +78,7 @@ class Trainer:
         self.current_epoch, self.global_step = getattr(module, EPOCH), getattr(module, STEPS)
         #: Of `manual_backward`.
         self.losses: list[torch.Tensor] = []
+        self._was_asked_for_logger = False
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -88,6 +89,10 @@ class Trainer:
             f"The module uses self.trainer.{name}, but no Trainer runs it. Give its value, as in "
             f"from_lightning(module, trainer_attributes={{{name!r}: ...}})."
         )
+
+    @property
+    def logger(self) -> None:
+        self._was_asked_for_logger = True
 
     @property
     def num_training_batches(self) -> Any:
@@ -137,7 +142,15 @@ class Trainer:
         with contextlib.ExitStack() as stack:
             for each in (module, *map(module.get_submodule, self._setup.inner)):
                 stack.enter_context(lending(each, lent))
-            yield
+            try:
+                yield
+            except AttributeError as error:
+                if not (self._was_asked_for_logger and "'NoneType'" in str(error)):
+                    raise
+                raise ValueError(
+                    f"The module uses self.logger.{error.name}, but no Trainer runs it, so its "
+                    "logger is None. Put that under `if self.logger:`, and log with listeners."
+                ) from error
 
     def call(self, hook: str, *arguments: Any, **options: Any) -> Any:
         """Call the module's hook, if it has one of its own."""
