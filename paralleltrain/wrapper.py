@@ -373,8 +373,11 @@ class ParallelWrapper:
     def __enter__(self) -> ParallelWrapper:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None = None, *_: object) -> None:
-        self._close(at_once=kind is not None)
+    def __exit__(self, _: object = None, error: BaseException | None = None, *__: object) -> None:
+        is_success = error is None or (isinstance(error, SystemExit) and not error.code)
+        if not is_success and not self._role.follower:
+            self._driver.note_interruption()
+        self._close(at_once=error is not None)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a ParallelWrapper belongs to its own process; use its model instead")
@@ -606,8 +609,9 @@ class ParallelWrapper:
                 self._driver.begin_call()
                 self._loop = loop
             yield
-        except WorkerError as error:
-            if self.settings.channels_last:
+        except BaseException as error:
+            self._driver.note_interruption()
+            if isinstance(error, WorkerError) and self.settings.channels_last:
                 advice.on_failure_in_channels_last(str(error))
             raise
         finally:

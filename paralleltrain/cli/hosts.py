@@ -29,6 +29,7 @@ def worker(arguments: argparse.Namespace) -> None:
         driver.secret,
         Settings(**given.keywords(*SETTINGS)).placement(),
         wait_seconds=checks.number("--wait", arguments.wait, above=0),
+        waits_for_restart=True,
     )
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: agent.leave())

@@ -107,6 +107,11 @@ class Driver:
     def end_call(self) -> None:
         self._in_process.end_call()
 
+    def note_interruption(self) -> None:
+        """Unless another call follows, remote hosts will wait for the script to be run again."""
+        if self._workers:
+            self._workers.note_interruption()
+
     def forget_dataset(self) -> None:
         """Look at the data set again before its next batch, as user code may have changed it."""
         self._in_process.forget_dataset()

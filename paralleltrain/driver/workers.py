@@ -139,6 +139,7 @@ class Workers:
             self.close()
         self._failures = failures
         with self._ending_workers_on_failure():
+            self._pool.expect_restart(False)
             self._pool.expect(self._failures, self.state.modules_needed)
             # A seed fixes a call's bits only if the call begins with every worker.
             if self._pool.is_short or self._pool.has_joining_workers:
@@ -146,6 +147,9 @@ class Workers:
         self._trainer.replicas.is_stale = True
         self._pool.output.forget()
         self.forget_dataset()
+
+    def note_interruption(self) -> None:
+        self._pool.expect_restart(True)
 
     def forget_dataset(self) -> None:
         self._datasets.forget()

@@ -49,6 +49,8 @@ class Agent:
 
     Args:
         wait_seconds: For how long to try to be admitted, at first and after a lost connection.
+        waits_for_restart: Whether to take the goodbye of an interrupted run for a lost connection.
+            Not where a launcher starts every process of the job again.
         on_announcement: Gets what the driver announces, on the thread of `run`.
     """
 
@@ -59,10 +61,11 @@ class Agent:
         placement: Placement,
         *,
         wait_seconds: float,
+        waits_for_restart: bool = False,
         on_announcement: Callable[[bytes], None] = lambda _: None,
     ) -> None:
         self.address, self.secret, self.placement = address, secret, placement
-        self.on_announcement = on_announcement
+        self.waits_for_restart, self.on_announcement = waits_for_restart, on_announcement
         self._wait_seconds = wait_seconds
         self._leaving = threading.Event()
 
@@ -163,6 +166,9 @@ class _Session:
             if (message := self._inbox.add(self._socket.recv())) is not None:
                 kind, *fields = wire.decode(message)
                 if kind == host_messages.GOODBYE:
+                    if fields[0] and self._agent.waits_for_restart:
+                        self._say_leaving()
+                        raise _Disconnected("its run has been interrupted, and may be resumed")
                     return True
                 self._handle(kind, *fields)
         return False

@@ -26,6 +26,8 @@ _PING_SECONDS = 0.25
 _LONGEST_SILENCE_SECONDS = 10.0
 _SHORTEST_SILENCE_SECONDS = 2.0
 _GOODBYE_SECONDS = 3.0
+# A DataLoader's processes hold the port of a driver that was killed, for up to 5 s.
+_PORT_SECONDS = 6.0
 _MOST_PIECES_AT_ONCE = 256
 _CALL_FAILED = "its call has raised, and it will want new workers for the next"
 
@@ -143,12 +145,13 @@ class Gateway:
         self.initial_blocks: Callable[[], list[Block]] = list
         #: Hosts that are not told goodbye try to come back.
         self.says_goodbye = True
+        self.expects_restart = False
         context = zmq.Context()
         resources.callback(messaging.destroy, context)
         try:
             self.address = listening.address.resolved()
             self._socket, self._authenticator = curve.server(
-                context, listening.secret, self.address
+                context, listening.secret, self.address, wait_seconds=_PORT_SECONDS
             )
         except (OSError, zmq.ZMQError) as error:
             raise ParallelTrainError(
@@ -238,7 +241,7 @@ class Gateway:
     def _close(self) -> None:
         unanswered = set(self._hosts if self.says_goodbye else ())
         for identity in unanswered:
-            self._interrupt(identity, host_messages.GOODBYE)
+            self._interrupt(identity, host_messages.GOODBYE, self.expects_restart)
         # Closing at once would make the other side drop what it has not read yet.
         deadline = time.monotonic() + _GOODBYE_SECONDS
         leaving = interruption(host_messages.LEAVING)

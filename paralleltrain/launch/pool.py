@@ -289,6 +289,11 @@ class Pool:
         if len(self.hosts) > 1:
             self._connect_hosts()
 
+    def expect_restart(self, is_expected: bool) -> None:
+        """Whether other hosts are to wait for a new run of the script once this pool closes."""
+        if self._gateway is not None:
+            self._gateway.expects_restart = is_expected
+
     def halt(self) -> None:
         """End this host's workers, without which no further round can commit."""
         self._local.kill()

@@ -15,7 +15,7 @@ import torch
 from paralleltrain.transport.messaging import PIECE_BYTES, pack
 from paralleltrain.version import __version__
 
-VERSION = 9
+VERSION = 10
 
 # From the agent.
 #: [versions, its name, its address, the driver's as it dialled that, workers, any on a CPU?]
@@ -54,8 +54,10 @@ SERVERS = "servers"
 STOP = "stop"
 #: [bytes]
 ANNOUNCE = "announce"
+#: [whether the run has been interrupted, so that its script may be started again]
+GOODBYE = "goodbye"
 #: []
-PING, DISBAND, GOODBYE = "ping", "disband", "goodbye"
+PING, DISBAND = "ping", "disband"
 
 
 def versions() -> dict[str, str]:

@@ -1,5 +1,7 @@
 """ZeroMQ over TCP. Every such socket is made here, encrypted and closed to all but one key."""
 
+import time
+
 import zmq
 from zmq.utils import z85
 
@@ -33,16 +35,24 @@ class Authenticator:
 
 
 def server(
-    context: zmq.Context, secret: bytes, address: Address, listening_fd: int = -1
+    context: zmq.Context,
+    secret: bytes,
+    address: Address,
+    listening_fd: int = -1,
+    wait_seconds: float = 0.0,
 ) -> tuple[zmq.Socket, Authenticator]:
-    """A ROUTER that listens at a resolved address. Port 0 takes any that is free."""
+    """A ROUTER that listens at a resolved address. Port 0 takes any that is free.
+
+    Args:
+        wait_seconds: For a port that is in use.
+    """
     authenticator, socket = Authenticator(context, secret), _socket(context, zmq.ROUTER, address)
     socket.curve_secretkey = keys.pair_for(secret, "server").secret
     socket.curve_server = socket.router_mandatory = True
     socket.zap_domain, socket.use_fd = b"paralleltrain", listening_fd
     try:
-        socket.bind(address.endpoint)
-    except zmq.ZMQError:
+        _bind(socket, address, time.monotonic() + wait_seconds)
+    except BaseException:
         socket.close()
         authenticator.socket.close()
         raise
@@ -59,6 +69,17 @@ def client(context: zmq.Context, secret: bytes, address: Address) -> zmq.Socket:
     socket.curve_serverkey = keys.pair_for(secret, "server").public
     socket.immediate, socket.reconnect_ivl, socket.connect_timeout = True, -1, 3500
     return socket
+
+
+def _bind(socket: zmq.Socket, address: Address, deadline: float) -> None:
+    while True:
+        try:
+            socket.bind(address.endpoint)
+            return
+        except zmq.ZMQError as error:
+            if error.errno != zmq.EADDRINUSE or time.monotonic() >= deadline:
+                raise
+        time.sleep(0.1)
 
 
 def _socket(context: zmq.Context, kind: int, address: Address) -> zmq.Socket:

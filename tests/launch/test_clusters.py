@@ -3,8 +3,6 @@
 import importlib.util
 import math
 import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
@@ -25,10 +23,10 @@ from paralleltrain.state.train_state import TrainState
 from paralleltrain.state.values import same_value
 from paralleltrain.transport.addresses import Address
 from paralleltrain.worker.strategies.averaging import Averaging
-from tests.support import ROOT
 from tests.support.cluster_jobs import adam, batches, new_model, plain_loop
 from tests.support.helpers import assert_close, pretend_gpus
 from tests.support.oracle import Simulation
+from tests.support.processes import run_isolated
 
 TORCHRUN = {
     "RANK": "3",
@@ -48,8 +46,6 @@ SLURM = {
     "SLURM_LOCALID": "0",
 }
 ADDRESS = Address("127.0.0.1", 5555)
-# The engines listen on every interface, and their processes must end with the test.
-ISOLATED = "unshare --user --map-root-user --net --pid --fork --kill-child --mount-proc"
 
 
 @pytest.fixture(autouse=True)
@@ -205,31 +201,6 @@ def test_auto_trains_locally_without_an_engine(build, monkeypatch):
     assert wrapper.fit([(torch.randn(4, 2), torch.zeros(4).long())] * 2).samples == 8
     with pytest.raises(ValueError, match="cluster takes one of 'torchrun'"):
         build(nn.Linear(2, 2), cluster="mpi")
-
-
-def run_isolated(script, folder):
-    def run(command):
-        variables = {
-            "PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin",
-            "PYTHON": sys.executable,
-            "FOLDER": str(folder),
-            "RAY_TMPDIR": str(folder),
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_worker_niceness": "0",  # At Ray's 15, its actors starve on a busy machine.
-        }
-        return subprocess.run(
-            ["env", *ISOLATED.split(), "sh", "-ec", f"ip link set lo up; {command}"],
-            env=os.environ | variables,
-            cwd=ROOT,
-            capture_output=True,
-            text=True,
-            timeout=280,
-        )
-
-    if run("true").returncode:
-        pytest.skip("needs iproute2 and the right to `unshare --user`")
-    done = run(script)
-    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def result_on_both_ranks(folder, job):

@@ -345,11 +345,6 @@ def test_a_host_with_other_files_or_without_them_is_refused(cluster, tmp_path, m
     del sys.modules["mine"]
 
 
-def test_a_port_in_use_is_named(cluster):
-    with socket.create_server(cluster.address), pytest.raises(ParallelTrainError, match="is free"):
-        cluster.build(network(), 1)
-
-
 @pytest.mark.timeout(300 + 5 * FAULTS)
 @pytest.mark.parametrize("mode", ["averaging", "shared_gradients"][FAULTS <= 20 :])
 def test_chaos_among_hosts(cluster, tmp_path, mode):

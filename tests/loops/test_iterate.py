@@ -13,7 +13,6 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from paralleltrain import CheckpointError, ParallelTrainError, ParallelWrapper, TrainingMode
-from tests.launch.test_clusters import run_isolated
 from tests.support import cluster_jobs
 from tests.support.helpers import (
     adam,
@@ -25,6 +24,7 @@ from tests.support.helpers import (
     weights_of,
 )
 from tests.support.oracle import cross_entropy_step, plain_loop
+from tests.support.processes import run_isolated
 from tests.synchronous.cases import IN_THE_DRIVER
 
 MODES = {

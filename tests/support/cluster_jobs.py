@@ -4,7 +4,9 @@ import gc
 import io
 import logging
 import os
+import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -17,6 +19,7 @@ from paralleltrain.launch.cluster import actors
 from paralleltrain.listeners import Listener
 from paralleltrain.transport.devices.backend import BackendCollective
 from paralleltrain.transport.devices.peer_memory import PeerMemoryCollective
+from tests.support.faults import die, is_first_time
 from tests.support.helpers import listener, weights_of
 
 DIRECT = (BackendCollective, PeerMemoryCollective)
@@ -204,7 +207,32 @@ def on_ray(folder):
     torch.save({**seen, "model": wrapper.model.state_dict()}, folder / "ray.pt")
 
 
-SPECIAL = {"ray": on_ray, "ray-gpus": on_rays_gpus, "ray-head": on_rays_head, "devices": on_devices}
+def restarted(folder, address):
+    """Rank 0 has the job started again in its second epoch. Another host waits at `address`."""
+
+    def interrupt(event):
+        if event.batches == 16 and is_first_time(folder / "interrupted"):
+            if "SLURM_JOB_ID" not in os.environ:
+                die()
+            subprocess.run(["scontrol", "requeue", os.environ["SLURM_JOB_ID"]], check=True)
+            time.sleep(3)  # For its SIGTERM.
+
+    rank = int(os.environ.get("RANK") or os.environ["SLURM_PROCID"])
+    seed = rank + (folder / "interrupted").exists()
+    made = builder(new_model("restarted", seed), "auto").workers(1)
+    made.listen(address, folder / "key", min_workers=3).checkpoints(folder / "run", 5)
+    with made.listeners(listener(on_round_end=interrupt)).build() as wrapper:
+        result = wrapper.fit(batches(), epochs=3, resume=True)
+    torch.save((vars(result), wrapper.model.state_dict()), folder / f"restarted-{rank}.pt")
+
+
+SPECIAL = {
+    "ray": on_ray,
+    "ray-gpus": on_rays_gpus,
+    "ray-head": on_rays_head,
+    "devices": on_devices,
+    "restarted": restarted,
+}
 
 if __name__ == "__main__":
     for job in sys.argv[2:]:

@@ -26,6 +26,10 @@ _MOST_FDS = 200
 _SECONDS = 100
 
 
+def adopt_orphans(is_on):
+    ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, int(is_on), 0, 0, 0)
+
+
 class Child:
     """The part of `subprocess.Popen` that a pool uses."""
 
@@ -46,11 +50,21 @@ class Child:
 
 
 class ForkServer:
-    def __init__(self):
+    def __init__(self, is_prepared=False):
+        """After `prepare`, the server can be a fork. It then ends with this process."""
         self._lock = threading.Lock()
         self._socket, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._socket.settimeout(_SECONDS)
         with far_end:
+            if is_prepared:
+                if os.fork() == 0:
+                    self._socket.close()
+                    os.dup2(far_end.fileno(), 0)
+                    try:
+                        _serve()
+                    finally:
+                        os._exit(0)
+                return
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-m", __name__],
                 cwd=ROOT,
@@ -66,14 +80,14 @@ class ForkServer:
         fds = [1, 2, *inherited]
         order = [os.getpid(), launch._asdict(), fds, processes.worker_environment(launch.threads)]
         # While this is set, the orphan of a double fork becomes this process's child.
-        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        adopt_orphans(True)
         try:
             socket.send_fds(self._socket, [json.dumps(order).encode()], fds)
             pid = int(self._socket.recv(32))
             while psutil.Process(pid).ppid() != os.getpid():
                 time.sleep(0.001)
         finally:
-            ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
+            adopt_orphans(False)
         return Child(pid)
 
     def close(self):
@@ -95,7 +109,7 @@ def _save_coverage_between_loans():
     Worker._unload = save_and_unload
 
 
-def _serve():
+def prepare():
     import torch._dynamo  # noqa: F401
 
     from paralleltrain.sync.averaging import compile_mean
@@ -104,6 +118,9 @@ def _serve():
     if "COVERAGE_PROCESS_CONFIG" in os.environ:
         _save_coverage_between_loans()
     gc.freeze()
+
+
+def _serve():
     control = socket.socket(fileno=0)
     while (message := socket.recv_fds(control, 1 << 17, _MOST_FDS))[0]:
         if (middle := os.fork()) == 0:
@@ -145,4 +162,5 @@ def _become_worker(control, received, caller, launch, numbers, environment):
 
 
 if __name__ == "__main__":
+    prepare()
     _serve()

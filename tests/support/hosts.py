@@ -18,6 +18,7 @@ class Host(Agent):
             secret,
             placement,
             wait_seconds=wait_seconds,
+            waits_for_restart=True,
             on_announcement=self.announcements.append,
         )
         self.thread = threading.Thread(target=self._serve)
