@@ -21,7 +21,7 @@ def keygen(arguments: argparse.Namespace) -> None:
 
 
 def worker(arguments: argparse.Namespace) -> None:
-    """Add this host's workers to a wrapper that listens, until that closes."""
+    """Add this host's workers to a wrapper that listens, until its run is over."""
     given = sources.gather(vars(arguments), variables={})
     driver = Listening.parse("ADDRESS", arguments.address, given["key_file"])
     agent = Agent(

@@ -74,7 +74,7 @@ class Agent:
         self._leaving.set()
 
     def run(self) -> None:
-        """Serve until the driver's wrapper closes."""
+        """Serve until the driver says goodbye for good."""
         deadline, told = time.monotonic() + self._wait_seconds, ""
         while not self._leaving.is_set():
             session = None
