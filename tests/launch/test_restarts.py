@@ -119,7 +119,7 @@ def test_slurm_requeues_a_job(short_folder):
     launch = (
         "ip address add 127.0.0.2/8 dev lo; "  # With only 127.0.0.1, SLURM resolves no address.
         'export SLURM_CONF="$FOLDER/slurm.conf"; cd "$FOLDER"; mkdir spool; '
-        'slurmctld -D & slurmd -D & '
+        "slurmctld -D & slurmd -D & "
         "sbatch --wait --requeue --ntasks 2 --open-mode append job || { cat *.out; false; }"
     )
     trains_on_with_the_host_that_has_waited(launch, short_folder, 20, as_root=True)
