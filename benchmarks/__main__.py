@@ -16,6 +16,7 @@ from benchmarks import (
     front_ends,
     gpu,
     jobs,
+    link,
     network,
     overhead,
     own_loop,
@@ -63,6 +64,13 @@ def _slowlink(options: argparse.Namespace) -> dict[str, Any]:
     setup = _announce(f"{options.workers} workers of batch {workloads.BATCH_SIZE}; {source}")
     links = slowlink.run(megabits, options.workers, seeds, data, options.quick)
     return {"setup": setup, "links": links}
+
+
+def _link(options: argparse.Namespace) -> dict[str, Any]:
+    network.isolate()
+    size, repeats = (100_000, 1) if options.quick else (options.size, options.repeats)
+    setup = _announce(f"2 hosts of one thread, {size:,} floats")
+    return {"setup": setup, "links": link.run(options.megabits, size, repeats)}
 
 
 def _encoding(options: argparse.Namespace) -> dict[str, Any]:
@@ -249,6 +257,8 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     add(rules, _rules, cells, workers=4, epochs=2, seeds=3)
     command = add(slowlink, _slowlink, {}, workers=2, seeds=3)
     command.add_argument("--megabits", type=positive, nargs="+", default=[100, 1000])
+    command = add(link, _link, {}, size=25_000_000, repeats=5)
+    command.add_argument("--megabits", type=positive, nargs="+", default=[1000, 2500, 10000])
     cells = {"parts": ["accuracy", "speed", "memory"], "tasks": tasks.NAMES}
     command = add(synchronous, _synchronous, cells, repeats=5, seconds=2, seeds=3)
     command.add_argument("--text", type=Path, help="for the transformer's time to accuracy")

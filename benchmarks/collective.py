@@ -88,12 +88,13 @@ def _measure(size: int, repeats: int, blocks: list[Block], paths: list[str]) -> 
             table = rows if collective.shares_memory else None
             collective.all_reduce([Reduction(values, table, staged, 0, size, mean)])
 
-        plain, encrypted = stack.enter_context(_over_tcp(rank, workers))
+        plain = stack.enter_context(_unencrypted(rank))
+        curve = stack.enter_context(encrypted(["127.0.0.1"] * workers))
         contenders = {
             COPY: (own, lambda: np.copyto(rows[rank], own), rank),
             SHARED: (rows[rank], lambda: reduce(shared, rows[rank]), (workers - 1) / 2),
             TCP: (own, lambda: reduce(plain, own), (workers - 1) / 2),
-            CURVE: (own, lambda: reduce(encrypted, own), (workers - 1) / 2),
+            CURVE: (own, lambda: reduce(curve, own), (workers - 1) / 2),
             GLOO: (own, lambda: dist.all_reduce(torch.from_numpy(own)), sum(range(workers))),
         }
         calls = min(max(_FLOATS_IN_A_TRIAL // size, 1), _MOST_CALLS)
@@ -126,18 +127,25 @@ def _trial(
 
 
 @contextlib.contextmanager
-def _over_tcp(rank: int, workers: int) -> Iterator[tuple[Collective, Collective]]:
+def _unencrypted(rank: int) -> Iterator[Collective]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    ports, secrets = _gathered(port), _gathered(os.urandom(32))
-    with contextlib.ExitStack() as stack:
-        context = zmq.Context()
-        stack.callback(context.destroy)
-        plain = ZeroMQCollective(rank, context, [f"tcp://127.0.0.1:{p}" for p in ports], _wait)
-        encrypted = TcpCollective(secrets[0], "127.0.0.1", _wait)
-        stack.callback(encrypted.close)
-        encrypted.connect(rank, [Address("127.0.0.1", p) for p in _gathered(encrypted.port)])
-        yield plain, encrypted
+    endpoints = [f"tcp://127.0.0.1:{each}" for each in _gathered(port)]
+    context = zmq.Context()
+    try:
+        yield ZeroMQCollective(rank, context, endpoints, _wait)
+        dist.barrier()
+    finally:
+        context.destroy()
+
+
+@contextlib.contextmanager
+def encrypted(hosts: Sequence[str]) -> Iterator[Collective]:
+    """On each rank of a PeerGroup, whose addresses are `hosts`."""
+    rank, secret = dist.get_rank(), _gathered(os.urandom(32))[0]
+    with contextlib.closing(TcpCollective(secret, hosts[rank], _wait)) as own:
+        own.connect(rank, list(map(Address, hosts, _gathered(own.port))))
+        yield own
         dist.barrier()
 
 

@@ -1,7 +1,7 @@
 """The one interface through which workers exchange data."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +14,6 @@ Rows = np.ndarray | Sequence[np.ndarray]
 #: to `out`, of length `stop - start`, and back to every row. Each column is reduced on its own,
 #: so the bits do not depend on how a transport slices the work.
 Combine = Callable[[Rows, int, int, np.ndarray], None]
-#: Flat arrays, for each peer's rank.
-Parts = Mapping[int, Sequence[np.ndarray]]
 
 # Shares begin on a cache line, so that no two workers write to the same one.
 _SHARE_ALIGNMENT = 32
@@ -76,34 +74,3 @@ class Collective(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Let go of the peers."""
-
-
-class MessageCollective(Collective):
-    """A collective without shared memory: it reduces by a reduce-scatter, then an all-gather."""
-
-    def all_gather(self, payload: bytes) -> list[bytes]:
-        return self.all_to_all([payload] * self.size)
-
-    def all_reduce(self, reductions: Sequence[Reduction]) -> None:
-        shares = {
-            rank: [each.values[slice(*each.share(rank, self.size))] for each in reductions]
-            for rank in range(self.size)
-        }
-        own = shares.pop(self.rank)
-        received = {
-            peer: [np.require(each, requirements=["ALIGNED", "WRITEABLE"]) for each in parts]
-            for peer, parts in self._swap(shares, dict.fromkeys(shares, own)).items()
-        }
-        for index, reduction in enumerate(reductions):
-            start, stop = reduction.share(self.rank, self.size)
-            rows = [received[peer][index] for peer in self._peers]
-            rows.insert(self.rank, own[index])
-            reduction.combine(rows, 0, stop - start, reduction.snapshot[start:stop])
-        # Not the values themselves, which training may change while they are on their way.
-        for peer, results in self._swap(received, shares).items():
-            for share, result in zip(shares[peer], results, strict=True):
-                share[:] = result
-
-    @abstractmethod
-    def _swap(self, outgoing: Parts, likes: Parts) -> Parts:
-        """Send each peer its arrays, and return its own, of the dtypes and lengths of `likes`."""

@@ -19,7 +19,8 @@ import torch
 import torch.distributed as dist
 
 from paralleltrain.compat.process_groups import abort_gloo, gloo_on_loopback
-from paralleltrain.transport.collective import MessageCollective, Parts
+from paralleltrain.transport.collective import Collective, Reduction
+from paralleltrain.transport.stripes import Parts, Stripe
 
 _WAIT_SECONDS = 0.1
 #: How long the owner has to notice a peer's death, before the collective reports it.
@@ -37,7 +38,7 @@ _INLINE_BYTES = 240
 _HEAD = struct.Struct(f"<QQ{_INLINE_BYTES}s")
 
 
-class TorchCollective(MessageCollective):
+class TorchCollective(Collective):
     """A process group of its own, which leaves torch.distributed uninitialised for users' code.
 
     After a call has raised, only `close` is of use. A call raises ConnectionError if a peer has
@@ -70,6 +71,9 @@ class TorchCollective(MessageCollective):
                 self.close()
                 raise
 
+    def all_gather(self, payload: bytes) -> list[bytes]:
+        return self.all_to_all([payload] * self.size)
+
     def all_to_all(self, payloads: Sequence[bytes]) -> list[bytes]:
         longest = max((len(payloads[peer]) for peer in self._peers), default=0)
         heads = {peer: [_head(payloads[peer], longest)] for peer in self._peers}
@@ -84,6 +88,11 @@ class TorchCollective(MessageCollective):
             for peer, (tail,) in self._swap(tails, likes).items():
                 received[peer] += tail.data
         return received
+
+    def all_reduce(self, reductions: Sequence[Reduction]) -> None:
+        stripe = Stripe(reductions, self.rank, self.size)
+        results = stripe.combine(self._swap(stripe.theirs, stripe.own))
+        stripe.store(self._swap(results, stripe.theirs))
 
     def close(self) -> None:
         if self._group is not None and self._work is not None:
@@ -141,6 +150,7 @@ class TorchCollective(MessageCollective):
         self._group = gloo_on_loopback(store, self.rank, self.size, timeout, _FOREVER)
 
     def _swap(self, outgoing: Parts, likes: Parts) -> Parts:
+        """Send each peer its arrays, and return its own, of the dtypes and lengths of `likes`."""
         if not self._peers:
             return {}
         # Buffers of its own, so that an abandoned call cannot touch the caller's arrays later.

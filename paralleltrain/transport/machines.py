@@ -6,6 +6,7 @@ The messages are those of TCP alone, and so are the bits of every result.
 import contextlib
 import itertools
 import os
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,8 +35,8 @@ class MachinesCollective(TcpCollective):
         #: The ranks that share memory, for each machine, and for this one.
         self._machines: list[list[int]] = []
         self._near: list[int] = []
-        self._unsent: dict[int, Sequence[Any]] = {}
-        self._unread: dict[int, list[memoryview]] = {}
+        self._unsent: dict[int, deque[Sequence[Any]]] = defaultdict(deque)
+        self._unread: dict[int, deque[list[memoryview]]] = defaultdict(deque)
         super().__init__(secret, interface, on_wait)
 
     def connect(self, rank: int, addresses: Sequence[Address]) -> None:
@@ -84,15 +85,17 @@ class MachinesCollective(TcpCollective):
     def _send(self, peer: int, frames: Sequence[Any]) -> None:
         if peer not in self._near:
             return super()._send(peer, frames)
-        self._unsent[peer] = frames
+        self._unsent[peer].append(frames)
         self.bytes_sent += sum(memoryview(each).nbytes for each in frames)
 
     def _receive(self, peer: int) -> list[memoryview]:
-        # A call sends to all its peers before it receives from any.
-        if self._shared is not None and self._unsent:
-            outgoing = [self._unsent.pop(each, ()) for each in self._near]
-            self._unread = dict(zip(self._near, self._shared.swap(outgoing), strict=True))
-        return self._unread.pop(peer) if peer in self._near else super()._receive(peer)
+        # All ranks send to all their peers equally often before they receive from any.
+        while self._shared is not None and any(self._unsent.values()):
+            outgoing = [() if p == self.rank else self._unsent[p].popleft() for p in self._near]
+            for sender, frames in zip(self._near, self._shared.swap(outgoing), strict=True):
+                if sender != self.rank:
+                    self._unread[sender].append(frames)
+        return self._unread[peer].popleft() if peer in self._near else super()._receive(peer)
 
     def _create(self, size: int) -> list[Any] | None:
         """A file and pipes that have no names, and so end with their last process."""

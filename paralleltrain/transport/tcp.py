@@ -1,9 +1,10 @@
 """The collective between hosts, of which each has one worker in it."""
 
+import itertools
 import math
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import zmq
@@ -11,10 +12,14 @@ import zmq
 from paralleltrain.transport import curve, messaging
 from paralleltrain.transport.addresses import Address
 from paralleltrain.transport.collective import Collective
-from paralleltrain.transport.zeromq import ZeroMQCollective, routing_id
+from paralleltrain.transport.zeromq import ZeroMQCollective
 
 # A dead peer's connection drops too, and its own host's report of that is the better one.
 _GRACE_SECONDS = 3.0
+# ZeroMQ encrypts a connection on one thread, so there are at least as many connections as these.
+_IO_THREADS = 4
+# The first frame of a segment says whether its message goes on in the next.
+_MORE, _LAST = b"+", b""
 
 
 class CutOff(BaseException):
@@ -25,12 +30,19 @@ class CutOff(BaseException):
 
 
 class TcpCollective(ZeroMQCollective):
-    """It listens on `port` at once, and works after `connect`."""
+    """It listens on `port` at once, and works after `connect`.
+
+    A message travels in segments, for which the connections to its peer take turns.
+    """
 
     def __init__(self, secret: bytes, interface: str, on_wait: Callable[[], None]) -> None:
         self._secret, self._on_wait = secret, on_wait
-        self._outboxes, self._arrived = {}, defaultdict(deque)
-        self._context = zmq.Context()
+        self._connections: dict[int, list[zmq.Socket]] = {}
+        #: For each peer, the connection of the next segment to it, and the queue of that from it.
+        self._next_out: dict[int, Iterator[zmq.Socket]] = {}
+        self._next_in: dict[int, Iterator[deque[list[zmq.Frame]]]] = {}
+        self._segments: dict[bytes, deque[list[zmq.Frame]]] = defaultdict(deque)
+        self._context = zmq.Context(_IO_THREADS)
         try:
             self._inbox, self._authenticator = curve.server(
                 self._context, secret, Address(interface, 0)
@@ -43,11 +55,17 @@ class TcpCollective(ZeroMQCollective):
 
     def connect(self, rank: int, addresses: Sequence[Address]) -> None:
         Collective.__init__(self, rank, len(addresses), self._on_wait)
+        numbers = range(math.ceil(_IO_THREADS / max(len(self._peers), 1)))
+        threads = itertools.cycle(range(_IO_THREADS))
         for peer in self._peers:
-            socket = curve.client(self._context, self._secret, addresses[peer])
-            socket.routing_id, socket.sndhwm = routing_id(rank), 0
-            socket.connect(addresses[peer].endpoint)
-            self._outboxes[peer] = socket
+            sockets = [curve.client(self._context, self._secret, addresses[peer]) for _ in numbers]
+            for number, socket in enumerate(sockets):
+                socket.routing_id, socket.sndhwm = _routing_id(rank, number), 0
+                socket.affinity = 1 << next(threads)
+                socket.connect(addresses[peer].endpoint)
+            self._connections[peer], self._next_out[peer] = sockets, itertools.cycle(sockets)
+            queues = [self._segments[_routing_id(peer, number)] for number in numbers]
+            self._next_in[peer] = itertools.cycle(queues)
         for peer in self._peers:
             self._wait_for(peer, lambda p=peer: self._is_connected(p), curve.DEAD_LINK_SECONDS, 5)
         self.all_gather(b"")  # Each must go on authenticating peers until all are admitted.
@@ -56,33 +74,39 @@ class TcpCollective(ZeroMQCollective):
         messaging.destroy(self._context)
 
     def _send(self, peer: int, frames: Sequence[Any]) -> None:
-        pieces: list[Any] = [b""]
-        for frame in frames:  # An empty piece ends each.
-            pieces += [*messaging.split(frame), b""]
-            self.bytes_sent += memoryview(frame).nbytes
+        self.bytes_sent += sum(memoryview(frame).nbytes for frame in frames)
         try:
-            self._outboxes[peer].send_multipart(pieces, zmq.DONTWAIT, copy=False)
+            for segment in _segments_of(frames):
+                next(self._next_out[peer]).send_multipart(segment, zmq.DONTWAIT, copy=False)
         except zmq.Again:
             self._wait_for(peer, lambda: False)
 
     def _receive(self, peer: int) -> list[memoryview]:
-        self._wait_for(peer, lambda: bool(self._arrived[peer]))
         frames, pieces = [], []
-        for piece in self._arrived[peer].popleft():
-            if len(piece):
-                pieces.append(piece)
-            else:
-                frames.append(messaging.join(pieces))
-                pieces = []
-        return frames
+        while True:
+            queue = next(self._next_in[peer])
+            self._wait_for(peer, queue.__len__)
+            mark, *segment = queue.popleft()
+            for piece in segment:
+                if len(piece):
+                    pieces.append(piece)
+                else:
+                    frames.append(messaging.join(pieces))
+                    pieces = []
+            if mark.bytes == _LAST:
+                return frames
+
+    def _take_message(self) -> None:
+        sender, *segment = self._inbox.recv_multipart(copy=False)
+        self._segments[sender.bytes].append(segment)
 
     def _is_connected(self, peer: int) -> bool:
-        return bool(self._outboxes[peer].poll(0, zmq.POLLOUT))
+        return all(each.poll(0, zmq.POLLOUT) for each in self._connections[peer])
 
     def _wait_for(
         self,
         peer: int,
-        is_done: Callable[..., bool],
+        is_done: Callable[..., object],
         grace: float = _GRACE_SECONDS,
         wait_ms: int = messaging.WAIT_MS,
     ) -> None:
@@ -99,3 +123,22 @@ class TcpCollective(ZeroMQCollective):
                 deadline = min(deadline, time.monotonic() + grace)
             if time.monotonic() > deadline and not is_done():
                 raise CutOff(peer)
+
+
+def _routing_id(rank: int, connection: int) -> bytes:
+    return b"%d.%d" % (rank, connection)
+
+
+def _segments_of(frames: Sequence[Any]) -> Iterator[list[Any]]:
+    """ZeroMQ messages of up to `PIECE_BYTES` of the frames. An empty piece ends each frame."""
+    pieces: list[Any] = []
+    room = messaging.PIECE_BYTES
+    for frame in frames:
+        for piece in messaging.split(frame):
+            if len(piece) > room:
+                yield [_MORE, *pieces]
+                pieces, room = [], messaging.PIECE_BYTES
+            pieces.append(piece)
+            room -= len(piece)
+        pieces.append(b"")
+    yield [_LAST, *pieces]

@@ -1,17 +1,21 @@
 """The collective over ZeroMQ, with a connection between each pair of workers."""
 
+import itertools
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import zmq
 
-from paralleltrain.transport.collective import MessageCollective, Parts, Reduction
+from paralleltrain.transport.collective import Collective, Reduction
 from paralleltrain.transport.messaging import WAIT_MS
+from paralleltrain.transport.stripes import Parts, Stripe, cut
 
 # Messages of this size stay in the processor's cache, and their memory is used again.
-_MESSAGE_BYTES = 1 << 22
+_MESSAGE_BYTES = 1 << 20
+# So many stripes are under way while one is combined, which keeps the link and every core busy.
+_STRIPES_AHEAD = 2
 
 
 def open_socket(context: zmq.Context, kind: int, rank: int | None = None) -> zmq.Socket:
@@ -22,12 +26,8 @@ def open_socket(context: zmq.Context, kind: int, rank: int | None = None) -> zmq
     socket = context.socket(kind)
     socket.linger = socket.sndhwm = socket.rcvhwm = 0
     if rank is not None:
-        socket.routing_id = routing_id(rank)
+        socket.routing_id = b"%d" % rank
     return socket
-
-
-def routing_id(rank: int) -> bytes:
-    return b"%d" % rank
 
 
 def _framed(size: int) -> int:
@@ -35,23 +35,7 @@ def _framed(size: int) -> int:
     return size + (2 if size < 256 else 9)
 
 
-def _stripes(reductions: Sequence[Reduction], most_bytes: int) -> Iterator[list[Reduction]]:
-    """The reductions, cut and grouped so that no group exceeds the size. There is always one."""
-    stripe: list[Reduction] = []
-    room = most_bytes
-    for reduction in reductions:
-        itemsize = reduction.values.itemsize
-        for start in range(reduction.start, reduction.stop, most_bytes // itemsize):
-            stop = min(start + most_bytes // itemsize, reduction.stop)
-            if (size := (stop - start) * itemsize) > room:
-                yield stripe
-                stripe, room = [], most_bytes
-            stripe.append(reduction._replace(start=start, stop=stop))
-            room -= size
-    yield stripe
-
-
-class ZeroMQCollective(MessageCollective):
+class ZeroMQCollective(Collective):
     """Worker `rank` listens on `endpoints[rank]` and connects to all the others."""
 
     def __init__(
@@ -64,6 +48,9 @@ class ZeroMQCollective(MessageCollective):
         for peer, socket in self._outboxes.items():
             socket.connect(endpoints[peer])
         self._arrived: dict[int, deque[list[zmq.Frame]]] = defaultdict(deque)
+
+    def all_gather(self, payload: bytes) -> list[bytes]:
+        return self.all_to_all([payload] * self.size)
 
     def all_to_all(self, payloads: Sequence[bytes]) -> list[bytes]:
         for peer in self._peers:
@@ -78,13 +65,29 @@ class ZeroMQCollective(MessageCollective):
             socket.close()
 
     def all_reduce(self, reductions: Sequence[Reduction]) -> None:
-        for stripe in _stripes(reductions, _MESSAGE_BYTES * self.size):
-            super().all_reduce(stripe)
+        groups = cut(reductions, _MESSAGE_BYTES * self.size)
+        scattered: dict[int, Stripe] = {}
+        combined: dict[int, Stripe] = {}
+        # Each turn receives, in order, what peers have sent `_STRIPES_AHEAD` turns before.
+        for turn in itertools.count():
+            if (group := next(groups, None)) is not None:
+                scattered[turn] = Stripe(group, self.rank, self.size)
+                # These go out uncopied. They are overwritten only by the peer's answer to them.
+                self._post(scattered[turn].theirs)
+            if stripe := scattered.pop(turn - _STRIPES_AHEAD, None):
+                self._post(stripe.combine(self._collect(stripe.own)))
+                combined[turn] = stripe
+            if stripe := combined.pop(turn - _STRIPES_AHEAD, None):
+                stripe.store(self._collect(stripe.theirs))
+            if not scattered and not combined:
+                return
 
-    def _swap(self, outgoing: Parts, likes: Parts) -> Parts:
-        # These go out uncopied. They are overwritten only by the peer's answer to them.
+    def _post(self, outgoing: Parts) -> None:
         for peer in self._peers:
             self._send(peer, outgoing[peer])
+
+    def _collect(self, likes: Parts) -> Parts:
+        """Each peer's next arrays, of the dtypes and lengths of `likes`."""
         arrived = {}
         for peer in self._peers:
             frames = self._receive(peer)

@@ -111,6 +111,13 @@ def test_the_slow_link_carries_every_contenders_traffic(quick):
 
 
 @pytest.mark.skipif(not network.is_possible(), reason="needs network namespaces and iproute2")
+@pytest.mark.slow
+def test_the_link_benchmark_runs(quick):
+    links = quick("link")["links"]
+    assert [list(map(len, each.values())) for each in links.values()] == [[1, 1]] * 3
+
+
+@pytest.mark.skipif(not network.is_possible(), reason="needs network namespaces and iproute2")
 @pytest.mark.timeout(620)
 @pytest.mark.slow
 def test_three_hosts_train_through_a_partition_and_its_healing(quick):

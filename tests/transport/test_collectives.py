@@ -1,4 +1,4 @@
-"""Both collectives, with threads as ranks over real pipes and sockets."""
+"""The collectives, with threads as ranks over real pipes and sockets."""
 
 import contextlib
 import itertools
@@ -19,17 +19,24 @@ from paralleltrain.sync.averaging import mean_of
 from paralleltrain.sync.group import Group
 from paralleltrain.sync.mean import weighted_mean
 from paralleltrain.system.shared_memory import SharedFile
-from paralleltrain.transport import zeromq
+from paralleltrain.transport import keys, messaging, zeromq
+from paralleltrain.transport.addresses import Address
 from paralleltrain.transport.collective import Reduction
 from paralleltrain.transport.devices import staged
 from paralleltrain.transport.shm import SharedMemoryCollective, mailbox_bytes
+from paralleltrain.transport.tcp import TcpCollective
 from paralleltrain.transport.zeromq import ZeroMQCollective
 from tests.support.device_calls import check_every_call
 from tests.support.helpers import assert_identical
 
 
+@pytest.fixture(params=[(w, t) for t in ("shm", "zmq", "tcp") for w in (1, 2, 3)], ids=str)
+def group(request):
+    return dict(zip(("workers", "transport"), request.param, strict=True))
+
+
 @pytest.fixture
-def on_every_rank(group, short_folder):
+def on_every_rank(group, short_folder, monkeypatch):
     size, deadline = group["workers"], time.monotonic() + 60
     context, bells = zmq.Context(), [os.pipe() for _ in range(size)]
 
@@ -39,11 +46,20 @@ def on_every_rank(group, short_folder):
     if group["transport"] == "shm":
         boxes = np.zeros(mailbox_bytes(size), np.uint8)
         members = [SharedMemoryCollective(rank, boxes, bells, on_wait) for rank in range(size)]
+    elif group["transport"] == "tcp":
+        monkeypatch.setattr(messaging, "PIECE_BYTES", 65_528)  # Messages span the connections.
+        secret = keys.new_secret()
+        members = [TcpCollective(secret, "127.0.0.1", on_wait) for _ in range(size)]
     else:
         endpoints = [f"ipc://{short_folder}/{rank}" for rank in range(size)]
         members = [ZeroMQCollective(rank, context, endpoints, on_wait) for rank in range(size)]
     with ThreadPoolExecutor(size) as threads:
+        if group["transport"] == "tcp":
+            addresses = [Address("127.0.0.1", each.port) for each in members]
+            list(threads.map(lambda rank: members[rank].connect(rank, addresses), range(size)))
         yield lambda function: list(threads.map(function, members))
+    for member in members:
+        member.close()
     context.destroy()
     garbage.gc.stop()  # pyzmq's thread for uncopied sends, which in real use is a worker's.
     for fd in (fd for bell in bells for fd in bell):
