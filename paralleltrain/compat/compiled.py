@@ -34,6 +34,18 @@ def is_compiler_at_work() -> bool:
     return may_have_compiled() and torch._guards.CompileContext.try_get() is not None
 
 
+def allow_compiling_on_threads() -> None:
+    """Call it before threads that will end may run compiled code.
+
+    Without a GPU, the compiler of a CUDA build installs a stand-in for one. In torch 2.9 to 2.11,
+    that is freed with the thread that installed it, and the next compilation crashes the process.
+    """
+    install = getattr(torch._C, "_ensureCUDADeviceGuardSet", None)
+    is_main = threading.current_thread() is threading.main_thread()
+    if install and is_main and has_compiled_code() and not torch.cuda.is_available():
+        install()
+
+
 def is_compiler(value: Any) -> bool:
     """Whether it holds the options of a torch.compile, and caches that fill as it is used."""
     frames = _eval_frame()

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from paralleltrain import checks
+from paralleltrain.compat.compiled import allow_compiling_on_threads
 from paralleltrain.inference.batching import Batcher
 from paralleltrain.inference.forms import own_copy
 from paralleltrain.inference.requests import ClosedError, Request, timed_out
@@ -95,6 +96,7 @@ def _replicate(model: nn.Module, devices: Sequence[torch.device]) -> list[Replic
                 "Call the model on one batch first."
             )
     checks.has_values(model)
+    allow_compiling_on_threads()
     replicas: list[Replica] = []
     batcher = Batcher()
     with torch.inference_mode(False), torch.no_grad():

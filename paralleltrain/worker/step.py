@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.optim import LBFGS, Optimizer
 
+from paralleltrain.compat.compiled import between_graphs
 from paralleltrain.compat.modules import own_buffers
 from paralleltrain.compat.optimizer_steps import HAS_STEPPED, NOTES_STEPS, fused_where_possible
 from paralleltrain.compat.tensor_internals import copy_each, multiply_each, sparse_parts
@@ -375,6 +376,9 @@ class UsersStep(TrainingStep):
 
     def _with_hooks(self, optimizer: Optimizer, may_fuse: bool) -> Callable[..., Any]:
         own_step = fused_where_possible(optimizer) if may_fuse else optimizer.step
+        note_step = between_graphs(
+            lambda: setattr(optimizer, HAS_STEPPED, True), "torch 2.11 cannot trace this write"
+        )
 
         def followed(closure: Callable[[], Any]) -> Any:
             loss = closure()
@@ -391,7 +395,7 @@ class UsersStep(TrainingStep):
                 return loss
             if closure is None:
                 self._take_gradients(optimizer)
-            setattr(optimizer, HAS_STEPPED, True)
+            note_step()
             return self._update(
                 optimizer,
                 lambda *given: own_step(*given, *arguments, **options),
