@@ -12,10 +12,9 @@ from paralleltrain.transport.collective import Collective, Reduction
 from paralleltrain.transport.messaging import WAIT_MS
 from paralleltrain.transport.stripes import Parts, Stripe, cut
 
-# Messages of this size stay in the processor's cache, and their memory is used again.
+# A stripe has this much for each worker, and as much as for 8 if there are fewer. Such messages
+# stay in the processor's cache, and their memory is used again.
 _MESSAGE_BYTES = 1 << 20
-# So many stripes are under way while one is combined, which keeps the link and every core busy.
-_STRIPES_AHEAD = 2
 
 
 def open_socket(context: zmq.Context, kind: int, rank: int | None = None) -> zmq.Socket:
@@ -65,22 +64,21 @@ class ZeroMQCollective(Collective):
             socket.close()
 
     def all_reduce(self, reductions: Sequence[Reduction]) -> None:
-        groups = cut(reductions, _MESSAGE_BYTES * self.size)
-        scattered: dict[int, Stripe] = {}
-        combined: dict[int, Stripe] = {}
-        # Each turn receives, in order, what peers have sent `_STRIPES_AHEAD` turns before.
-        for turn in itertools.count():
-            if (group := next(groups, None)) is not None:
-                scattered[turn] = Stripe(group, self.rank, self.size)
+        groups = cut(reductions, _MESSAGE_BYTES * max(self.size, 8))
+        stripes = (Stripe(each, self.rank, self.size) for each in groups)
+        posted: Stripe | None = None
+        combined: Stripe | None = None
+        # Three stripes are under way, so that the link is busy while one is combined. Each turn
+        # receives what the peers have sent in the turn before.
+        for stripe in itertools.chain(stripes, [None, None]):
+            if stripe is not None:
                 # These go out uncopied. They are overwritten only by the peer's answer to them.
-                self._post(scattered[turn].theirs)
-            if stripe := scattered.pop(turn - _STRIPES_AHEAD, None):
-                self._post(stripe.combine(self._collect(stripe.own)))
-                combined[turn] = stripe
-            if stripe := combined.pop(turn - _STRIPES_AHEAD, None):
-                stripe.store(self._collect(stripe.theirs))
-            if not scattered and not combined:
-                return
+                self._post(stripe.theirs)
+            if posted is not None:
+                self._post(posted.combine(self._collect(posted.own)))
+            if combined is not None:
+                combined.store(self._collect(combined.theirs))
+            posted, combined = stripe, posted
 
     def _post(self, outgoing: Parts) -> None:
         for peer in self._peers:

@@ -259,7 +259,7 @@ def test_a_machines_ranks_use_no_network_and_keep_the_bits(form, monkeypatch, pl
     """Each letter is a rank's machine. X is on the first, but cannot open its memory."""
     size, secret, local = len(places), keys.new_secret(), threading.local()
     monkeypatch.setattr(machines, "_OUTBOX_BYTES", 0)
-    monkeypatch.setattr(zeromq, "_MESSAGE_BYTES", 8000)
+    monkeypatch.setattr(zeromq, "_MESSAGE_BYTES", 2000)
     monkeypatch.setattr(machines, "machine_id", lambda: local.place.replace("X", "a"))
     on_wait, over_tcp = form(1).on_wait, set()
     members = [machines.MachinesCollective(secret, "127.0.0.1", on_wait, 0) for _ in places]
