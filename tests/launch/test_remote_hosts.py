@@ -345,8 +345,9 @@ def test_a_host_with_other_files_or_without_them_is_refused(cluster, tmp_path, m
     del sys.modules["mine"]
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300 + 5 * FAULTS)
-@pytest.mark.parametrize("mode", ["averaging", "shared_gradients"][FAULTS <= 20 :])
+@pytest.mark.parametrize("mode", ["averaging", "shared_gradients"])
 def test_chaos_among_hosts(cluster, tmp_path, mode):
     def swap_hosts(dice):
         dice.choice(cluster.hosts[-2:]).leave()

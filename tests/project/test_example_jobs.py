@@ -68,6 +68,7 @@ def test_the_notebook_fine_tunes_distilgpt2_with_lora(hub, tmp_path, monkeypatch
     assert sent == pytest.approx(2 * sum(each.nbytes for each in saved.values()) / 1e6, abs=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("warm", "one_thread")
 def test_a_whole_language_model_trains_as_in_a_plain_loop_and_stays_usable(build, tmp_path):
     import transformers

@@ -113,6 +113,7 @@ def test_a_wrong_folder_is_an_error_not_a_fallback(tmp_path, capsys):
     assert "lacks train-images-idx3-ubyte" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_custom_rule_is_short_and_learns():
     script = ROOT / "examples" / "custom_rule.py"
     assert len(script.read_text().splitlines()) < 40

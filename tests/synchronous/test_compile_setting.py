@@ -264,6 +264,7 @@ def test_a_scripts_model_is_compiled_again_only_if_its_globals_change(tmp_path):
     assert run_script(tmp_path, REBUILT) == [[1, 1], [1, 1], [2, 2]]
 
 
+@pytest.mark.slow
 def test_graphs_after_a_break_never_read_an_old_replicas_globals(tmp_path):
     between = "torch._dynamo.graph_break(); hidden = hidden * SCALE"
     assert run_script(tmp_path, REBUILT, between)[0] == [2, 2]

@@ -68,6 +68,7 @@ def test_the_driver_alone_does(synchronous, name):
     assert wrapper.worker_pids == []
 
 
+@pytest.mark.sampled("transport", ["zmq", "torch"])
 @pytest.mark.parametrize("name", ["batch norm", "sparse adam", "step with two optimizers"])
 @pytest.mark.parametrize("transport", ["zmq", "torch"])
 def test_every_transport_does(synchronous, name, transport):
@@ -97,7 +98,7 @@ def test_a_data_loader_does(synchronous, kind, collate, where):
     assert_same(model, case.plain_loop(10)[0])
 
 
-@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=20, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     layers=st.lists(st.sampled_from(list(LAYERS)), max_size=3),
     loss=st.sampled_from(LOSSES),

@@ -144,7 +144,7 @@ def test_workers_die_in_the_middle_of_their_slices(synchronous):
     assert_same(model, case.plain_loop(150)[0])
 
 
-@pytest.mark.sampled("name", ["batch norm of images"])
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["batch norm of images", "step with two optimizers"])
 def test_a_remote_host_joins_and_leaves(cluster, name):
     case, sent = CASES[name], []

@@ -78,6 +78,7 @@ def test_transport_listeners_and_new_workers_leave_the_bits_alone(build, rule):
     assert not torch.equal(model[0].weight, original[0].weight)
 
 
+@pytest.mark.sampled("name", ["default"])
 @pytest.mark.parametrize("name", ["default", "overlap"])
 def test_a_kill_loses_no_residual(build, name):
     original, data = network(nn.BatchNorm1d(8), nn.Dropout()), loader(2400, shuffle=True)

@@ -102,7 +102,7 @@ MODES = {
 }
 
 
-@pytest.mark.sampled("mode", ["averaging"], ["own optimizers", "outer"], ["top-k", "one bit"])
+@pytest.mark.sampled("mode", ["averaging"], ["own optimizers", "outer", "top-k", "one bit"])
 @pytest.mark.parametrize("mode", MODES)
 def test_updated_replicas_give_the_bits_of_new_ones(build, mode):
     names = random.Random(mode).sample([*VALUES, *VALUES, *STRUCTURE], 12)
