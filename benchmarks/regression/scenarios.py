@@ -212,7 +212,8 @@ def state_of(wrapper: ParallelWrapper) -> dict[str, Any]:
 
 
 def history_of(result: FitResult) -> list[dict[str, float]]:
-    return [{k: v for k, v in epoch.items() if k != "seconds"} for epoch in result.history]
+    """Without the epochs' numbers, which 0.1.0 begins again in every fit."""
+    return [{k: each[k] for k in each if k not in ("seconds", "epoch")} for each in result.history]
 
 
 def fitted(wrapper: ParallelWrapper, data: Any, epochs: Any = 1, **options: Any) -> dict[str, Any]:
