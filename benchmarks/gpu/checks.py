@@ -100,8 +100,8 @@ def _note_waits(path: str, _: nn.Module, rows: torch.Tensor) -> torch.Tensor:
 
 
 def waits(named: Mapping[str, jobs.Job], device: str) -> dict[str, Any]:
-    """What a long fit has more of than a short one. Copying the state to the host adds a few."""
-    results, rows = {}, [["Blocking calls", "A step", "Where"]]
+    """What a long fit has more of than a short one, which waits for its trial and its snapshot."""
+    results, rows = {}, [["Blocking calls", "A short fit", "Each further step", "Where"]]
     for name, job in named.items():
         for workers in (1, 2):
             with tempfile.NamedTemporaryFile("r") as log:
@@ -110,16 +110,18 @@ def waits(named: Mapping[str, jobs.Job], device: str) -> dict[str, Any]:
                 counts = []
                 with builder.build() as wrapper:
                     _on_each_worker(wrapper)
-                    for steps in (_STEPS, _STEPS, 6 * _STEPS):  # The first includes the trial.
+                    # No power of two, at which another trial is due, lies in the last two fits.
+                    for steps in (32, _STEPS, 4 * _STEPS):
                         wrapper.fit(_batches(job, steps))
                         counts.append(collections.Counter(log.read().split()))
             if not counts[0]:
                 raise SystemExit("The workers noted no wait at all, so nothing was counted.")
             more, title = counts[2] - counts[1], f"{name}, {workers} worker(s)"
-            results[title] = more.total() / (5 * _STEPS * workers)
+            results[title] = more.total() / (3 * _STEPS * workers)
             where = ", ".join(f"{count} at {line}" for line, count in more.most_common(4))
-            rows.append([title, f"{results[title]:.2f}", where])
+            short = f"{counts[1].total() / workers:.0f}"
+            rows.append([title, short, f"{results[title]:.2f}", where])
     print(report.table(rows), end="\n\n")
     most = max(results.values())
-    report.verdict(most < 0.5, f"a step makes no blocking call: at most {most:.2f} on average")
+    report.verdict(most < 0.5, f"a step without a trial does not block: at most {most:.2f} calls")
     return results

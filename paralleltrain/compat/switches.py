@@ -47,6 +47,19 @@ def set_switches(values: Mapping[str, Any]) -> None:
 
 
 @contextlib.contextmanager
+def full_float32() -> Iterator[None]:
+    """Inside this context, no product of float32 is computed with fewer digits."""
+    before = read_switches()
+    wanted: dict[str, Any] = {n: "ieee" for n in _PRECISIONS if before.get(n) in ("tf32", "bf16")}
+    older = {"matmul": "highest", "cudnn.allow_tf32": False}
+    try:
+        set_switches(wanted | {name: older[name] for name in older.keys() & before.keys()})
+        yield
+    finally:
+        set_switches(before)
+
+
+@contextlib.contextmanager
 def without_stale_casts() -> Iterator[None]:
     """An enclosing autocast would keep its copies of the weights through all of their updates."""
     was_enabled = torch.is_autocast_cache_enabled()

@@ -13,6 +13,7 @@ from paralleltrain.state.values import same_value
 
 # A prime, so that sums that are zero by construction, as over a softmax's classes, do not line up.
 _SKETCH_LENGTH = 61
+_DOUBLE_EPSILON = 1e-9
 
 
 class Tolerance(NamedTuple):
@@ -27,7 +28,7 @@ class Tolerance(NamedTuple):
     def of(cls, epsilon: float, device: torch.device) -> "Tolerance":
         if epsilon > 1e-6:
             return cls(3e-2, 1e-2, 0.5)
-        if epsilon < 1e-9:
+        if epsilon < _DOUBLE_EPSILON:
             return cls(1e-8, 1e-10)
         # GPUs may multiply float32 with fewer digits.
         return cls(3e-3, 2e-5) if device.type == "cpu" else cls(1e-2, 1e-3)
@@ -42,6 +43,10 @@ class Effects(NamedTuple):
     tensors: dict[str, torch.Tensor]
     values: dict[str, Any]
     epsilon: float
+
+    @property
+    def is_double(self) -> bool:
+        return self.epsilon < _DOUBLE_EPSILON
 
     @property
     def is_finite(self) -> bool:

@@ -35,6 +35,7 @@ from paralleltrain.worker.splitting.comparison import (
 )
 from paralleltrain.worker.splitting.late_rounds import direct_group
 from paralleltrain.worker.splitting.method import Coverage, Method, Shapes, Sums
+from paralleltrain.worker.splitting.precise import PreciseRehearsal
 from paralleltrain.worker.splitting.rehearsal import Rehearsal, gradients_on_host
 from paralleltrain.worker.splitting.steps import SplitStep
 from paralleltrain.worker.strategies.replicated import Replicated
@@ -87,7 +88,7 @@ class Trial:
         self._side_effects = side_effects
         self._strategy, self._exchange, self._step = strategy, strategy.exchange, step
         self._device, self._found = strategy.context.model_device, findings
-        self._is_first = True
+        self._is_first, self._is_precise = True, False
         self._exchange.use_device(self._device, direct_group(strategy.context))
         step.whole_batch.method = findings.method or Method()
         step.whole_batch.coverage = findings.coverage
@@ -202,18 +203,44 @@ class Trial:
         if samples == 1 or not reference[0].is_telling:
             return None
         failure = None
+        compare = functools.partial(self._compare, batch, rows, samples, inputs.seed, reference)
         if samples < 2 * workers and self._found.allows_one_row is not False:
-            failure = self._try_methods(batch, rows, 1, inputs.seed, *reference)
+            failure = compare(is_one_row=True)
             self._found.allows_one_row = failure is None
         if rows >= 4 and (failure or samples >= 2 * workers or not self._found.allows_one_row):
-            failure = self._try_methods(batch, rows, max(rows // 3, 2), inputs.seed, *reference)
+            failure = compare(is_one_row=False)
         if failure is not None and self._found.method and rows < samples and not more_rows:
-            # Once in a while, rounding switches a ReLU. With other rows, it will not do so again.
+            # Once in a while, rounding switches a maximum. With other rows, it will not again.
             return self._run(inputs, fetcher, number, samples, is_demanded, more_rows=1)
         if failure is not None and (rows >= 4 or not self._found.method):
             raise self._with_doubt(failure)
         self._found.confirmed = self._found.steps
         return None
+
+    def _compare(
+        self,
+        batch: Any,
+        rows: int,
+        samples: int,
+        seed: int,
+        reference: tuple[Effects, Shapes],
+        is_one_row: bool,
+    ) -> NotSplitError | None:
+        """A failure counts only if precise passes fail too, or cannot run."""
+        failure = self._try_methods(batch, rows, is_one_row, seed, *reference)
+        if failure is None or reference[0].is_double:
+            return failure
+        self._is_precise = True
+        try:
+            precise = self._reference(batch, rows, seed, may_fail=True)
+            if precise is None and 2 * _LEAST_ROWS <= rows < samples:  # It needs twice the memory.
+                batch, rows = self._splitter.cut(batch, rows, slice(0, rows // 2)), rows // 2
+                precise = self._reference(batch, rows, seed, may_fail=True)
+            if precise is None or not precise[0].is_telling:
+                return failure
+            return self._try_methods(batch, rows, is_one_row, seed, *precise)
+        finally:
+            self._is_precise = False
 
     def _with_doubt(self, failure: NotSplitError) -> NotSplitError:
         unchecked = self._found.steps - self._found.confirmed - 1
@@ -251,16 +278,17 @@ class Trial:
                 "The train_step did not step an optimizer of the Builder's, by its step() method "
                 "and with gradients from backward(). Workers need that for each batch."
             )
-        if effects.is_telling:
+        if effects.is_telling and not self._is_precise:
             self._found.largest_gradient = max(
                 self._found.largest_gradient, effects.largest_gradient
             )
         return effects, Shapes(**found[1])
 
     def _try_methods(
-        self, batch: Any, rows: int, first: int, seed: int, effects: Effects, shapes: Shapes
+        self, batch: Any, rows: int, is_one_row: bool, seed: int, effects: Effects, shapes: Shapes
     ) -> NotSplitError | None:
-        """Adopt the first method that is exact if worker 0 has `first` rows, worker 1 the rest."""
+        """Adopt the first method that is exact if worker 0 has one row, or else a third."""
+        first = 1 if is_one_row else max(rows // 3, 2)
         whole, failures = self._step.whole_batch, []
         before, methods = whole.method, self._methods(shapes, rows)
         for method in methods:
@@ -305,9 +333,8 @@ class Trial:
         if self._job.train_step is None:
             parts = [each._replace(gradients=mean_gradients(parts)) for each in parts[:2]]
         tolerance = Tolerance.of(whole.epsilon, self._device)
-        found = (
-            difference(whole, each, tolerance, self._found.largest_gradient) for each in parts[:2]
-        )
+        scale = (whole if self._is_precise else self._found).largest_gradient
+        found = (difference(whole, each, tolerance, scale) for each in parts[:2])
         return next(filter(None, found), None)
 
     def _pass(self, batch: Any, rows: int, own: slice, seed: int, counts: bool = True) -> Effects:
@@ -318,7 +345,8 @@ class Trial:
         torch.manual_seed(seed + own.start + own.stop)
         self._exchange.seed = seed
         gradients = GradientSketches(self._job)
-        rehearsal = Rehearsal(self._state, self._strategy.shared_weights, own, seed)
+        kind = PreciseRehearsal if self._is_precise else Rehearsal
+        rehearsal = kind(self._state, self._strategy.shared_weights, own, seed)
         with rehearsal.undone(), silenced() as said:
             with eagerly(), gradients.taken_early(), rehearsal, self._step.host_tensors:
                 totals = self._step.rehearse(part, gradients.observe)
