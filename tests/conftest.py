@@ -6,6 +6,7 @@ import functools
 import gc
 import os
 import re
+import signal
 import tempfile
 import threading
 import time
@@ -33,6 +34,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 # Other libraries' progress bars would start a thread that outlives the test.
 tqdm.tqdm.monitor_interval = 0
+# A shell starts its background jobs with Ctrl-C ignored, and tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
