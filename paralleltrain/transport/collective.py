@@ -56,9 +56,9 @@ class Collective(ABC):
         self._on_wait = on_wait
         self._peers = [peer for peer in range(size) if peer != rank]
 
-    @abstractmethod
     def all_gather(self, payload: bytes) -> list[bytes]:
         """Every worker's payload, of any length, in rank order."""
+        return self.all_to_all([payload] * self.size)
 
     @abstractmethod
     def all_to_all(self, payloads: Sequence[bytes]) -> list[bytes]:

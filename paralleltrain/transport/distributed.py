@@ -71,9 +71,6 @@ class TorchCollective(Collective):
                 self.close()
                 raise
 
-    def all_gather(self, payload: bytes) -> list[bytes]:
-        return self.all_to_all([payload] * self.size)
-
     def all_to_all(self, payloads: Sequence[bytes]) -> list[bytes]:
         longest = max((len(payloads[peer]) for peer in self._peers), default=0)
         heads = {peer: [_head(payloads[peer], longest)] for peer in self._peers}

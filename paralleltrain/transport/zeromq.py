@@ -48,9 +48,6 @@ class ZeroMQCollective(Collective):
             socket.connect(endpoints[peer])
         self._arrived: dict[int, deque[list[zmq.Frame]]] = defaultdict(deque)
 
-    def all_gather(self, payload: bytes) -> list[bytes]:
-        return self.all_to_all([payload] * self.size)
-
     def all_to_all(self, payloads: Sequence[bytes]) -> list[bytes]:
         for peer in self._peers:
             self._send(peer, [payloads[peer]])
