@@ -415,7 +415,6 @@ def test_a_sigterm_to_the_whole_job_saves_and_exits(run, tmp_path):
     settings = {"checkpoints": tmp_path, **options("shared")}
     with pytest.raises(SystemExit, match="143"):
         run(new_model(), data(), {}, listeners=listener(on_round_end=signal_all), **settings)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         run(
             new_model(1),
@@ -424,7 +423,7 @@ def test_a_sigterm_to_the_whole_job_saves_and_exits(run, tmp_path):
             listeners=listener(on_round_end=interrupt),
             **settings,
         )
-    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
 
     resumed = run(new_model(2), data(), {"resume": True}, **settings)

@@ -124,14 +124,12 @@ def test_nothing_writes_once_an_interrupted_fit_has_ended(here, tmp_path, monkey
     has_ended, write = threading.Event(), checkpoint.write
     monkeypatch.setattr(checkpoint, "write", slow_write)
     monkeypatch.setattr(signals, "_PATIENCE_SECONDS", 0.01)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
             here(new_model(), checkpoints=(tmp_path, 4)).fit(loader(40))
         assert batches_in(tmp_path) == [4]
     finally:
         has_ended.set()
-        signal.signal(signal.SIGINT, previous)
 
 
 def test_a_repeated_signal_waits_for_an_inner_critical_part(monkeypatch):
@@ -147,11 +145,11 @@ def test_a_repeated_signal_waits_for_an_inner_critical_part(monkeypatch):
             done.append("commit")
         done.append("more")
 
-    done, previous = [], signal.signal(signal.SIGINT, signal.default_int_handler)
+    done = []
     monkeypatch.setattr(signals, "_PATIENCE_SECONDS", -1)
     with pytest.raises(KeyboardInterrupt):
         press_during_a_commit()
-    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert done == ["commit"]
 
 

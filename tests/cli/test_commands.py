@@ -5,7 +5,6 @@ import json
 import logging
 import os
 import runpy
-import signal
 import socket
 import subprocess
 import sys
@@ -276,11 +275,7 @@ def test_ctrl_c_saves_and_resume_ends_as_an_unbroken_run(run, twin, code):
         "train --epochs 3 --checkpoints run --checkpoint-every-batches 4 --checkpoint-keep 2 "
         "--csv-log log.csv --json-lines-log log.jsonl --log-every-batches 12"
     )
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        run(f"{job} --configure job.py:interrupted", exits=130)
-    finally:
-        signal.signal(signal.SIGINT, before)
+    run(f"{job} --configure job.py:interrupted", exits=130)
     assert not Path("out").exists()
     facts = json.loads(run("inspect run --json --tensors").out)
     assert (facts["epochs"], facts["batches"], facts["workers"]) == (1, 12, 2)

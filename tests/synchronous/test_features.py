@@ -91,12 +91,9 @@ def test_ctrl_c_leaves_a_whole_step_to_go_on_from(start):
             signal.raise_signal(signal.SIGINT)
 
     wrapper, model, batches = start(listeners=listener(False, on_round_end=press))
-    data, before = batches * 5, signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            wrapper.fit(data)
-    finally:
-        signal.signal(signal.SIGINT, before)
+    data = batches * 5
+    with pytest.raises(KeyboardInterrupt):
+        wrapper.fit(data)
     steps = int(model[2].num_batches_tracked)
     assert steps >= 5
     assert_same(model, trained_on(data[:steps]))
