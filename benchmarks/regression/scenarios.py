@@ -212,8 +212,9 @@ def state_of(wrapper: ParallelWrapper) -> dict[str, Any]:
 
 
 def history_of(result: FitResult) -> list[dict[str, float]]:
-    """Without the epochs' numbers, which 0.1.0 begins again in every fit."""
-    return [{k: each[k] for k in each if k not in ("seconds", "epoch")} for each in result.history]
+    """Epochs count from the history's first, as 0.1.0 numbers them from 0 in every fit."""
+    history = [{k: v for k, v in epoch.items() if k != "seconds"} for epoch in result.history]
+    return [each | {"epoch": each["epoch"] - history[0]["epoch"]} for each in history]
 
 
 def fitted(wrapper: ParallelWrapper, data: Any, epochs: Any = 1, **options: Any) -> dict[str, Any]:
