@@ -20,6 +20,7 @@ from benchmarks import (
     network,
     overhead,
     own_loop,
+    parity,
     partition,
     recipes,
     recovery,
@@ -54,6 +55,18 @@ def _rules(options: argparse.Namespace) -> dict[str, Any]:
     cells = (options.models, options.optimizers, options.rules)
     with warm.workers_kept():
         trials = rules.run(*cells, options.workers, epochs, seeds, data, options.quick)
+    return {"setup": setup, "trials": trials}
+
+
+def _parity(options: argparse.Namespace) -> dict[str, Any]:
+    source = _real_data(options)[0]
+    if tasks.TRANSFORMER in options.models and options.text is None and not options.quick:
+        raise SystemExit("The transformer needs --text. Or leave it out of --models.")
+    epochs, seeds = (1, 1) if options.quick else (options.epochs, options.seeds)
+    setup = _announce(f"{epochs} epochs with cosine decay, {seeds} seeds; {source}")
+    cells = (options.parts, options.models, options.optimizers)
+    with warm.workers_kept():
+        trials = parity.run(*cells, epochs, seeds, tasks.Source(options.quick, options.text))
     return {"setup": setup, "trials": trials}
 
 
@@ -255,6 +268,9 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
 
     cells = {"models": rules.MODELS, "optimizers": rules.OPTIMIZERS, "rules": rules.rules_for(1)}
     add(rules, _rules, cells, workers=4, epochs=2, seeds=3)
+    cells = {"parts": parity.PARTS, "models": parity.MODELS, "optimizers": rules.OPTIMIZERS}
+    command = add(parity, _parity, cells, epochs=2, seeds=3)
+    command.add_argument("--text", type=Path, help="for the transformer")
     command = add(slowlink, _slowlink, {}, workers=2, seeds=3)
     command.add_argument("--megabits", type=positive, nargs="+", default=[100, 1000])
     command = add(link, _link, {}, size=25_000_000, repeats=5)

@@ -57,6 +57,7 @@ def rules_for(workers: int) -> dict[str, Callable[[Builder], Builder]]:
     return {
         "synchronous": lambda builder: builder.averaging_frequency(1).warm_start(10**12),
         "default": partial(_shared, None),
+        "top-k": partial(_shared, sync.TopKAccumulator()),
         "dl4j": partial(_shared, sync.EncodedGradientsAccumulator(workers)),
         "one-bit": partial(_shared, sync.OneBitAccumulator()),
         "averaging": lambda builder: builder.averaging_frequency(20).average_updaters(False),

@@ -32,10 +32,10 @@ class Source(NamedTuple):
 class Transformer(nn.Module):
     """It predicts each next character."""
 
-    def __init__(self, width: int = 128, layers: int = 2) -> None:
+    def __init__(self, width: int = 128, layers: int = 2, context: int = _CONTEXT) -> None:
         super().__init__()
         self.symbols = nn.Embedding(_SYMBOLS, width)
-        self.positions = nn.Parameter(torch.randn(_CONTEXT, width))
+        self.positions = nn.Parameter(torch.randn(context, width))
         self.layers = nn.ModuleList(
             nn.TransformerEncoderLayer(width, 4, 4 * width, 0, batch_first=True, norm_first=True)
             for _ in range(layers)
@@ -43,7 +43,7 @@ class Transformer(nn.Module):
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, _SYMBOLS))
 
     def forward(self, text: torch.Tensor) -> torch.Tensor:
-        mask = nn.Transformer.generate_square_subsequent_mask(_CONTEXT)
+        mask = nn.Transformer.generate_square_subsequent_mask(len(self.positions))
         hidden = self.symbols(text) + self.positions
         for layer in self.layers:
             hidden = layer(hidden, mask, is_causal=True)
@@ -81,15 +81,24 @@ def data_for(task: str, source: Source) -> tuple[TensorDataset, TensorDataset]:
 
 @functools.cache
 def _text_data(source: Source) -> tuple[TensorDataset, TensorDataset]:
+    return windows(symbols_of(source), _CONTEXT, _STRIDE)
+
+
+def symbols_of(source: Source) -> torch.Tensor:
     if source.text is None or source.quick:
         generator = torch.Generator().manual_seed(0)
         length = _LEAST_CHARACTERS if source.quick else 1_000_000
-        symbols = torch.randint(_SYMBOLS, (length,), generator=generator)
-    else:
-        symbols = torch.tensor(list(read_text(source.text).encode("ascii", "replace")))
+        return torch.randint(_SYMBOLS, (length,), generator=generator)
+    return torch.tensor(list(read_text(source.text).encode("ascii", "replace")))
+
+
+def windows(
+    symbols: torch.Tensor, context: int, stride: int
+) -> tuple[TensorDataset, TensorDataset]:
+    """Nine tenths to train on, and the rest, whose windows do not overlap, to score on."""
     cut = len(symbols) * 9 // 10
-    parts = (symbols[:cut], _STRIDE), (symbols[cut:], _CONTEXT)
-    train, test = (part.unfold(0, _CONTEXT + 1, stride) for part, stride in parts)
+    parts = (symbols[:cut], stride), (symbols[cut:], context)
+    train, test = (part.unfold(0, context + 1, step) for part, step in parts)
     return tuple(TensorDataset(each[:, :-1].clone(), each[:, 1:].clone()) for each in (train, test))
 
 

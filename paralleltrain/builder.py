@@ -127,7 +127,10 @@ class ConfigBuilder:
         return self._set("prefetch_buffer", batches)
 
     def averaging_frequency(self, steps: int) -> Self:
-        """Steps that each worker takes between exchanges. With no mode named, it averages."""
+        """Steps that each worker takes between exchanges. With no mode named, it averages.
+
+        The default is 8 for a `sync.DecayingTopKAccumulator`, and otherwise 1.
+        """
         return self._set("averaging_frequency", steps)
 
     def average_updaters(self, average: bool) -> Self:
@@ -177,7 +180,7 @@ class ConfigBuilder:
         return self._set("training_mode", mode)._update(parts=parts)
 
     def gradients_accumulator(self, accumulator: SyncRule) -> Self:
-        """The rule by which updates are shared. Default: `sync.TopKAccumulator()`."""
+        """The rule by which updates are shared. Default: `sync.DecayingTopKAccumulator()`."""
         return self._part("gradients_accumulator", accumulator)
 
     def threshold_algorithm(self, algorithm: ThresholdAlgorithm) -> Self:
@@ -209,7 +212,10 @@ class ConfigBuilder:
         return self._set("workspace_mode", mode)
 
     def lr_scaling(self, scaling: str) -> Self:
-        """Multiply learning rates by 1 ("none", the default), √W ("sqrt") or W ("linear")."""
+        """Multiply learning rates by 1 ("none", the default), √W ("sqrt") or W ("linear").
+
+        "auto" chooses the factor in each step, from the noise in the workers' gradients.
+        """
         return self._set("lr_scaling", scaling)
 
     def precision(self, precision: str | torch.dtype) -> Self:

@@ -39,6 +39,9 @@ from paralleltrain.state.values import same_value
 
 logger = logging.getLogger("paralleltrain")
 
+# The second goes on from the residuals of the first, which is the default in stored runs of 0.1.0.
+_RULE_AND_SUCCESSOR = "TopKAccumulator", "DecayingTopKAccumulator (keeping velocity)"
+
 
 def pack(
     state: TrainState,
@@ -175,7 +178,8 @@ def differences(state: TrainState, saved: Checkpoint) -> list[str]:
         found.append("the loss had weights, and now has none")
     now = _set_up(state, names := Names(job, state.model_state))
     is_stateless = training["rule"] in STATELESS and now["rule"] in STATELESS
-    for name in ("optimizers",) if is_stateless else ("optimizers", "rule"):
+    is_followed = (training["rule"], now["rule"]) == _RULE_AND_SUCCESSOR
+    for name in ("optimizers",) if is_stateless or is_followed else ("optimizers", "rule"):
         if training[name] != now[name]:
             found.append(f"the {name.rstrip('s')} was {training[name]}, and is now {now[name]}")
     earlier = training.get("earlier groups")

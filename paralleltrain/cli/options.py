@@ -51,8 +51,9 @@ def _settings() -> Iterator[Option]:
         "full_batch": "Split each batch among the workers. Default: in the synchronous mode only.",
         "warm_start": "Before averaging or sharing begins, train N batches as DDP does.",
         "workspace_mode": "Whether buffers are kept between calls. Default: single, which does.",
-        "lr_scaling": "Multiply learning rates by 1, by the root of the number of workers, or by "
-        "that number. With no mode named, it averages. Default: none.",
+        "lr_scaling": "Multiply learning rates by 1, by the root of the number of workers, by "
+        "that number, or by what the gradients' noise allows. With no mode named, it averages. "
+        "Default: none.",
         "ema": "Keep a moving average of the weights, with a decay such as 0.999.",
         "progress": "Show progress on standard error. Default: yes.",
         "seed": "Fixes the initial weights, shuffling and every worker's random draws.",

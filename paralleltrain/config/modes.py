@@ -3,14 +3,16 @@
 import copy
 import functools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from paralleltrain.config.settings import Settings, TrainingMode
 from paralleltrain.optim.views import with_views
 from paralleltrain.state.strategy_state import WHOLE_BATCHES
-from paralleltrain.sync import encoded, outer
+from paralleltrain.sync import decaying_top_k, encoded, outer
 from paralleltrain.sync.contexts import SymmetricTrainerContext, TrainerContext
+from paralleltrain.sync.decaying_top_k import DecayingTopKAccumulator
 from paralleltrain.sync.encoded import (
     EncodedGradientsAccumulator,
     ResidualClipping,
@@ -20,6 +22,11 @@ from paralleltrain.sync.mean_gradient import MeanGradient
 from paralleltrain.sync.outer import BlockMomentum, OuterNesterov
 from paralleltrain.sync.rule import GradientRule, SyncRule
 from paralleltrain.sync.top_k import TopKAccumulator
+from paralleltrain.worker.strategies.auto_scaled import (
+    AutoScaled,
+    AutoScaledAveraging,
+    AutoScaledJointSteps,
+)
 from paralleltrain.worker.strategies.averaging import Averaging
 from paralleltrain.worker.strategies.base import Strategy
 from paralleltrain.worker.strategies.joint_steps import JointSteps
@@ -60,17 +67,27 @@ def check_part(name: str, value: Any) -> Any:
     raise TypeError(f"{name} takes {wanted}, not {type(value).__name__}.{next(hints, '')}")
 
 
-def choose_strategy(
-    settings: Settings, parts: Parts, workers: int, is_adversarial: bool
-) -> Callable[[int], Strategy]:
-    """For a group of any size. Raises ValueError for a part that the mode would leave unused.
-
-    Args:
-        is_adversarial: Networks may train against each other, as in a GAN.
-    """
-    _check_mode(settings, parts)
+def with_default_parts(settings: Settings, parts: Parts, is_adversarial: bool) -> Parts:
+    """`is_adversarial` says that networks may train against each other, as in a GAN."""
     if is_adversarial and not parts and settings.training_mode is TrainingMode.SHARED_GRADIENTS:
-        parts = {"gradients_accumulator": TopKAccumulator(flush_every=_ADVERSARIAL_FLUSH_ROUNDS)}
+        return {"gradients_accumulator": TopKAccumulator(flush_every=_ADVERSARIAL_FLUSH_ROUNDS)}
+    return parts
+
+
+def with_default_frequency(settings: Settings, parts: Parts) -> Settings:
+    """For a job that names no `averaging_frequency`."""
+    has_rule = settings.training_mode in (TrainingMode.SHARED_GRADIENTS, TrainingMode.CUSTOM)
+    context = parts.get("trainer_factory") or SymmetricTrainerContext()
+    is_default = type(context) is SymmetricTrainerContext and set(parts) <= {"trainer_factory"}
+    is_named = isinstance(parts.get("gradients_accumulator"), DecayingTopKAccumulator)
+    if has_rule and (is_default or is_named):
+        return replace(settings, averaging_frequency=decaying_top_k.ROUND_STEPS)
+    return settings
+
+
+def choose_strategy(settings: Settings, parts: Parts, workers: int) -> Callable[[int], Strategy]:
+    """For a group of any size. Raises ValueError for a part that the mode would leave unused."""
+    _check_mode(settings, parts)
     has_momentum = "outer_optimizer" in parts and parts["outer_optimizer"].momentum != 0
     if has_momentum and settings.averaging_frequency == 1:
         logger.warning(
@@ -86,6 +103,11 @@ def choose_strategy(
                 f"The EncodedGradientsAccumulator is for {rule.parties} parties, but there are "
                 f"{workers} workers. Give it and workers(n) the same number."
             )
+    if settings.lr_scaling == "auto" and not isinstance(strategy, AutoScaled):
+        raise ValueError(
+            f'lr_scaling("auto") does not go with {strategy.name}, which decides how far a round '
+            "moves the weights. Leave lr_scaling out."
+        )
     if settings.load_balancing and isinstance(strategy, JointSteps):
         raise ValueError(
             f"load_balancing has no effect under {strategy.name}, as all workers take every step "
@@ -120,27 +142,42 @@ def _strategy(settings: Settings, parts: Parts, workers: int) -> Strategy:
         strategy = copy.copy(parts["strategy"])
     elif (outer_optimizer := parts.get("outer_optimizer")) is not None:
         rules = [outer.rule_for(outer_optimizer, workers) for _ in range(workers)]
-        reset_momentum = getattr(outer_optimizer, "reset_momentum", False)
-        strategy = RuleStrategy(rules, type(outer_optimizer).__name__, reset_momentum)
+        name = type(outer_optimizer).__name__
+        strategy = RuleStrategy(rules, name, outer.inner_momentum(outer_optimizer))
     elif settings.training_mode is TrainingMode.AVERAGING:
-        strategy = Averaging()
+        is_scaled = settings.lr_scaling == "auto"
+        strategy = AutoScaledAveraging(is_split=settings.full_batch) if is_scaled else Averaging()
     elif settings.is_exact:
         strategy = Replicated()  # Where it can, SynchronousState puts Sharded in its place.
     elif settings.training_mode is TrainingMode.SYNCHRONOUS:
-        strategy = JointSteps([MeanGradient()] * workers, WHOLE_BATCHES)
+        strategy = _joint_steps(settings, [MeanGradient()] * workers, WHOLE_BATCHES)
     else:
-        created = _created_rules(parts, workers)
-        kind = JointSteps if isinstance(created[0], GradientRule) else RuleStrategy
-        strategy = kind(created, type(created[0]).__name__)
+        strategy = _by_rules(settings, _created_rules(parts, workers))
     if settings.average_updaters is not None:
         strategy.private_optimizer = not settings.average_updaters
     strategy.private_optimizer &= workers > 1
     return strategy
 
 
+def _by_rules(settings: Settings, rules: list[SyncRule]) -> Strategy:
+    name = type(rules[0]).__name__
+    if isinstance(rules[0], GradientRule):
+        return _joint_steps(settings, rules, name)
+    if isinstance(rules[0], DecayingTopKAccumulator):
+        inner_momentum = decaying_top_k.inner_momentum(settings.averaging_frequency, len(rules))
+        return RuleStrategy(rules, name, inner_momentum)
+    return RuleStrategy(rules, name)
+
+
+def _joint_steps(settings: Settings, rules: Sequence[SyncRule], name: str) -> Strategy:
+    if settings.lr_scaling == "auto":
+        return AutoScaledJointSteps(rules, name, is_split=settings.full_batch)
+    return JointSteps(rules, name)
+
+
 @functools.cache
-def warm_start_strategy(workers: int) -> Strategy:
-    strategy = JointSteps([MeanGradient()] * workers, "warm start")
+def warm_start_strategy(settings: Settings, workers: int) -> Strategy:
+    strategy = _joint_steps(settings, [MeanGradient()] * workers, "warm start")
     strategy.private_optimizer = workers > 1
     return strategy
 

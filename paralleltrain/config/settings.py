@@ -22,7 +22,8 @@ from paralleltrain.system.resources import (
 
 #: Takes the name to blame and a value, and returns the value to keep.
 Check = Callable[[str, Any], Any]
-_RATE_EXPONENTS = {"none": 0.0, "sqrt": 0.5, "linear": 1.0}
+# Under "auto", the workers scale each step themselves.
+_RATE_EXPONENTS = {"none": 0.0, "sqrt": 0.5, "linear": 1.0, "auto": 0.0}
 
 
 class TrainingMode(enum.Enum):

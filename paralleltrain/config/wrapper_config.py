@@ -124,6 +124,11 @@ class WrapperConfig:
                 "ema does not go with table_placement, as it would update every row of a placed "
                 "table in every step. Leave one of them out."
             )
+        if settings.lr_scaling == "auto" and self.table_placement is not None:
+            raise ValueError(
+                'lr_scaling("auto") does not go with table_placement, as a placed table has no '
+                'steps of one worker to scale. Use "sqrt" or "linear", or leave it out.'
+            )
         job = Job(
             self.model,
             **self.functions,

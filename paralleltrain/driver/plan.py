@@ -9,7 +9,12 @@ import torch
 
 from paralleltrain.config import job_checks
 from paralleltrain.config.memory_format import to_channels_last
-from paralleltrain.config.modes import choose_strategy, suit_to_views
+from paralleltrain.config.modes import (
+    choose_strategy,
+    suit_to_views,
+    with_default_frequency,
+    with_default_parts,
+)
 from paralleltrain.config.optimizers import Scheduling, make_optimizer
 from paralleltrain.config.placement import Placement
 from paralleltrain.config.settings import Settings
@@ -51,8 +56,12 @@ def prepare(config: WrapperConfig) -> tuple[Plan, TrainState]:
     optimizer = make_optimizer(config.optimizer, config.model)
     job_checks.check_optimizers(job, optimizer)
     role = take_role(config.cluster, settings, config.listening)
-    parts, workers = config.parts, role.placement.workers or role.workers
-    strategy = choose_strategy(settings, parts, role.workers, config.is_adversarial(optimizer))
+    workers = role.placement.workers or role.workers
+    parts = with_default_parts(settings, config.parts, config.is_adversarial(optimizer))
+    # A placed table steps once a round, so longer rounds would train it less.
+    if "averaging_frequency" not in config.given() and config.table_placement is None:
+        settings = with_default_frequency(settings, parts)
+    strategy = choose_strategy(settings, parts, role.workers)
     strategy = suit_to_views(strategy, settings, optimizers_in(optimizer))
     is_on_cpu = job.device.type == "cpu" and set(role.placement.devices) == {"cpu"}
     chooses_workers = job.is_exact and is_on_cpu and not config.names_workers

@@ -72,7 +72,9 @@ class Trainer:
         """Bring the workers' replicas up to date, if they are not."""
         state, synchronous = self._state, self._synchronous
         is_warm = self._warm_batches_left < math.inf
-        strategy = warm_start_strategy(self._workers) if is_warm else self._main_strategy
+        strategy = self._main_strategy
+        if is_warm:
+            strategy = warm_start_strategy(self._settings, self._workers)
         if self.replicas.are_current(self._strategy if synchronous else strategy):
             return
         check_model(state.job)

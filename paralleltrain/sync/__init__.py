@@ -1,6 +1,7 @@
 """Rules that keep replicas in step. Nothing here knows about sockets or processes."""
 
 from paralleltrain.sync.contexts import SymmetricTrainerContext, TrainerContext
+from paralleltrain.sync.decaying_top_k import DecayingTopKAccumulator
 from paralleltrain.sync.encoded import (
     AdaptiveThreshold,
     EncodedGradientsAccumulator,
@@ -17,6 +18,7 @@ from paralleltrain.sync.top_k import TopKAccumulator
 __all__ = [
     "AdaptiveThreshold",
     "BlockMomentum",
+    "DecayingTopKAccumulator",
     "EncodedGradientsAccumulator",
     "FixedThreshold",
     "GradientRule",

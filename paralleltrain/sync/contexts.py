@@ -3,8 +3,8 @@
 import copy
 from abc import ABC, abstractmethod
 
+from paralleltrain.sync.decaying_top_k import DecayingTopKAccumulator
 from paralleltrain.sync.rule import SyncRule
-from paralleltrain.sync.top_k import TopKAccumulator
 
 
 class TrainerContext(ABC):
@@ -22,4 +22,4 @@ class SymmetricTrainerContext(TrainerContext):
     """Every worker gets a copy of the accumulator, or of the default one if none is set."""
 
     def create(self, rank: int, workers: int, accumulator: SyncRule | None) -> SyncRule:
-        return TopKAccumulator() if accumulator is None else copy.copy(accumulator)
+        return DecayingTopKAccumulator() if accumulator is None else copy.copy(accumulator)

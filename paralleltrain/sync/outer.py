@@ -19,17 +19,20 @@ class OuterNesterov:
     """DiLoCo's outer optimizer: SGD with Nesterov momentum.
 
     Args:
+        inner_momentum: Multiplies the workers' SGD momentum after each round, but not Adam's.
         bits: 8 sends each change as a byte, and keeps the rounding error for the next round.
         overlap: Send a round's changes while the next one trains, and apply them after it.
     """
 
     lr: float = 0.7
     momentum: float = 0.9
+    inner_momentum: float = 1.0
     bits: int = 32
     overlap: bool = False
 
     def __post_init__(self) -> None:
         _check(self.lr, self.momentum, self.bits, self.overlap)
+        checks.number("inner_momentum", self.inner_momentum, at_least=0, at_most=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +55,13 @@ class BlockMomentum:
         _check(self.lr, 0 if self.momentum is None else self.momentum, self.bits, self.overlap)
         checks.flag("nesterov", self.nesterov)
         checks.flag("reset_momentum", self.reset_momentum)
+
+
+def inner_momentum(outer: OuterNesterov | BlockMomentum) -> float:
+    """What SGD's momentum is multiplied by after each round."""
+    if isinstance(outer, OuterNesterov):
+        return outer.inner_momentum
+    return 0.0 if outer.reset_momentum else 1.0
 
 
 def rule_for(outer: OuterNesterov | BlockMomentum, workers: int) -> SyncRule:

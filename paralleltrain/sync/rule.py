@@ -23,6 +23,8 @@ class Round:
         agreed: The weights that the driver's model gets. They must be the same on every worker.
         state: The rule's `buffers`, and any small values that it stores. It lasts across rounds,
             fits and failures; attributes of the rule itself do not.
+        parameters: Where each parameter lies in the tensors, in order.
+        steps: The most steps that a worker has taken in this round.
         density, threshold: The rule may set these, for listeners to see.
     """
 
@@ -30,6 +32,8 @@ class Round:
     local: torch.Tensor
     agreed: torch.Tensor
     state: dict[str, Any]
+    parameters: Sequence[slice] = ()
+    steps: int = 1
     density: float | None = None
     threshold: float | None = None
 

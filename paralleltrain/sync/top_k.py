@@ -9,7 +9,7 @@ from paralleltrain.sync.rule import Round, SyncRule
 
 @dataclass(frozen=True)
 class TopKAccumulator(SyncRule):
-    """The default of SHARED_GRADIENTS: workers send the signs of their largest unsent changes.
+    """Workers send the signs of their largest unsent changes, and keep all of the rest.
 
     Args:
         density: The share of the weights that each worker sends in a round.
@@ -43,8 +43,13 @@ class TopKAccumulator(SyncRule):
 
     def flush(self, round: Round) -> None:
         round.state.pop("unflushed", None)
-        # The mean, not the sum: each worker has been making the whole correction by itself.
         if round.group.workers > 1:
-            unsent = (round.local - round.agreed).div_(round.group.workers)
-            round.agreed.add_(eight_bit.all_reduce(unsent, round.group))
-            round.local.copy_(unsent.add_(round.agreed))
+            share_residuals(round)
+
+
+def share_residuals(round: Round) -> None:
+    """Add their mean to the agreed weights, and leave only its rounding errors in the replicas."""
+    # The mean, not the sum: each worker has been making the whole correction by itself.
+    unsent = (round.local - round.agreed).div_(round.group.workers)
+    round.agreed.add_(eight_bit.all_reduce(unsent, round.group))
+    round.local.copy_(unsent.add_(round.agreed))

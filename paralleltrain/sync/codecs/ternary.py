@@ -54,7 +54,9 @@ def beyond(values: torch.Tensor, threshold: float) -> Update:
     return Update(indices, hits < 0, quantum)
 
 
-def largest(values: torch.Tensor, base: torch.Tensor, density: float) -> tuple[Update, float]:
+def largest(
+    values: torch.Tensor, base: torch.Tensor | None, density: float
+) -> tuple[Update, float]:
     """The largest share of `values - base` as ± their mean magnitude, and the least of them.
 
     A sample bounds the search, so in rare rounds there are fewer. Zeros are never sent.
@@ -63,7 +65,9 @@ def largest(values: torch.Tensor, base: torch.Tensor, density: float) -> tuple[U
     positions = _sample_positions(len(values), density, values.device)
     bound: Any = torch.finfo(torch.float32).tiny
     if positions is not None:
-        sample = values.index_select(0, positions).sub_(base.index_select(0, positions))
+        sample = values.index_select(0, positions)
+        if base is not None:
+            sample.sub_(base.index_select(0, positions))
         least = _kth_largest(sample, 2 * _HITS_IN_SAMPLE)
         bound = max(least, bound) if values.is_cpu else least.clamp(min=bound)
     operations = operations_for(values)

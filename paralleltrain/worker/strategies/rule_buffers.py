@@ -39,6 +39,12 @@ class RuleBuffers:
             entry.key: (entry, offset // self._dtype.itemsize)
             for entry, offset in placed(self._entries)
         }
+        parts = 2 if self._dtype.is_complex else 1
+        #: Where each parameter lies in the flat tensors.
+        self.slices = tuple(
+            slice(parts * offset, parts * (offset + parameters[key].numel()))
+            for key, (_, offset) in self._places.items()
+        )
         self._notes_key = (STRATEGY, dtype_name(self._dtype))
         self.agreed = self._zeros()
         self._buffers = {name: self._zeros() for name in rule.buffers}

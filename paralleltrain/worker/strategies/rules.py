@@ -30,16 +30,16 @@ class RuleStrategy(Averaging):
 
     Args:
         rules: One for each worker.
-        reset_momentum: Zero SGD's momentum at each round's end.
+        inner_momentum: Multiplies SGD's momentum at each round's end.
     """
 
     owns_weights = private_optimizer = needs_flush = True
 
-    def __init__(self, rules: Sequence[SyncRule], name: str, reset_momentum: bool = False) -> None:
+    def __init__(self, rules: Sequence[SyncRule], name: str, inner_momentum: float = 1.0) -> None:
         self.rules = rules
         self.buffers = rules[0].buffers
         self._name = name
-        self._reset_momentum = reset_momentum
+        self._inner_momentum = inner_momentum
 
     @property
     def name(self) -> str:
@@ -81,10 +81,11 @@ class RuleStrategy(Averaging):
         return {k: v for each in self._by_dtype.values() for k, v in each.state_dict().items()}
 
     def before_exchange(self) -> None:
-        for optimizer in self.context.optimizers if self._reset_momentum else ():
+        for optimizer in self.context.optimizers if self._inner_momentum != 1 else ():
             for state in optimizer.state.values():
                 if isinstance(state, dict) and state.get("momentum_buffer") is not None:
-                    state["momentum_buffer"].zero_()
+                    buffer, factor = state["momentum_buffer"], self._inner_momentum
+                    buffer.mul_(factor) if factor else buffer.zero_()
 
     def end_round(self, round: RoundEnd) -> None:
         super().end_round(round)
@@ -114,7 +115,14 @@ class RuleStrategy(Averaging):
     def _apply_rule(self, flat_buffer: FlatBuffer, round: RoundEnd) -> None:
         buffers = self._by_dtype[flat_buffer.dtype]
         local, group = buffers.replica(flat_buffer), Group(self._collective, round.share)
-        given = Round(group=group, local=local, agreed=buffers.agreed, state=buffers.state)
+        given = Round(
+            group=group,
+            local=local,
+            agreed=buffers.agreed,
+            state=buffers.state,
+            parameters=buffers.slices,
+            steps=max(each.steps for each in round.contributions),
+        )
         self._call(self._rule.flush if round.is_flush else self._rule.exchange, given)
         if given.local is not local or given.agreed is not buffers.agreed:
             raise TypeError("The rule replaced round.local or round.agreed. Change it in place.")

@@ -1,0 +1,123 @@
+"""Threshold sharing with local steps, a residual that decays, and momentum on what is sent."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from paralleltrain import checks
+from paralleltrain.sync.codecs import ternary
+from paralleltrain.sync.rule import Round, SyncRule
+from paralleltrain.sync.top_k import share_residuals
+
+#: The steps of a whole round. The rule's numbers are for so many, and are scaled to fewer.
+ROUND_STEPS = 8
+_DECAY, _MOMENTUM = 0.92, 0.65
+# On top of the rule's momentum, all of SGD's would make the replicas oscillate.
+_INNER_MOMENTUM = 0.5
+# What a message is multiplied by, which also makes up for the decay. Messages add up, so beyond
+# so many workers it falls with the root of their number.
+_GAIN, _FULL_GAIN_WORKERS = 1.5, 8
+# A weight of a small parameter matters more to the loss than one of a large parameter.
+_SIZE_EXPONENT = 0.15
+# Fewer would save next to nothing beside a message's header.
+_LEAST_HITS = 16
+# After so many steps, the residuals hold about a tenth of what has been learnt.
+_UNFLUSHED_STEPS = 160
+# A smaller velocity would decay into denormal numbers, which are slow.
+_LEAST_VELOCITY = 1e-30
+
+
+@dataclass(frozen=True)
+class DecayingTopKAccumulator(SyncRule):
+    """The default of SHARED_GRADIENTS: workers send the signs of their largest unsent changes.
+
+    What stays unsent is mostly noise, so it decays. What is sent is applied with momentum.
+
+    Args:
+        density: The share of the weights that each worker sends in a round of 8 steps or more.
+    """
+
+    density: float = 0.01
+
+    buffers = ("velocity",)
+
+    def __post_init__(self) -> None:
+        checks.number("density", self.density, above=0, at_most=1)
+
+    def exchange(self, round: Round) -> None:
+        local, agreed, group = round.local, round.agreed, round.group
+        if group.workers == 1:
+            agreed.copy_(local)
+            return
+        round.state["unflushed"] = round.state.get("unflushed", 0) + round.steps
+        part, scales = _part_of_a_round(round.steps), _Scales(round.parameters, local)
+        residual = local.sub_(agreed)
+        density = min(max(self.density * part, _LEAST_HITS / len(local)), 1)
+        own, round.threshold = ternary.largest(scaled := scales.divide(residual), None, density)
+        round.density = len(own.indices) / len(local)
+
+        total, senders = scaled.zero_(), torch.zeros_like(local, dtype=torch.int16)
+        for rank, message in enumerate(group.all_gather(ternary.encode(own, len(local)))):
+            sent = own if rank == group.rank else ternary.decode(message, len(local), local.device)
+            values = scales.values_of(sent)
+            total[sent.indices] += values
+            senders[sent.indices] += 1
+            if rank == group.rank:
+                residual[sent.indices] -= values
+        # Workers that send the same weight have made the same correction, which is due only once.
+        total.div_(senders.clamp_(min=1))
+        agreed.add_(_step(total, round.state["velocity"], _MOMENTUM**part, group.workers))
+        residual.mul_(_DECAY**part).add_(agreed)
+
+    def flush(self, round: Round) -> None:
+        if 0 < round.state.pop("unflushed", 0) < _UNFLUSHED_STEPS:
+            share_residuals(round)
+
+    def regroup(
+        self, states: Sequence[dict[str, torch.Tensor]], workers: int
+    ) -> list[dict[str, torch.Tensor]]:
+        return [dict(states[0]) for _ in range(workers)]
+
+
+def inner_momentum(steps: int, workers: int) -> float:
+    """What SGD's momentum is multiplied by after each round of so many steps."""
+    return _INNER_MOMENTUM ** _part_of_a_round(steps) if workers > 1 else 1.0
+
+
+def _part_of_a_round(steps: int) -> float:
+    return min(steps / ROUND_STEPS, 1)
+
+
+def _step(
+    total: torch.Tensor, velocity: torch.Tensor, momentum: float, workers: int
+) -> torch.Tensor:
+    """Nesterov's, in place. No product is fused with a sum, so that all devices round alike."""
+    gain = _GAIN * math.sqrt(min(_FULL_GAIN_WORKERS / workers, 1))
+    velocity.add_(total.mul_(gain * (1 - momentum))).mul_(momentum)
+    return total.add_(torch.hardshrink(velocity, _LEAST_VELOCITY, out=velocity))
+
+
+class _Scales:
+    """For each parameter, the unit in which its changes are compared and sent."""
+
+    def __init__(self, parameters: Sequence[slice], like: torch.Tensor) -> None:
+        self._parameters = parameters
+        powers = [max(each.stop - each.start, 1) ** _SIZE_EXPONENT for each in parameters]
+        most = max(powers)
+        # Rounded, as one machine's last digit of a power may not be another's.
+        self._units = [round(each / most, 4) for each in powers]
+        self._by_number = like.new_tensor(self._units)
+        self._starts = torch.tensor([each.start for each in parameters], device=like.device)
+
+    def divide(self, values: torch.Tensor) -> torch.Tensor:
+        scaled = torch.zeros_like(values)
+        for parameter, unit in zip(self._parameters, self._units, strict=True):
+            torch.div(values[parameter], unit, out=scaled[parameter])
+        return scaled
+
+    def values_of(self, update: ternary.Update) -> torch.Tensor:
+        numbers = torch.bucketize(update.indices, self._starts, right=True) - 1
+        magnitudes = self._by_number[numbers] * update.quantum
+        return torch.where(update.negative, -magnitudes, magnitudes)
