@@ -19,7 +19,7 @@ Builder = ParallelWrapper.Builder
 
 CONTEXT, CHARACTERS = 32, 560_000
 MODELS = rules.MODELS | {tasks.TRANSFORMER: functools.partial(tasks.Transformer, 64, 2, CONTEXT)}
-#: A plain loop's best over 2 epochs on seed 0, among rates that double.
+#: Within 0.2 points of a plain loop's best over 2 epochs on seed 0, among rates that double.
 RATES = {
     "mlp": {"sgd": 0.05, "adam": 0.002},
     "cnn": {"sgd": 0.05, "adam": 0.004},
@@ -31,7 +31,7 @@ _STEPS_PER_ROUND = 8
 
 
 def _recipe(builder: Builder) -> Builder:
-    outer = sync.OuterNesterov(lr=0.55, momentum=0.8, inner_momentum=0.5)
+    outer = sync.OuterNesterov(lr=0.6, momentum=0.75, inner_momentum=0.5)
     builder.full_batch(True).averaging_frequency(_STEPS_PER_ROUND)
     return builder.average_updaters(True).outer_optimizer(outer)
 
