@@ -116,7 +116,10 @@ def tune(given: GivenOptions) -> None:
     data = assembly.data(given)
     tuning.tune(builder, data, **given.keywords("seconds", prefix="tune_"))
     chosen = builder.config.given()
-    flags = [f"{flag_of(n)} {chosen[n]}" for n in tunable(builder.config) if n in chosen]
+    values = {
+        n: getattr(chosen[n], "value", chosen[n]) for n in tunable(builder.config) if n in chosen
+    }
+    flags = [f"{flag_of(name)} {value}" for name, value in values.items()]
     if flags:
         printing.show(f"As flags: {' '.join(flags)}")
 

@@ -16,7 +16,6 @@ from paralleltrain.wrapper import Builder
 _ALL = ("train", "evaluate", "profile", "tune")
 _TRAIN = ("train",)
 _STEPPING = ("train", "profile", "tune")
-_BUILDING = ("train", "evaluate", "profile")
 
 
 class Option(NamedTuple):
@@ -150,11 +149,11 @@ GROUPS: dict[str, list[Option]] = {
     "the Builder's settings": list(_settings()),
     "other hosts": [
         Option("listen", values.NAME._replace(metavar="HOST:PORT"),
-               "Admit `paralleltrain worker` here.", _BUILDING, ("key_file",)),
-        Option("key_file", FILE, "From keygen.", _BUILDING, ("listen",)),
+               "Admit `paralleltrain worker` here.", _ALL, ("key_file",)),
+        Option("key_file", FILE, "From keygen.", _ALL, ("listen",)),
         Option("min_workers", COUNT,
-               "Wait until there are so many in all. Default: 1.", _BUILDING, ("listen",)),
-        Option("cluster", values.choice(ENGINES), "Use the machines of this engine.", _BUILDING),
+               "Wait until there are so many in all. Default: 1.", _ALL, ("listen",)),
+        Option("cluster", values.choice(ENGINES), "Use the machines of this engine.", _ALL),
     ],
     "logs": [
         Option("csv_log", FILE, "Add a row for each epoch."),

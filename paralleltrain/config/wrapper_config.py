@@ -89,8 +89,11 @@ class WrapperConfig:
     @property
     def names_workers(self) -> bool:
         """Whether anything has been said of where and how the workers are to run."""
-        is_distributed = self.listening is not None or self.cluster is not None
-        return is_distributed or not _WORKER_SETTINGS.isdisjoint(self.given())
+        return self.is_distributed or not _WORKER_SETTINGS.isdisjoint(self.given())
+
+    @property
+    def is_distributed(self) -> bool:
+        return self.listening is not None or self.cluster is not None
 
     def check_optimizer(self) -> None:
         if self.optimizer is None:

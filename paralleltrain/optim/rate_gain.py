@@ -2,7 +2,8 @@
 
 AdaScale's gain says how much less noisy the workers' mean gradient is than each one's own. It
 starts near 1, when all gradients point the same way, and ends near W. Used as it is, it stays well
-below the best fixed factor, so ours rises faster, and gives way whenever the gradients grow.
+below the best fixed factor, so ours rises faster. In return, it gives way at once to a gradient
+that is larger than usual, and goes back to AdaScale's while the loss climbs.
 """
 
 import math
@@ -22,6 +23,12 @@ _ALLOWANCE = 1.25
 _SPIKE = 3
 # What is left of each after a step. A spike lasts as long as it would in an optimizer's momentum.
 _SIGNAL_MEMORY, _USUAL_MEMORY, _PEAK_MEMORY = 0.9, 0.95, 0.9
+# A loss that has risen by this share of its lowest value is climbing.
+_CLIMB = 0.5
+# What a step then leaves of our lead over AdaScale, and otherwise of what that lead has lost.
+_LEAD_KEPT, _LOSS_OF_LEAD_KEPT = 0.9, 0.998
+# The lowest loss is forgotten at this pace, as the data may have become harder.
+_LOWEST_MEMORY = 0.995
 
 
 def limit_for(workers: int, is_split: bool, is_joint: bool, is_adaptive: bool) -> float:
@@ -45,6 +52,11 @@ class RateGain:
     #: Of this worker's squared gradient norms: a geometric moving average, and the recent largest.
     usual: float = 0
     peak: float = 0
+    #: A moving average of all workers' loss, and its lowest value.
+    loss: float = math.nan
+    lowest_loss: float = math.inf
+    #: From 0, for AdaScale's gain, to 1, for the full slope.
+    lead: float = 1
 
     def note_gradient(self, sample: torch.Tensor) -> None:
         self.steps += 1
@@ -63,11 +75,25 @@ class RateGain:
             self.signal = kept * self.signal + (1 - kept) * common
             self.signal_weight = kept * self.signal_weight + 1 - kept
 
+    def note_loss(self, loss: float, steps: int) -> None:
+        """The mean over a round."""
+        if not math.isfinite(loss):
+            return
+        kept = _SIGNAL_MEMORY**steps
+        self.loss = loss if math.isnan(self.loss) else kept * self.loss + (1 - kept) * loss
+        rise = max(self.loss - self.lowest_loss, 0)
+        if rise > _CLIMB * abs(self.lowest_loss):
+            self.lead *= _LEAD_KEPT**steps
+        else:
+            self.lead = 1 - (1 - self.lead) * _LOSS_OF_LEAD_KEPT**steps
+        self.lowest_loss = self.loss - rise * _LOWEST_MEMORY**steps
+
     def value(self, workers: int, limit: float) -> float:
         common = max(self.signal / self.signal_weight, 0) if self.signal_weight else 1
         adascale = 1 / (common + (1 - common) / workers)
         warming_up = 1 + limit * (self.steps - 1) / _WARM_UP_STEPS
-        gain = min(1 + _SLOPE * (adascale - 1), warming_up, limit)
+        bold = min(1 + _SLOPE * (adascale - 1), limit)
+        gain = min(bold - (1 - self.lead) * max(bold - adascale, 0), warming_up)
         if self.peak > _SPIKE * self.usual:
             gain *= _SPIKE * self.usual / self.peak
         return max(gain, 1.0)

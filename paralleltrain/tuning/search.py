@@ -11,6 +11,7 @@ from paralleltrain.config.settings import TrainingMode
 from paralleltrain.config.wrapper_config import WrapperConfig
 from paralleltrain.errors import DataError, NotEnoughMemoryError, ParallelTrainError
 from paralleltrain.system.resources import usable_cores
+from paralleltrain.tuning import link
 from paralleltrain.tuning.explanation import explain, explain_speeds
 from paralleltrain.tuning.trials import LEAST_ROUNDS, FallbackError, Trial, Trials
 from paralleltrain.wrapper import Builder
@@ -25,6 +26,7 @@ _WORTHWHILE_LOSS = 0.01
 # Of a trial for loss, the length of one for speed.
 _SPEED_SHARE = 0.25
 _MOST_SECONDS = 86_400
+_FALLBACK = "Nothing was chosen, as the job trains in your own process."
 
 
 def tune(builder: Builder, data: Iterable[Any], *, seconds: float = 20.0) -> Builder:
@@ -33,6 +35,9 @@ def tune(builder: Builder, data: Iterable[Any], *, seconds: float = 20.0) -> Bui
     Outside the synchronous mode, it also chooses the averaging frequency and lr_scaling. The mode
     is kept, and so is what the Builder has been given of these. The trials train copies, so the
     model, optimizer and scheduler stay as they are.
+
+    After `listen` or `cluster`, it chooses the mode instead: synchronous steps, averaging or
+    shared gradients, by which reaches a loss soonest over the link.
 
     Args:
         data: Batches as for `fit`, which can be read again and again.
@@ -48,6 +53,10 @@ def tune(builder: Builder, data: Iterable[Any], *, seconds: float = 20.0) -> Bui
     # The user's own settings, those of the environment included.
     suggested = config.tuned.intersection(names)
     own = {name: value for name, value in config.given().items() if name not in suggested}
+    if config.is_distributed:
+        return builder.suggest(
+            **_over_the_link(dataclasses.replace(config, settings=own), data, seconds)
+        )
     own["training_mode"] = config.chosen().training_mode
     kept = [name for name in names if name in own]
     if len(kept) == len(names):
@@ -64,16 +73,28 @@ def tune(builder: Builder, data: Iterable[Any], *, seconds: float = 20.0) -> Bui
             else:
                 best = _best_learner(config, trials, seconds)
     except FallbackError as error:
-        print(f"Nothing was chosen, as the job trains in your own process. {error}", flush=True)
+        print(f"{_FALLBACK} {error}", flush=True)
         return builder
     return builder.suggest(**{n: v for n, v in best.settings.items() if n not in kept})
 
 
 def tunable(config: WrapperConfig) -> tuple[str, ...]:
     """The settings that `tune` chooses in the config's mode."""
+    if config.is_distributed:
+        return link.NAMES
     if config.chosen().training_mode is TrainingMode.SYNCHRONOUS:
         return _PLACEMENT
     return (*_PLACEMENT, "averaging_frequency", "lr_scaling")
+
+
+def _over_the_link(config: WrapperConfig, data: Any, seconds: float) -> dict[str, Any]:
+    link.check(config)
+    try:
+        with contextlib.closing(Trials(config, data)) as trials:
+            return link.best_mode(trials, seconds)
+    except FallbackError as error:
+        print(f"{_FALLBACK} {error}", flush=True)
+        return {}
 
 
 def _fastest(config: WrapperConfig, trials: Trials, seconds: float, has_default: bool) -> Trial:
@@ -123,8 +144,6 @@ def _check(builder: Any, data: Any) -> None:
             f"tune takes a ParallelWrapper.Builder, before build(), not a {type(builder).__name__}."
         )
     builder.config.check_optimizer()
-    if builder.config.listening or builder.config.cluster:
-        raise ValueError("tune tries this machine alone. Call it before listen() or cluster().")
     checks.check_batches(data)
     checks.repeatable("The data of tune", data)
 

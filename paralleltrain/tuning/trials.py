@@ -1,7 +1,9 @@
 """Short fits on copies of a Builder's objects, all from the same start and on the same batches."""
 
+import bisect
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch.optim.lr_scheduler import LambdaLR
@@ -18,6 +20,8 @@ from paralleltrain.wrapper import ParallelWrapper
 #: The first ones compile kernels and lay out memory.
 UNTIMED_ROUNDS, LEAST_ROUNDS = 2, 5
 _WARM_UP, _TAIL = 0.1, 1 / 3
+# For a trial whose length is not known beforehand.
+_WARM_UP_STEPS = 20
 
 
 class Trial(NamedTuple):
@@ -26,6 +30,13 @@ class Trial(NamedTuple):
     samples_per_second: float
     #: The mean over the last third; infinite if training diverged.
     loss: float
+    #: After each round, the batches so far, and what `loss` would have been had it ended there.
+    curve: Sequence[tuple[int, float]] = ()
+
+    def seconds_to(self, loss: float) -> float:
+        """At its steady speed, which leaves out the slow first rounds."""
+        batches = next((count for count, each in self.curve if each <= loss), math.inf)
+        return batches / self.batches_per_second
 
 
 class FallbackError(Exception):
@@ -63,23 +74,34 @@ class Trials:
         #: Whether networks may train against each other, so that a lower loss says nothing.
         self.is_adversarial = False
 
+    @property
+    def is_following(self) -> bool:
+        """Whether this is a rank other than 0, which takes part in trials and measures nothing."""
+        return self._wrapper is not None and self._wrapper.rank != 0
+
     def run(self, settings: dict[str, Any], seconds: float, batches: int | None = None) -> Trial:
         """Train for about so long, or else for exactly `batches`. Raises FallbackError."""
-        is_exact = self._config.chosen().is_exact
         try:
             config = _copy_for_a_trial(self._config, settings)
         except NotPicklableError as error:
-            if is_exact:
+            if self._config.chosen().is_exact:
                 raise FallbackError(str(error)) from error
             raise
+        is_exact = config.chosen().is_exact
         self.is_adversarial = config.is_adversarial(config.optimizer)
         limit = seconds if batches is None else math.inf
-        recorder = _Recorder(limit, expects_workers=is_exact and config.names_workers)
+        expects_workers = is_exact and config.names_workers and not config.is_distributed
+        recorder = _Recorder(limit, expects_workers)
         builder = ParallelWrapper.Builder.from_config(config).listeners(recorder)
-        if not is_exact:  # There, only speed counts, and any rate will do.
+        if config.is_distributed:
+            builder.scheduler(_warm_ups(config.optimizer, _WARM_UP_STEPS))
+        elif not is_exact:  # There, only speed counts, and any rate will do.
             steps = (batches or 0) / config.chosen().accumulate
-            builder.scheduler(_warm_ups(config.optimizer, steps))
-        wrapper = self._wrapper = builder.build(reuse=self._wrapper)
+            builder.scheduler(_warm_ups(config.optimizer, steps * _WARM_UP))
+        if config.cluster is None:  # Unlike `build`, this keeps the hosts that have joined.
+            wrapper = self._wrapper = ParallelWrapper._create(builder.config, self._wrapper)
+        else:
+            wrapper = self._wrapper = builder.build(reuse=self._wrapper)
         try:
             result = wrapper.fit(self._data, epochs=None, max_batches=batches)
         except DivergedError:
@@ -90,10 +112,14 @@ class Trials:
             positions.set_order_state(self._data, self._order)
         if result.fallback is not None:
             raise FallbackError(result.fallback)
+        if self.is_following:
+            return Trial(settings, 0.0, 0.0, math.inf)
         return _summary(settings, recorder.events, is_exact)
 
     def close(self) -> None:
         if self._wrapper is not None:
+            if not self.is_following:  # Other hosts are to wait for the real run.
+                self._wrapper._driver.note_interruption()
             self._wrapper.close()
 
 
@@ -113,16 +139,17 @@ def _copy_for_a_trial(config: WrapperConfig, settings: dict[str, Any]) -> Wrappe
         parts=config.parts,
         table_placement=config.table_placement,
         split=config.split,
+        listening=config.listening,
+        cluster=config.cluster,
     )
 
 
-def _warm_ups(optimizer: Any, steps: float) -> dict[int, LambdaLR]:
+def _warm_ups(optimizer: Any, rising: float) -> dict[int, LambdaLR]:
     """In place of the user's schedule, of which a trial would see only the very beginning."""
     for group in (group for each in optimizers_in(optimizer) for group in each.param_groups):
         group["initial_lr"] = group.get("max_lr", group.get("initial_lr", group["lr"]))
-    rising = max(steps * _WARM_UP, 1)
     return {
-        number: LambdaLR(each, lambda step: min((step + 1) / rising, 1.0))
+        number: LambdaLR(each, lambda step: min((step + 1) / max(rising, 1), 1.0))
         for number, each in enumerate(optimizers_in(optimizer))
     }
 
@@ -136,11 +163,19 @@ def _summary(settings: dict[str, Any], events: list[Event], is_exact: bool) -> T
         return sum(getattr(end, name) - getattr(start, name) for start, end in timed or rounds[-1:])
 
     seconds = max(total("training_seconds"), 1e-9)
-    tail = [
-        (each.samples - before.samples, each.loss)
-        for before, each in rounds
-        if each.batches > events[-1].batches * (1 - _TAIL) and not math.isnan(each.loss)
-    ]
-    samples = sum(count for count, _ in tail)
-    loss = sum(count * each for count, each in tail) / samples if samples else math.inf
-    return Trial(settings, total("batches") / seconds, total("samples") / seconds, loss)
+    speeds = total("batches") / seconds, total("samples") / seconds
+    curve = _curve(rounds)
+    return Trial(settings, *speeds, curve[-1][1] if curve else math.inf, curve)
+
+
+def _curve(rounds: Sequence[tuple[Event, Event]]) -> list[tuple[int, float]]:
+    batches = [end.batches for _, end in rounds]
+    samples, sums, curve = [0], [0.0], []
+    for start, end in rounds:
+        count = 0 if math.isnan(end.loss) else end.samples - start.samples
+        samples.append(samples[-1] + count)
+        sums.append(sums[-1] + (count * end.loss if count else 0))
+        first = min(bisect.bisect(batches, end.batches * (1 - _TAIL)), len(sums) - 1)
+        in_tail = samples[-1] - samples[first]
+        curve.append((end.batches, (sums[-1] - sums[first]) / in_tail if in_tail else math.inf))
+    return curve

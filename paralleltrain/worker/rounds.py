@@ -119,6 +119,7 @@ class Rounds:
         began = self.began or time.perf_counter()
         if (late := self._late) is None:
             self.totals.settle()
+        strategy.note_totals(self.totals)
         has_joined = strategy.join()
         strategy.synchronize()
         # A step that some workers took without a batch cannot be taken up again.

@@ -157,7 +157,7 @@ def two_groups(model):
             {"scheduler": lambda o: torch.optim.lr_scheduler.LinearLR(o)},
             "was none, and is now LinearLR",
         ),
-        ({"training_mode": TrainingMode.SHARED_GRADIENTS}, "was averaging, and is now TopK"),
+        ({"training_mode": TrainingMode.SHARED_GRADIENTS}, "was averaging, and is now Decay"),
     ],
 )
 def test_another_set_up_is_refused_with_the_difference(build, trained, change, message):

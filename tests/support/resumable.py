@@ -19,7 +19,9 @@ SHARED = {"training_mode": TrainingMode.SHARED_GRADIENTS}
 MODES = {
     "averaging": {"averaging_frequency": 3},
     "private": {"averaging_frequency": 2, "average_updaters": False, "transport": "zmq"},
-    "shared": {**SHARED, "gradients_accumulator": sync.TopKAccumulator(0.05)},
+    "auto": {"averaging_frequency": 3, "lr_scaling": "auto", "warm_start": 5},
+    "shared": {**SHARED, "averaging_frequency": 3},
+    "top-k": {**SHARED, "gradients_accumulator": sync.TopKAccumulator(0.05)},
     "dl4j": {**SHARED, "gradients_accumulator": sync.EncodedGradientsAccumulator(threshold=5e-3)},
     "one bit": {**SHARED, "gradients_accumulator": sync.OneBitAccumulator()},
     "outer": {"averaging_frequency": 3, "outer_optimizer": sync.BlockMomentum(), "warm_start": 5},

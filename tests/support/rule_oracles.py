@@ -48,6 +48,10 @@ class Replicas:
     def replicas(self):
         return torch.stack([flat(model) for model in self.models])
 
+    def damp(self, factor):
+        for state in (each for own in self.optimizers for each in own.state.values()):
+            state.get("momentum_buffer", torch.zeros(())).mul_(factor)
+
     def place(self, replicas):
         for model, vector in zip(self.models, replicas.expand(self.workers, -1), strict=True):
             vector_to_parameters(vector.clone(), model.parameters())
@@ -97,15 +101,16 @@ class Deeplearning4j(Replicas):
 class Outer(Replicas):
     """The outer step is torch's own SGD."""
 
-    def configure(self, reset=False, overlap=False, **options):
+    def configure(self, reset=False, overlap=False, inner_momentum=1, **options):
         self.outer = torch.optim.SGD([self.agreed], **options)
-        self.reset, self.overlap = reset, overlap
+        self.reset, self.overlap, self.inner_momentum = reset, overlap, inner_momentum
         self.starts, self.late = self.replicas(), None
         return self
 
     def end_round(self, replicas, shares):
         for optimizer in self.optimizers if self.reset else ():
             optimizer.state.clear()
+        self.damp(self.inner_momentum)
         changes, guesses = replicas - self.starts, self.starts.clone()
         self.close()
         self.late = shares @ changes
@@ -167,3 +172,26 @@ def joined(batches, workers):
     """The batches that synchronous training amounts to."""
     rounds = ([batch for hand in hands for batch in hand] for hands in dealt(batches, workers))
     return [tuple(map(torch.cat, zip(*each, strict=True))) for each in rounds]
+
+
+class DecayingTopK(Replicas):
+    """For rounds in which some worker takes `frequency` steps."""
+
+    def configure(self, density):
+        self.part = min(self.frequency / 8, 1)
+        sizes = [each.numel() for each in self.models[0].parameters()]
+        units = [torch.full([n], round((n / max(sizes)) ** 0.15, 4), dtype=float) for n in sizes]
+        self.units, self.hits = torch.cat(units), math.ceil(density * self.part * sum(sizes))
+        beta = 0.65**self.part
+        self.outer = torch.optim.SGD([self.agreed], 1.5 * (1 - beta), beta, nesterov=True)
+        return self
+
+    def end_round(self, replicas, shares):
+        self.damp(0.5**self.part)
+        residuals, messages = replicas - self.agreed, torch.zeros_like(replicas)
+        for message, unsent in zip(messages, residuals / self.units, strict=True):
+            hits = unsent.abs().topk(self.hits).indices
+            message[hits] = unsent[hits].sign() * as_float32(unsent[hits].abs().mean())
+        messages *= self.units
+        _outer_step(self.outer, messages.sum(0) / messages.count_nonzero(0).clamp(min=1))
+        return self.agreed + (residuals - messages) * 0.92**self.part

@@ -43,7 +43,7 @@ def recorder(wrapper):
 
 
 @pytest.mark.parametrize(("workers", "frequency"), [(2, 1), (3, 2)])
-def test_the_default_rule(build, transport, workers, frequency):
+def test_top_k(build, transport, workers, frequency):
     model, data = unpadded(), loader(50)
     expected = rule_oracles.TopK(model, momentum, workers, frequency)
     expected.density = 0.05
@@ -164,6 +164,10 @@ def test_a_warm_start_is_adam_on_the_joined_batches_and_then_the_rule(build, gro
     ("outer", "oracle"),
     [
         (sync.OuterNesterov(), {"lr": 0.7, "momentum": 0.9, "nesterov": True}),
+        (
+            sync.OuterNesterov(inner_momentum=0.5),
+            {"lr": 0.7, "momentum": 0.9, "nesterov": True, "inner_momentum": 0.5},
+        ),
         (sync.BlockMomentum(), {"lr": 1, "momentum": 2 / 3, "nesterov": True, "reset": True}),
         (
             sync.BlockMomentum(lr=0.8, momentum=0.5, nesterov=False, reset_momentum=False),
@@ -174,7 +178,7 @@ def test_a_warm_start_is_adam_on_the_joined_batches_and_then_the_rule(build, gro
             {"lr": 0.7, "momentum": 0.9, "nesterov": True, "overlap": True},
         ),
     ],
-    ids=["diloco", "bmuf", "classic", "overlap"],
+    ids=["diloco", "damped", "bmuf", "classic", "overlap"],
 )
 def test_outer_optimizers(build, transport, outer, oracle):
     model, data = network(), loader(78)

@@ -189,7 +189,6 @@ def test_a_rate_that_diverges_is_not_chosen(capsys):
         (lambda b: (b, iter(loader(8)), 1), "iterator only once"),
         (lambda b: (b, loader(8).dataset, 1), "iterable of batches"),
         (lambda b: (b, loader(8), 0), "seconds must be"),
-        (lambda b: (b.cluster("slurm"), loader(8), 1), "this machine alone"),
         (lambda b: (b, [], 1), "The data is empty"),
         (lambda b: (b.channels_last(True), loader(8), 1), "no 4-D weights"),
     ],

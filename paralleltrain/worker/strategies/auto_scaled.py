@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.optim import SGD, Optimizer
 
+from paralleltrain.metrics.accumulator import MetricAccumulator
 from paralleltrain.optim.groups import parameters_in
 from paralleltrain.optim.rate_gain import SAMPLE_SIZE, GradientSampler, RateGain, limit_for
 from paralleltrain.state.model_state import STRATEGY, Key
@@ -14,6 +15,8 @@ from paralleltrain.state.strategy_state import AVERAGING
 from paralleltrain.worker.strategies.averaging import Averaging
 from paralleltrain.worker.strategies.base import Context, RoundEnd
 from paralleltrain.worker.strategies.joint_steps import JointSteps
+
+_LOSS: Key = (STRATEGY, "round's loss")
 
 
 class _Scaling:
@@ -48,10 +51,12 @@ class AutoScaled(Averaging):
             )
             for number, optimizer in enumerate(context.optimizers)
         ]
+        #: Its weighted sum, and its weight.
+        self._loss = state.get(_LOSS, torch.zeros(2, dtype=torch.float64)).clone()
 
     def state_dict(self) -> dict[Key, torch.Tensor]:
         own = {_key(number): each.saved() for number, each in enumerate(self._scalings)}
-        return super().state_dict() | own
+        return super().state_dict() | own | {_LOSS: self._loss}
 
     def after_backward(self, optimizer: Optimizer) -> None:
         super().after_backward(optimizer)
@@ -78,13 +83,20 @@ class AutoScaled(Averaging):
             for group, rate in rates:
                 group["lr"] = rate
 
+    def note_totals(self, totals: MetricAccumulator) -> None:
+        self._loss += self._loss.new_tensor(totals.sums.get("loss", [0, 0]))
+
     def end_round(self, round: RoundEnd) -> None:
         super().end_round(round)
         if not (steps := max(each.steps for each in round.contributions)):
             return
-        gathered = round.group.all_gather([each.first.float() for each in self._scalings])
-        for scaling, *samples in zip(self._scalings, *gathered, strict=True):
+        own = [self._loss, *(each.first.float() for each in self._scalings)]
+        losses, *firsts = zip(*round.group.all_gather(own), strict=True)
+        total, weight = torch.stack(losses).sum(0)
+        self._loss.zero_()
+        for scaling, samples in zip(self._scalings, firsts, strict=True):
             scaling.gain.note_round([each for each in samples if each.any()], steps)
+            scaling.gain.note_loss((total / weight).item(), steps)
             scaling.first.zero_()
 
 

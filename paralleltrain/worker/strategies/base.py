@@ -93,8 +93,8 @@ class Strategy(ABC):
     Workers need not take equally many steps in a round, so these hooks can talk to other workers
     only if `join` makes up for that, as in `JointSteps`.
 
-    At a round's end every worker calls `join`, `before_exchange`, `end_round`, perhaps `snapshot`,
-    and `after_exchange`.
+    At a round's end every worker calls `note_totals`, `join`, `before_exchange`, `end_round`,
+    perhaps `snapshot`, and `after_exchange`.
     """
 
     #: The strategy keeps the trained weights in step itself, and gets them apart from other state.
@@ -162,6 +162,9 @@ class Strategy(ABC):
     ) -> Any:
         """`step` takes the optimizer's step. Only a `train_step` may pass a closure."""
         return step() if closure is None else step(closure)
+
+    def note_totals(self, totals: MetricAccumulator) -> None:  # noqa: B027
+        """This worker's, for the round that is ending. One that is resumed comes in two parts."""
 
     def join(self) -> bool:
         """Serve workers that are still stepping, and return whether any had to be served."""
