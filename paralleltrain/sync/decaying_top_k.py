@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from torch.nn.functional import pad
 
 from paralleltrain import checks
 from paralleltrain.sync.codecs import ternary
@@ -23,8 +24,10 @@ _GAIN, _FULL_GAIN_WORKERS = 1.5, 8
 _SIZE_EXPONENT = 0.15
 # Fewer would save next to nothing beside a message's header.
 _LEAST_HITS = 16
-# After so many steps, the residuals hold about a tenth of what has been learnt.
-_UNFLUSHED_STEPS = 160
+# A flush costs as much as 40 rounds. It is left out after so many steps, unless the residuals'
+# mean is longer than this share of the way that the agreed weights have come in them.
+_LONG_RUN_STEPS, _MOST_UNSENT = 160, 0.25
+_SKETCH_SIZE = 64
 # A smaller velocity would decay into denormal numbers, which are slow.
 _LEAST_VELOCITY = 1e-30
 
@@ -51,6 +54,8 @@ class DecayingTopKAccumulator(SyncRule):
         if group.workers == 1:
             agreed.copy_(local)
             return
+        if "start" not in round.state:
+            round.state["start"] = _sketch(agreed)
         round.state["unflushed"] = round.state.get("unflushed", 0) + round.steps
         part, scales = _part_of_a_round(round.steps), _Scales(round.parameters, local)
         residual = local.sub_(agreed)
@@ -72,7 +77,8 @@ class DecayingTopKAccumulator(SyncRule):
         residual.mul_(_DECAY**part).add_(agreed)
 
     def flush(self, round: Round) -> None:
-        if 0 < round.state.pop("unflushed", 0) < _UNFLUSHED_STEPS:
+        steps, start = round.state.pop("unflushed", 0), round.state.pop("start", None)
+        if start is not None and (steps < _LONG_RUN_STEPS or _is_far_behind(round, start)):
             share_residuals(round)
 
     def regroup(
@@ -88,6 +94,21 @@ def inner_momentum(steps: int, workers: int) -> float:
 
 def _part_of_a_round(steps: int) -> float:
     return min(steps / ROUND_STEPS, 1)
+
+
+def _is_far_behind(round: Round, start: torch.Tensor) -> bool:
+    """As when each worker alone learns faster than messages can tell. All give the same answer."""
+    way = (_sketch(round.agreed) - start).norm().item()
+    gathered = round.group.all_gather([way, _sketch(round.local - round.agreed)])
+    unsent = [math.fsum(each) for each in zip(*(own.tolist() for _, own in gathered), strict=True)]
+    return math.hypot(*unsent) / len(gathered) > _MOST_UNSENT * gathered[0][0]
+
+
+def _sketch(values: torch.Tensor) -> torch.Tensor:
+    """A few sums with random signs, which have about the same norm as the values."""
+    rows = pad(values, (0, -len(values) % _SKETCH_SIZE)).view(-1, _SKETCH_SIZE)
+    signs = torch.randint(2, (len(rows), 1), generator=torch.Generator().manual_seed(0)) * 2 - 1
+    return (rows * signs.to(rows)).sum(0).float().cpu()
 
 
 def _step(

@@ -131,7 +131,7 @@ class Rounds:
         else:
             late.add(command.number, self.totals, self._suspect)
             report = b""
-        strategy.before_exchange()
+        strategy.before_exchange(self.contribution.steps)
         contributions, votes, reports = self._vote(command, are_finite, report)
         bytes_before = self.totals.bytes_sent
         if votes & _IRREGULAR:

@@ -27,6 +27,23 @@ def test_checkpoints_of_every_format_version_resume(build, tmp_path, version, mo
     assert list(result.score_vs_epoch) == [0, 1, 2]
 
 
+@pytest.mark.parametrize("version", range(1, checkpoint.VERSION + 1))
+def test_runs_of_top_k_go_on_under_the_default_rule(build, tmp_path, version):
+    def check_what_was_opened(event):
+        opened.append(event.batches)
+        assert_identical(dict(event.model.state_dict()), stored.model)
+
+    folder = shutil.copytree(FORMATS / f"checkpoint-v{version}" / "shared", tmp_path / "run")
+    stored, opened = checkpoint.read(max(checkpoint.numbered(folder).items())[1]), []
+    options = make.options("shared") | {"gradients_accumulator": None, "checkpoints": folder}
+    wrapper = build(
+        make.new_model(), listeners=listener(on_fit_start=check_what_was_opened), **options
+    )
+    result = make.trainer(wrapper).fit(resume=True)
+    assert (wrapper.settings.averaging_frequency, list(result.score_vs_epoch)) == (8, [0, 1, 2])
+    assert opened[0] > 0
+
+
 @pytest.mark.parametrize("name", former_default.STOPS)
 @pytest.mark.parametrize("where", [IN_THE_DRIVER, {"workers": 2}], ids=["driver", "workers"])
 def test_checkpoints_of_the_former_default_go_on_synchronously(synchronous, tmp_path, name, where):

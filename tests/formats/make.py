@@ -16,7 +16,10 @@ from paralleltrain.checkpoint import checkpoint, weights
 
 MODES = {
     "averaging": {"averaging_frequency": 2},
-    "shared": {"training_mode": TrainingMode.SHARED_GRADIENTS},
+    "shared": {
+        "training_mode": TrainingMode.SHARED_GRADIENTS,
+        "gradients_accumulator": sync.TopKAccumulator(),
+    },
     "encoded": {
         "training_mode": TrainingMode.SHARED_GRADIENTS,
         "gradients_accumulator": sync.EncodedGradientsAccumulator(threshold=0.01),

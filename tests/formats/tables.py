@@ -25,7 +25,8 @@ def options(kind):
     }
     if kind == "placed tables":
         return {**common, "table_placement": paralleltrain.embeddings.HostDeviceMix()}
-    return {**common, "training_mode": "shared_gradients"}
+    rule = paralleltrain.sync.TopKAccumulator()
+    return {**common, "training_mode": "shared_gradients", "gradients_accumulator": rule}
 
 
 def folder_of(kind, version):

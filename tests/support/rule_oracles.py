@@ -48,9 +48,10 @@ class Replicas:
     def replicas(self):
         return torch.stack([flat(model) for model in self.models])
 
-    def damp(self, factor):
-        for state in (each for own in self.optimizers for each in own.state.values()):
-            state.get("momentum_buffer", torch.zeros(())).mul_(factor)
+    def damp(self, factor, shares):
+        for optimizer, share in zip(self.optimizers, shares, strict=True):
+            for state in optimizer.state.values() if share else ():
+                state.get("momentum_buffer", torch.zeros(())).mul_(factor)
 
     def place(self, replicas):
         for model, vector in zip(self.models, replicas.expand(self.workers, -1), strict=True):
@@ -110,7 +111,7 @@ class Outer(Replicas):
     def end_round(self, replicas, shares):
         for optimizer in self.optimizers if self.reset else ():
             optimizer.state.clear()
-        self.damp(self.inner_momentum)
+        self.damp(self.inner_momentum, shares)
         changes, guesses = replicas - self.starts, self.starts.clone()
         self.close()
         self.late = shares @ changes
@@ -187,7 +188,7 @@ class DecayingTopK(Replicas):
         return self
 
     def end_round(self, replicas, shares):
-        self.damp(0.5**self.part)
+        self.damp(0.5**self.part, shares)
         residuals, messages = replicas - self.agreed, torch.zeros_like(replicas)
         for message, unsent in zip(messages, residuals / self.units, strict=True):
             hits = unsent.abs().topk(self.hits).indices

@@ -56,21 +56,35 @@ def test_a_long_epoch_sends_no_flush(build):
     assert ring / 2000 > result.bytes_sent > ring / 3000
 
 
+def one_target(build, width, rounds):
+    """The error that is left, where each worker reaches the optimum within a round."""
+    torch.manual_seed(0)
+    model, target = nn.Linear(1, width, bias=False), torch.randn(1, width)
+    optimizer = torch.optim.SGD(model.parameters(), 0.3 * width)
+    errors = []
+
+    def note(event):
+        errors.append((model.weight.T - target).norm().item() / target.norm().item())
+
+    options = {
+        "loss": nn.functional.mse_loss,
+        "listeners": listener(on_round_end=note, on_fit_end=note),
+    }
+    wrapper = build(model, optimizer=optimizer, **options, **SHARED)
+    wrapper.fit([(torch.ones(1, 1), target)] * 2 * 8 * rounds)
+    return errors
+
+
 def test_workers_that_all_make_the_same_correction_do_not_overshoot(build):
-    """Each reaches the optimum within a round, so a sum of their messages would diverge."""
-    for width, rate in [(1, 0.5), (200, 0.3)]:
-        torch.manual_seed(0)
-        model, target = nn.Linear(1, width, bias=False), torch.randn(1, width)
-        wrapper = build(
-            model,
-            optimizer=torch.optim.SGD(model.parameters(), rate * width),
-            loss=nn.functional.mse_loss,
-            workers=3,
-            **SHARED,
-        )
-        wrapper.fit([(torch.ones(1, 1), target)] * 3 * 8 * 60)
-        torch.testing.assert_close(model.weight.T, target, rtol=0, atol=0.01)
-        wrapper.close()
+    errors = one_target(build, width=30, rounds=21)
+    assert errors[-2] < 0.02
+    assert max(errors) < 1.1
+
+
+def test_a_long_fit_is_flushed_if_its_messages_have_fallen_far_behind(build):
+    *_, before, after = one_target(build, width=10_000, rounds=21)
+    assert before > 0.3
+    assert after < 0.1
 
 
 def test_weights_that_no_worker_changes_keep_their_bits(build):

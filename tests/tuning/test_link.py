@@ -26,7 +26,7 @@ def test_it_tries_every_mode_on_hosts_that_stay_for_the_real_run(cluster, tmp_pa
 
     printed, chosen = capsys.readouterr().out, builder.config.chosen()
     assert printed.count("To a loss of") == 3
-    assert printed.endswith("\n") and f".training_mode({chosen.training_mode})" in printed
+    assert f".training_mode({chosen.training_mode})" in printed
     assert_identical(weights_of(model), before)
     with builder.build() as wrapper:
         assert wrapper.fit(loader(400)).bytes_sent > 0

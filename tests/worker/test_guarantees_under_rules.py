@@ -28,8 +28,9 @@ from tests.support.oracle import cross_entropy_step, plain_loop
 from tests.support.rule_oracles import flat, joined
 
 SHARED = {"training_mode": TrainingMode.SHARED_GRADIENTS}
+TOP_K = {**SHARED, "gradients_accumulator": sync.TopKAccumulator()}
 RULES = {
-    "default": SHARED,
+    "default": {**SHARED, "averaging_frequency": 1},
     "encoded": {**SHARED, "threshold_algorithm": sync.AdaptiveThreshold(1e-3)},
     "one_bit": {**SHARED, "gradients_accumulator": sync.OneBitAccumulator()},
     "outer": {"outer_optimizer": sync.BlockMomentum(bits=8), "averaging_frequency": 2},
@@ -184,7 +185,7 @@ def test_a_listeners_change_moves_the_replicas_and_keeps_what_is_unsent(build):
     model = nn.Linear(16, 1, bias=False).double()
     nn.init.zeros_(model.weight)
     bump = listener(on_round_end=lambda event: event.model.weight.data.add_(100))
-    options = {"train_step": drifting(torch.arange(16.0) == 0), "listeners": bump, **SHARED}
+    options = {"train_step": drifting(torch.arange(16.0) == 0), "listeners": bump, **TOP_K}
     build(model, **options).fit([[torch.ones(1)]] * 4)
     assert_close(flat(model), 200 + 4 * (torch.arange(16) == 0).double())
 
@@ -194,7 +195,7 @@ def test_a_stopped_fit_holds_every_workers_contribution(build, needs_weights):
     model = nn.Linear(1600, 1, bias=False)
     nn.init.zeros_(model.weight)
     stop = listener(needs_weights, on_round_end=lambda event: event.wrapper.stop_fit())
-    wrapper = build(model, train_step=drifting(1), listeners=stop, **SHARED)
+    wrapper = build(model, train_step=drifting(1), listeners=stop, **TOP_K)
     result = wrapper.fit([[torch.ones(1)], [3 * torch.ones(1)]] * 5000)
     assert result.batches < 10_000
     assert model.weight.median().item() == pytest.approx(2 * result.rounds, rel=0.3)
@@ -208,7 +209,7 @@ def test_rounds_are_reported_though_the_data_pauses(build):
         assert seen.wait(20)
 
     note = listener(False, on_round_end=lambda event: event.batches == 40 and seen.set())
-    assert build(network(), listeners=note, **SHARED).fit(pausing()).rounds == 20
+    assert build(network(), listeners=note, **RULES["default"]).fit(pausing()).rounds == 20
 
 
 def test_workers_may_step_different_optimizers_different_numbers_of_times(build, transport):
@@ -292,7 +293,7 @@ def test_a_skipped_step_does_not_skip_the_exchange(build, rule):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, SHARED, RULES["one_bit"]], ids=["averaging", "default", "one_bit"]
+    "options", [{}, RULES["default"], RULES["one_bit"]], ids=["averaging", "default", "one_bit"]
 )
 def test_an_infinite_gradient_is_named_and_reaches_nothing(build, options):
     model, batches = network(), with_a_short_batch()
@@ -342,13 +343,13 @@ def test_an_overlapped_exchange_runs_during_the_next_step(build, tmp_path):
     assert build(network(), train_step=step, outer_optimizer=outer).fit(numbered(4)).rounds == 2
 
 
-def test_sharing_sends_a_five_hundredth_and_counts_its_flush(build):
+def test_top_k_sends_a_five_hundredth_and_counts_its_flush(build):
     model = nn.Sequential(nn.Linear(5, 500), nn.Tanh(), nn.Linear(500, 500), nn.Linear(500, 3))
     ring = 2 * 2 * 4 * len(flat(model))
     sent = []
     note = listener(False, on_round_end=lambda event: sent.append(event.bytes_sent))
     options = {"train_step": cross_entropy_step, "listeners": note, "transport": "zmq"}
-    result = build(model, workers=3, **options, **SHARED).fit(loader(120, 4, torch.float32))
+    result = build(model, workers=3, **options, **TOP_K).fit(loader(120, 4, torch.float32))
     assert ring / 1500 < sent[-1] / 10 < ring / 500
     assert ring / 4 < result.bytes_sent - sent[-1] < ring / 3.9
 

@@ -170,8 +170,11 @@ class Strategy(ABC):
         """Serve workers that are still stepping, and return whether any had to be served."""
         return False
 
-    def before_exchange(self) -> None:  # noqa: B027
-        """The last moment to change the model or the optimizers other than through flat buffers."""
+    def before_exchange(self, steps: int) -> None:  # noqa: B027
+        """The last moment to change the model or the optimizers other than through flat buffers.
+
+        This worker has taken so many steps in the round.
+        """
 
     @abstractmethod
     def end_round(self, round: RoundEnd) -> None:

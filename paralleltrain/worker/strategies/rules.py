@@ -80,12 +80,13 @@ class RuleStrategy(Averaging):
     def state_dict(self) -> dict[Key, torch.Tensor]:
         return {k: v for each in self._by_dtype.values() for k, v in each.state_dict().items()}
 
-    def before_exchange(self) -> None:
-        for optimizer in self.context.optimizers if self._inner_momentum != 1 else ():
-            for state in optimizer.state.values():
-                if isinstance(state, dict) and state.get("momentum_buffer") is not None:
-                    buffer, factor = state["momentum_buffer"], self._inner_momentum
-                    buffer.mul_(factor) if factor else buffer.zero_()
+    def before_exchange(self, steps: int) -> None:
+        # A round without steps, such as a flush, must not shrink it a second time.
+        if (factor := self._inner_momentum) == 1 or (factor and not steps):
+            return
+        for state in (each for own in self.context.optimizers for each in own.state.values()):
+            if isinstance(state, dict) and (buffer := state.get("momentum_buffer")) is not None:
+                buffer.mul_(factor) if factor else buffer.zero_()
 
     def end_round(self, round: RoundEnd) -> None:
         super().end_round(round)
