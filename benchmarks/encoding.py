@@ -41,12 +41,12 @@ def run(size: int, repeats: int) -> dict[str, list[float]]:
     message = top_k()
     functions = {
         ADD: lambda: first.add_(second),
-        "encode, default rule": top_k,
+        "encode, top-k": top_k,
         "encode, fixed threshold": lambda: ternary.encode(
             ternary.beyond(residual, threshold), size
         ),
         "decode and apply": lambda: ternary.decode(message, size).add_to(target),
-        "encode, default rule in torch": in_torch,
+        "encode, top-k in torch": in_torch,
     }
     times = report.interleave({name: _milliseconds(f) for name, f in functions.items()}, repeats)
     print(f"{size:,} float32 at density {density:.2%}, {len(message):,} bytes\n")

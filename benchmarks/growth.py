@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from benchmarks import report, workloads
 from benchmarks.adapters import pss
 from paralleltrain import Listener, ParallelWrapper, StepResult, TrainingMode
+from paralleltrain.sync import TopKAccumulator
 from paralleltrain.transport.zeromq import ZeroMQCollective
 
 BASE = "base"
@@ -73,6 +74,8 @@ def _traffic(workers: int) -> dict[str, dict[str, float]]:
     for mode in (TrainingMode.AVERAGING, TrainingMode.SHARED_GRADIENTS):
         builder, rounds = _builder(_TRAFFIC_WIDTH, workers).transport("zmq"), _Rounds()
         builder.training_mode(mode).train_step(_counting_step).listeners(rounds)
+        if mode is TrainingMode.SHARED_GRADIENTS:  # A rule that sends in every step.
+            builder.gradients_accumulator(TopKAccumulator())
         with builder.build() as wrapper:
             wrapper.fit(_loader(_TRAFFIC_ROUNDS * workers * workloads.BATCH_SIZE))
         sent = torch.tensor(rounds.bytes_so_far).diff().double().median().item()

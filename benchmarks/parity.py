@@ -26,8 +26,7 @@ RATES = {
     "lstm": {"sgd": 0.2, "adam": 0.008},
     tasks.TRANSFORMER: {"sgd": 0.4, "adam": 0.008},
 }
-PLAIN, DDP, RECIPE = "plain loop", "DDP's step", "averaging recipe"
-SHARED, TOP_K = "default rule", "TopKAccumulator"
+PLAIN, DDP, SHARED, RECIPE = "plain loop", "DDP's step", "shared gradients", "averaging recipe"
 _STEPS_PER_ROUND = 8
 
 
@@ -49,7 +48,6 @@ _SCALINGS = ("auto", "none", "sqrt", "linear")
 _CONTENDERS: dict[str, Callable[[Builder], Builder]] = {
     RECIPE: _recipe,
     SHARED: _shared,
-    TOP_K: lambda builder: _shared(builder).gradients_accumulator(sync.TopKAccumulator()),
     DDP: lambda builder: builder.full_batch(False),
     **{each: functools.partial(_scaled, each) for each in _SCALINGS},
 }
@@ -58,7 +56,6 @@ PARTS = {
     "averaging": (8, (RECIPE, PLAIN)),
     "scaling": (8, _SCALINGS),
     "shared": (4, (SHARED, DDP)),
-    "top-k": (4, (TOP_K, DDP)),
 }
 
 
@@ -89,7 +86,7 @@ class Job:
                     result = wrapper.fit(loader, self._epochs)
                 except DivergedError:
                     return {"score": -math.inf}
-            if contender in (SHARED, TOP_K):
+            if contender == SHARED:
                 steps = self._epochs * -(-len(loader) // workers)
                 ring = steps * 2 * (workers - 1) * sum(each.nbytes for each in model.parameters())
                 saving = {"saving": ring / result.bytes_sent}
@@ -120,18 +117,11 @@ def run(
     seeds: int,
     source: tasks.Source,
 ) -> dict[str, dict[str, list[dict[str, float]]]]:
-    @functools.cache  # Parts have contenders in common.
-    def trial(model: str, optimizer: str, *arguments: Any) -> dict[str, float]:
-        return Job(model, optimizer, epochs, source).run(*arguments)
-
     results = {}
     for part, model, optimizer in itertools.product(parts, models, optimizers):
         workers, contenders = PARTS[part]
-        workers = 2 if source.quick else workers
-        trials = {
-            each: [trial(model, optimizer, each, workers, seed) for seed in range(seeds)]
-            for each in contenders
-        }
+        workers, job = 2 if source.quick else workers, Job(model, optimizer, epochs, source)
+        trials = {each: [job.run(each, workers, n) for n in range(seeds)] for each in contenders}
         results[name := f"{part}, {model}, {optimizer}"] = trials
         print(name, _summary(trials, is_loss=model == tasks.TRANSFORMER), sep="\n", end="\n\n")
     return results
@@ -148,6 +138,6 @@ def _summary(trials: dict[str, list[dict[str, float]]], is_loss: bool) -> str:
         )
     own, best = means[0], max(means[1:])
     gap = f"{own / best - 1:.1%}" if is_loss else f"{best - own:.2f} points"
-    savings = [each["saving"] for runs in trials.values() for each in runs if "saving" in each]
+    savings = [each["saving"] for each in trials.get(SHARED, ()) if "saving" in each]
     fewer = f", on {min(savings):,.0f} times fewer bytes than a ring" if savings else ""
     return f"{report.table(rows)}\nThe first is behind the best of the others by {gap}{fewer}."

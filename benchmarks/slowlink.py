@@ -26,16 +26,17 @@ from paralleltrain import ParallelWrapper, TrainingMode, sync
 from paralleltrain.system.resources import usable_cores
 
 TARGET_PERCENT = 85.0
-OURS = "paralleltrain, default rule"
+OURS = "paralleltrain, top-k"
 _STEPS = [round(50 * 1.2**rung) for rung in range(18)]
 _FIRST_RUNG = 7
+_DENSITY = sync.TopKAccumulator().density
 _RATES = [0.002, 0.001, 0.004]
 #: For each contender, the values to try of each setting, beginning with the first.
 _CHOICES: dict[str, dict[str, list[Any]]] = {
     OURS: {"rate": [0.001, 0.0005, 0.002]},
     "paralleltrain, tuned": {
         "rate": [0.001, 0.0005, 0.002],
-        "density": [sync.TopKAccumulator().density, 0.01, 0.03],
+        "density": [_DENSITY, 0.01, 0.03],
         "frequency": [1, 2, 4],
     },
     "DDP": {"rate": _RATES},
@@ -76,10 +77,9 @@ def _our_trial(
         .transport("zmq")
         .training_mode(TrainingMode.SHARED_GRADIENTS)
         .averaging_frequency(settings.get("frequency", 1))
+        .gradients_accumulator(sync.TopKAccumulator(settings.get("density", _DENSITY)))
         .progress(False)
     )
-    if "density" in settings:
-        builder.gradients_accumulator(sync.TopKAccumulator(settings["density"]))
     with builder.build() as wrapper:
         result = wrapper.fit(_loader(data[0], seed), epochs=None, max_batches=steps * workers)
     return result.seconds, workloads.accuracy(model, data[1])
@@ -209,7 +209,7 @@ def _race(
 
 def _table(megabits: int, results: dict[str, Any]) -> str:
     title = f"{megabits} Mbit/s, to {TARGET_PERCENT:g}%"
-    lines = [f"{title:<29}{'seconds':<26}{'this / default rule':<26}{'steps':<20}MB sent"]
+    lines = [f"{title:<29}{'seconds':<26}{'this / top-k':<26}{'steps':<20}MB sent"]
     for name, each in results.items():
         missed = " MISSED THE TARGET" if min(each["accuracy"]) < TARGET_PERCENT else ""
         lines.append(

@@ -363,11 +363,16 @@ class ParallelWrapper:
         if (fit := self._fit) is not None:
             fit.stop()
 
-    def close(self) -> None:
+    def close(self, *, keep_hosts: bool = False) -> None:
         """Stop any running fit, end the workers, and forget unfinished passes.
 
         It can be called again. A later call to `fit`, `evaluate` or `predict` starts new workers.
+
+        Args:
+            keep_hosts: Have each `paralleltrain worker` wait for the next wrapper, and not exit.
         """
+        if checks.flag("keep_hosts", keep_hosts) and not self._role.follower:
+            self._driver.note_interruption()
         self._close(at_once=False)
 
     def __enter__(self) -> ParallelWrapper:

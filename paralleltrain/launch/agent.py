@@ -168,7 +168,7 @@ class _Session:
                 if kind == host_messages.GOODBYE:
                     if fields[0] and self._agent.waits_for_restart:
                         self._say_leaving()
-                        raise _Disconnected("its run has been interrupted, or was a trial of tune")
+                        raise _Disconnected("its run has ended, and another may follow")
                     return True
                 self._handle(kind, *fields)
         return False

@@ -98,10 +98,9 @@ class Trials:
         elif not is_exact:  # There, only speed counts, and any rate will do.
             steps = (batches or 0) / config.chosen().accumulate
             builder.scheduler(_warm_ups(config.optimizer, steps * _WARM_UP))
-        if config.cluster is None:  # Unlike `build`, this keeps the hosts that have joined.
-            wrapper = self._wrapper = ParallelWrapper._create(builder.config, self._wrapper)
-        else:
-            wrapper = self._wrapper = builder.build(reuse=self._wrapper)
+        if config.is_distributed:
+            self.close()
+        wrapper = self._wrapper = builder.build(reuse=self._wrapper)
         try:
             result = wrapper.fit(self._data, epochs=None, max_batches=batches)
         except DivergedError:
@@ -118,9 +117,7 @@ class Trials:
 
     def close(self) -> None:
         if self._wrapper is not None:
-            if not self.is_following:  # Other hosts are to wait for the real run.
-                self._wrapper._driver.note_interruption()
-            self._wrapper.close()
+            self._wrapper.close(keep_hosts=True)
 
 
 def _copy_for_a_trial(config: WrapperConfig, settings: dict[str, Any]) -> WrapperConfig:

@@ -16,7 +16,7 @@ from tests.support.processes import run_python
 def quick(tmp_path):
     def benchmark(name, *flags):
         arguments = [name, *flags, "--quick", "--json", str(tmp_path / "report.json")]
-        if name in ("rules", "overhead", "front_ends", "own_loop", "soak"):
+        if name in ("rules", "parity", "overhead", "front_ends", "own_loop", "soak"):
             benchmarks.main(arguments)
         else:  # These start peers, enter namespaces, or set torch's threads.
             run_python("-m", "benchmarks", *arguments)
@@ -25,11 +25,18 @@ def quick(tmp_path):
     return benchmark
 
 
+@pytest.mark.slow
+def test_the_parity_benchmark_trains_every_contender(quick):
+    trials = quick("parity", "--models", "mlp", "transformer", "--optimizers", "adam")["trials"]
+    assert [len(each) for each in trials.values()] == [2, 2, 4, 4, 2, 2]
+    assert trials["shared, mlp, adam"]["shared gradients"][0]["saving"] > 1
+
+
 @pytest.mark.timeout(620)
 @pytest.mark.slow
 def test_the_rules_benchmark_counts_against_a_ring(quick):
     trials = quick("rules", "--optimizers", "adam", "--workers", "2")["trials"]
-    assert len(trials) == 3 * 8
+    assert len(trials) == 3 * 9
     assert trials["mlp, adam, synchronous"][0]["saving"] == pytest.approx(1, abs=0.01)
 
 
