@@ -14,12 +14,12 @@ from paralleltrain.sync.top_k import share_residuals
 
 #: The steps of a whole round. The rule's numbers are for so many, and are scaled to fewer.
 ROUND_STEPS = 8
-_DECAY, _MOMENTUM = 0.92, 0.65
+_DECAY, _MOMENTUM = 0.93, 0.65
 # On top of the rule's momentum, all of SGD's would make the replicas oscillate.
-_INNER_MOMENTUM = 0.5
+_INNER_MOMENTUM = 0.7
 # What a message is multiplied by, which also makes up for the decay. Messages add up, so beyond
 # so many workers it falls with the root of their number.
-_GAIN, _FULL_GAIN_WORKERS = 1.5, 8
+_GAIN, _FULL_GAIN_WORKERS = 1.25, 8
 # A weight of a small parameter matters more to the loss than one of a large parameter.
 _SIZE_EXPONENT = 0.15
 # Fewer would save next to nothing beside a message's header.

@@ -184,15 +184,15 @@ class DecayingTopK(Replicas):
         units = [torch.full([n], round((n / max(sizes)) ** 0.15, 4), dtype=float) for n in sizes]
         self.units, self.hits = torch.cat(units), math.ceil(density * self.part * sum(sizes))
         beta = 0.65**self.part
-        self.outer = torch.optim.SGD([self.agreed], 1.5 * (1 - beta), beta, nesterov=True)
+        self.outer = torch.optim.SGD([self.agreed], 1.25 * (1 - beta), beta, nesterov=True)
         return self
 
     def end_round(self, replicas, shares):
-        self.damp(0.5**self.part, shares)
+        self.damp(0.7**self.part, shares)
         residuals, messages = replicas - self.agreed, torch.zeros_like(replicas)
         for message, unsent in zip(messages, residuals / self.units, strict=True):
             hits = unsent.abs().topk(self.hits).indices
             message[hits] = unsent[hits].sign() * as_float32(unsent[hits].abs().mean())
         messages *= self.units
         _outer_step(self.outer, messages.sum(0) / messages.count_nonzero(0).clamp(min=1))
-        return self.agreed + (residuals - messages) * 0.92**self.part
+        return self.agreed + (residuals - messages) * 0.93**self.part
