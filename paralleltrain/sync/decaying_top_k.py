@@ -54,9 +54,11 @@ class DecayingTopKAccumulator(SyncRule):
         if group.workers == 1:
             agreed.copy_(local)
             return
+        # Since an epoch or a fit last ended.
         if "start" not in round.state:
-            round.state["start"] = _sketch(agreed)
-        round.state["unflushed"] = round.state.get("unflushed", 0) + round.steps
+            round.state.update(start=_sketch(agreed), steps=0, rounds=0)
+        round.state["steps"] += round.steps
+        round.state["rounds"] += 1
         part, scales = _part_of_a_round(round.steps), _Scales(round.parameters, local)
         residual = local.sub_(agreed)
         density = min(max(self.density * part, _LEAST_HITS / len(local)), 1)
@@ -77,9 +79,17 @@ class DecayingTopKAccumulator(SyncRule):
         residual.mul_(_DECAY**part).add_(agreed)
 
     def flush(self, round: Round) -> None:
-        steps, start = round.state.pop("unflushed", 0), round.state.pop("start", None)
-        if start is not None and (steps < _LONG_RUN_STEPS or _is_far_behind(round, start)):
+        if (start := round.state.pop("start", None)) is None:
+            return
+        steps, rounds = round.state.pop("steps"), round.state.pop("rounds")
+        if steps < _LONG_RUN_STEPS or _is_far_behind(round, start):
             share_residuals(round)
+            # All that the velocity has yet to add.
+            momentum = _MOMENTUM ** _part_of_a_round(steps / rounds)
+            rest = round.state["velocity"].mul_(momentum / (1 - momentum))
+            round.agreed.add_(rest)
+            round.local.add_(rest)
+            rest.zero_()
 
     def regroup(
         self, states: Sequence[dict[str, torch.Tensor]], workers: int
@@ -92,7 +102,7 @@ def inner_momentum(steps: int, workers: int) -> float:
     return _INNER_MOMENTUM ** _part_of_a_round(steps) if workers > 1 else 1.0
 
 
-def _part_of_a_round(steps: int) -> float:
+def _part_of_a_round(steps: float) -> float:
     return min(steps / ROUND_STEPS, 1)
 
 

@@ -320,7 +320,7 @@ def test_another_number_of_workers_goes_on_with_every_sample_once(run, tmp_path,
 
 
 @pytest.mark.parametrize("workers", [1, 3])
-@pytest.mark.parametrize("mode", ["shared", "dl4j", "overlapped"])
+@pytest.mark.parametrize("mode", ["top-k", "dl4j", "overlapped"])
 def test_regrouping_drops_no_unsent_update(run, tmp_path, mode, workers):
     """Each step adds 1 to a weight, and nothing else does."""
 

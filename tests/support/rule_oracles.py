@@ -196,3 +196,6 @@ class DecayingTopK(Replicas):
         messages *= self.units
         _outer_step(self.outer, messages.sum(0) / messages.count_nonzero(0).clamp(min=1))
         return self.agreed + (residuals - messages) * 0.93**self.part
+
+    def coast(self):
+        _outer_step(self.outer, torch.zeros_like(self.agreed))

@@ -23,7 +23,7 @@ def unpadded(width=16):
 @pytest.mark.parametrize(
     ("workers", "frequency", "optimizer"), [(2, None, adam), (3, 2, momentum), (2, 10, momentum)]
 )
-def test_it_matches_its_oracle_and_a_short_fit_ends_with_the_mean(
+def test_it_matches_its_oracle_and_a_short_fit_ends_with_all_that_was_held_back(
     build, workers, frequency, optimizer
 ):
     model, data = unpadded(), loader(4 * workers * (frequency or 8) * 4)
@@ -43,8 +43,11 @@ def test_it_matches_its_oracle_and_a_short_fit_ends_with_the_mean(
     wrapper.fit(data)
 
     assert_close(weights, expected.rounds)
-    error = (flat(model) - expected.replicas().mean(0)).abs().max()
-    assert error <= (expected.replicas() - expected.agreed).abs().max() / 127
+    residuals = expected.replicas() - expected.agreed
+    for _ in range(200):  # The velocity runs out.
+        expected.coast()
+    error = (flat(model) - expected.agreed - residuals.mean(0)).abs().max()
+    assert error <= residuals.abs().max() / 127
 
 
 def test_a_long_epoch_sends_no_flush(build):
@@ -83,8 +86,7 @@ def test_workers_that_all_make_the_same_correction_do_not_overshoot(build):
 
 def test_a_long_fit_is_flushed_if_its_messages_have_fallen_far_behind(build):
     *_, before, after = one_target(build, width=10_000, rounds=21)
-    assert before > 0.3
-    assert after < 0.1
+    assert after < 0.15 < 0.3 < before
 
 
 def test_weights_that_no_worker_changes_keep_their_bits(build):

@@ -11,7 +11,7 @@ from paralleltrain.metrics.accumulator import MetricAccumulator
 from paralleltrain.optim.groups import parameters_in
 from paralleltrain.optim.rate_gain import SAMPLE_SIZE, GradientSampler, RateGain, limit_for
 from paralleltrain.state.model_state import STRATEGY, Key
-from paralleltrain.state.strategy_state import AVERAGING
+from paralleltrain.state.strategy_state import AVERAGING, decode_notes, encode_notes
 from paralleltrain.worker.strategies.averaging import Averaging
 from paralleltrain.worker.strategies.base import Context, RoundEnd
 from paralleltrain.worker.strategies.joint_steps import JointSteps
@@ -24,13 +24,12 @@ class _Scaling:
 
     def __init__(self, sampler: GradientSampler, limit: float, saved: torch.Tensor | None) -> None:
         self.sampler, self.limit = sampler, limit
-        self.gain, self.first = RateGain(), torch.zeros(SAMPLE_SIZE, dtype=torch.float64)
-        if saved is not None:
-            self.gain = RateGain(*saved[SAMPLE_SIZE:].tolist())
-            self.first.copy_(saved[:SAMPLE_SIZE])
+        values = {} if saved is None else decode_notes(saved)
+        self.first = values.pop("first", torch.zeros(SAMPLE_SIZE)).clone()
+        self.gain = RateGain(**values)
 
     def saved(self) -> torch.Tensor:
-        return torch.cat([self.first, self.first.new_tensor(dataclasses.astuple(self.gain))])
+        return encode_notes({"first": self.first, **dataclasses.asdict(self.gain)})
 
 
 class AutoScaled(Averaging):
@@ -52,11 +51,13 @@ class AutoScaled(Averaging):
             for number, optimizer in enumerate(context.optimizers)
         ]
         #: Its weighted sum, and its weight.
-        self._loss = state.get(_LOSS, torch.zeros(2, dtype=torch.float64)).clone()
+        self._loss = torch.zeros(2, dtype=torch.float64)
+        if _LOSS in state:
+            self._loss += decode_notes(state[_LOSS])["sums"]
 
     def state_dict(self) -> dict[Key, torch.Tensor]:
         own = {_key(number): each.saved() for number, each in enumerate(self._scalings)}
-        return super().state_dict() | own | {_LOSS: self._loss}
+        return super().state_dict() | own | {_LOSS: encode_notes({"sums": self._loss})}
 
     def after_backward(self, optimizer: Optimizer) -> None:
         super().after_backward(optimizer)
@@ -65,7 +66,7 @@ class AutoScaled(Averaging):
         sample = scaling.sampler() / float(getattr(optimizer, "grad_scale", None) or 1)
         scaling.gain.note_gradient(sample)
         if not scaling.first.any():
-            scaling.first = sample
+            scaling.first = sample.float()
 
     def optimizer_step(
         self, optimizer: Optimizer, step: Callable[..., Any], closure: Callable[[], Any] | None
@@ -90,7 +91,7 @@ class AutoScaled(Averaging):
         super().end_round(round)
         if not (steps := max(each.steps for each in round.contributions)):
             return
-        own = [self._loss, *(each.first.float() for each in self._scalings)]
+        own = [self._loss, *(each.first for each in self._scalings)]
         losses, *firsts = zip(*round.group.all_gather(own), strict=True)
         total, weight = torch.stack(losses).sum(0)
         self._loss.zero_()

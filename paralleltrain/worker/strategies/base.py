@@ -144,7 +144,8 @@ class Strategy(ABC):
         """This worker's own state, which survives deaths and goes into checkpoints.
 
         `setup` must make all of it. Each of the `buffers` goes under the key
-        `(STRATEGY, its name, *the weight's key)`, and any other tensor under `(STRATEGY, a name)`.
+        `(STRATEGY, its name, *the weight's key)`, and other values, by `encode_notes`, under
+        `(STRATEGY, a name)`.
         """
         return {}
 
