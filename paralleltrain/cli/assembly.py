@@ -86,7 +86,11 @@ def metrics(given: GivenOptions, builder: Builder) -> dict[str, Any]:
 
 
 def build(given: GivenOptions, builder: Builder) -> ParallelWrapper:
-    """On the machines that the options name."""
+    return with_machines(given, builder).build()
+
+
+def with_machines(given: GivenOptions, builder: Builder) -> Builder:
+    """Those that the options name."""
     if "listen" in given:
         builder.listen(given["listen"], given["key_file"], **given.keywords("min_workers"))
     if "cluster" in given:
@@ -95,7 +99,7 @@ def build(given: GivenOptions, builder: Builder) -> ParallelWrapper:
         ray = checks.optional_module("ray", given.origin("cluster"), extra="ray")
         if not ray.is_initialized():
             ray.init()
-    return builder.build()
+    return builder
 
 
 def _optimizer(given: GivenOptions, model: nn.Module) -> Any:

@@ -114,7 +114,9 @@ def tune(given: GivenOptions) -> None:
     given.require("model", "data")
     builder = assembly.builder(given, assembly.model(given))
     data = assembly.data(given)
-    tuning.tune(builder, data, **given.keywords("seconds", prefix="tune_"))
+    tuning.tune(
+        assembly.with_machines(given, builder), data, **given.keywords("seconds", prefix="tune_")
+    )
     chosen = builder.config.given()
     values = {
         n: getattr(chosen[n], "value", chosen[n]) for n in tunable(builder.config) if n in chosen

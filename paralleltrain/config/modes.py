@@ -88,12 +88,6 @@ def with_default_frequency(settings: Settings, parts: Parts) -> Settings:
 def choose_strategy(settings: Settings, parts: Parts, workers: int) -> Callable[[int], Strategy]:
     """For a group of any size. Raises ValueError for a part that the mode would leave unused."""
     _check_mode(settings, parts)
-    has_momentum = "outer_optimizer" in parts and parts["outer_optimizer"].momentum != 0
-    if has_momentum and settings.averaging_frequency == 1:
-        logger.warning(
-            "The outer optimizer steps after every batch, which often diverges. "
-            "Set averaging_frequency to 20 or more."
-        )
     strategy_for = functools.cache(functools.partial(_strategy, settings, parts))
     strategy = strategy_for(workers)
     rules = strategy.rules if isinstance(strategy, RuleStrategy) else ()
@@ -112,6 +106,12 @@ def choose_strategy(settings: Settings, parts: Parts, workers: int) -> Callable[
         raise ValueError(
             f"load_balancing has no effect under {strategy.name}, as all workers take every step "
             "together. Leave one of them out."
+        )
+    has_momentum = "outer_optimizer" in parts and parts["outer_optimizer"].momentum != 0
+    if has_momentum and settings.averaging_frequency == 1:
+        logger.warning(
+            "The outer optimizer steps after every batch, which often diverges. "
+            "Set averaging_frequency to 20 or more."
         )
     return strategy_for
 
@@ -230,6 +230,8 @@ def _check_synchronous(settings: Settings) -> None:
         raise ValueError(
             f"{name} has no effect under SYNCHRONOUS, in which all workers take each step "
             "together. Use TrainingMode.AVERAGING, or leave it out."
+            + " It also goes with full_batch(False)."
+            * (name == "lr_scaling")
         )
 
 

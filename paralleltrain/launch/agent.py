@@ -44,6 +44,10 @@ class _Disconnected(Exception):
     """Says why."""
 
 
+class _RunEnded(_Disconnected):
+    """The driver has said goodbye, but a new run may follow."""
+
+
 class Agent:
     """Each connection gets new workers, as the driver has given the old ones up.
 
@@ -83,9 +87,12 @@ class Agent:
                     session = _Session(self, resources)
                     return session.serve(self._leaving, deadline)
             except _Disconnected as error:
-                reason = str(error)
+                reason, is_lost = str(error), not isinstance(error, _RunEnded)
             if session is not None and session.was_admitted:
-                logger.warning("Lost the driver at %s: %s.", self.address, reason)
+                if is_lost:
+                    logger.warning("Lost the driver at %s: %s.", self.address, reason)
+                else:
+                    logger.warning("The run at %s has ended. Waiting for the next.", self.address)
                 deadline = time.monotonic() + self._wait_seconds
             if time.monotonic() >= deadline:
                 raise ParallelTrainError(
@@ -168,7 +175,7 @@ class _Session:
                 if kind == host_messages.GOODBYE:
                     if fields[0] and self._agent.waits_for_restart:
                         self._say_leaving()
-                        raise _Disconnected("its run has ended, and another may follow")
+                        raise _RunEnded("its run has ended")
                     return True
                 self._handle(kind, *fields)
         return False

@@ -42,26 +42,31 @@ def check(config: WrapperConfig) -> None:
 
 
 def best_mode(trials: Trials, seconds: float) -> dict[str, Any]:
-    """The settings to choose. Every rank makes the same calls, but only rank 0 chooses any."""
-    tried: dict[str, Trial] = {}
-    notes = []
-    for name, values in _CANDIDATES.items():
-        settings = dict(zip(NAMES, values, strict=True))
+    """The settings to choose. They are the same on every rank."""
+    found: dict[str, Trial] = {}
+    refusals: dict[str, Exception] = {}
+    length = seconds / len(_CANDIDATES)
+    # A few long rounds may outlast that. They come first, so that the others get as long.
+    for name in sorted(_CANDIDATES, key=lambda each: -_CANDIDATES[each][1]):
+        settings = dict(zip(NAMES, _CANDIDATES[name], strict=True))
         try:
-            tried[name] = trials.run(settings, seconds / len(_CANDIDATES))
+            found[name] = trials.run(settings, length, notice=f"Trying {name}.")
         except DataError:
             raise
         except (NotEnoughMemoryError, ValueError) as error:
-            if not tried:
-                raise
-            notes.append(f"{name.capitalize()} could not be tried: {error}")
+            refusals[name] = error
+            continue
         if trials.is_adversarial:
             print("Nothing was chosen, as several optimizers may pull against each other.")
             return {}
-    if trials.is_following:
-        return {}
+        length = max(length, found[name].seconds)
+    if not found:
+        raise next(iter(refusals.values()))
+    tried = {name: found[name] for name in _CANDIDATES if name in found}
+    notes = [f"{name.capitalize()} could not be tried: {why}" for name, why in refusals.items()]
     best, contests = _soonest(tried)
-    print(_explain(tried, best, [*notes, *contests]), flush=True)
+    if not trials.is_following:
+        print(_explain(tried, best, [*notes, *contests]), flush=True)
     return tried[best].settings
 
 
@@ -99,7 +104,7 @@ def _explain(tried: dict[str, Trial], best: str, notes: Sequence[str]) -> str:
         calls += f".averaging_frequency({frequency}).lr_scaling({scaling!r})"
     return "\n".join(
         [
-            tables.text([["mode", "samples/s", "loss", ""], *rows], left_columns=1),
+            tables.text([["mode", "samples/s", "loss at its end", ""], *rows], left_columns=1),
             *notes,
             f"A later row was taken only where it was {_WORTHWHILE_SPEED} times as fast.",
             f"To skip the trial next time: {calls}",

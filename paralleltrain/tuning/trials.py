@@ -33,6 +33,10 @@ class Trial(NamedTuple):
     #: After each round, the batches so far, and what `loss` would have been had it ended there.
     curve: Sequence[tuple[int, float]] = ()
 
+    @property
+    def seconds(self) -> float:
+        return self.curve[-1][0] / self.batches_per_second if self.curve else 0.0
+
     def seconds_to(self, loss: float) -> float:
         """At its steady speed, which leaves out the slow first rounds."""
         batches = next((count for count, each in self.curve if each <= loss), math.inf)
@@ -76,10 +80,12 @@ class Trials:
 
     @property
     def is_following(self) -> bool:
-        """Whether this is a rank other than 0, which takes part in trials and measures nothing."""
+        """Whether this is a rank other than 0, which is told what rank 0 has measured."""
         return self._wrapper is not None and self._wrapper.rank != 0
 
-    def run(self, settings: dict[str, Any], seconds: float, batches: int | None = None) -> Trial:
+    def run(
+        self, settings: dict[str, Any], seconds: float, batches: int | None = None, notice: str = ""
+    ) -> Trial:
         """Train for about so long, or else for exactly `batches`. Raises FallbackError."""
         try:
             config = _copy_for_a_trial(self._config, settings)
@@ -101,19 +107,24 @@ class Trials:
         if config.is_distributed:
             self.close()
         wrapper = self._wrapper = builder.build(reuse=self._wrapper)
-        try:
-            result = wrapper.fit(self._data, epochs=None, max_batches=batches)
-        except DivergedError:
-            return Trial(settings, 0.0, 0.0, math.inf)
-        except NotSplitError as error:  # A copy of another framework's step is like a worker's.
-            raise FallbackError(error.reason) from None
-        finally:
-            positions.set_order_state(self._data, self._order)
-        if result.fallback is not None:
-            raise FallbackError(result.fallback)
-        if self.is_following:
-            return Trial(settings, 0.0, 0.0, math.inf)
-        return _summary(settings, recorder.events, is_exact)
+
+        def measure() -> list[Any] | str:
+            """A Trial's figures, or why the job falls back."""
+            if notice:
+                print(notice, flush=True)
+            try:
+                result = wrapper.fit(self._data, epochs=None, max_batches=batches)
+            except DivergedError:
+                return [0.0, 0.0, math.inf]
+            except NotSplitError as error:  # A copy of another framework's step is like a worker's.
+                return error.reason
+            finally:
+                positions.set_order_state(self._data, self._order)
+            return result.fallback or _figures(recorder.events, is_exact)
+
+        if isinstance(measured := wrapper.run_on_rank_zero("tune", measure), str):
+            raise FallbackError(measured)
+        return Trial(settings, *measured)
 
     def close(self) -> None:
         if self._wrapper is not None:
@@ -151,7 +162,7 @@ def _warm_ups(optimizer: Any, rising: float) -> dict[int, LambdaLR]:
     }
 
 
-def _summary(settings: dict[str, Any], events: list[Event], is_exact: bool) -> Trial:
+def _figures(events: list[Event], is_exact: bool) -> list[Any]:
     rounds = list(itertools.pairwise(events))
     # Workers check the split at steps 2, 4, 8..., which a long fit hardly notices.
     timed = [r for r in rounds[UNTIMED_ROUNDS:] if not is_exact or r[1].rounds.bit_count() > 1]
@@ -162,7 +173,7 @@ def _summary(settings: dict[str, Any], events: list[Event], is_exact: bool) -> T
     seconds = max(total("training_seconds"), 1e-9)
     speeds = total("batches") / seconds, total("samples") / seconds
     curve = _curve(rounds)
-    return Trial(settings, *speeds, curve[-1][1] if curve else math.inf, curve)
+    return [*speeds, curve[-1][1] if curve else math.inf, curve]
 
 
 def _curve(rounds: Sequence[tuple[Event, Event]]) -> list[tuple[int, float]]:

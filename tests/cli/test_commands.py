@@ -351,6 +351,9 @@ def test_listen_waits_for_min_workers(run, monkeypatch):
         address = f"127.0.0.1:{free.getsockname()[1]}"
     flags = f"--listen {address} --key-file key --min-workers 2 --workers 1 --timeout 0.5"
     assert "min_workers" in run(f"train {flags}", exits=1).err
+    assert (
+        "training_mode has settled" in run(f"tune {flags} --training-mode averaging", exits=2).err
+    )
 
 
 def test_a_worker_command_joins_the_training_and_ends_with_it(run, monkeypatch):

@@ -72,7 +72,7 @@ def test_under_a_rule_a_model_of_tables_alone_is_averaged(build):
     model, batches = rec.Recommender(), rec.clicks(8)
     model.head.requires_grad_(False)
     expected = rec.with_replicas(model, batches, 2, states=False)
-    wrapper = build(model, **rec.options(**SHARED))
+    wrapper = build(model, **rec.options(**SHARED, averaging_frequency=1))
     wrapper.fit(batches)
     assert_close(trained(wrapper), expected)
 

@@ -7,7 +7,7 @@ SHARED = {"training_mode": TrainingMode.SHARED_GRADIENTS}
 MODES = {
     "averaging": {},
     "own optimizers": {"average_updaters": False},
-    "top k": {**SHARED, "averaging_frequency": 1},
+    "top k": SHARED,
     "encoded": {**SHARED, "gradients_accumulator": sync.EncodedGradientsAccumulator()},
     "one bit": {**SHARED, "gradients_accumulator": sync.OneBitAccumulator()},
     "outer": {"outer_optimizer": sync.OuterNesterov(overlap=True), "averaging_frequency": 2},

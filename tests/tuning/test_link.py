@@ -39,10 +39,12 @@ class Scripted:
     is_following = is_adversarial = False
 
     def __init__(self, *speeds):
-        self._speeds = list(speeds)
+        self._speeds = dict(zip(link._CANDIDATES.values(), speeds, strict=True))
+        self.lengths = []
 
-    def run(self, settings, seconds):
-        if isinstance(speed := self._speeds.pop(0), Exception):
+    def run(self, settings, seconds, notice):
+        self.lengths.append((settings["averaging_frequency"], seconds))
+        if isinstance(speed := self._speeds[tuple(settings.values())], Exception):
             raise speed
         curve = [(batches, 10 - batches / 100) for batches in range(1, speed + 1)]
         return Trial(settings, speed, speed, curve[-1][1] if speed else math.inf, curve)
@@ -61,6 +63,11 @@ class Scripted:
 def test_a_mode_that_sends_less_must_be_clearly_sooner(speeds, mode, frequency):
     chosen = link.best_mode(Scripted(*speeds), 4)
     assert (chosen["training_mode"], chosen["averaging_frequency"]) == (mode, frequency)
+
+
+def test_synchronous_steps_get_as_long_as_the_longest_rounds_took():
+    link.best_mode(trials := Scripted(10, 10, 10, 10), 0.4)
+    assert trials.lengths == [(32, 0.1), (8, 1), (8, 1), (1, 1)]
 
 
 def test_nothing_is_chosen_if_all_diverge():

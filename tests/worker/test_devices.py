@@ -55,7 +55,12 @@ class HostOnly(sync.SyncRule):
 
 @pytest.mark.parametrize(
     "rule",
-    [sync.TopKAccumulator(0.1), sync.OneBitAccumulator(), HostOnly()],
+    [
+        sync.DecayingTopKAccumulator(),
+        sync.TopKAccumulator(0.1),
+        sync.OneBitAccumulator(),
+        HostOnly(),
+    ],
     ids=lambda rule: type(rule).__name__,
 )
 def test_sync_rules_on_the_device(build, on_device, rule):
@@ -66,6 +71,16 @@ def test_sync_rules_on_the_device(build, on_device, rule):
         with build(model, **options) as wrapper:
             wrapper.fit(loader(40), 2)
             wrapper.fit(loader(40))
+        return model.state_dict()
+
+    torch.testing.assert_close(run(on_device), run(build), rtol=1e-4, atol=1e-5)
+
+
+def test_the_automatic_gain_on_the_device(build, on_device):
+    def run(build):
+        torch.manual_seed(0)
+        with build(model := network(), lr_scaling="auto") as wrapper:
+            wrapper.fit(loader(80))
         return model.state_dict()
 
     torch.testing.assert_close(run(on_device), run(build), rtol=1e-4, atol=1e-5)
