@@ -227,11 +227,10 @@ def _check_synchronous(settings: Settings) -> None:
     unused = ["averaging_frequency", "average_updaters", "load_balancing", "warm_start"]
     unused += ["row_averaging", "lr_scaling"] if settings.full_batch else ["row_averaging"]
     for name in (name for name in unused if getattr(settings, name) != getattr(Settings, name)):
+        other = " or full_batch(False)" if name == "lr_scaling" else ""
         raise ValueError(
             f"{name} has no effect under SYNCHRONOUS, in which all workers take each step "
-            "together. Use TrainingMode.AVERAGING, or leave it out."
-            + " It also goes with full_batch(False)."
-            * (name == "lr_scaling")
+            f"together. Use TrainingMode.AVERAGING{other}, or leave it out."
         )
 
 

@@ -81,8 +81,8 @@ class AutoScaled(Averaging):
         try:
             return super().optimizer_step(optimizer, step, closure)
         finally:
-            for group, rate in rates:
-                group["lr"] = rate
+            for group, rate in rates:  # The step itself may have changed it.
+                group["lr"] = rate if group["lr"] == rate * gain else group["lr"] / gain
 
     def note_totals(self, totals: MetricAccumulator) -> None:
         self._loss += self._loss.new_tensor(totals.sums.get("loss", [0, 0]))
