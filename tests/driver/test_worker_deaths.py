@@ -198,9 +198,9 @@ def test_a_death_under_a_listener_that_evaluates(build):
 
     counts, watch = [], listener(on_round_end=score)
     wrapper = build(network(), listeners=watch, training_mode="shared_gradients")
-    result = wrapper.fit(loader(40))
-    assert (result.samples, result.worker_failures, len(counts)) == (40, 1, result.rounds)
-    assert counts[-1] == (10, 9)
+    result = wrapper.fit(loader(240))
+    assert (result.samples, result.worker_failures, len(counts)) == (240, 1, result.rounds)
+    assert counts[-1] == (60, 9)
 
 
 def test_a_checkpoint_of_the_survivors_resumes_on_all(build, tmp_path, held_back):

@@ -46,6 +46,7 @@ wrapper.close()
 #: Blocks that are only compiled: the page, some text of the block, and why it cannot run here.
 NOT_RUN = [
     ("monitor-training.md", "WandbListener(", "The trackers need accounts or servers."),
+    ("use-several-machines.md", "tune(builder", "It waits for other hosts, on every interface."),
     (
         "use-several-machines.md",
         '.listen("0.0.0.0:5555"',

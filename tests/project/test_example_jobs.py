@@ -161,13 +161,12 @@ def test_adversarial_networks_are_flushed_as_if_an_epoch_had_ended(build):
             sent = sum(wrapper.fit(data, max_batches=each).bytes_sent for each in lengths)
         return weights_of(model), sent
 
+    unflushed = {"gradients_accumulator": sync.TopKAccumulator()}
     adversarial, sent = run(gan.make_optimizers, 120)
-    in_parts, sent_in_parts = run(adam, 50, 50, 20)
+    in_parts, sent_in_parts = run(adam, 50, 50, 20, **unflushed)
     assert_identical(adversarial, in_parts)
     assert sent == pytest.approx(sent_in_parts, rel=0.02)
-    assert (
-        run(gan.make_optimizers, 120, gradients_accumulator=sync.TopKAccumulator())[1] < sent - 1e5
-    )
+    assert run(gan.make_optimizers, 120, **unflushed)[1] < sent - 1e5
 
 
 @pytest.mark.usefixtures("warm")
