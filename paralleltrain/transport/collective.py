@@ -46,6 +46,8 @@ class Collective(ABC):
     """
 
     shares_memory = False
+    #: The group spans machines, as far as this worker knows.
+    uses_network = False
     #: The same workers, for tensors on their devices. Whoever forms the group sets it.
     on_device: DeviceCollective
 

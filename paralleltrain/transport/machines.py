@@ -52,6 +52,7 @@ class MachinesCollective(TcpCollective):
         for peer, each in enumerate(ids):
             machines.setdefault(peer if each in failed else each, []).append(peer)
         self._machines = list(machines.values())
+        self.uses_network = len(self._machines) > 1
         if ids[rank] not in failed:
             self._shared, self._near = shared, near
 

@@ -35,6 +35,8 @@ class TcpCollective(ZeroMQCollective):
     A message travels in segments, for which the connections to its peer take turns.
     """
 
+    uses_network = True
+
     def __init__(self, secret: bytes, interface: str, on_wait: Callable[[], None]) -> None:
         self._secret, self._on_wait = secret, on_wait
         self._connections: dict[int, list[zmq.Socket]] = {}

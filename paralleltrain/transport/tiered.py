@@ -1,7 +1,7 @@
 """The collective of several hosts. Each host's first worker exchanges data for its others."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from paralleltrain.serialization import wire
 from paralleltrain.transport.collective import Collective, Reduction
@@ -23,6 +23,9 @@ class TieredCollective(Collective):
         #: The ranks on each host.
         self.hosts = [range(end - size, end) for size, end in zip(sizes, ends, strict=True)]
         self.shares_memory = local.shares_memory
+        self.uses_network = len(sizes) > 1 and (between is None or between.uses_network)
+        #: Called as each exchange begins, for whoever has another thread using the collective.
+        self.before_call: Callable[[], None] = lambda: None
         super().__init__(self.hosts[host][local.rank], ends[-1], lambda: None)
 
     @property
@@ -35,6 +38,7 @@ class TieredCollective(Collective):
             tier.bytes_sent = count if tier is self.local else 0
 
     def all_gather(self, payload: bytes) -> list[bytes]:
+        self.before_call()
         own, others = self.local.all_gather(payload), b""
         if self.between is not None:
             hosts = self.between.all_gather(wire.encode(own))
@@ -44,6 +48,7 @@ class TieredCollective(Collective):
         return [each for host in hosts for each in (wire.decode(host) if host else own)]
 
     def all_to_all(self, payloads: Sequence[bytes]) -> list[bytes]:
+        self.before_call()
         local, replies = self.local, [b""] * self.local.size
         posted = local.all_to_all([wire.encode(list(payloads)), *replies[1:]])
         if self.between is not None:

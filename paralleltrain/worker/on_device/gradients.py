@@ -7,7 +7,7 @@ backward passes may differ. So the hosts agree on each one first, which waits fo
 import contextlib
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -51,7 +51,7 @@ class BucketedGradients(ABC):
         self._is_overlapping = False
 
     def add_hooks(self, handles: contextlib.ExitStack) -> None:
-        hook = _Hook(self)
+        hook = GradientHook(self.collect)
         for number in self._places:
             handles.enter_context(self._parameters[number].register_post_accumulate_grad_hook(hook))
 
@@ -232,15 +232,15 @@ class ScatteredGradients(BucketedGradients):
             self._scratch.send(group.reduce_scatter(total, flat))
 
 
-class _Hook:
+class GradientHook:
     """Python's collector cannot see through a tensor's hooks, so a cycle there is never freed."""
 
-    def __init__(self, owner: BucketedGradients) -> None:
-        self._owner = weakref.ref(owner)
+    def __init__(self, method: Callable[[torch.Tensor], None]) -> None:
+        self._method = weakref.WeakMethod(method)
 
     def __call__(self, parameter: torch.Tensor) -> None:
-        if (owner := self._owner()) is not None:
-            owner.collect(parameter)
+        if (method := self._method()) is not None:
+            method(parameter)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return tuple, ()  # It is no part of the replica's digest.

@@ -135,10 +135,7 @@ class SplitBuiltInStep(SplitStep, BuiltInStep):
         return accumulated
 
     def _scale_gradients(self, factor: float) -> None:
-        if self._strategy.steps_weights or self._strategy.is_on_devices:
-            self._gradient_scale = factor
-        else:
-            super()._scale_gradients(factor)
+        self._gradient_scale = factor
 
     def _add_gradients(
         self, part: Any, weight: float, accumulated: Accumulation, totals: MetricAccumulator

@@ -15,8 +15,8 @@ from paralleltrain.transport.collective import Collective
 from paralleltrain.transport.tiered import on_this_host
 from paralleltrain.worker.exchange import Exchange, Tag
 
-#: How a gradient travels: not at all, in the flat buffers, or in a message.
-_UNCHANGED, _FLAT, _MESSAGE = range(3)
+#: How a gradient travels: not at all, already, in the flat buffers, or in a message.
+UNCHANGED, SENT, FLAT, MESSAGE = range(4)
 Versions = Sequence[tuple[torch.Tensor | None, int]]
 
 
@@ -40,7 +40,7 @@ class GradientAverager:
     ) -> None:
         self._by_key, self._parameters = parameters, list(parameters.values())
         self._exchange, self._note_gradient = exchange, note_gradient
-        self._average = Averager(collective)
+        self._collective, self._average = collective, Averager(collective)
         self._equal = [Contribution(1, 1.0)] * collective.size
         local, size = on_this_host(collective), flat_buffer_size(entries)
         if memory is None:
@@ -59,34 +59,38 @@ class GradientAverager:
     @torch.no_grad()
     def __call__(self, before: Versions | None = None) -> None:
         own = bytes(self._form(number, before) for number in range(len(self._parameters)))
-        for number in _having(own, _FLAT):
+        for number in having(own, FLAT):
             self._store(number)
         offered = self._exchange.gather(Tag.GRADIENTS, own)
         forms = bytes(map(max, zip(*offered, strict=True)))
         if len(set(offered)) > 1:
-            for number in (each for each in _having(forms, _FLAT) if own[each] != _FLAT):
+            for number in (each for each in having(forms, FLAT) if own[each] != FLAT):
                 self._store(number)
             self._exchange.gather(Tag.GRADIENTS)
+        self._reduce(forms)
+        for number in having(forms, SENT) + having(forms, FLAT):
+            parameter = self._parameters[number]
+            if parameter.grad is None or parameter.grad.is_sparse:
+                parameter.grad = torch.empty_like(parameter)
+            parameter.grad.copy_(self._views[number])
+        if numbers := having(forms, MESSAGE):
+            average_by_message(self._by_key, numbers, self._exchange, self._note_gradient)
+
+    def _reduce(self, forms: bytes) -> None:
+        """Those that are `FLAT`, which every worker has stored before the last exchange."""
         if forms not in self._plans:
             if len(self._plans) > 7:
                 self._plans.clear()
             self._plans[forms] = len(self._plans), self._flat_buffers(forms)
         self._average(*self._plans[forms], self._equal)
-        for number in _having(forms, _FLAT):
-            parameter = self._parameters[number]
-            if parameter.grad is None or parameter.grad.is_sparse:
-                parameter.grad = torch.empty_like(parameter)
-            parameter.grad.copy_(self._views[number])
-        if numbers := _having(forms, _MESSAGE):
-            average_by_message(self._by_key, numbers, self._exchange, self._note_gradient)
 
     def _form(self, number: int, before: Versions | None) -> int:
         gradient = self._parameters[number].grad
         if gradient is None:
-            return _UNCHANGED
+            return UNCHANGED
         if before and before[number][0] is gradient and before[number][1] == write_count(gradient):
-            return _UNCHANGED
-        return _FLAT if number in self._views and not gradient.is_sparse else _MESSAGE
+            return UNCHANGED
+        return FLAT if number in self._views and not gradient.is_sparse else MESSAGE
 
     def _store(self, number: int) -> None:
         if (gradient := self._parameters[number].grad) is None:
@@ -100,7 +104,7 @@ class GradientAverager:
         for (form, dtype), run in itertools.groupby(
             self._places.items(), lambda each: (forms[each[0]], each[1][0].dtype)
         ):
-            if form == _FLAT:
+            if form == FLAT:
                 places = [place for _, place in run]
                 span = Span(places[0][1], places[-1][1] + places[-1][0].size, everyone)
                 arrays = self._own, self._rows, self._results
@@ -137,5 +141,5 @@ def average_by_message(
         note_gradient(key, parameter.grad)
 
 
-def _having(forms: bytes, form: int) -> list[int]:
+def having(forms: bytes, form: int) -> list[int]:
     return [number for number, each in enumerate(forms) if each == form]

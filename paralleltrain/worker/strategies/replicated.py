@@ -28,6 +28,10 @@ from paralleltrain.worker.strategies.gradient_mean import (
     changed_since,
     versions_of,
 )
+from paralleltrain.worker.strategies.overlapped_mean import (
+    OverlappingAverager,
+    is_worth_overlapping,
+)
 
 REPLICAS_DIFFER = (
     "A step has changed a buffer, an attribute or a weight by what its part of a batch holds. "
@@ -58,16 +62,19 @@ class Replicated(Strategy):
         self.exchange = Exchange(self._collective)
         self._average: GradientAverager | None = None
         self._buckets: BucketedGradients | None = None
+        #: Either of those, if it sends gradients during the backward pass.
+        self._follower: BucketedGradients | OverlappingAverager | None = None
         self._hooks = contextlib.ExitStack()
         self._parameters = only(context.state.scan(), PARAMETER)
         if context.collective.size == 1 or self.steps_weights:
             return
         if self.is_on_devices:
-            return self._follow_backward(self._mean_gradients())
+            self._buckets = self._mean_gradients()
+            return self._follow_backward(self._buckets)
         for dtype in {each.dtype for each in self._memory.entries}:
             compile_mean(dtype)
         block = self._memory.gradients
-        self._average = GradientAverager(
+        arguments = (
             self._parameters,
             self._memory.entries,
             block and map_block(context.fd, block),
@@ -75,10 +82,17 @@ class Replicated(Strategy):
             self.exchange,
             context.note_gradient,
         )
+        if context.collective.uses_network and is_worth_overlapping(self._memory.entries):
+            self._average = OverlappingAverager(
+                *arguments, status=context.status, timer=context.timer
+            )
+            self._follow_backward(self._average)
+        else:
+            self._average = GradientAverager(*arguments)
 
     def close(self) -> None:
         self._hooks.close()
-        self._buckets = None
+        self._buckets = self._follower = None
 
     @contextlib.contextmanager
     def rehearsing(self) -> Iterator[None]:
@@ -96,7 +110,7 @@ class Replicated(Strategy):
             return
         parameters, context = self._parameters, self.context
         before = versions_of(parameters.values())
-        with self._collecting_buckets():
+        with _NOTHING if self._follower is None else self._follower.collecting():
             yield
         with context.timer.during(Phase.EXCHANGE):
             if self._average is not None:
@@ -108,8 +122,8 @@ class Replicated(Strategy):
 
     def before_last_backward(self) -> None:
         """Within `collecting_gradients`. From now on, each may leave its `grad` and travel."""
-        if self._buckets is not None:
-            self._buckets.overlap()
+        if self._follower is not None:
+            self._follower.overlap()
 
     def gradient_holders(self) -> list[torch.Tensor] | None:
         """For a GradScaler: the tensors that have the step's gradients, if not the parameters."""
@@ -155,9 +169,6 @@ class Replicated(Strategy):
         scratch = Scratch(buckets, device)
         return MeanGradients(parameters, buckets, scratch, device, self.exchange, group)
 
-    def _follow_backward(self, buckets: BucketedGradients) -> None:
-        self._buckets = buckets
-        buckets.add_hooks(self._hooks)
-
-    def _collecting_buckets(self) -> contextlib.AbstractContextManager[None]:
-        return _NOTHING if self._buckets is None else self._buckets.collecting()
+    def _follow_backward(self, follower: BucketedGradients | OverlappingAverager) -> None:
+        self._follower = follower
+        follower.add_hooks(self._hooks)
