@@ -15,6 +15,7 @@ from benchmarks import (
     encoding,
     front_ends,
     gpu,
+    hosts,
     jobs,
     link,
     network,
@@ -84,6 +85,13 @@ def _link(options: argparse.Namespace) -> dict[str, Any]:
     size, repeats = (100_000, 1) if options.quick else (options.size, options.repeats)
     setup = _announce(f"2 hosts of one thread, {size:,} floats")
     return {"setup": setup, "links": link.run(options.megabits, size, repeats)}
+
+
+def _hosts(options: argparse.Namespace) -> dict[str, Any]:
+    network.isolate()
+    counts = ([1000], 1, 1) if options.quick else (options.megabits, options.steps, options.repeats)
+    setup = _announce("2 hosts of one thread")
+    return {"setup": setup, "links": hosts.run(*counts, options.quick)}
 
 
 def _encoding(options: argparse.Namespace) -> dict[str, Any]:
@@ -275,6 +283,8 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     command.add_argument("--megabits", type=positive, nargs="+", default=[100, 1000])
     command = add(link, _link, {}, size=25_000_000, repeats=5)
     command.add_argument("--megabits", type=positive, nargs="+", default=[1000, 2500, 10000])
+    command = add(hosts, _hosts, {}, steps=30, repeats=5)
+    command.add_argument("--megabits", type=positive, nargs="+", default=[500, 1000, 2500])
     cells = {"parts": ["accuracy", "speed", "memory"], "tasks": tasks.NAMES}
     command = add(synchronous, _synchronous, cells, repeats=5, seconds=2, seeds=3)
     command.add_argument("--text", type=Path, help="for the transformer's time to accuracy")

@@ -104,6 +104,19 @@ class Network:
             finally:
                 _enter(home.fileno())
 
+    @contextlib.contextmanager
+    def agents(self, address: str, key: Path) -> Iterator[list[subprocess.Popen[bytes]]]:
+        """Each host but the first offers a worker of one thread to the driver at the address."""
+        command = [sys.executable, "-m", "paralleltrain", "worker", address, "--key-file", str(key)]
+        command += ["--devices", "cpu", "--threads-per-worker", "1"]
+        with contextlib.ExitStack() as stack:
+            agents = []
+            for rank in range(1, len(self._names)):
+                with self.on_host(rank):
+                    agents.append(stack.enter_context(subprocess.Popen(command)))
+                stack.callback(agents[-1].kill)
+            yield agents
+
     def placing_workers(self) -> contextlib.AbstractContextManager[object]:
         """Wrappers built meanwhile have a worker on each host, and their ZeroMQ runs over TCP."""
         start_worker = processes.start_worker

@@ -1,11 +1,8 @@
 """Three hosts train while one of them is cut off from the others, and comes back."""
 
-import contextlib
-import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -52,19 +49,6 @@ class _Saboteur(Listener):
             event.wrapper.stop_fit()
 
 
-@contextlib.contextmanager
-def _agents(hosts: network.Network, address: str, key: Path) -> Iterator[list[Any]]:
-    command = [sys.executable, "-m", "paralleltrain", "worker", address, "--key-file", str(key)]
-    command += ["--devices", "cpu", "--threads-per-worker", "1"]
-    with contextlib.ExitStack() as stack:
-        agents = []
-        for rank in range(1, _HOSTS):
-            with hosts.on_host(rank):
-                agents.append(stack.enter_context(subprocess.Popen(command)))
-            stack.callback(agents[-1].kill)
-        yield agents
-
-
 def run(data: Sequence[TensorDataset], epochs: int) -> dict[str, Any]:
     hosts, address = network.Network(_HOSTS), f"{network.address_of(0)}:{_PORT}"
     saboteur = _Saboteur(hosts, epochs)
@@ -73,7 +57,7 @@ def run(data: Sequence[TensorDataset], epochs: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         keys.write_key_file(key := Path(folder, "key"))
         builder.devices(["cpu"]).threads_per_worker(1).averaging_frequency(1).listen(address, key)
-        with _agents(hosts, address, key) as agents, hosts.on_host(0):
+        with hosts.agents(address, key) as agents, hosts.on_host(0):
             with builder.build() as wrapper:
                 result = wrapper.fit(DataLoader(data[0], workloads.BATCH_SIZE, True), epochs=None)
                 scores = wrapper.evaluate(DataLoader(data[1], 500), ["accuracy"])

@@ -119,9 +119,10 @@ def test_the_slow_link_carries_every_contenders_traffic(quick):
 
 @pytest.mark.skipif(not network.is_possible(), reason="needs network namespaces and iproute2")
 @pytest.mark.slow
-def test_the_link_benchmark_runs(quick):
-    links = quick("link")["links"]
-    assert [list(map(len, each.values())) for each in links.values()] == [[1, 1]] * 3
+@pytest.mark.parametrize(("name", "rates"), [("link", 3), ("hosts", 1)])
+def test_the_benchmarks_of_a_link_run(quick, name, rates):
+    links = quick(name)["links"]
+    assert [list(map(len, each.values())) for each in links.values()] == [[1, 1]] * rates
 
 
 @pytest.mark.skipif(not network.is_possible(), reason="needs network namespaces and iproute2")
