@@ -31,9 +31,8 @@ _STEPS_PER_ROUND = 8
 
 
 def _recipe(builder: Builder) -> Builder:
-    outer = sync.OuterNesterov(lr=0.6, momentum=0.75, inner_momentum=0.5)
-    builder.full_batch(True).averaging_frequency(_STEPS_PER_ROUND)
-    return builder.average_updaters(True).outer_optimizer(outer)
+    outer = sync.OuterNesterov(lr=0.6, momentum=0.75, inner_momentum=0.5, orthogonalize=True)
+    return builder.full_batch(True).averaging_frequency(_STEPS_PER_ROUND).outer_optimizer(outer)
 
 
 def _scaled(scaling: str, builder: Builder) -> Builder:

@@ -40,7 +40,7 @@ from paralleltrain.state.values import same_value
 logger = logging.getLogger("paralleltrain")
 
 # The second goes on from the residuals of the first, which is the default in stored runs of 0.1.0.
-_RULE_AND_SUCCESSOR = "TopKAccumulator", "DecayingTopKAccumulator (keeping velocity)"
+_RULE_AND_SUCCESSOR = "TopKAccumulator", "DecayingTopKAccumulator (keeping velocity, residual)"
 
 
 def pack(

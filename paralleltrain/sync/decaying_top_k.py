@@ -8,13 +8,16 @@ import torch
 from torch.nn.functional import pad
 
 from paralleltrain import checks
+from paralleltrain.sync import orthogonal
 from paralleltrain.sync.codecs import ternary
 from paralleltrain.sync.rule import Round, SyncRule
 from paralleltrain.sync.top_k import share_residuals
 
 #: The steps of a whole round. The rule's numbers are for so many, and are scaled to fewer.
 ROUND_STEPS = 8
-_DECAY, _MOMENTUM = 0.93, 0.65
+_DECAY, _MOMENTUM = 0.93, 0.5
+# An orthogonalized change goes less far in the steepest directions, and so may be longer.
+_STRETCH = 1.15
 # On top of the rule's momentum, all of SGD's would make the replicas oscillate.
 _INNER_MOMENTUM = 0.7
 # What a message is multiplied by, which also makes up for the decay. Messages add up, so beyond
@@ -36,7 +39,8 @@ _LEAST_VELOCITY = 1e-30
 class DecayingTopKAccumulator(SyncRule):
     """The default of SHARED_GRADIENTS: workers send the signs of their largest unsent changes.
 
-    What stays unsent is mostly noise, so it decays. What is sent is applied with momentum.
+    Each round's change is orthogonalized first. What stays unsent is mostly noise, so it decays.
+    What is sent is applied with momentum.
 
     Args:
         density: The share of the weights that each worker sends in a round of 8 steps or more.
@@ -44,7 +48,7 @@ class DecayingTopKAccumulator(SyncRule):
 
     density: float = 0.01
 
-    buffers = ("velocity",)
+    buffers = ("velocity", "residual")
 
     def __post_init__(self) -> None:
         checks.number("density", self.density, above=0, at_most=1)
@@ -53,7 +57,7 @@ class DecayingTopKAccumulator(SyncRule):
         local, agreed, group = round.local, round.agreed, round.group
         if group.workers == 1:
             agreed.copy_(local)
-            return
+            return _note_residual(round)
         # Since an epoch or a fit last ended.
         if "start" not in round.state:
             round.state.update(start=_sketch(agreed), steps=0, rounds=0)
@@ -61,6 +65,10 @@ class DecayingTopKAccumulator(SyncRule):
         round.state["rounds"] += 1
         part, scales = _part_of_a_round(round.steps), _Scales(round.parameters, local)
         residual = local.sub_(agreed)
+        if part == 1:  # In shorter rounds, it would take too much of the time.
+            change = residual.sub_(round.state["residual"])
+            orthogonal.orthogonalize(change, orthogonal.blocks_of(round.parameters, round.rows))
+            change.mul_(_STRETCH).add_(round.state["residual"])
         density = min(max(self.density * part, _LEAST_HITS / len(local)), 1)
         own, round.threshold = ternary.largest(scaled := scales.divide(residual), None, density)
         round.density = len(own.indices) / len(local)
@@ -77,6 +85,7 @@ class DecayingTopKAccumulator(SyncRule):
         total.div_(senders.clamp_(min=1))
         agreed.add_(_step(total, round.state["velocity"], _MOMENTUM**part, group.workers))
         residual.mul_(_DECAY**part).add_(agreed)
+        _note_residual(round)
 
     def flush(self, round: Round) -> None:
         if (start := round.state.pop("start", None)) is None:
@@ -90,11 +99,14 @@ class DecayingTopKAccumulator(SyncRule):
             round.agreed.add_(rest)
             round.local.add_(rest)
             rest.zero_()
+            _note_residual(round)
 
     def regroup(
         self, states: Sequence[dict[str, torch.Tensor]], workers: int
     ) -> list[dict[str, torch.Tensor]]:
-        return [dict(states[0]) for _ in range(workers)]
+        # New replicas begin at the mean of the old ones.
+        residual = torch.stack([each["residual"] for each in states]).mean(0)
+        return [states[0] | {"residual": residual} for _ in range(workers)]
 
 
 def inner_momentum(steps: int, workers: int) -> float:
@@ -104,6 +116,11 @@ def inner_momentum(steps: int, workers: int) -> float:
 
 def _part_of_a_round(steps: float) -> float:
     return min(steps / ROUND_STEPS, 1)
+
+
+def _note_residual(round: Round) -> None:
+    """As the next round will compute it, so that a weight which stays has a change of exactly 0."""
+    torch.sub(round.local, round.agreed, out=round.state["residual"])
 
 
 def _is_far_behind(round: Round, start: torch.Tensor) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from paralleltrain import checks
+from paralleltrain.sync import orthogonal
 from paralleltrain.sync.codecs import eight_bit
 from paralleltrain.sync.group import Group
 from paralleltrain.sync.rule import OverlappingRule, Round, SyncRule
@@ -20,6 +21,8 @@ class OuterNesterov:
 
     Args:
         inner_momentum: Multiplies the workers' SGD momentum after each round, but not Adam's.
+        orthogonalize: Even out the singular values of each matrix's step, as Muon does. It goes
+            with neither `bits=8` nor `overlap`.
         bits: 8 sends each change as a byte, and keeps the rounding error for the next round.
         overlap: Send a round's changes while the next one trains, and apply them after it.
     """
@@ -27,12 +30,16 @@ class OuterNesterov:
     lr: float = 0.7
     momentum: float = 0.9
     inner_momentum: float = 1.0
+    orthogonalize: bool = False
     bits: int = 32
     overlap: bool = False
 
     def __post_init__(self) -> None:
         _check(self.lr, self.momentum, self.bits, self.overlap)
         checks.number("inner_momentum", self.inner_momentum, at_least=0, at_most=1)
+        checks.flag("orthogonalize", self.orthogonalize)
+        if self.orthogonalize and (self.bits == 8 or self.overlap):
+            raise ValueError("orthogonalize goes with neither bits=8 nor overlap. Leave one out.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +73,8 @@ def inner_momentum(outer: OuterNesterov | BlockMomentum) -> float:
 
 def rule_for(outer: OuterNesterov | BlockMomentum, workers: int) -> SyncRule:
     momentum = 1 - 1 / workers if outer.momentum is None else outer.momentum
+    if isinstance(outer, OuterNesterov) and outer.orthogonalize:
+        return _OrthogonalOuterStep(outer.lr, momentum)
     nesterov = isinstance(outer, OuterNesterov) or outer.nesterov
     kind = _DelayedOuterStep if outer.overlap else _OuterStep
     return kind(outer.lr, momentum, nesterov, outer.bits)
@@ -140,6 +149,34 @@ class _DelayedOuterStep(_OuterStep, OverlappingRule):
             step = self._step(round.state["change"], round.state["velocity"])
             round.agreed.add_(step)
             round.state["lead"].sub_(step)
+
+
+class _OrthogonalOuterStep(SyncRule):
+    """One worker orthogonalizes each block for all, as machines differ in how products round.
+
+    The others never see the block's mean change, so the velocity is the sum of the workers' own.
+    """
+
+    buffers = ("own velocity",)
+
+    def __init__(self, lr: float, momentum: float) -> None:
+        self._lr, self._momentum = lr, momentum
+
+    def exchange(self, round: Round) -> None:
+        group, change = round.group, round.local.sub_(round.agreed).mul_(round.group.share)
+        velocity = round.state["own velocity"].mul_(self._momentum).add_(change)
+        step = change.add_(velocity, alpha=self._momentum).mul_(self._lr)
+
+        blocks = orthogonal.blocks_of(round.parameters, round.rows)
+        shares = (len(step) * rank // group.workers for rank in range(group.workers))
+        edges = [orthogonal.edge_near(each, blocks) for each in shares]
+        stripes = step.tensor_split(edges[1:])
+        own = stripes[group.rank]
+        own.copy_(torch.stack(group.all_to_all([each.cpu() for each in stripes])).sum(0))
+        orthogonal.orthogonalize(own, blocks, edges[group.rank])
+        for stripe, result in zip(stripes, group.all_gather(own.cpu()), strict=True):
+            stripe.copy_(result)
+        round.local.copy_(round.agreed.add_(step))
 
 
 def _check(lr: float, momentum: float, bits: int, overlap: bool) -> None:

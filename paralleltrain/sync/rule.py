@@ -24,6 +24,8 @@ class Round:
         state: The rule's `buffers`, and any small values that it stores. It lasts across rounds,
             fits and failures; attributes of the rule itself do not.
         parameters: Where each parameter lies in the tensors, in order.
+        rows: Into how many rows each parameter is cut, as the matrix of a linear map. It is 1 for
+            an embedding table, which is no such map.
         steps: The most steps that a worker has taken in this round.
         density, threshold: The rule may set these, for listeners to see.
     """
@@ -33,6 +35,7 @@ class Round:
     agreed: torch.Tensor
     state: dict[str, Any]
     parameters: Sequence[slice] = ()
+    rows: Sequence[int] = ()
     steps: int = 1
     density: float | None = None
     threshold: float | None = None

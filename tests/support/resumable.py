@@ -20,11 +20,15 @@ MODES = {
     "averaging": {"averaging_frequency": 3},
     "private": {"averaging_frequency": 2, "average_updaters": False, "transport": "zmq"},
     "auto": {"averaging_frequency": 3, "lr_scaling": "auto", "warm_start": 5},
-    "shared": {**SHARED, "averaging_frequency": 3},
+    "shared": SHARED,
     "top-k": {**SHARED, "gradients_accumulator": sync.TopKAccumulator(0.05)},
     "dl4j": {**SHARED, "gradients_accumulator": sync.EncodedGradientsAccumulator(threshold=5e-3)},
     "one bit": {**SHARED, "gradients_accumulator": sync.OneBitAccumulator()},
     "outer": {"averaging_frequency": 3, "outer_optimizer": sync.BlockMomentum(), "warm_start": 5},
+    "orthogonal": {
+        "averaging_frequency": 3,
+        "outer_optimizer": sync.OuterNesterov(orthogonalize=True),
+    },
     "overlapped": {
         "averaging_frequency": 2,
         "outer_optimizer": sync.OuterNesterov(bits=8, overlap=True),

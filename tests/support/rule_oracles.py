@@ -17,6 +17,20 @@ def as_float32(number):
     return torch.tensor(float(number), dtype=torch.float32).item()
 
 
+def orthogonalized(vector, model):
+    """By the singular value decomposition of each block of 64 rows."""
+    sizes, vector = [each.numel() for each in model.parameters()], vector.clone()
+    for part, like in zip(vector.split(sizes), model.parameters(), strict=True):
+        for block in part.view(len(like), -1).split(64):
+            if norm := block.norm():
+                left, values, right = torch.linalg.svd(block / norm, full_matrices=False)
+                for _ in range(3):
+                    values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+                even = (left * values) @ right * (block != 0)
+                block.copy_(even * norm / even.norm())
+    return vector
+
+
 def dealt(batches, workers, frequency=1):
     """For each round, each worker's batches."""
     batches, size = list(batches), workers * frequency
@@ -131,6 +145,14 @@ class Outer(Replicas):
         return self.agreed
 
 
+class OrthogonalOuter(Outer):
+    def close(self):
+        before = self.agreed.clone()
+        step = super().close() - before
+        self.agreed.copy_(before + orthogonalized(step, self.models[0]))
+        return super().close()
+
+
 def _outer_step(optimizer, change):
     (weights,) = optimizer.param_groups[0]["params"]
     weights.grad = -change
@@ -183,19 +205,23 @@ class DecayingTopK(Replicas):
         sizes = [each.numel() for each in self.models[0].parameters()]
         units = [torch.full([n], round((n / max(sizes)) ** 0.15, 4), dtype=float) for n in sizes]
         self.units, self.hits = torch.cat(units), math.ceil(density * self.part * sum(sizes))
-        beta = 0.65**self.part
+        beta, self.starts = 0.5**self.part, self.replicas()
         self.outer = torch.optim.SGD([self.agreed], 1.25 * (1 - beta), beta, nesterov=True)
         return self
 
     def end_round(self, replicas, shares):
         self.damp(0.7**self.part, shares)
+        if self.part == 1:
+            changes = [orthogonalized(each, self.models[0]) for each in replicas - self.starts]
+            replicas = self.starts + 1.15 * torch.stack(changes)
         residuals, messages = replicas - self.agreed, torch.zeros_like(replicas)
         for message, unsent in zip(messages, residuals / self.units, strict=True):
             hits = unsent.abs().topk(self.hits).indices
             message[hits] = unsent[hits].sign() * as_float32(unsent[hits].abs().mean())
         messages *= self.units
         _outer_step(self.outer, messages.sum(0) / messages.count_nonzero(0).clamp(min=1))
-        return self.agreed + (residuals - messages) * 0.93**self.part
+        self.starts = self.agreed + (residuals - messages) * 0.93**self.part
+        return self.starts
 
     def coast(self):
         _outer_step(self.outer, torch.zeros_like(self.agreed))

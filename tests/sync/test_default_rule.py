@@ -51,8 +51,9 @@ def test_it_matches_its_oracle_and_a_short_fit_ends_with_all_that_was_held_back(
 
 
 def test_a_long_epoch_sends_no_flush(build):
-    model, steps = unpadded(4096).float(), 160
-    wrapper = build(model, optimizer=adam, transport="zmq", **SHARED)
+    model, steps = unpadded(4096).float(), 400
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+    wrapper = build(model, optimizer=optimizer, transport="zmq", **SHARED)
     result = wrapper.fit(loader(2 * steps, 1, torch.float32))
     ring = steps * 2 * sum(each.nbytes for each in model.parameters())
     assert result.rounds == steps / 8

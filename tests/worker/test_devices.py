@@ -76,10 +76,19 @@ def test_sync_rules_on_the_device(build, on_device, rule):
     torch.testing.assert_close(run(on_device), run(build), rtol=1e-4, atol=1e-5)
 
 
-def test_the_automatic_gain_on_the_device(build, on_device):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"lr_scaling": "auto"},
+        {"outer_optimizer": sync.OuterNesterov(orthogonalize=True), "averaging_frequency": 4},
+        {"training_mode": "shared_gradients"},
+    ],
+    ids=["automatic gain", "orthogonal outer step", "whole rounds of the default rule"],
+)
+def test_other_ways_to_end_a_round_on_the_device(build, on_device, options):
     def run(build):
         torch.manual_seed(0)
-        with build(model := network(), lr_scaling="auto") as wrapper:
+        with build(model := network(), **options) as wrapper:
             wrapper.fit(loader(80))
         return model.state_dict()
 

@@ -36,6 +36,10 @@ RULES = {
     "outer": {"outer_optimizer": sync.BlockMomentum(bits=8), "averaging_frequency": 2},
     "overlap": {"outer_optimizer": sync.OuterNesterov(overlap=True), "averaging_frequency": 2},
     "warm": {**SHARED, "warm_start": 6},
+    "orthogonal": {
+        "outer_optimizer": sync.OuterNesterov(momentum=0.5, orthogonalize=True),
+        "averaging_frequency": 2,
+    },
 }
 
 
@@ -44,7 +48,9 @@ def rule(request):
     return RULES[request.param]
 
 
-@pytest.mark.sampled("rule", ["default"], ["one_bit", "encoded"], ["overlap", "warm", "outer"])
+@pytest.mark.sampled(
+    "rule", ["default"], ["one_bit", "encoded"], ["overlap", "warm", "outer", "orthogonal"]
+)
 def test_every_batch_is_trained_once_whatever_their_number(build, rule, tmp_path):
     journal = Journal(tmp_path)
     wrapper = build(network(), train_step=journal, workers=3, **rule)
@@ -53,7 +59,9 @@ def test_every_batch_is_trained_once_whatever_their_number(build, rule, tmp_path
         assert journal.take_ids() == sorted(3 * list(range(count)))
 
 
-@pytest.mark.sampled("rule", ["default"], ["encoded", "one_bit"], ["outer", "overlap", "warm"])
+@pytest.mark.sampled(
+    "rule", ["default"], ["encoded", "one_bit"], ["outer", "overlap", "warm", "orthogonal"]
+)
 def test_transport_listeners_and_new_workers_leave_the_bits_alone(build, rule):
     original = network(nn.BatchNorm1d(8), nn.Dropout(), dtype=torch.float32)
     data = loader(78, 4, torch.float32, shuffle=True)

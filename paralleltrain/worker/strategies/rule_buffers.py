@@ -1,6 +1,6 @@
 """The flat tensors that a sync rule works on."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ class RuleBuffers:
     """The trained parameters of one dtype, with their agreed values and the rule's state.
 
     `state_dict` cuts them up by parameter, so that the state outlasts a change in which parameters
-    are trained.
+    are trained. `tables` has the ids of embeddings' weights.
     """
 
     def __init__(
@@ -27,6 +27,7 @@ class RuleBuffers:
         rule: SyncRule,
         saved: Mapping[Key, torch.Tensor],
         device: torch.device,
+        tables: Collection[int],
     ) -> None:
         self._device = device
         self._rule_name = type(rule).__name__
@@ -44,6 +45,9 @@ class RuleBuffers:
         self.slices = tuple(
             slice(parts * offset, parts * (offset + parameters[key].numel()))
             for key, (_, offset) in self._places.items()
+        )
+        self.rows = tuple(
+            1 if id(parameters[each.key]) in tables else _rows_of(each) for each in self._entries
         )
         self._notes_key = (STRATEGY, dtype_name(self._dtype))
         self.agreed = self._zeros()
@@ -109,3 +113,9 @@ class RuleBuffers:
     def _part(self, flat: torch.Tensor, key: Key) -> torch.Tensor:
         entry, offset = self._places[key]
         return flat.view(self._wide)[offset:].as_strided(entry.shape, entry.stride)
+
+
+def _rows_of(entry: Entry) -> int:
+    """The length of the dimension that is outermost in memory."""
+    dimensions = zip(entry.stride, entry.shape, strict=True)
+    return max(((stride, size) for stride, size in dimensions if size > 1), default=(1, 1))[1]

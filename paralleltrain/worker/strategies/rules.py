@@ -23,6 +23,7 @@ from paralleltrain.worker.strategies.rule_buffers import RuleBuffers
 logger = logging.getLogger("paralleltrain")
 
 _WAIT_SECONDS = 0.1
+_EMBEDDINGS = (torch.nn.Embedding, torch.nn.EmbeddingBag)
 
 
 class RuleStrategy(Averaging):
@@ -65,8 +66,11 @@ class RuleStrategy(Averaging):
         by_dtype: dict[torch.dtype, dict[Key, torch.Tensor]] = {}
         for key, weight in context.dense_weights.items():
             by_dtype.setdefault(weight.dtype, {})[key] = weight
+        lookups = (each for each in context.state.modules if isinstance(each, _EMBEDDINGS))
+        tables = {id(weight) for each in lookups for weight in each.parameters()}
+        device = self.device or torch.device("cpu")
         self._by_dtype = {
-            dtype: RuleBuffers(members, self._rule, state, self.device or torch.device("cpu"))
+            dtype: RuleBuffers(members, self._rule, state, device, tables)
             for dtype, members in by_dtype.items()
         }
         self._first_checksums = {
@@ -122,6 +126,7 @@ class RuleStrategy(Averaging):
             agreed=buffers.agreed,
             state=buffers.state,
             parameters=buffers.slices,
+            rows=buffers.rows,
             steps=max(each.steps for each in round.contributions),
         )
         self._call(self._rule.flush if round.is_flush else self._rule.exchange, given)
