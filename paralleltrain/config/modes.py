@@ -111,7 +111,7 @@ def choose_strategy(settings: Settings, parts: Parts, workers: int) -> Callable[
     if has_momentum and settings.averaging_frequency == 1:
         logger.warning(
             "The outer optimizer steps after every batch, which often diverges. "
-            "Set averaging_frequency to 20 or more."
+            "Set averaging_frequency to 8 or more."
         )
     return strategy_for
 
@@ -142,7 +142,7 @@ def _strategy(settings: Settings, parts: Parts, workers: int) -> Strategy:
         strategy = copy.copy(parts["strategy"])
     elif (outer_optimizer := parts.get("outer_optimizer")) is not None:
         rules = [outer.rule_for(outer_optimizer, workers) for _ in range(workers)]
-        name = type(outer_optimizer).__name__
+        name = outer.name_of(outer_optimizer)
         strategy = RuleStrategy(rules, name, outer.inner_momentum(outer_optimizer))
     elif settings.training_mode is TrainingMode.AVERAGING:
         is_scaled = settings.lr_scaling == "auto"

@@ -13,6 +13,8 @@ import torch
 _BLOCK_ROWS, _STEPS = 64, 3
 # Muon's Newton-Schulz polynomial. Each step raises small singular values 3.4 times.
 _LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.775, 2.0315
+# Of an element. One that training leaves alone, or only decays, must not get the others' changes.
+_MOST_GROWTH = 16
 # Bounds the temporaries.
 _MOST_ELEMENTS = 1 << 21
 
@@ -48,7 +50,7 @@ def edge_near(position: int, blocks: Sequence[Blocks]) -> int:
 
 
 def orthogonalize(values: torch.Tensor, blocks: Sequence[Blocks], origin: int = 0) -> None:
-    """In place. Each block keeps its norm and its zeros.
+    """In place. Each block keeps its zeros, and about its norm.
 
     Args:
         origin: Where `values` begins in the flat tensor. Both its ends must be edges of blocks.
@@ -69,7 +71,6 @@ def _even_out(matrices: torch.Tensor) -> None:
         factor = torch.baddbmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC)
         factor.diagonal(dim1=1, dim2=2).add_(_LINEAR)
         even = factor @ even
-    # What training has left alone, such as a pruned weight, must stay as it is.
-    even.masked_fill_(matrices == 0, 0)
-    scales = norms / torch.linalg.matrix_norm(even, keepdim=True).clamp(min=tiny)
-    matrices.copy_(even.mul_(scales))
+    even.mul_(norms / torch.linalg.matrix_norm(even, keepdim=True).clamp(min=tiny))
+    bounds = matrices.abs_().mul_(_MOST_GROWTH)
+    matrices.copy_(even.clamp_(-bounds, bounds))

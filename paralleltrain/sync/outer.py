@@ -71,9 +71,18 @@ def inner_momentum(outer: OuterNesterov | BlockMomentum) -> float:
     return 0.0 if outer.reset_momentum else 1.0
 
 
+def name_of(outer: OuterNesterov | BlockMomentum) -> str:
+    """With the option that has to stay the same for a checkpoint to be resumed."""
+    return type(outer).__name__ + "(orthogonalize=True)" * _is_orthogonal(outer)
+
+
+def _is_orthogonal(outer: OuterNesterov | BlockMomentum) -> bool:
+    return isinstance(outer, OuterNesterov) and outer.orthogonalize
+
+
 def rule_for(outer: OuterNesterov | BlockMomentum, workers: int) -> SyncRule:
     momentum = 1 - 1 / workers if outer.momentum is None else outer.momentum
-    if isinstance(outer, OuterNesterov) and outer.orthogonalize:
+    if _is_orthogonal(outer):
         return _OrthogonalOuterStep(outer.lr, momentum)
     nesterov = isinstance(outer, OuterNesterov) or outer.nesterov
     kind = _DelayedOuterStep if outer.overlap else _OuterStep

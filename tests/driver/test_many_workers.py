@@ -14,7 +14,11 @@ from paralleltrain.metrics.accumulator import MetricAccumulator
 from tests.support.helpers import listener
 
 
-@pytest.mark.parametrize("options", [{}, {"transport": "zmq"}], ids=["sharded", "replicated"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, pytest.param({"transport": "zmq"}, marks=pytest.mark.slow)],
+    ids=["sharded", "replicated"],
+)
 def test_calls_messages_and_bytes_do_not_grow(synchronous, options):
     def schedule(optimizer):
         return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)

@@ -220,6 +220,7 @@ def test_wrong_arguments_are_refused(files, save, capsys):
 
 
 @pytest.mark.skipif(not (PUBLISHED / "adult.test").exists(), reason="needs the census files")
+@pytest.mark.slow
 def test_two_workers_match_a_plain_loop_on_the_published_census(run):
     files = [PUBLISHED / "adult.data", PUBLISHED / "adult.test"]
     printed, auc, _ = run(files, "--workers 2")

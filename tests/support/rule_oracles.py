@@ -26,8 +26,8 @@ def orthogonalized(vector, model):
                 left, values, right = torch.linalg.svd(block / norm, full_matrices=False)
                 for _ in range(3):
                     values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
-                even = (left * values) @ right * (block != 0)
-                block.copy_(even * norm / even.norm())
+                even = (left * values) @ right * norm / values.norm()
+                block.copy_(even.sign() * torch.minimum(even.abs(), 16 * block.abs()))
     return vector
 
 

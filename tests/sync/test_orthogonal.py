@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from paralleltrain import sync
+from paralleltrain import CheckpointError, sync
 from paralleltrain.sync import orthogonal
 from tests.support import rule_oracles
-from tests.support.helpers import adam, assert_close, loader
+from tests.support.helpers import adam, assert_close, loader, network
 from tests.support.rule_oracles import flat
 
 SIZES = st.sampled_from([1, 2, 7, 64, 65, 66, 130])
@@ -41,9 +41,17 @@ def test_a_block_keeps_its_norm_and_zeros_and_its_directions_become_alike(scale)
     before = (torch.randn(8, 100) * torch.logspace(0, -1.3, 8)[:, None]).triu() * scale
     after = before.clone()
     orthogonal.orthogonalize(after.view(-1), blocks_in([after]))
-    assert after.norm().item() == pytest.approx(before.norm().item(), rel=1e-5)
+    assert after.norm().item() == pytest.approx(before.norm().item(), rel=0.05)
     assert torch.equal(after == 0, before == 0)
     assert torch.linalg.cond(after) < 2.5 < 15 < torch.linalg.cond(before)
+
+
+def test_masked_weights_that_only_decay_do_not_get_the_others_changes():
+    torch.manual_seed(0)
+    is_masked = torch.rand(64, 100) < 0.5
+    change = torch.where(is_masked, 1e-4, torch.randn(64, 1) * torch.randn(100) + 0.3)
+    orthogonal.orthogonalize(change.view(-1), blocks_in([change]))
+    assert change[is_masked].abs().max() < 2e-3 < 0.1 < change[~is_masked].abs().mean()
 
 
 @pytest.mark.parametrize("value", [0, 1e-42, 1e-25])
@@ -91,3 +99,14 @@ def test_embeddings_are_left_alone_and_a_kernel_is_cut_by_its_outputs(build):
 def test_it_refuses_what_it_would_ignore(options):
     with pytest.raises(ValueError, match="neither bits=8 nor overlap"):
         sync.OuterNesterov(orthogonalize=True, **options)
+
+
+def test_a_checkpoint_without_it_is_refused_by_its_name(build, tmp_path):
+    def fit(**options):
+        settings = {"outer_optimizer": sync.OuterNesterov(**options), "averaging_frequency": 2}
+        with build(network(), checkpoints=tmp_path, **settings) as wrapper:
+            wrapper.fit(loader(16), resume=True)
+
+    fit()
+    with pytest.raises(CheckpointError, match=r"is now OuterNesterov\(orthogonalize=True\)"):
+        fit(orthogonalize=True)

@@ -260,6 +260,7 @@ REBUILT = """
 """
 
 
+@pytest.mark.slow
 def test_a_scripts_model_is_compiled_again_only_if_its_globals_change(tmp_path):
     assert run_script(tmp_path, REBUILT) == [[1, 1], [1, 1], [2, 2]]
 
