@@ -284,7 +284,7 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     command = add(link, _link, {}, size=25_000_000, repeats=5)
     command.add_argument("--megabits", type=positive, nargs="+", default=[1000, 2500, 10000])
     command = add(hosts, _hosts, {}, steps=30, repeats=5)
-    command.add_argument("--megabits", type=positive, nargs="+", default=[500, 1000, 2500])
+    command.add_argument("--megabits", type=positive, nargs="+", default=[500, 1000])
     cells = {"parts": ["accuracy", "speed", "memory"], "tasks": tasks.NAMES}
     command = add(synchronous, _synchronous, cells, repeats=5, seconds=2, seeds=3)
     command.add_argument("--text", type=Path, help="for the transformer's time to accuracy")

@@ -1,6 +1,6 @@
 """The time of a synchronous step between two hosts on a limited link, beside DDP's.
 
-The job is a deep MLP, whose gradients take about as long on a 1 Gbit/s link as its step takes.
+The job is a deep MLP, whose 17 MB of gradients take 140 ms on a link of 1 Gbit/s.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ from paralleltrain.transport import keys
 OURS, DDP = "paralleltrain", "DDP"
 _HOSTS, _PORT = 2, 5555
 _WIDTH, _LAYERS, _BATCH = 512, 16, 1024
-# Neither's first steps are timed: we try the split in them, and DDP orders its buckets.
+# Most trials of the split come in a wrapper's first steps, which are not timed.
 _WARM_UP = 9
 
 
@@ -39,6 +39,7 @@ def _optimizer(model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.SGD(model.parameters(), 0.01, 0.9, fused=True)
 
 
+@functools.cache
 def _batch(rows: int) -> tuple[torch.Tensor, torch.Tensor]:
     return torch.randn(rows, _WIDTH), torch.randint(10, (rows,))
 
@@ -50,7 +51,7 @@ def _ddp_trial(steps: int, batch: int, bucket_megabytes: int) -> float:
     )
     optimizer, (inputs, labels), ends = _optimizer(model), _batch(batch // _HOSTS), []
     dist.barrier()
-    for _ in range(2 + steps):
+    for _ in range(2 + steps):  # DDP orders its buckets in the first two.
         optimizer.zero_grad()
         nn.functional.cross_entropy(replica(inputs), labels).backward()
         optimizer.step()
@@ -59,8 +60,9 @@ def _ddp_trial(steps: int, batch: int, bucket_megabytes: int) -> float:
 
 
 def _our_trial(wrapper: ParallelWrapper, steps: int, batch: int) -> float:
-    """A whole warm `fit`, with its start and end."""
-    result = wrapper.fit(DataLoader(TensorDataset(*_batch(batch * steps)), batch))
+    """A whole warm `fit`, with its start and end. As for DDP, every step has the same batch."""
+    loader = DataLoader(TensorDataset(*_batch(batch)), batch_sampler=[list(range(batch))] * steps)
+    result = wrapper.fit(loader)
     if result.fallback is not None:
         raise RuntimeError(f"The job was not split: {result.fallback}")
     return result.seconds / steps
