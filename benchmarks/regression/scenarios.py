@@ -323,6 +323,7 @@ def _shared(accumulator: sync.SyncRule | None = None, **options: Any) -> dict[st
     return {"training_mode": mode, "gradients_accumulator": accumulator, **options}
 
 
+_TOP_K = sync.TopKAccumulator()
 _EVERY_3 = {"averaging_frequency": 3}
 _CUSTOM = {"training_mode": TrainingMode.CUSTOM}
 _TABLES = {"model": Tables, "optimizer": table_optimizers}
@@ -382,10 +383,10 @@ _OPTIONS = {
     "fp16": {"precision": "fp16", "clip_grad_norm": 1.0, "accumulate": 2},
     "fp16-warm-start": {"precision": "fp16", "warm_start": 8},
     "frozen": {"model": partly_frozen, **_EVERY_3},
-    "frozen-top-k": _shared(model=partly_frozen),
+    "frozen-top-k": _shared(_TOP_K, model=partly_frozen),
     "nesterov": {"outer_optimizer": sync.OuterNesterov(), **_EVERY_3},
-    "warm-start-top-k": _shared(warm_start=5, scheduler=one_cycle),
-    "top-k-default": _shared(),
+    "warm-start-top-k": _shared(_TOP_K, warm_start=5, scheduler=one_cycle),
+    "top-k-default": _shared(_TOP_K),
     "top-k-flushes": _shared(sync.TopKAccumulator(0.02, flush_every=2)),
     "encoded-fixed": _shared(threshold_algorithm=sync.FixedThreshold(5e-3)),
     "encoded-target": _shared(
@@ -398,7 +399,7 @@ _OPTIONS = {
     "train-step-one-bit": _shared(sync.OneBitAccumulator(), **_OWN_STEP),
     "train-step-clipped": {**_OWN_STEP, "clip_grad_norm": 0.3, "warm_start": 4},
     "tables-touched": {**_TABLES, "row_averaging": "touched"},
-    "tables-top-k": _shared(**_TABLES),
+    "tables-top-k": _shared(_TOP_K, **_TABLES),
     "tables-lazy-adam": {**_TABLES, "optimizer": lambda model: optim.LazyAdam(model.parameters())},
     "tables-cached": {**_TABLES, "table_placement": embeddings.HostDeviceMix(vocab_cache_size=60)},
     "tables-server": {**_TABLES, "table_placement": embeddings.ParameterServer()},

@@ -411,8 +411,8 @@ def test_a_sigterm_to_the_whole_job_saves_and_exits(run, tmp_path):
         if event.batches == 30:
             signal.raise_signal(signal.SIGINT)
 
-    unbroken = run(new_model(), data(), {}, **options("shared"))
-    settings = {"checkpoints": tmp_path, **options("shared")}
+    unbroken = run(new_model(), data(), {}, **options("top-k"))
+    settings = {"checkpoints": tmp_path, **options("top-k")}
     with pytest.raises(SystemExit, match="143"):
         run(new_model(), data(), {}, listeners=listener(on_round_end=signal_all), **settings)
     with pytest.raises(KeyboardInterrupt):

@@ -28,6 +28,19 @@ def die(*_, **__):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+class Armed:
+    """A loss. Each worker that unpickles it calls `arm(*orders)`, which returns a plain one."""
+
+    def __init__(self, arm=None, *orders):
+        self.arm, self.orders = arm, orders
+
+    def __call__(self, output, target):
+        return torch.nn.functional.cross_entropy(output, target)
+
+    def __reduce__(self):
+        return self.arm or Armed, self.orders
+
+
 def is_first_time(marker):
     with contextlib.suppress(FileExistsError):
         marker.touch(exist_ok=False)

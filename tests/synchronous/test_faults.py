@@ -17,7 +17,7 @@ from paralleltrain.state import shared_weights
 from paralleltrain.worker import exchange, replica, rounds
 from paralleltrain.worker.splitting import trial
 from paralleltrain.worker.strategies import gradient_mean, replicated, sharded
-from tests.support.faults import die, is_first_time
+from tests.support.faults import Armed, die, is_first_time
 from tests.support.helpers import listener
 from tests.synchronous.cases import (
     CASES,
@@ -74,19 +74,6 @@ def arming(kind, phase, is_after, marker, driver):
     return Armed()
 
 
-class Armed:
-    """A loss."""
-
-    def __init__(self, *orders):
-        self.orders = orders
-
-    def __call__(self, output, target):
-        return functional.cross_entropy(output, target)
-
-    def __reduce__(self):
-        return (arming, self.orders) if self.orders else (Armed, ())
-
-
 @pytest.mark.sampled("is_after", [False, True])
 @pytest.mark.parametrize("is_after", [False, True], ids=["before", "after"])
 @pytest.mark.parametrize(("kind", "phase"), [(k, each) for k in PHASES for each in PHASES[k]])
@@ -94,7 +81,7 @@ def test_a_worker_dies_in_any_phase(synchronous, tmp_path, kind, phase, is_after
     schedule = functools.partial(optim.lr_scheduler.ExponentialLR, gamma=0.97)
     case = Case(model_with_state, optimizer=OPTIMIZERS[kind], scheduler=schedule)
     model, options, batches = case.made()
-    options["loss"] = Armed(kind, phase, is_after, tmp_path / "died", os.getpid())
+    options["loss"] = Armed(arming, kind, phase, is_after, tmp_path / "died", os.getpid())
     wrapper = synchronous(model, **options, workers=3, fresh=True, prefetch_buffer=3)
     result = wrapper.fit(batches)
     wanted, _, optimizer, _ = case.plain_loop()

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from paralleltrain.worker import staged_state
 from paralleltrain.worker.strategies import device_sharded
-from tests.support.faults import die, is_first_time
+from tests.support.faults import Armed, die, is_first_time
 from tests.support.helpers import listener
 from tests.synchronous.cases import (
     CASES,
@@ -274,19 +274,6 @@ PHASES = {
 }
 
 
-class Armed:
-    """A loss. On the workers that unpickle it, the first to get to the phase dies there."""
-
-    def __init__(self, *orders):
-        self.orders = orders
-
-    def __call__(self, output, target):
-        return functional.cross_entropy(output, target)
-
-    def __reduce__(self):
-        return (arming, self.orders) if self.orders else (Armed, ())
-
-
 def arming(phase, marker, driver):
     owner, name, patience = PHASES[phase]
     usual, calls = getattr(owner, name), iter(range(1 << 30))
@@ -303,7 +290,7 @@ def arming(phase, marker, driver):
 @pytest.mark.parametrize("phase", ["gathering", slow("staging")])
 def test_a_death_loses_nothing(synchronous, accelerator, tmp_path, phase):
     model, options, batches = ASSORTED.made(6)
-    options["loss"] = Armed(phase, tmp_path / "died", os.getpid())
+    options["loss"] = Armed(arming, phase, tmp_path / "died", os.getpid())
     wrapper = synchronous(model, **options, devices=accelerator.devices, workers=3, fresh=True)
     result = wrapper.fit(batches)
     assert (result.worker_failures, result.fallback, result.samples) == (1, None, 76)

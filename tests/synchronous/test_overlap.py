@@ -11,7 +11,6 @@ import pytest
 import torch
 import zmq
 from torch import nn
-from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from zmq.utils import garbage
 
@@ -27,7 +26,7 @@ from paralleltrain.worker.exchange import Exchange, Tag
 from paralleltrain.worker.strategies import overlapped_mean
 from paralleltrain.worker.strategies.gradient_mean import versions_of
 from paralleltrain.worker.strategies.overlapped_mean import OverlappingAverager
-from tests.support.faults import die, is_first_time
+from tests.support.faults import Armed, die, is_first_time
 from tests.synchronous.cases import Case, assert_same, network
 from tests.synchronous.test_on_devices import JOBS, assert_trained, plain_loop
 
@@ -161,24 +160,13 @@ def arming(marker, driver):
 
     if os.getpid() != driver and not marker.exists():
         OverlappingAverager._offer = dying
-    return functional.cross_entropy
-
-
-class Armed:
-    def __init__(self, *orders):
-        self.orders = orders
-
-    def __call__(self, output, target):
-        return functional.cross_entropy(output, target)
-
-    def __reduce__(self):
-        return arming, self.orders
+    return Armed()
 
 
 def test_a_death_while_gradients_travel_loses_nothing(cluster, tmp_path):
     case = Case(lambda: network(nn.Linear(8, 20000), nn.Tanh(), nn.Linear(20000, 8)))
     model, options, batches = case.made(16)
-    options |= {"loss": Armed(tmp_path / "died", os.getpid()), "averaging_frequency": None}
+    options |= {"loss": Armed(arming, tmp_path / "died", os.getpid()), "averaging_frequency": None}
     result = cluster.build(model, 1, 1, **options).fit(batches)
     assert (result.worker_failures, result.fallback) == (1, None)
     assert_same(model, case.plain_loop(16)[0])
