@@ -17,7 +17,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn, update_bn
 
 from paralleltrain import TrainingMode, sync
 from paralleltrain.embeddings import HostDeviceMix
-from tests.support.faults import die, is_first_time
+from tests.support.faults import Armed, die, is_first_time
 from tests.support.helpers import (
     Branching,
     adam,
@@ -30,7 +30,7 @@ from tests.support.helpers import (
 )
 from tests.support.oracle import cross_entropy_step
 from tests.synchronous.cases import IN_THE_DRIVER
-from tests.synchronous.test_faults import PHASES, Armed
+from tests.synchronous.test_faults import PHASES, arming
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 DECAY = 0.8
@@ -230,7 +230,7 @@ def test_a_worker_dies_in_any_phase(synchronous, tmp_path, kind, phase, is_after
     optimizer = adam if kind == "sharded" else lambda m: optim.RMSprop(m.parameters(), eps=1e-4)
     model, data = with_norm(), loader(400, 10)
     plain = Plain(model, optimizer, use_buffers=True).train(data)
-    loss = Armed(kind, phase, is_after, tmp_path / "died", os.getpid())
+    loss = Armed(arming, kind, phase, is_after, tmp_path / "died", os.getpid())
     options = {"optimizer": optimizer, "loss": loss, "workers": 3, "prefetch_buffer": 3}
     wrapper = synchronous(model, ema=(DECAY, True), fresh=True, **options)
     result = wrapper.fit(data)
@@ -273,7 +273,9 @@ def test_on_devices(synchronous, accelerator, tmp_path, place):
         "a death": {
             "devices": accelerator.devices,
             "fresh": True,
-            "loss": Armed("replicated", "committing", False, tmp_path / "died", os.getpid()),
+            "loss": Armed(
+                arming, "replicated", "committing", False, tmp_path / "died", os.getpid()
+            ),
             "prefetch_buffer": 2,
         },
         "driver": IN_THE_DRIVER,
