@@ -9,7 +9,6 @@ import os
 import shutil
 import signal
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -36,7 +35,7 @@ from paralleltrain.worker.connection import DriverConnection
 from paralleltrain.worker.embeddings.setup import open_store, prepare_lookups
 from paralleltrain.worker.inputs import StepInputs, WorkerForks
 from paralleltrain.worker.output import Output
-from paralleltrain.worker.peers import BACKGROUND, Peers
+from paralleltrain.worker.peers import Peers, is_in_background
 from paralleltrain.worker.replica import Replica
 from paralleltrain.worker.splitting.trial import raised_on_a_part
 from paralleltrain.worker.task import Loan, RunningTask
@@ -217,7 +216,7 @@ class Worker:
     def _beat(self) -> None:
         # An exchange in the background must not make a hung step look alive.
         # A backward pass on a device runs on a thread of autograd's, and counts.
-        if not threading.current_thread().name.startswith(BACKGROUND):
+        if not is_in_background():
             self._status.beat()
 
     def _wait_for_peers(self) -> None:

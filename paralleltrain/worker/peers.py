@@ -1,7 +1,9 @@
 """A worker's way into a group: meeting its host's other workers, and connecting to other hosts."""
 
+import concurrent.futures
 import shutil
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
 
 import torch
 import zmq
@@ -24,6 +26,20 @@ from paralleltrain.transport.zeromq import ZeroMQCollective
 BACKGROUND = "paralleltrain-background"
 # News of a death reaches every host within this time of the first.
 _NEWS_SECONDS = 0.5
+_WAIT_SECONDS = 0.1
+
+
+def is_in_background() -> bool:
+    return threading.current_thread().name.startswith(BACKGROUND)
+
+
+def wait_for_background(
+    calls: Sequence[concurrent.futures.Future[None]], status: WorkerStatus
+) -> None:
+    """It gives signs of life meanwhile, and raises what the last call has raised."""
+    while concurrent.futures.wait(calls, _WAIT_SECONDS).not_done:
+        status.beat()
+    calls[-1].result()
 
 
 class Peers:

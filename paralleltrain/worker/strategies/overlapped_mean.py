@@ -5,7 +5,6 @@ Each element is averaged on its own, so the result does not depend on which grad
 
 import concurrent.futures
 import contextlib
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ from paralleltrain.protocol.control_block import WorkerStatus
 from paralleltrain.state.layout import Entry, flat_buffer_size
 from paralleltrain.transport.tiered import TieredCollective
 from paralleltrain.worker.on_device.gradients import GradientHook
-from paralleltrain.worker.peers import BACKGROUND
+from paralleltrain.worker.peers import BACKGROUND, is_in_background, wait_for_background
 from paralleltrain.worker.strategies.gradient_mean import (
     FLAT,
     SENT,
@@ -30,7 +29,6 @@ from paralleltrain.worker.strategies.gradient_mean import (
 
 # Each offer costs round trips in which the link is idle, so it waits for this much of the whole.
 _MOST_OFFERS, _LEAST_BYTES = 16, 1 << 20
-_WAIT_SECONDS = 0.1
 
 
 def is_worth_overlapping(entries: Sequence[Entry]) -> bool:
@@ -109,7 +107,7 @@ class OverlappingAverager(GradientAverager):
 
     def _give_way(self) -> None:
         """A pass with exchanges of its own, such as batch norm's, would wait for every offer."""
-        if self._offers and not threading.current_thread().name.startswith(BACKGROUND):
+        if self._offers and not is_in_background():
             self._finish_offers()
 
     def _finish_offers(self) -> None:
@@ -118,9 +116,7 @@ class OverlappingAverager(GradientAverager):
             offers.pop()
         if offers:
             with self._timer.during(Phase.EXCHANGE):
-                while concurrent.futures.wait(offers, _WAIT_SECONDS).not_done:
-                    self._status.beat()
-            offers[-1].result()
+                wait_for_background(offers, self._status)
 
     def _is_as_stored(self, number: int) -> bool:
         gradient = self._parameters[number].grad

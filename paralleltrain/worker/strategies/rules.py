@@ -15,14 +15,13 @@ from paralleltrain.sync.group import Group, checksum, confirm_calls_match, is_sa
 from paralleltrain.sync.rule import OverlappingRule, Round, SyncRule
 from paralleltrain.transport.devices.staged import StagedCollective
 from paralleltrain.transport.tiered import on_this_host
-from paralleltrain.worker.peers import BACKGROUND
+from paralleltrain.worker.peers import BACKGROUND, wait_for_background
 from paralleltrain.worker.strategies.averaging import Averaging
 from paralleltrain.worker.strategies.base import Context, RoundEnd
 from paralleltrain.worker.strategies.rule_buffers import RuleBuffers
 
 logger = logging.getLogger("paralleltrain")
 
-_WAIT_SECONDS = 0.1
 _EMBEDDINGS = (torch.nn.Embedding, torch.nn.EmbeddingBag)
 
 
@@ -113,9 +112,7 @@ class RuleStrategy(Averaging):
 
     def synchronize(self) -> None:
         if self._transfer is not None:
-            while concurrent.futures.wait([self._transfer], _WAIT_SECONDS).not_done:
-                self.context.status.beat()
-            self._transfer.result()
+            wait_for_background([self._transfer], self.context.status)
 
     def _apply_rule(self, flat_buffer: FlatBuffer, round: RoundEnd) -> None:
         buffers = self._by_dtype[flat_buffer.dtype]
